@@ -1,0 +1,179 @@
+// Package pg is how Waybill talks to PostgreSQL: connections with pinned
+// settings, quoting, short locks, table descriptions and its own schema.
+//
+// Invariant: no password leaves this package, except in the environment of a
+// client program.
+package pg
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+)
+
+const (
+	connectTimeout = 10 * time.Second
+	cancelGrace    = 2 * time.Second
+)
+
+// Endpoint is one database: a shard. It prints without its password.
+type Endpoint struct {
+	Name string
+
+	// Behind pointers, so that no formatting verb can print a password.
+	config     *pgx.ConnConfig
+	connString *string
+}
+
+// ParseEndpoint accepts whatever libpq does: URLs, keyword strings, PG*
+// variables, password files and service files.
+func ParseEndpoint(name, connString string) (Endpoint, error) {
+	config, err := pgx.ParseConfig(connString)
+	if err != nil {
+		return Endpoint{}, &UserError{
+			What:  "cannot read the address of " + name,
+			Cause: parseFailure(err),
+			Next:  "write it as postgres://user@host:5432/database, with special characters in the password percent-encoded",
+		}
+	}
+	if config.ConnectTimeout == 0 {
+		config.ConnectTimeout = connectTimeout
+	}
+	dialer := &net.Dialer{
+		Timeout:         config.ConnectTimeout,
+		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 5 * time.Second, Count: 3},
+	}
+	config.DialFunc = dialer.DialContext
+	if config.RuntimeParams["application_name"] == "" {
+		config.RuntimeParams["application_name"] = "waybill"
+	}
+	if config.ValidateConnect == nil && severalHosts(config) {
+		// After a failover the list must lead to whichever server is the primary now.
+		config.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsPrimary
+	}
+	// An abandoned statement would keep its locks until it ends, so cancel it in the server.
+	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: cancelGrace}
+	}
+	return Endpoint{Name: name, config: config, connString: &connString}, nil
+}
+
+// parseFailure names the fault without quoting the input: in a malformed
+// string, any part might be the password.
+func parseFailure(err error) string {
+	text := err.Error()
+	if at := strings.LastIndex(text, "`: "); at >= 0 {
+		cause, _, _ := strings.Cut(text[at+len("`: "):], " (")
+		cause, _, _ = strings.Cut(cause, ":")
+		return cause
+	}
+	return "it is neither a URL nor a list of keyword=value settings"
+}
+
+func severalHosts(config *pgx.ConnConfig) bool {
+	for _, other := range config.Fallbacks {
+		if other.Host != config.Host || other.Port != config.Port {
+			return true
+		}
+	}
+	return false
+}
+
+// Database is the database's name.
+func (e Endpoint) Database() string {
+	if e.config.Database == "" {
+		return e.config.User
+	}
+	return e.config.Database
+}
+
+// User is the role that Waybill connects as.
+func (e Endpoint) User() string { return e.config.User }
+
+// Address is host:port/database, which is safe to show.
+func (e Endpoint) Address() string {
+	if e.config == nil {
+		return ""
+	}
+	return net.JoinHostPort(e.config.Host, strconv.Itoa(int(e.config.Port))) + "/" + e.Database()
+}
+
+func (e Endpoint) String() string { return e.Name + " (" + e.Address() + ")" }
+
+// Config returns a copy of the driver's settings, for callers that need a pool
+// or their own socket options. They must call Pin on each connection.
+func (e Endpoint) Config() *pgx.ConnConfig { return e.config.Copy() }
+
+// Connect opens a connection with pinned settings.
+func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
+	return e.ConnectWith(ctx, e.Config())
+}
+
+// ConnectWith is Connect for a changed copy of Config.
+func (e Endpoint) ConnectWith(ctx context.Context, config *pgx.ConnConfig) (*pgx.Conn, error) {
+	conn, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return nil, e.unreachable(err)
+	}
+	if err := Pin(ctx, conn.PgConn()); err != nil {
+		Close(conn)
+		return nil, e.unreachable(err)
+	}
+	return conn, nil
+}
+
+// With runs use on a connection of its own.
+func (e Endpoint) With(ctx context.Context, use func(*pgx.Conn) error) error {
+	conn, err := e.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer Close(conn)
+	return use(conn)
+}
+
+func (e Endpoint) unreachable(err error) error {
+	failure := &UserError{
+		What: "cannot connect to " + e.String(),
+		Next: "check the address, and that the server is running",
+		Err:  &connectError{err},
+	}
+	var serverErr *pgconn.PgError
+	var netErr *net.OpError
+	switch {
+	case errors.As(err, &serverErr):
+		failure.Cause = serverErr.Message
+	case errors.As(err, &netErr):
+		failure.Cause = netErr.Err.Error()
+	}
+	switch Code(err) {
+	case "28000", "28P01":
+		failure.Next = fmt.Sprintf("check the password of role %s, and the server's pg_hba.conf", Ident(e.User()))
+	case "3D000":
+		failure.Next = "correct the name, or run CREATE DATABASE " + Ident(e.Database()) + " there"
+	case InsufficientPrivilege:
+		failure.Next = "run waybill check to list the rights that are missing"
+	case "53300":
+		failure.Next = "close some connections, or raise max_connections and max_wal_senders"
+	}
+	return failure
+}
+
+// Close ends a connection even when the context that opened it is done. An
+// open transaction rolls back. A nil connection is ignored.
+func Close(conn *pgx.Conn) {
+	if conn == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), cancelGrace)
+	defer cancel()
+	_ = conn.Close(ctx) // the socket is closed either way
+}

@@ -1,0 +1,64 @@
+package pg
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+const (
+	// LockTimeout is the longest that an application can queue behind Waybill's wait for a lock.
+	LockTimeout = 250 * time.Millisecond
+
+	lockPatience = 5 * time.Minute
+)
+
+// WithShortLocks runs work in a transaction that waits at most LockTimeout for
+// any lock, and tries again after a pause in which the application runs freely.
+// what completes the phrase "waiting for a lock to ...".
+func WithShortLocks(ctx context.Context, conn *pgx.Conn, what string, work func(pgx.Tx) error) error {
+	begin := pgx.TxOptions{BeginQuery: fmt.Sprintf("BEGIN; SET LOCAL lock_timeout = %d", LockTimeout.Milliseconds())}
+	deadline := time.Now().Add(lockPatience)
+	for attempt := 0; ; attempt++ {
+		err := pgx.BeginTxFunc(ctx, conn, begin, work)
+		if code := Code(err); code != LockNotAvailable && code != DeadlockDetected {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return &UserError{
+				What:  "could not " + what,
+				Cause: fmt.Sprintf("another session held a lock for %s", lockPatience),
+				Next:  "find its transaction in pg_stat_activity, let it end, and try again",
+				Err:   err,
+			}
+		}
+		if attempt%10 == 2 {
+			slog.Info("waiting for a lock to " + what)
+		}
+		if err := Sleep(ctx, Backoff(attempt, LockTimeout/2, 3*time.Second)); err != nil {
+			return fmt.Errorf("waiting for a lock to %s: %w", what, err)
+		}
+	}
+}
+
+// Backoff is a jittered pause that doubles with each attempt, from first up to limit.
+func Backoff(attempt int, first, limit time.Duration) time.Duration {
+	pause := min(first<<min(attempt, 20), limit)
+	return pause/2 + rand.N(pause/2+1)
+}
+
+// Sleep waits for d, or returns the reason that ctx ended.
+func Sleep(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}

@@ -1,0 +1,167 @@
+package pg
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Component is one job's share of the waybill schema. Its stored version is the
+// number of steps applied, so a released step is never edited: add another.
+type Component struct {
+	Name  string
+	Steps []string
+	Drop  string // removes everything that the steps made
+}
+
+// schemaLock serialises changes to the waybill schema within a database.
+const schemaLock = "SELECT pg_advisory_xact_lock(1463900501, 0)"
+
+// core is what every other component relies on.
+var core = Component{Name: "core", Steps: []string{`
+CREATE TABLE waybill.identity (
+  id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+  only_row boolean NOT NULL UNIQUE DEFAULT true CHECK (only_row));
+INSERT INTO waybill.identity DEFAULT VALUES;
+CREATE TABLE waybill.marker (pid int PRIMARY KEY, origin text NOT NULL) WITH (fillfactor = 20);
+`}, Drop: "DROP TABLE waybill.identity, waybill.marker, waybill.format"}
+
+// revokeDefaults undoes ALTER DEFAULT PRIVILEGES, which would otherwise let
+// ordinary roles write to new tables in the schema.
+const revokeDefaults = `DO $$
+DECLARE g record;
+BEGIN
+  FOR g IN SELECT DISTINCT c.oid::regclass AS name, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS role
+    FROM pg_class c, aclexplode(c.relacl) a
+    WHERE c.relnamespace = 'waybill'::regnamespace AND a.grantee <> c.relowner AND a.privilege_type <> 'SELECT'
+  LOOP
+    EXECUTE format('REVOKE ALL ON %s FROM %s', g.name, g.role);
+  END LOOP;
+END $$`
+
+// Migrate brings components up to date, creating the schema if need be.
+func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
+	for _, c := range append([]Component{core}, components...) {
+		version, err := Version(ctx, conn, c)
+		if err == nil && version < len(c.Steps) {
+			err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, c) })
+		}
+		if Code(err) == InsufficientPrivilege {
+			config := conn.Config()
+			return &UserError{
+				What: "cannot set up the waybill schema in database " + config.Database,
+				Next: fmt.Sprintf("connect as the schema's owner, or run GRANT CREATE ON DATABASE %s TO %s", Ident(config.Database), Ident(config.User)),
+				Err:  err,
+			}
+		}
+		if err != nil {
+			return fmt.Errorf("set up the waybill schema (%s): %w", c.Name, err)
+		}
+	}
+	return nil
+}
+
+func migrate(ctx context.Context, tx pgx.Tx, c Component) error {
+	if _, err := tx.Exec(ctx, schemaLock); err != nil {
+		return err
+	}
+	if c.Name == core.Name {
+		if err := createSchema(ctx, tx); err != nil {
+			return err
+		}
+	}
+	version, err := Version(ctx, tx, c)
+	if err != nil {
+		return err
+	}
+	for _, step := range c.Steps[version:] {
+		if _, err := tx.Exec(ctx, step); err != nil {
+			return err
+		}
+	}
+	if _, err := tx.Exec(ctx, revokeDefaults); err != nil {
+		return err
+	}
+	_, err = tx.Exec(ctx, `INSERT INTO waybill.format VALUES ($1, $2)
+		ON CONFLICT (component) DO UPDATE SET version = excluded.version`, c.Name, len(c.Steps))
+	return err
+}
+
+func createSchema(ctx context.Context, tx pgx.Tx) error {
+	var exists bool
+	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'waybill')").Scan(&exists); err != nil {
+		return err
+	}
+	sql := "CREATE TABLE IF NOT EXISTS waybill.format (component text PRIMARY KEY, version int NOT NULL)"
+	if !exists {
+		sql = "CREATE SCHEMA waybill; " + sql
+	}
+	_, err := tx.Exec(ctx, sql)
+	return err
+}
+
+// Version is the stored version of a component: 0 if it is not installed, and
+// an error if a later Waybill wrote it.
+func Version(ctx context.Context, q Querier, c Component) (int, error) {
+	var installed bool
+	if err := q.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+		WHERE n.nspname = 'waybill' AND c.relname = 'format')`).Scan(&installed); err != nil || !installed {
+		return 0, err
+	}
+	var version int
+	err := q.QueryRow(ctx, "SELECT version FROM waybill.format WHERE component = $1", c.Name).Scan(&version)
+	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return 0, err
+	}
+	if version > len(c.Steps) {
+		return 0, &UserError{
+			What:  "the waybill schema was written by a later Waybill",
+			Cause: fmt.Sprintf("its %s tables have version %d, and this program knows %d", c.Name, version, len(c.Steps)),
+			Next:  "upgrade Waybill",
+		}
+	}
+	return version, nil
+}
+
+// Remove drops components, and the schema too once nothing else uses it.
+func Remove(ctx context.Context, conn *pgx.Conn, components ...Component) error {
+	return WithShortLocks(ctx, conn, "remove Waybill's tables", func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, schemaLock); err != nil {
+			return err
+		}
+		if version, err := Version(ctx, tx, core); err != nil || version == 0 {
+			return err
+		}
+		for _, c := range components {
+			tag, err := tx.Exec(ctx, "DELETE FROM waybill.format WHERE component = $1", c.Name)
+			if err == nil && tag.RowsAffected() > 0 {
+				_, err = tx.Exec(ctx, c.Drop)
+			}
+			if err != nil {
+				return fmt.Errorf("remove the %s tables: %w", c.Name, err)
+			}
+		}
+		var used bool
+		if err := tx.QueryRow(ctx, "SELECT count(*) > 1 FROM waybill.format").Scan(&used); err != nil || used {
+			return err
+		}
+		// Without CASCADE: whatever a user put in the schema keeps it alive.
+		_, err := tx.Exec(ctx, core.Drop+`;
+			DO $$ BEGIN DROP SCHEMA waybill;
+			EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL; END $$`)
+		return err
+	})
+}
+
+// Identity is the database's random id, which survives a promotion, an upgrade
+// and a change of address. It is "" if Waybill has never written there.
+func Identity(ctx context.Context, q Querier) (string, error) {
+	if version, err := Version(ctx, q, core); err != nil || version == 0 {
+		return "", err
+	}
+	var id string
+	err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&id)
+	return id, err
+}

@@ -1,0 +1,73 @@
+package pg_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+)
+
+func TestMain(m *testing.M) { pgtest.Main(m) }
+
+func TestPasswordsStayHidden(t *testing.T) {
+	for _, connString := range []string{
+		"postgres://app:hunter2@127.0.0.1:1/shop",
+		"postgres://app@127.0.0.1:1/shop?password=hunter2&sslmode=disable",
+		"host=127.0.0.1 port=1 user=app password='hunter2 x' dbname=shop",
+		"postgres://app:hunter2/x@127.0.0.1:1/shop",
+		"postgres://app:hunter2%zz@127.0.0.1:1/shop",
+		"host=127.0.0.1 password='hunter2",
+	} {
+		endpoint, err := pg.ParseEndpoint("source", connString)
+		shown := fmt.Sprint(err)
+		if err == nil {
+			dbname, _ := endpoint.ToolConnection()
+			shown = fmt.Sprintf("%v %+v %#v %s", endpoint, endpoint, endpoint, dbname)
+		}
+		if strings.Contains(shown, "hunter2") {
+			t.Errorf("%s is shown as %s", connString, shown)
+		}
+	}
+}
+
+func TestNamesRoundTrip(t *testing.T) {
+	for _, name := range []pg.Name{{Schema: "public", Name: "t"}, {Schema: "A.b", Name: `x"y`}, {Schema: "s", Name: "aBa"}} {
+		if got, err := pg.ParseName(name.String()); err != nil || got != name {
+			t.Errorf("%s read back as %v, %v", name, got, err)
+		}
+	}
+}
+
+func TestTablesDescribeKeysAndBinarySafety(t *testing.T) {
+	db := pgtest.Source(t)
+	db.Exec(`CREATE EXTENSION citext; CREATE TYPE pair AS (a int, b regclass);
+		CREATE TABLE keyed (id citext PRIMARY KEY, u int UNIQUE, p pair[], c char(3));
+		CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE)`)
+	tables, err := pg.UserTables(t.Context(), db.Connect())
+	pgtest.Must(t, err)
+	deferred, keyed := tables[0], tables[1]
+	if len(deferred.Key) != 0 || !deferred.OtherUnique || !deferred.Binary() {
+		t.Errorf("deferred: %+v", deferred)
+	}
+	if keyed.Key[0].Equals != "OPERATOR(public.=)" || keyed.Column("p").Binary || keyed.Column("c").BareType != "bpchar" {
+		t.Errorf("keyed: %+v", keyed)
+	}
+}
+
+func TestMigrationsGoForwardOnly(t *testing.T) {
+	db := pgtest.Source(t)
+	db.Exec("CREATE ROLE migration_bystander; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO migration_bystander")
+	conn := db.Connect()
+	first := pg.Component{Name: "test", Steps: []string{"CREATE TABLE waybill.t (a int)"}, Drop: "DROP TABLE waybill.t"}
+	second := pg.Component{Name: "test", Steps: []string{first.Steps[0], "ALTER TABLE waybill.t ADD b int"}, Drop: first.Drop}
+	pgtest.Must(t, pg.Migrate(t.Context(), conn, first))
+	pgtest.Must(t, pg.Migrate(t.Context(), conn, second))
+	db.Expect("SELECT count(b), has_table_privilege('migration_bystander', 'waybill.t', 'INSERT') FROM waybill.t", "0|f")
+	if err := pg.Migrate(t.Context(), conn, first); err == nil {
+		t.Error("an older program accepted a newer schema")
+	}
+	pgtest.Must(t, pg.Remove(t.Context(), conn, second))
+	db.Expect("SELECT to_regnamespace('waybill')", "NULL")
+}

@@ -1,0 +1,52 @@
+-- Continues a WITH RECURSIVE whose "wanted" lists table OIDs.
+-- parts pairs each column type with every type that it is built from.
+parts(type, part) AS (
+  SELECT DISTINCT a.atttypid, a.atttypid
+  FROM wanted w JOIN pg_attribute a ON a.attrelid = w.oid AND a.attnum > 0 AND NOT a.attisdropped
+  UNION
+  SELECT p.type, inner_type.oid
+  FROM parts p JOIN pg_type t ON t.oid = p.part, LATERAL (
+    SELECT t.typbasetype WHERE t.typbasetype <> 0
+    UNION ALL SELECT t.typelem WHERE t.typelem <> 0 AND t.typlen = -1
+    UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
+    UNION ALL SELECT rngsubtype FROM pg_range WHERE t.typtype IN ('r', 'm') AND t.oid IN (rngtypid, rngmultitypid)
+  ) inner_type(oid)
+),
+-- In binary, reg* types are raw OIDs, and the receivers of the vector types reject empty ones.
+-- An infinite interval, which 17 introduced, reads as a finite one on an older server.
+unsafe AS (
+  SELECT array_agg(DISTINCT p.type) AS types FROM parts p JOIN pg_type t ON t.oid = p.part
+  WHERE t.typsend::oid = 0 OR t.typreceive::oid = 0
+     OR t.typnamespace = 'pg_catalog'::regnamespace AND (t.typname ~ '^reg' OR t.typname IN ('int2vector', 'oidvector'))
+     OR t.oid = 'interval'::regtype AND current_setting('server_version_num')::int >= 170000
+)
+SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.relname, c.relname),
+  c.relkind = 'p', c.relpersistence = 'u',
+  (SELECT coalesce(json_agg(json_build_object(
+      'name', a.attname, 'type', format_type(a.atttypid, a.atttypmod), 'bare_type', format_type(a.atttypid, -1),
+      'type_oid', a.atttypid::int8, 'type_mod', a.atttypmod, 'array_oid', t.typarray::int8, 'not_null', a.attnotnull,
+      'generated', a.attgenerated <> '', 'virtual', a.attgenerated = 'v', 'identity_always', a.attidentity = 'a',
+      'binary', NOT coalesce(a.atttypid = ANY (unsafe.types), false)) ORDER BY a.attnum), '[]')
+   FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+   WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
+  (SELECT coalesce(json_agg(json_build_object('column', a.attname,
+      'equals', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)) ORDER BY i), '[]')
+   FROM generate_series(0, k.indnkeyatts - 1) i
+   JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.indkey[i]
+   JOIN pg_opclass oc ON oc.oid = k.indclass[i]
+   JOIN pg_amop m ON m.amopfamily = oc.opcfamily AND m.amoplefttype = oc.opcintype
+     AND m.amoprighttype = oc.opcintype AND m.amopstrategy = 3
+   JOIN pg_operator o ON o.oid = m.amopopr),
+  EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
+          AND i.indexrelid IS DISTINCT FROM k.indexrelid)
+FROM wanted w CROSS JOIN unsafe
+JOIN pg_class c ON c.oid = w.oid
+JOIN pg_namespace n ON n.oid = c.relnamespace
+LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
+LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
+LEFT JOIN LATERAL (
+  SELECT i.indexrelid, i.indnkeyatts, i.indkey, i.indclass FROM pg_index i
+  WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate AND NOT i.indisexclusion AND (i.indisreplident OR i.indisprimary)
+  ORDER BY i.indisreplident DESC LIMIT 1
+) k ON true
+ORDER BY n.nspname, c.relname
