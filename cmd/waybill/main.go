@@ -1,0 +1,11 @@
+// Waybill moves PostgreSQL data to another site, a cheaper tier or a later
+// time, and proves that every row arrived.
+package main
+
+import (
+	"os"
+
+	"waybill/internal/cli"
+)
+
+func main() { os.Exit(cli.Main(os.Args[1:])) }

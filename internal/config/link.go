@@ -1,0 +1,66 @@
+package config
+
+import (
+	"fmt"
+
+	"waybill/internal/link"
+)
+
+func (f *File) readLinks(section value) {
+	for _, v := range section.entries() {
+		spec := f.readLink(v)
+		if v.failed() {
+			return
+		}
+		if shard, shared := sharedShard(spec.From, spec.To); shared {
+			v.fail(fmt.Sprintf("link %s leads from %s back to the same database", spec.Name, shard), "correct from or to")
+		}
+		for _, earlier := range f.Links {
+			checkApart(v, earlier, spec)
+		}
+		f.Links = append(f.Links, spec)
+	}
+}
+
+func (f *File) readLink(v value) link.Spec {
+	keys := v.fields("from", "to", "tables", "exclude_tables", "consistency",
+		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair")
+	tables := keys.get("tables")
+	if tables.present() && len(tables.items()) == 0 {
+		tables.fail("tables is an empty list", "name some tables, or remove the key to replicate them all")
+	}
+	return link.Spec{
+		Name:             v.name(),
+		From:             f.site(keys.require("from")),
+		To:               f.site(keys.require("to")),
+		Tables:           tables.texts(),
+		ExcludeTables:    keys.get("exclude_tables").texts(),
+		Consistency:      link.Consistency(keys.get("consistency").oneOf(string(link.PerShard), string(link.Atomic))),
+		MaxRetainedWAL:   keys.get("max_retained_wal").size(),
+		QueueLimit:       keys.get("queue_limit").size(),
+		MaxRowsPerSecond: keys.get("max_rows_per_second").count(),
+		VerifyEvery:      keys.get("verify_every").duration(),
+		AutoRepair:       keys.get("auto_repair").boolean(),
+		DataDir:          f.DataDir,
+		Node:             f.Node,
+	}
+}
+
+// Select returns the item that a command's argument names, or all of them if
+// there is no argument. kind is what the file calls an item, such as "link".
+func Select[T any](f *File, kind string, items []T, nameOf func(T) string, arguments []string) ([]T, error) {
+	if len(items) == 0 {
+		return nil, fmt.Errorf("%s has no %ss; add one under \"%[2]ss:\"", f.Path, kind)
+	}
+	if len(arguments) == 0 {
+		return items, nil
+	}
+	var names []string
+	for _, item := range items {
+		if nameOf(item) == arguments[0] {
+			return []T{item}, nil
+		}
+		names = append(names, nameOf(item))
+	}
+	return nil, fmt.Errorf("%s has no %s %s; %s", f.Path, kind, show(arguments[0], "of that name"), Suggest(arguments[0], names, "it has"))
+}

@@ -1,0 +1,134 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+func (f *File) readSites(section value) {
+	f.Sites = map[string]site.Site{}
+	for _, v := range section.entries() {
+		f.Sites[v.name()] = readSite(v)
+	}
+}
+
+// Site returns the site that a command names.
+func (f *File) Site(name string) (site.Site, error) {
+	s, ok := f.Sites[name]
+	if !ok {
+		return s, fmt.Errorf("%s has no site %s; %s", f.Path, show(name, "of that name"), Suggest(name, f.SiteNames(), "its sites are"))
+	}
+	return s, nil
+}
+
+// SiteNames lists the sites in alphabetical order.
+func (f *File) SiteNames() []string { return slices.Sorted(maps.Keys(f.Sites)) }
+
+// site returns the site that v names.
+func (f *File) site(v value) site.Site {
+	name := v.text()
+	s, ok := f.Sites[name]
+	switch {
+	case ok:
+	case strings.ContainsAny(name, "=/"):
+		v.fail(v.label()+" must name a site, not an address", "give the address a name under sites, and use that name here")
+	default:
+		v.fail("unknown site "+show(name, "in "+v.label()), Suggest(name, f.SiteNames(), "the sites are"))
+	}
+	return s
+}
+
+func readSite(v value) site.Site {
+	if v.kind != mapping {
+		return site.Plain(readShard(v))
+	}
+	keys := v.fields("shards", "placements")
+	s := site.Site{Name: v.key}
+	for _, shard := range keys.require("shards").entries() {
+		s.Shards = append(s.Shards, readShard(shard))
+	}
+	if len(s.Shards) == 0 {
+		v.fail("site "+v.label()+" has no shards", `list them under shards, as "name: postgres://user@host/database"`)
+	}
+	for _, placement := range keys.get("placements").entries() {
+		s.Placements = append(s.Placements, readPlacement(placement, s.Shards))
+	}
+	return s
+}
+
+func readShard(v value) pg.Endpoint {
+	name, address := v.name(), strings.TrimSpace(v.text())
+	if address == "" {
+		// To libpq, an empty address is the local default database.
+		v.fail(v.label()+" has no address", "write it as postgres://user@host:5432/database")
+	}
+	endpoint, err := pg.ParseEndpoint(name, address)
+	if err != nil {
+		v.fail(err.Error(), "")
+	}
+	return endpoint
+}
+
+func readPlacement(v value, shards []pg.Endpoint) site.Placement {
+	keys := v.fields("tables", "hash", "range", "starts")
+	p := site.Placement{Name: v.name(), Tables: keys.require("tables").tables(), Hash: keys.get("hash").texts()}
+	for _, column := range keys.get("range").texts() {
+		p.Range = append(p.Range, rangeColumn(column))
+	}
+	if (len(p.Hash) == 0) == (len(p.Range) == 0) {
+		v.fail("placement "+v.label()+" needs either hash or range", "write hash: [column], or range: [column asc]")
+	}
+	if starts := keys.get("starts"); starts.present() {
+		p.Starts = readStarts(starts, shards)
+	}
+	return p
+}
+
+func rangeColumn(text string) site.RangeColumn {
+	text = strings.TrimSpace(text)
+	if at := strings.LastIndexByte(text, ' '); at > 0 {
+		if direction := strings.ToLower(text[at+1:]); direction == "asc" || direction == "desc" {
+			return site.RangeColumn{Name: strings.TrimSpace(text[:at]), Descending: direction == "desc"}
+		}
+	}
+	return site.RangeColumn{Name: text}
+}
+
+func readStarts(v value, shards []pg.Endpoint) map[string][]string {
+	var names []string
+	for _, shard := range shards {
+		names = append(names, shard.Name)
+	}
+	starts := map[string][]string{}
+	for _, start := range v.entries() {
+		switch {
+		case !slices.Contains(names, start.key):
+			start.fail("unknown shard "+show(start.key, "in starts"), Suggest(start.key, names, "the site's shards are"))
+		case len(start.items()) == 0:
+			start.fail("the start of "+start.label()+" is empty", "write min, or a key such as [100]")
+		case start.kind == scalar && strings.EqualFold(start.text(), "min"):
+			starts[start.key] = []string{}
+		default:
+			starts[start.key] = start.texts()
+		}
+	}
+	return starts
+}
+
+// table reads a table's name as SQL would. An absent value gives the zero Name.
+func (v value) table() pg.Name { return parsed(v, pg.ParseName) }
+
+func (v value) tables() []pg.Name {
+	var names []pg.Name
+	for _, text := range v.texts() {
+		name, err := pg.ParseName(text)
+		v.check(err)
+		names = append(names, name)
+	}
+	return names
+}
