@@ -123,9 +123,9 @@ func (e Endpoint) ConnectWith(ctx context.Context, config *pgx.ConnConfig) (*pgx
 	if err != nil {
 		return nil, e.unreachable(err)
 	}
-	if err := Pin(ctx, conn.PgConn()); err != nil {
+	if err := e.pinOwnSession(ctx, conn.PgConn(), config); err != nil {
 		Close(conn)
-		return nil, e.unreachable(err)
+		return nil, err
 	}
 	return conn, nil
 }

@@ -33,20 +33,22 @@ SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalive
 // Pin gives a connection the settings under which every value has one text
 // form, names resolve only in pg_catalog, and hidden rows are an error.
 func Pin(ctx context.Context, conn *pgconn.PgConn) error {
+	if err := conn.Exec(ctx, pinSQL(conn)).Close(); err != nil {
+		return fmt.Errorf("pin session settings: %w", err)
+	}
+	return nil
+}
+
+func pinSQL(conn *pgconn.PgConn) string {
 	sql := pinned
 	if Major(conn) >= 17 {
 		sql = "SET transaction_timeout = 0;" + sql
 	}
 	// SQL_ASCII holds arbitrary bytes, which a conversion to UTF-8 would reject.
 	if conn.ParameterStatus("server_encoding") == "SQL_ASCII" {
-		sql += "SET client_encoding = 'SQL_ASCII'"
-	} else {
-		sql += "SET client_encoding = 'UTF8'"
+		return sql + "SET client_encoding = 'SQL_ASCII'"
 	}
-	if err := conn.Exec(ctx, sql).Close(); err != nil {
-		return fmt.Errorf("pin session settings: %w", err)
-	}
-	return nil
+	return sql + "SET client_encoding = 'UTF8'"
 }
 
 // Major is the server's major version, such as 15.
