@@ -1,0 +1,263 @@
+// Package lifecycle moves the expired segments of time-partitioned tables from
+// stage to stage, and archives the rows whose subject is gone.
+//
+// Invariant: a row leaves its stage only in a transaction that has checked it
+// to be unchanged since its copy, or its line in the archive, was read back.
+// Until then its part stays open, and the next run repeats that part under the
+// same id, replacing whatever an earlier pass left behind.
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+	_ "time/tzdata" // a group's time zone must not depend on the machine's files
+
+	"github.com/robfig/cron/v3"
+
+	"waybill/internal/lifecycle/segment"
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+// Catalog is the kind of data in a group.
+type Catalog string
+
+// The catalogs.
+const (
+	Measure Catalog = "measure"
+	Stream  Catalog = "stream"
+)
+
+// Spec is one group: time-partitioned tables and the stages that their rows pass through.
+type Spec struct {
+	Name    string
+	Catalog Catalog
+	Tables  []pg.Name
+	Stages  []Stage
+
+	Subject *Lookup // nil: each table is a subject
+	Series  *Lookup // nil: there is no series index
+
+	// The columns' roles in the archive.
+	Fields    []string
+	Entity    []string
+	Version   string
+	ElementID string
+
+	Schedule string         // a cron expression; "" runs only on request
+	Zone     *time.Location // nil is UTC
+	Epoch    time.Duration  // the unit of an integer time column; 0 infers it
+	Premake  int            // how many of the first stage's partitions to create ahead
+	View     bool           // keep a view over all PostgreSQL stages on the first stage's home
+
+	Options Options
+}
+
+// Lookup says that a Column's values are listed in the Key column of a Table
+// on the first stage's site.
+type Lookup struct {
+	Column string
+	Table  pg.Name
+	Key    string
+}
+
+// Stage is one tier. It has either a Site or a Store.
+type Stage struct {
+	Name    string
+	Site    site.Site
+	Store   string // a directory, or s3://bucket/prefix
+	Segment segment.Length
+	TTL     time.Duration // 0 keeps the rows for ever
+}
+
+// Cold reports whether the stage holds Parquet files.
+func (s Stage) Cold() bool { return s.Store != "" }
+
+// Policy is what becomes of orphans.
+type Policy string
+
+// The policies.
+const (
+	Archive Policy = "archive"
+	Discard Policy = "discard"
+)
+
+// Options are the settings that all groups share.
+type Options struct {
+	Policy        Policy
+	ArchiveSubdir string
+	MeasureRoot   string
+	StreamRoot    string
+	ReportDir     string
+	DryRun        bool
+}
+
+// DefaultOptions keeps archives and reports under dataDir.
+func DefaultOptions(dataDir string) Options {
+	return Options{
+		Policy:        Archive,
+		ArchiveSubdir: "archive",
+		MeasureRoot:   filepath.Join(dataDir, string(Measure)),
+		StreamRoot:    filepath.Join(dataDir, string(Stream)),
+		ReportDir:     filepath.Join(dataDir, "reports"),
+	}
+}
+
+// Validate refuses an unknown policy, and an archive outside its root.
+func (o Options) Validate() error {
+	switch {
+	case o.Policy != Archive && o.Policy != Discard:
+		return &pg.UserError{
+			What: fmt.Sprintf("%q is not an orphan policy", o.Policy),
+			Next: "set --migration-orphan-policy to archive or discard",
+		}
+	case !filepath.IsLocal(o.ArchiveSubdir) || strings.ContainsAny(o.ArchiveSubdir, "\\\x00"):
+		return &pg.UserError{
+			What: fmt.Sprintf("the archive's subdirectory %q is not inside its root path", o.ArchiveSubdir),
+			Next: "set --migration-orphan-archive-subdir to a relative path that does not escape, such as archive",
+		}
+	case o.MeasureRoot == "" || o.StreamRoot == "" || o.ReportDir == "":
+		return &pg.UserError{
+			What: "a lifecycle path is empty",
+			Next: "give --measure-root-path, --stream-root-path and --report-dir a directory, or leave them out",
+		}
+	}
+	return nil
+}
+
+// A group's name is part of paths, so it is held to what is safe in all of them.
+var namePattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$`)
+
+// Validate checks what can be checked without a connection.
+func (s Spec) Validate() error {
+	problem := s.problem()
+	if problem == "" {
+		problem = s.stagesProblem()
+	}
+	if problem != "" {
+		return &pg.UserError{What: fmt.Sprintf("group %q is not valid", s.Name), Cause: problem}
+	}
+	return s.Options.Validate()
+}
+
+func (s Spec) problem() string {
+	switch {
+	case !namePattern.MatchString(s.Name):
+		return "its name must be at most 63 letters, digits, and _ . - after the first"
+	case s.Catalog != Measure && s.Catalog != Stream:
+		return fmt.Sprintf("catalog is %q; write measure or stream", s.Catalog)
+	case len(s.Tables) == 0:
+		return "it has no tables; list them, as in tables: [public.samples]"
+	case s.Catalog == Stream && (len(s.Fields) > 0 || s.Version != ""):
+		return "a stream has no fields and no version; remove them, or write catalog: measure"
+	case s.Catalog == Measure && s.ElementID != "":
+		return "a measure has no element_id; remove it, or write catalog: stream"
+	case s.Subject != nil && !s.Subject.complete():
+		return "subject needs column, registry and key"
+	case s.Series != nil && !s.Series.complete():
+		return "series needs column, index and key"
+	case s.Premake < 0 || s.Premake > maxPremake:
+		return fmt.Sprintf("premake must be from 0 to %d", maxPremake)
+	}
+	for i, table := range s.Tables {
+		if slices.Contains(s.Tables[:i], table) {
+			return fmt.Sprintf("table %s is listed twice", table)
+		}
+		if s.View && slices.ContainsFunc(s.Tables[:i], func(other pg.Name) bool { return other.Name == table.Name }) {
+			return fmt.Sprintf("two tables are called %s, so their views would have one name", table.Name)
+		}
+	}
+	if _, err := s.schedule(); err != nil {
+		return fmt.Sprintf("schedule %q: %v; write a cron expression, @daily or @every 1h", s.Schedule, err)
+	}
+	return ""
+}
+
+const maxPremake = 1000
+
+func (l *Lookup) complete() bool { return l.Column != "" && l.Table.Name != "" && l.Key != "" }
+
+func (s Spec) stagesProblem() string {
+	if len(s.Stages) < 2 {
+		return "it needs at least two stages"
+	}
+	for i, stage := range s.Stages {
+		if problem := s.stageProblem(i); problem != "" {
+			return fmt.Sprintf("stage %q %s", stage.Name, problem)
+		}
+	}
+	return ""
+}
+
+func (s Spec) stageProblem(i int) string {
+	stage, last := s.Stages[i], i == len(s.Stages)-1
+	switch {
+	case !namePattern.MatchString(stage.Name):
+		return "needs a name of letters, digits and _ . -"
+	case stage.Cold() == (len(stage.Site.Shards) > 0):
+		return "needs either a site or a store"
+	case stage.Cold() && !last:
+		return "is a store, which only the last stage can be"
+	case !stage.Segment.Valid():
+		return "needs a segment length, such as segment: 1d"
+	case stage.TTL < 0 || stage.TTL == 0 && !last:
+		return "needs a ttl, or no row would reach the next stage"
+	}
+	for _, earlier := range s.Stages[:i] {
+		if earlier.Name == stage.Name {
+			return "is listed twice"
+		}
+		if !stage.Cold() && earlier.Site.Name == stage.Site.Name {
+			return fmt.Sprintf("overlaps stage %q: both are on site %s", earlier.Name, stage.Site.Name)
+		}
+	}
+	for _, table := range s.Tables {
+		placed := slices.ContainsFunc(stage.Site.Placements, func(p site.Placement) bool { return slices.Contains(p.Tables, table) })
+		if len(stage.Site.Shards) > 1 && !placed {
+			return fmt.Sprintf("has several shards, and %s is in no placement of site %s; add it to one", table, stage.Site.Name)
+		}
+	}
+	return ""
+}
+
+// schedule is nil for a group that runs only on request.
+func (s Spec) schedule() (cron.Schedule, error) {
+	if s.Schedule == "" {
+		return nil, nil
+	}
+	if strings.Contains(s.Schedule, "TZ=") {
+		return nil, errZoneInSchedule
+	}
+	schedule, err := cron.ParseStandard(s.Schedule)
+	if fields, ok := schedule.(*cron.SpecSchedule); ok {
+		fields.Location = s.zone()
+	}
+	return schedule, err
+}
+
+var errZoneInSchedule = errors.New("the time zone belongs in time_zone")
+
+func (s Spec) zone() *time.Location {
+	if s.Zone == nil {
+		return time.UTC
+	}
+	return s.Zone
+}
+
+// age is how old a segment's end must be for it to leave a stage: TTLs add up.
+// It is 0 for a stage that keeps its rows.
+func (s Spec) age(stage int) time.Duration {
+	if s.Stages[stage].TTL == 0 {
+		return 0
+	}
+	var total time.Duration
+	for _, earlier := range s.Stages[:stage+1] {
+		total += earlier.TTL
+	}
+	return total
+}

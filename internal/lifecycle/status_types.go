@@ -1,0 +1,72 @@
+package lifecycle
+
+import "time"
+
+// Status is where a group's segments are, and how its last run ended.
+type Status struct {
+	Name     string     `json:"name"`
+	Catalog  Catalog    `json:"catalog"`
+	Schedule string     `json:"schedule,omitempty"`
+	Running  bool       `json:"running"`
+	LastRun  *time.Time `json:"last_run,omitempty"`
+	NextRun  *time.Time `json:"next_run,omitempty"`
+	Errors   []string   `json:"errors"` // of the last run
+
+	// Stored totals.
+	RowsMoved  int64            `json:"rows_moved"`
+	OrphanRows int64            `json:"orphan_rows"`
+	Orphans    map[string]int64 `json:"orphans"` // by subject
+
+	// As the last run left them.
+	SeriesGapRows    int64 `json:"series_gap_rows"`
+	SegmentsRetained int   `json:"segments_retained"`
+
+	Stages []StageStatus `json:"stages"`
+	Holds  []Hold        `json:"holds"`
+}
+
+// StageStatus lists one stage's segments, oldest first.
+type StageStatus struct {
+	Name     string          `json:"name"`
+	Location string          `json:"location"` // the site's name, or the store
+	Cold     bool            `json:"cold"`
+	Segment  string          `json:"segment"`
+	TTL      string          `json:"ttl,omitempty"`
+	Error    string          `json:"error,omitempty"` // why the stage could not be read
+	Segments []SegmentStatus `json:"segments"`
+}
+
+// SegmentState is what a segment waits for.
+type SegmentState string
+
+// The states of a segment.
+const (
+	Live     SegmentState = "live"     // not yet due
+	Due      SegmentState = "due"      // the next run moves it
+	Moving   SegmentState = "moving"   // a run has begun it
+	Retained SegmentState = "retained" // the last run had to leave it; see Reason
+	Held     SegmentState = "held"     // it holds restored rows
+	Gone     SegmentState = "gone"     // it has left the stage, and is listed for its orphans
+)
+
+// SegmentStatus is one segment of one stage.
+type SegmentStatus struct {
+	Name    string       `json:"name"`           // such as seg-20260601
+	From    *time.Time   `json:"from,omitempty"` // nil if unbounded
+	To      *time.Time   `json:"to,omitempty"`
+	State   SegmentState `json:"state"`
+	Reason  string       `json:"reason,omitempty"`
+	Parts   int          `json:"parts"` // partitions, or files
+	Rows    int64        `json:"rows"`  // the planner's estimate; exact in a cold stage
+	Bytes   int64        `json:"bytes"`
+	Orphans int64        `json:"orphans"` // rows archived or discarded from it
+}
+
+// Hold keeps restored rows from being aged out.
+type Hold struct {
+	ID      int64     `json:"id"`
+	Stage   string    `json:"stage"`
+	Subject string    `json:"subject,omitempty"` // set if the rows came from the archive
+	From    time.Time `json:"from"`
+	To      time.Time `json:"to"`
+}
