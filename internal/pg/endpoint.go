@@ -47,11 +47,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = connectTimeout
 	}
-	dialer := &net.Dialer{
-		Timeout:         config.ConnectTimeout,
-		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 5 * time.Second, Count: 3},
-	}
-	config.DialFunc = dialer.DialContext
+	config.DialFunc = Dialer(config.ConnectTimeout).DialContext
 	if config.RuntimeParams["application_name"] == "" {
 		config.RuntimeParams["application_name"] = "waybill"
 	}
@@ -64,6 +60,14 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: cancelGrace}
 	}
 	return Endpoint{Name: name, config: config, connString: &connString}, nil
+}
+
+// Dialer notices within half a minute that a peer has vanished.
+func Dialer(timeout time.Duration) *net.Dialer {
+	return &net.Dialer{
+		Timeout:         timeout,
+		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 5 * time.Second, Count: 3},
+	}
 }
 
 // parseFailure names the fault without quoting the input: in a malformed

@@ -1,0 +1,188 @@
+package capture
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+const (
+	// A backlog smaller than this is not worth a second pass over its WAL.
+	minBacklogBytes = 16 << 20
+
+	// A call returns nothing until it ends, so chunks are what overlaps reading with applying.
+	chunkBytes = 64 << 20
+
+	// A call stores its whole result on the source's disk. Large transactions,
+	// and WAL that an open one makes every call read again, go to the walsender.
+	maxChunkBytes  = 512 << 20
+	maxBytesPerTxn = 64 << 10
+
+	advanceEvery  = 2 * time.Second
+	handOverGrace = 3 * time.Second
+)
+
+// place is where the slot being read stands in the source's WAL.
+type place struct {
+	restart, end change.LSN
+	transactions uint64 // begun since the oldest that the slot needs
+}
+
+// locate also raises r.position to the slot's confirmed position.
+func (r *reading) locate(ctx context.Context) (place, error) {
+	slot := r.Slot
+	if r.copied != "" {
+		slot = r.copied
+	}
+	results, err := r.conn.Exec(ctx, `SELECT restart_lsn, confirmed_flush_lsn, pg_current_wal_flush_lsn(), age(catalog_xmin)
+		FROM pg_replication_slots WHERE restart_lsn IS NOT NULL AND slot_name = `+pg.Literal(slot)).ReadAll()
+	if err != nil {
+		return place{}, err
+	}
+	if len(results[0].Rows) == 0 {
+		return place{}, errors.New("the slot is gone")
+	}
+	var at place
+	var confirmed change.LSN
+	row := results[0].Rows[0]
+	at.transactions, err = strconv.ParseUint(string(row[3]), 10, 64)
+	err = errors.Join(err, at.restart.UnmarshalText(row[0]), confirmed.UnmarshalText(row[1]), at.end.UnmarshalText(row[2]))
+	r.position = max(r.position, confirmed)
+	return at, err
+}
+
+// copySlot makes the temporary slot that reads may consume: they do so even if their results are lost.
+func (r *reading) copySlot(ctx context.Context) error {
+	if r.copied != "" {
+		return nil
+	}
+	name := fmt.Sprintf("waybill_read_%d", r.conn.PID())
+	sql := fmt.Sprintf("SELECT pg_copy_logical_replication_slot(%s, '%s', true);", pg.Literal(r.Slot), name)
+	if err := r.conn.Exec(ctx, sql).Close(); err != nil {
+		return err
+	}
+	r.copied = name
+	return r.conn.Exec(ctx, fmt.Sprintf(`SELECT pg_replication_slot_advance(slot_name, '%[1]s') FROM pg_replication_slots
+		WHERE slot_name = '%[2]s' AND confirmed_flush_lsn < '%[1]s'`, r.position, name)).Close()
+}
+
+// drainBacklog reads through SQL for as long as that is the quicker way.
+func (r *reading) drainBacklog(ctx context.Context) error {
+	at, err := r.locate(ctx)
+	if err != nil || at.end < r.position+minBacklogBytes || uint64(at.end-at.restart) > at.transactions*maxBytesPerTxn {
+		return err
+	}
+	stop := r.keepAdvancing(ctx)
+	defer stop()
+	for end := at.end; r.position < end && r.position-at.restart < maxChunkBytes; {
+		if at, err = r.readChunk(ctx, at); outOfRoom(err) && !r.decoder.begun {
+			break
+		} else if err != nil {
+			return err
+		}
+		if at.end > r.position+minBacklogBytes {
+			end = at.end
+		}
+	}
+	if r.Borrow {
+		return nil
+	}
+	// The walsender reads from where the real slot stands, so let that catch up first.
+	for deadline := time.Now().Add(handOverGrace); r.confirmed() < r.decoder.txn.LSN && time.Now().Before(deadline); {
+		if err := pg.Sleep(ctx, 10*time.Millisecond); err != nil {
+			return err
+		}
+	}
+	return r.dropCopy(ctx)
+}
+
+func (r *reading) dropCopy(ctx context.Context) error {
+	// An error has already dropped the session's temporary slots.
+	sql := "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = " + pg.Literal(r.copied)
+	r.copied = ""
+	return r.conn.Exec(ctx, sql).Close()
+}
+
+// outOfRoom reports that the source has no slot or no temporary space to spare.
+func outOfRoom(err error) bool {
+	_, fromHandler := errors.AsType[handlerError](err)
+	return !fromHandler && strings.HasPrefix(pg.Code(err), "53")
+}
+
+func (r *reading) readChunk(ctx context.Context, at place) (place, error) {
+	if err := r.copySlot(ctx); err != nil {
+		return at, err
+	}
+	// Each call reads again from the restart position, so a chunk is at least that long.
+	upto := min(r.position+max(chunkBytes, r.position-at.restart), at.end)
+	options := r.options()
+	for i, option := range options {
+		options[i] = pg.Literal(option)
+	}
+	sql := fmt.Sprintf("COPY (SELECT data FROM pg_logical_slot_get_binary_changes('%s', '%s', NULL, %s)) TO STDOUT (FORMAT binary)",
+		r.copied, upto, strings.Join(options, ", "))
+	rows := &copyRows{reading: r}
+	_, err := r.conn.CopyTo(ctx, rows, sql)
+	r.decoder.reset()
+	if err = errors.Join(rows.err, r.warning, err); err != nil {
+		return at, err
+	}
+	if err := r.decoder.handler.Idle(); err != nil {
+		return at, handlerError{err}
+	}
+	return r.locate(ctx)
+}
+
+// copyRows decodes a binary COPY of one bytea column. The server sends a row in each write.
+type copyRows struct {
+	*reading
+	err error
+}
+
+var copyHeader = []byte("PGCOPY\n\xff\r\n\x00\x00\x00\x00\x00\x00\x00\x00\x00")
+
+func (c *copyRows) Write(data []byte) (int, error) {
+	const rowHeader = 2 + 4 // the column count and the value's length
+	if row := bytes.TrimPrefix(data, copyHeader); len(row) > rowHeader {
+		if c.err = c.warning; c.err == nil {
+			c.err = c.decoder.decode(row[rowHeader:])
+		}
+	}
+	return len(data), c.err
+}
+
+// keepAdvancing moves the real slot behind the caller while a copy of it is
+// read, and a last time when stop is called.
+func (r *reading) keepAdvancing(ctx context.Context) (stop func()) {
+	stopping, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		var reached change.LSN
+		for last := false; !last; {
+			select {
+			case <-stopping:
+				last = true
+			case <-time.After(advanceEvery):
+			}
+			if to := r.confirmed(); to > reached && r.advance(ctx, to) == nil {
+				reached = to // a failure only keeps WAL for longer
+			}
+		}
+	}()
+	return func() { close(stopping); <-stopped }
+}
+
+func (r *reading) advance(ctx context.Context, to change.LSN) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 30*time.Second)
+	defer cancel()
+	return r.Source.With(ctx, func(conn *pgx.Conn) error { return AdvanceSlot(ctx, conn, r.Slot, to) })
+}

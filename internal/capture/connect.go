@@ -1,0 +1,55 @@
+package capture
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"waybill/internal/pg"
+)
+
+// loopbackWindow is the receive buffer on loopback. There the walsender itself
+// pays for delivering each tiny message, unless a closed window makes the kernel
+// gather them. Across a network it would cap the link at a window per round trip.
+const loopbackWindow = 32 << 10
+
+// connect opens a replication connection, which also takes simple SQL.
+func connect(ctx context.Context, source pg.Endpoint, onNotice func(*pgconn.Notice)) (*pgconn.PgConn, error) {
+	config := source.Config()
+	config.RuntimeParams["replication"] = "database"
+	config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) { onNotice(n) }
+	dialer := pg.Dialer(config.ConnectTimeout)
+	dialer.Control = narrowOnLoopback
+	config.DialFunc = dialer.DialContext
+	conn, err := source.ConnectWith(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	return conn.PgConn(), nil
+}
+
+func narrowOnLoopback(_, address string, socket syscall.RawConn) error {
+	if !isLoopback(address) {
+		return nil
+	}
+	return socket.Control(func(fd uintptr) {
+		_ = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_RCVBUF, loopbackWindow) // only an optimisation
+	})
+}
+
+func isLoopback(address string) bool {
+	peer, err := netip.ParseAddrPort(address)
+	return err == nil && peer.Addr().IsLoopback()
+}
+
+func onLoopback(conn net.Conn) bool { return isLoopback(conn.RemoteAddr().String()) }
+
+func hangUp(conn *pgconn.PgConn) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_ = conn.Close(ctx) // the socket is closed either way
+}

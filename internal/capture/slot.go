@@ -1,0 +1,102 @@
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+// Slot is the state of a replication slot. The zero value is a slot that does not exist.
+type Slot struct {
+	Exists    bool
+	Usable    bool // it still has the WAL and the catalog rows that it needs
+	Confirmed change.LSN
+	Retained  int64 // bytes of WAL that it keeps on the source
+	Behind    int64 // bytes of WAL past Confirmed
+}
+
+// ReadSlot describes a slot of the present database.
+func ReadSlot(ctx context.Context, q pg.Querier, name string) (Slot, error) {
+	slot := Slot{Exists: true}
+	// to_jsonb reaches the columns that older servers lack.
+	err := q.QueryRow(ctx, `SELECT
+			coalesce(wal_status <> 'lost' AND confirmed_flush_lsn IS NOT NULL AND to_jsonb(s)->>'invalidation_reason' IS NULL, false),
+			coalesce(confirmed_flush_lsn - '0/0', 0)::int8,
+			coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8, coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8
+		FROM pg_replication_slots s WHERE slot_name = $1 AND database = current_database()`, name).
+		Scan(&slot.Usable, &slot.Confirmed, &slot.Retained, &slot.Behind)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return Slot{}, nil
+	}
+	if err != nil {
+		return Slot{}, fmt.Errorf("read slot %s: %w", name, err)
+	}
+	return slot, nil
+}
+
+// CreateSlot makes a slot, once every write transaction now open in the cluster
+// has ended. From PostgreSQL 17 on, standbys can keep a copy of it.
+func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
+	sql := "SELECT pg_create_logical_replication_slot($1, 'pgoutput')"
+	if pg.Major(conn.PgConn()) >= 17 {
+		sql = "SELECT pg_create_logical_replication_slot($1, 'pgoutput', failover => true)"
+	}
+	slow := time.AfterFunc(3*time.Second, func() {
+		slog.Info("waiting for the source's open transactions to end, to create a slot", "slot", name)
+	})
+	defer slow.Stop()
+	if _, err := conn.Exec(ctx, sql, name); err != nil {
+		return fmt.Errorf("create slot %s: %w", name, err)
+	}
+	return nil
+}
+
+// ReleaseSlot ends the session that is using a slot, such as that of a node that hangs.
+func ReleaseSlot(ctx context.Context, q pg.Querier, name string) error {
+	for attempt := 0; ; attempt++ {
+		tag, err := q.Exec(ctx, `SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
+			WHERE slot_name = $1 AND database = current_database() AND active`, name)
+		if err == nil && tag.RowsAffected() > 0 {
+			err = pg.Sleep(ctx, pg.Backoff(attempt, 5*time.Millisecond, time.Second))
+		} else if err == nil {
+			return nil
+		}
+		if err != nil {
+			return fmt.Errorf("release slot %s: %w", name, err)
+		}
+	}
+}
+
+// DropSlot removes a slot, even one in use. A slot that does not exist is no error.
+func DropSlot(ctx context.Context, q pg.Querier, name string) error {
+	for {
+		if err := ReleaseSlot(ctx, q, name); err != nil {
+			return err
+		}
+		_, err := q.Exec(ctx, `SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+			WHERE slot_name = $1 AND database = current_database()`, name)
+		switch code := pg.Code(err); {
+		case err == nil || code == pg.UndefinedObject:
+			return nil
+		case code != pg.ObjectInUse:
+			return fmt.Errorf("drop slot %s: %w", name, err)
+		}
+	}
+}
+
+// AdvanceSlot confirms a position on a slot that nothing is streaming from.
+func AdvanceSlot(ctx context.Context, q pg.Querier, name string, to change.LSN) error {
+	_, err := q.Exec(ctx, `SELECT pg_replication_slot_advance(slot_name, $2::pg_lsn) FROM pg_replication_slots
+		WHERE slot_name = $1 AND confirmed_flush_lsn < $2::pg_lsn`, name, to.String())
+	if err != nil {
+		return fmt.Errorf("advance slot %s: %w", name, err)
+	}
+	return nil
+}
