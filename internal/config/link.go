@@ -29,6 +29,9 @@ func (f *File) readLink(v value) link.Spec {
 	if tables.present() && len(tables.items()) == 0 {
 		tables.fail("tables is an empty list", "name some tables, or remove the key to replicate them all")
 	}
+	if !tables.present() && keys.has("tables") {
+		tables.fail("tables has no value", "name some tables, or remove the key to replicate them all")
+	}
 	return link.Spec{
 		Name:             v.name(),
 		From:             f.site(keys.require("from")),

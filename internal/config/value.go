@@ -145,6 +145,11 @@ func (f fields) get(key string) value {
 	return value{doc: f.doc, key: key, line: f.line}
 }
 
+// has reports that the key is there, even with no value.
+func (f fields) has(key string) bool {
+	return slices.ContainsFunc(f.members, func(member value) bool { return member.key == key })
+}
+
 func (f fields) require(key string) value {
 	v := f.get(key)
 	if !v.present() {
