@@ -41,6 +41,11 @@ type Column struct {
 	Virtual        bool       `json:"virtual"`
 	IdentityAlways bool       `json:"identity_always"`
 
+	// The base type is the column's own, or the one beneath all its domains.
+	BaseType string     `json:"base_type"` // as SQL, without a modifier
+	BaseOID  change.OID `json:"base_oid"`
+	Listable bool       `json:"listable"` // the base type has an array type, delimited by commas
+
 	// Binary is set if the type's binary form means the same in every database.
 	Binary bool `json:"binary"`
 }

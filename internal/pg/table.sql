@@ -26,8 +26,13 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
       'name', a.attname, 'type', format_type(a.atttypid, a.atttypmod), 'bare_type', format_type(a.atttypid, -1),
       'type_oid', a.atttypid::int8, 'type_mod', a.atttypmod, 'array_oid', t.typarray::int8, 'not_null', a.attnotnull,
       'generated', a.attgenerated <> '', 'virtual', a.attgenerated = 'v', 'identity_always', a.attidentity = 'a',
+      'base_type', format_type(b.oid, -1), 'base_oid', b.oid::int8, 'listable', b.typarray <> 0 AND b.typdelim = ',',
       'binary', NOT coalesce(a.atttypid = ANY (unsafe.types), false)) ORDER BY a.attnum), '[]')
    FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+   JOIN pg_type b ON b.oid = CASE WHEN t.typbasetype = 0 THEN t.oid ELSE (
+     WITH RECURSIVE under(type, base) AS (
+       SELECT t.oid, t.typbasetype UNION ALL SELECT d.oid, d.typbasetype FROM under JOIN pg_type d ON d.oid = under.base)
+     SELECT type FROM under WHERE base = 0) END
    WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
   (SELECT coalesce(json_agg(json_build_object('column', a.attname,
       'equals', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)) ORDER BY i), '[]')
