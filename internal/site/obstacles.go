@@ -1,0 +1,188 @@
+package site
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+)
+
+// Obstacle is a reason that a link between two sites cannot work, and its remedy.
+type Obstacle struct{ What, Fix string }
+
+// Obstacles lists what stops rows from being routed from one site to another. It changes nothing.
+func Obstacles(ctx context.Context, from, to Site) ([]Obstacle, error) {
+	var found obstacles
+	if err := errors.Join(found.note(from.Validate()), found.note(to.Validate())); err != nil || len(found) > 0 {
+		return found, err
+	}
+	if len(from.Placements)+len(to.Placements) == 0 {
+		return nil, nil
+	}
+	err := from.Home().With(ctx, func(home *pgx.Conn) error {
+		source, err := from.Plan(ctx, home)
+		if err := found.note(err); err != nil {
+			return err
+		}
+		target, err := to.Plan(ctx, home)
+		if err := found.note(err); err != nil || len(found) > 0 {
+			return err
+		}
+		if err := errors.Join(found.keys(ctx, home, source, true), found.keys(ctx, home, target, false)); err != nil {
+			return err
+		}
+		misplaced, err := from.Misplaced(ctx, source)
+		found = append(found, misplaced...)
+		return err
+	})
+	return found, err
+}
+
+// Plan is the map that Install would return. It checks the keys against the
+// tables that it finds through types, and writes nothing.
+func (s Site) Plan(ctx context.Context, types pg.Querier) (*Map, error) {
+	m, err := s.Load(ctx)
+	if errors.Is(err, ErrNoMap) {
+		var stored *Map
+		if stored, _, err = (Site{Shards: s.Shards}).load(ctx); err == nil {
+			return s.complete(ctx, stored, types)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	for _, p := range s.Placements {
+		key, err := s.typedKey(ctx, p, types)
+		if _, missing := errors.AsType[*pg.NoTableError](err); missing {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		if !slices.Equal(key.Parts, m.Named(p.Name).Key.Parts) {
+			return nil, s.refuse(p, "its columns' types have changed since the map was stored", "restore the types; to change a key, replicate to a new site")
+		}
+	}
+	return m, nil
+}
+
+type obstacles []Obstacle
+
+// note records an error that the user can mend, and returns any other.
+func (o *obstacles) note(err error) error {
+	refusal, ok := errors.AsType[*pg.UserError](err)
+	if !ok || pg.Unavailable(err) {
+		return err
+	}
+	*o = append(*o, Obstacle{What: (&pg.UserError{What: refusal.What, Cause: refusal.Cause, Err: refusal.Err}).Error(), Fix: refusal.Next})
+	return nil
+}
+
+// uniqueIndex is a unique or exclusion index on a table that holds rows.
+type uniqueIndex struct {
+	Table, Name string
+	Columns     []string
+	Identity    bool
+}
+
+const uniqueIndexesSQL = `
+SELECT c.oid::regclass::text, i.indexrelid::regclass::text,
+  ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (i.indkey[:i.indnkeyatts - 1])),
+  i.indimmediate AND (c.relreplident = 'd' AND i.indisprimary OR c.relreplident = 'i' AND i.indisreplident)
+FROM pg_class c JOIN pg_index i ON i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
+WHERE c.relkind = 'r' AND coalesce(pg_partition_root(c.oid), c.oid) = to_regclass($1)
+ORDER BY 1, 2`
+
+// keys requires that a delete can be routed, and that a source's shards cannot hold rows that collide when merged.
+func (o *obstacles) keys(ctx context.Context, q pg.Querier, m *Map, source bool) error {
+	for _, p := range m.Placements() {
+		for _, table := range p.Tables {
+			rows, _ := q.Query(ctx, uniqueIndexesSQL, table.SQL()) // CollectRows reports the error
+			indexes, err := pgx.CollectRows(rows, pgx.RowToStructByPos[uniqueIndex])
+			if err != nil {
+				return fmt.Errorf("read the indexes of %s: %w", table, err)
+			}
+			for _, index := range indexes {
+				o.index(p, index, source)
+			}
+		}
+	}
+	return nil
+}
+
+func (o *obstacles) index(p *Placed, index uniqueIndex, source bool) {
+	lacks := strings.Join(slices.DeleteFunc(p.Columns(), func(c string) bool { return slices.Contains(index.Columns, c) }), ", ")
+	switch {
+	case lacks == "":
+	case source:
+		*o = append(*o, Obstacle{
+			What: fmt.Sprintf("unique key %s of %s lacks %s of placement %s, so two source shards could write the same key", index.Name, index.Table, lacks, p.Name),
+			Fix:  fmt.Sprintf("add %s to that key, or place the table by columns that all of its unique keys have", lacks),
+		})
+	case index.Identity:
+		*o = append(*o, Obstacle{
+			What: fmt.Sprintf("the replica identity of %s lacks %s of placement %s, so its updates and deletes cannot be routed", index.Table, lacks, p.Name),
+			Fix:  fmt.Sprintf("ALTER TABLE %s REPLICA IDENTITY FULL", index.Table),
+		})
+	}
+}
+
+// Misplaced names, for each table and shard, one row that m puts elsewhere. A
+// shard that stores a map is judged by its own copy, so a move raises no alarm.
+func (s Site) Misplaced(ctx context.Context, m *Map) ([]Obstacle, error) {
+	if len(s.Placements) == 0 {
+		return nil, nil
+	}
+	var found obstacles
+	for _, shard := range s.Shards {
+		err := shard.With(ctx, func(conn *pgx.Conn) error {
+			return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
+				own, err := ReadMap(ctx, tx, s)
+				if errors.Is(err, ErrNoMap) {
+					own, err = m, nil
+				}
+				if err != nil {
+					return err
+				}
+				return found.misplaced(ctx, tx, own, shard.Name)
+			})
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
+func (o *obstacles) misplaced(ctx context.Context, q pg.Querier, m *Map, shard string) error {
+	for _, p := range m.Placements() {
+		tables, err := pg.LoadTables(ctx, q, p.Tables...)
+		if err != nil {
+			return err
+		}
+		for _, table := range p.Tables {
+			if tables[table] == nil {
+				continue
+			}
+			var key string
+			err := q.QueryRow(ctx, fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard))).Scan(&key)
+			if errors.Is(err, pgx.ErrNoRows) {
+				continue
+			}
+			if err != nil {
+				return fmt.Errorf("look for misplaced rows of %s on %s: %w", table, shard, err)
+			}
+			*o = append(*o, Obstacle{
+				What: fmt.Sprintf("table %s has rows on the wrong shard: %s holds (%s)=%s, which placement %s puts elsewhere",
+					table, shard, strings.Join(p.Columns(), ", "), key, p.Name),
+				Fix: fmt.Sprintf("correct the placement, or move the rows that this finds on %s to their owners: SELECT * FROM %s WHERE %s", shard, table.SQL(), p.Misplaced(shard)),
+			})
+		}
+	}
+	return nil
+}
