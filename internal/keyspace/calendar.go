@@ -13,6 +13,7 @@ const (
 	epochUnix     = 946_684_800
 	secondsPerDay = 86_400
 	microsPerSec  = 1_000_000
+	microsPerDay  = secondsPerDay * microsPerSec
 
 	firstDay         = -2_451_545    // 4714-11-24 BC
 	lastDateDay      = 2_145_031_948 // 5874897-12-31
@@ -49,7 +50,8 @@ func (t Type) parseTime(text []byte) (int64, bool) {
 	case t == TimestampTZ:
 		micros -= offset * microsPerSec
 	}
-	return day*secondsPerDay*microsPerSec + micros, day <= lastTimestampDay
+	micros += day * microsPerDay
+	return micros, day <= lastTimestampDay && firstDay*microsPerDay <= micros && micros < (lastTimestampDay+1)*microsPerDay
 }
 
 // scanner reads the fields of a time, and remembers whether any was malformed.

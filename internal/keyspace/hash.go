@@ -55,7 +55,6 @@ func (t Type) hash(d datum) uint64 {
 
 func hashBytes(data []byte) uint64 {
 	s := newLookup3(len(data))
-	word := binary.LittleEndian.Uint32
 	for ; len(data) >= 12; data = data[12:] {
 		s = lookup3{s.a + word(data), s.b + word(data[4:]), s.c + word(data[8:])}.mix()
 	}
@@ -63,6 +62,8 @@ func hashBytes(data []byte) uint64 {
 	copy(tail[:], data)
 	return lookup3{s.a + word(tail[:]), s.b + word(tail[4:]), s.c + word(tail[8:])<<8}.final()
 }
+
+func word(data []byte) uint32 { return binary.LittleEndian.Uint32(data) }
 
 // lookup3 is the state of Bob Jenkins's hash of that name.
 type lookup3 struct{ a, b, c uint32 }

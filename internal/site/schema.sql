@@ -111,15 +111,35 @@ BEGIN
   END IF;
 END $$;
 
--- The fence. Its triggers' WHEN clauses hold the bounds.
+-- Whether a map that is newer than the given version makes this shard the key's owner.
+CREATE FUNCTION waybill.gained_since(version int8, placement text, key jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM waybill.shard_map m, waybill.range_for(placement, key) r
+    WHERE m.version > gained_since.version AND r.shard = m.shard AND NOT r.closed);
+END $$;
+
+-- The fence. Its WHEN clause holds the bounds as literals, which bind even an old snapshot, so this
+-- runs only for rows that the shard did not own at that version of the map. It lets through
+-- what the shard has gained since: taking a range over then needs no lock on a table.
+-- Arguments: the version, the placement, a digest of the bounds, and the key's columns.
 CREATE FUNCTION waybill.reject_unowned() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE image jsonb; key jsonb;
 BEGIN
-  RAISE SQLSTATE 'WB001' USING MESSAGE = format('this shard does not own that row of %I.%I', TG_TABLE_SCHEMA, TG_TABLE_NAME),
-    SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, HINT = 'Load the shard map again, and retry on the shard that waybill.shard_for() names.';
+  FOREACH image IN ARRAY ARRAY[to_jsonb(OLD), to_jsonb(NEW)] LOOP
+    CONTINUE WHEN image IS NULL;
+    key := (SELECT jsonb_agg(image -> name ORDER BY n) FROM unnest(TG_ARGV[3:]) WITH ORDINALITY AS c(name, n));
+    IF NOT image ?& TG_ARGV[3:] OR NOT waybill.gained_since(TG_ARGV[0]::int8, TG_ARGV[1], key) THEN
+      RAISE SQLSTATE 'WB001' USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME,
+        MESSAGE = format('this shard does not own that row of %I.%I', TG_TABLE_SCHEMA, TG_TABLE_NAME),
+        HINT = 'Load the shard map again, and retry on the shard that waybill.shard_for() names.';
+    END IF;
+  END LOOP;
+  RETURN NULL;
 END $$;
 
 GRANT USAGE ON SCHEMA waybill TO PUBLIC;
 GRANT SELECT ON waybill.shard_map TO PUBLIC;
 REVOKE ALL ON FUNCTION waybill.encode_part, waybill.hash_part, waybill.range_for FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION waybill.shard_for, waybill.assert_owner TO PUBLIC;
+GRANT EXECUTE ON FUNCTION waybill.shard_for, waybill.assert_owner, waybill.gained_since TO PUBLIC;

@@ -20,7 +20,7 @@ var schemaSQL string
 // Component is the shard map's share of the waybill schema.
 var Component = pg.Component{Name: "site", Steps: []string{schemaSQL}, Drop: `
 DROP FUNCTION waybill.reject_unowned CASCADE;
-DROP FUNCTION waybill.assert_owner, waybill.shard_for, waybill.range_for, waybill.hash_part, waybill.encode_part;
+DROP FUNCTION waybill.gained_since, waybill.assert_owner, waybill.shard_for, waybill.range_for, waybill.hash_part, waybill.encode_part;
 DROP TABLE waybill.barriers, waybill.ranges, waybill.placements, waybill.shard_map`}
 
 // ErrNoMap reports that no map is stored yet, or that it lacks a placement of the file.
