@@ -264,7 +264,12 @@ func (b builder) only() string { return "ONLY " + b.table.Name().SQL() }
 func truncateSQL(tables []*Table) string {
 	var whole []string
 	var partial, fallback strings.Builder
+	seen := map[*Table]bool{}
 	for _, t := range tables {
+		if seen[t] {
+			continue
+		}
+		seen[t] = true
 		only := "ONLY " + t.Name().SQL()
 		if t.where != "" {
 			fmt.Fprintf(&partial, "DELETE FROM %s WHERE (%s); ", only, t.where)
