@@ -1,0 +1,199 @@
+package reconcile
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"waybill/internal/pg"
+)
+
+const (
+	throughIndex = `SET LOCAL enable_seqscan = off; SET LOCAL enable_incremental_sort = off; SET LOCAL enable_tidscan = off;
+		SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_indexscan = on`
+
+	placesDigest = "sum(hashtidextended(ctid, 0))"
+)
+
+// probe is a query that reads through an index. It returns a count, a sum that
+// the heap must give as well, and the number of entries out of order.
+type probe struct {
+	node     string // the plan node that must name the index
+	setting  string
+	sql      string
+	heapSum  string
+	mismatch string // what is wrong if only the sums differ
+}
+
+// probes is how one index is checked against the heap's rows that match covers.
+type probes struct {
+	covers string
+	list   []probe
+}
+
+// btreeProbes first follows every entry to its row, which finds missing entries,
+// and rows out of order after a change of collation. A stale key that keeps its
+// rank passes that, so an index-only scan then reads the values that are stored.
+func (x index) btreeProbes(h hasher) probes {
+	var values, order, lagged []string
+	for i, key := range x.keys {
+		nulls := "LAST"
+		if key.NullsFirst {
+			nulls = "FIRST"
+		}
+		values = append(values, fmt.Sprintf("%s AS k%d", key.Value, i))
+		order = append(order, fmt.Sprintf("%d USING %s NULLS %s", i+1, key.Operator, nulls))
+		lagged = append(lagged, fmt.Sprintf("k%d, lag(k%[1]d) OVER () AS p%[1]d", i))
+	}
+	if slices.ContainsFunc(x.keys, func(key indexKey) bool { return !key.NotNull }) {
+		lagged = append(lagged, "lag(true) OVER () AS follows")
+	}
+	ordered := func(column string) string {
+		return fmt.Sprintf("(SELECT %s, %s FROM ONLY %s WHERE %s ORDER BY %s OFFSET 0) entries",
+			strings.Join(values, ", "), column, x.table.Name.SQL(), x.predicate, strings.Join(order, ", "))
+	}
+	checks := probes{covers: x.predicate, list: []probe{{
+		node:    "Index Scan",
+		setting: "SET LOCAL enable_indexonlyscan = off",
+		sql: fmt.Sprintf("SELECT count(*), %s, count(*) FILTER (WHERE %s) FROM (SELECT ctid, %s FROM %s) pairs",
+			placesDigest, x.outOfOrder(), strings.Join(lagged, ", "), ordered("ctid")),
+		heapSum:  placesDigest,
+		mismatch: "has entries that lead to the wrong rows",
+	}}}
+	if stored := x.storedColumns(); stored != nil {
+		checks.list = append(checks.list, probe{
+			node:     "Index Only Scan",
+			setting:  "SET LOCAL enable_indexonlyscan = on",
+			sql:      "SELECT count(*), sum(hash), 0 FROM " + ordered(h.key(stored)+" AS hash"),
+			heapSum:  "sum(" + h.key(stored) + ")",
+			mismatch: "holds values that its table's rows do not have",
+		})
+	}
+	return checks
+}
+
+func (x index) storedColumns() (stored []pg.Column) {
+	for _, name := range x.columns {
+		c := x.table.Column(name)
+		if c == nil {
+			return nil // added since the survey
+		}
+		stored = append(stored, *c)
+	}
+	return stored
+}
+
+// outOfOrder is the condition that keys k0, k1, ... come before their predecessors p0, p1, ...
+func (x index) outOfOrder() string {
+	var cases []string
+	for i, key := range x.keys {
+		k, p := fmt.Sprintf("k%d", i), fmt.Sprintf("p%d", i)
+		cases = append(cases, "WHEN "+key.before(k, p)+" THEN true")
+		if i < len(x.keys)-1 {
+			cases = append(cases, "WHEN "+key.before(p, k)+" THEN false")
+		}
+	}
+	return "CASE " + strings.Join(cases, " ") + " END"
+}
+
+func (key indexKey) before(a, b string) string {
+	compared := a + " " + key.Operator + " " + b
+	if key.NotNull {
+		return compared
+	}
+	if !key.NullsFirst {
+		a, b = b, a
+	}
+	// IS NULL would also hold for a record whose fields are all null.
+	return fmt.Sprintf("coalesce(%s, follows AND num_nulls(%s) > num_nulls(%s))", compared, a, b)
+}
+
+// hashProbes looks each distinct value up, which must lead to every row once.
+func (x index) hashProbes() probes {
+	key := x.keys[0]
+	covers := x.predicate + " AND num_nulls(" + key.Value + ") = 0"
+	return probes{covers: covers, list: []probe{{
+		node:    "Index Scan",
+		setting: "SET LOCAL enable_indexonlyscan = off",
+		sql: fmt.Sprintf(`SELECT count(*), %s, 0 FROM (SELECT DISTINCT %s AS waybill_value FROM ONLY %s WHERE %s) wanted,
+			LATERAL (SELECT ctid FROM ONLY %[3]s WHERE %[5]s AND %[2]s %[6]s waybill_value OFFSET 0) entries`,
+			placesDigest, key.Value, x.table.Name.SQL(), covers, x.predicate, key.Operator),
+		heapSum:  placesDigest,
+		mismatch: "has entries that lead to the wrong rows",
+	}}}
+}
+
+// planNode is a node of EXPLAIN's JSON.
+type planNode struct {
+	Type     string     `json:"Node Type"`
+	Index    string     `json:"Index Name"`
+	Children []planNode `json:"Plans"`
+}
+
+func (n planNode) has(nodeType, index string) bool {
+	return n.Type == nodeType && n.Index == index || slices.ContainsFunc(n.Children, func(child planNode) bool { return child.has(nodeType, index) })
+}
+
+// scanIndex checks an index with nothing but the right to read its table.
+func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdict, error) {
+	usable, err := s.usableProbes(ctx, x, checks.list)
+	if err != nil {
+		return verdict{}, err
+	}
+	if len(usable) == 0 || usable[0] != checks.list[0] {
+		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys; amcheck needs no plan"}, nil
+	}
+	heap := "SELECT count(*)"
+	var statements []string
+	for _, p := range usable {
+		heap += ", " + p.heapSum
+		statements = append(statements, p.setting, p.sql)
+	}
+	results, err := s.results(ctx, append(statements, "SET LOCAL enable_seqscan = on",
+		"SET LOCAL enable_indexscan = off", "SET LOCAL enable_indexonlyscan = off",
+		heap+" FROM ONLY "+x.table.Name.SQL()+" WHERE "+checks.covers))
+	if err != nil {
+		return verdict{}, err
+	}
+	want := results[len(results)-1].Rows[0]
+	for i, p := range usable {
+		switch got := results[2*i+1].Rows[0]; {
+		case wrapped(got[0]) != wrapped(want[0]):
+			return verdict{fault: fmt.Sprintf("leads to %s rows of table %s, which has %s", got[0], x.table.Name, want[0])}, nil
+		case wrapped(got[2]) != 0:
+			return verdict{fault: fmt.Sprintf("has entries out of order (%s), as after a change of collation", got[2])}, nil
+		case wrapped(got[1]) != wrapped(want[i+1]):
+			return verdict{fault: p.mismatch}, nil
+		}
+	}
+	return verdict{}, nil
+}
+
+// usableProbes keeps those whose plan reads the index. Where the planner cannot
+// use it, it sorts the heap instead, and the check would pass whatever the index holds.
+func (s *session) usableProbes(ctx context.Context, x index, all []probe) ([]probe, error) {
+	statements := []string{throughIndex}
+	for _, p := range all {
+		statements = append(statements, p.setting, "EXPLAIN (FORMAT JSON, COSTS off) "+p.sql)
+	}
+	results, err := s.results(ctx, statements)
+	if err != nil {
+		return nil, err
+	}
+	results = results[len(results)-2*len(all):]
+	var usable []probe
+	for i, p := range all {
+		var explained []struct {
+			Plan planNode `json:"Plan"`
+		}
+		if err := json.Unmarshal(results[2*i+1].Rows[0][0], &explained); err != nil {
+			return nil, fmt.Errorf("read a plan: %w", err)
+		}
+		if len(explained) == 1 && explained[0].Plan.has(p.node, x.name.Name) {
+			usable = append(usable, p)
+		}
+	}
+	return usable, nil
+}

@@ -1,0 +1,151 @@
+package reconcile
+
+import (
+	"compress/gzip"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	"waybill/internal/pg"
+)
+
+const savedVersion = 1
+
+// savedRow is one line of a saved file.
+type savedRow struct {
+	Version int                `json:"version"`
+	SavedAt time.Time          `json:"saved_at"`
+	Table   pg.Name            `json:"table"`
+	Reason  string             `json:"reason"`
+	Row     map[string]*string `json:"row"`
+	Base64  []string           `json:"base64,omitempty"` // the columns whose text is not UTF-8, and so is encoded
+}
+
+// Saver keeps rows that are about to be lost, in one file that it creates for
+// the first of them. It is safe for concurrent use.
+type Saver struct {
+	dir, label string
+
+	mu     sync.Mutex
+	path   string
+	file   *os.File
+	member *gzip.Writer // each Sync ends a gzip member, so a crash spoils nothing that was synced
+	dirty  bool
+	err    error // once a write has failed, what the file holds is unknown
+}
+
+var unsafeInFileName = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
+
+// NewSaver saves under dataDir/saved, in a file whose name starts with label.
+func NewSaver(dataDir, label string) *Saver {
+	label = unsafeInFileName.ReplaceAllString(label, "_")
+	return &Saver{dir: filepath.Join(dataDir, "saved"), label: label[:min(len(label), 100)]}
+}
+
+// Path is the file's path, or "" if no row has been saved.
+func (s *Saver) Path() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.path
+}
+
+// Save adds a row, whose values are text or nil. It is durable after Sync.
+func (s *Saver) Save(table pg.Name, reason string, row map[string]*string) error {
+	line := savedRow{Version: savedVersion, SavedAt: time.Now().UTC(), Table: table, Reason: reason, Row: maps.Clone(row)}
+	for column, value := range row {
+		if value != nil && !utf8.ValidString(*value) {
+			line.Row[column] = new(base64.StdEncoding.EncodeToString([]byte(*value)))
+			line.Base64 = append(line.Base64, column)
+		}
+	}
+	slices.Sort(line.Base64)
+	return s.do(func() error {
+		if err := s.open(); err != nil {
+			return err
+		}
+		s.dirty = true
+		encoder := json.NewEncoder(s.member)
+		encoder.SetEscapeHTML(false)
+		return encoder.Encode(line)
+	})
+}
+
+// Sync makes every saved row durable.
+func (s *Saver) Sync() error { return s.do(s.sync) }
+
+// Close syncs and closes the file. A later Save starts another.
+func (s *Saver) Close() error {
+	err := s.Sync()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.file != nil {
+		err = errors.Join(err, s.file.Close())
+		s.file = nil
+	}
+	return err
+}
+
+func (s *Saver) do(step func() error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err != nil {
+		return s.err
+	}
+	if err := step(); err != nil {
+		s.err = &pg.UserError{
+			What: "cannot save rows in " + s.dir + ", so they were left in place",
+			Next: "make that folder writable, with free space, or choose another data_dir",
+			Err:  err,
+		}
+	}
+	return s.err
+}
+
+func (s *Saver) sync() error {
+	if !s.dirty {
+		return nil
+	}
+	if err := s.member.Close(); err != nil {
+		return err
+	}
+	s.member.Reset(s.file)
+	s.dirty = false
+	return s.file.Sync()
+}
+
+func (s *Saver) open() error {
+	if s.file != nil {
+		return nil
+	}
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(s.dir, fmt.Sprintf("%s-%s-*.jsonl.gz", s.label, time.Now().UTC().Format("20060102T150405Z")))
+	if err != nil {
+		return err
+	}
+	s.file, s.path, s.member = file, file.Name(), gzip.NewWriter(file)
+	// The file's name is durable only with its folder, which may be new as well, like data_dir.
+	dataDir := filepath.Dir(s.dir)
+	return errors.Join(syncDir(s.dir), syncDir(dataDir), syncDir(filepath.Join(dataDir, "..")))
+}
+
+func syncDir(path string) error {
+	dir, err := os.Open(path)
+	if errors.Is(err, os.ErrPermission) {
+		return nil // a folder that we may not read is not one that we just made
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}

@@ -1,0 +1,193 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"waybill/internal/pg"
+)
+
+const (
+	lockPatience    = 5 * time.Minute
+	undefinedColumn = "42703"
+)
+
+// heapOnly keeps every read away from indexes, which may be what is broken. The
+// planner would also sort for a GROUP BY that it can hash in half the time.
+const heapOnly = `SET enable_indexscan = off; SET enable_indexonlyscan = off; SET enable_bitmapscan = off;
+SET enable_seqscan = on; SET enable_tidscan = on; SET enable_hashagg = on; SET enable_sort = off; SET work_mem = '32MB';`
+
+// A mode is how a session starts a unit of work, and ends it with its locks released.
+type mode struct{ begin, end string }
+
+var (
+	inSnapshot = mode{"SAVEPOINT unit", "ROLLBACK TO unit; RELEASE unit"}
+	atPresent  = mode{"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "ROLLBACK"} // its snapshot follows its locks
+	forWriting = mode{"BEGIN", "COMMIT"}
+)
+
+// session is one connection to one side. After an error it is only fit to close.
+type session struct {
+	conn  *pgx.Conn
+	shard string
+	mode  mode
+	hasher
+}
+
+func connect(ctx context.Context, side Side, writing, alone bool) (*session, error) {
+	conn, err := side.Endpoint.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := &session{conn: conn, shard: side.Endpoint.Name, mode: atPresent, hasher: hasherFor(conn.PgConn().ParameterStatus("server_encoding"))}
+	settings := heapOnly
+	if alone {
+		settings += "SET max_parallel_workers_per_gather = 0"
+	}
+	switch err = s.exec(ctx, settings); {
+	case err != nil:
+	case writing:
+		s.mode = forWriting
+		_, err = pg.EnterReplicaMode(ctx, conn) // without it, the caller keeps triggers disabled
+	case side.Snapshot.ID != "":
+		s.mode = inSnapshot
+		err = pg.ImportSnapshot(ctx, conn, side.Snapshot.ID)
+	}
+	if err != nil {
+		pg.Close(conn)
+		return nil, fmt.Errorf("prepare a connection to %s: %w", s.shard, err)
+	}
+	return s, nil
+}
+
+func (s *session) close() {
+	if s != nil {
+		pg.Close(s.conn)
+	}
+}
+
+func (s *session) exec(ctx context.Context, sql string) error {
+	return s.conn.PgConn().Exec(ctx, sql).Close()
+}
+
+// results runs several statements in one round trip. Their rows must be few.
+func (s *session) results(ctx context.Context, statements []string) ([]*pgconn.Result, error) {
+	return s.conn.PgConn().Exec(ctx, strings.Join(statements, ";\n")).ReadAll()
+}
+
+// scan streams a query's rows as text. The values are valid only during the call.
+func (s *session) scan(ctx context.Context, sql string, visit func(values [][]byte) error) error {
+	rows := s.conn.PgConn().ExecParams(ctx, sql, nil, nil, nil, nil)
+	for rows.NextRow() {
+		if err := visit(rows.Values()); err != nil {
+			return err
+		}
+	}
+	_, err := rows.Close()
+	return err
+}
+
+// begin starts a unit of work with first, which is tried again for as long as it
+// cannot get a lock at once. what completes the phrase "waiting for a lock to ...".
+func (s *session) begin(ctx context.Context, what string, first func() error) error {
+	deadline := time.Now().Add(lockPatience)
+	for attempt := 0; ; attempt++ {
+		err := s.exec(ctx, fmt.Sprintf("%s; SET LOCAL lock_timeout = %d", s.mode.begin, pg.LockTimeout.Milliseconds()))
+		if err == nil {
+			err = first()
+		}
+		if code := pg.Code(err); code != pg.LockNotAvailable && code != pg.DeadlockDetected {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return &pg.UserError{
+				What:  "could not " + what + " on " + s.shard,
+				Cause: fmt.Sprintf("another session held a lock for %s", lockPatience),
+				Next:  "find its transaction in pg_stat_activity, let it end, and try again",
+				Err:   err,
+			}
+		}
+		if attempt%10 == 2 {
+			slog.Info("waiting for a lock to "+what, "shard", s.shard)
+		}
+		if err := s.end(ctx); err != nil {
+			return err
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, pg.LockTimeout/2, 3*time.Second)); err != nil {
+			return err
+		}
+	}
+}
+
+// end releases the unit's locks, and commits a writer's rows.
+func (s *session) end(ctx context.Context) error { return s.exec(ctx, s.mode.end) }
+
+// hold starts a unit of work in which the tables are locked, and known to be
+// what the survey found. A table that was rewritten after a snapshot would read
+// as empty in it, and its name or a column's might now mean another.
+func (s *session) hold(ctx context.Context, tables ...*table) error {
+	names := make([]string, len(tables))
+	for i, t := range tables {
+		names[i] = "ONLY " + t.Name.SQL()
+	}
+	what := describeTables(tables)
+	err := s.begin(ctx, "read "+what, func() error {
+		if err := s.exec(ctx, "LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE"); err != nil {
+			return err
+		}
+		return s.checkUnchanged(ctx, tables)
+	})
+	switch {
+	case pg.Missing(err) || pg.Code(err) == undefinedColumn:
+		return fmt.Errorf("%s on %s: %w (%w)", what, s.shard, ErrRewritten, err)
+	case pg.Code(err) == pg.InsufficientPrivilege:
+		return &pg.UserError{
+			What: "cannot read every row on " + s.shard,
+			Next: fmt.Sprintf("grant role %s SELECT on the table, and BYPASSRLS if it has row security", pg.Ident(s.conn.Config().User)),
+			Err:  err,
+		}
+	}
+	return err
+}
+
+// checkUnchanged compares the survey with the present catalog. A query would see
+// the snapshot's, but the description of a result always comes from the present.
+func (s *session) checkUnchanged(ctx context.Context, tables []*table) error {
+	var sql strings.Builder
+	for _, t := range tables {
+		columns := append([]string{"tableoid"}, columnNames(t.Columns)...)
+		fmt.Fprintf(&sql, "SELECT %s FROM ONLY %s LIMIT 0; SELECT pg_relation_filenode(%d);", pg.Idents(columns), t.Name.SQL(), t.OID)
+	}
+	results := s.conn.PgConn().Exec(ctx, sql.String()+"SET LOCAL lock_timeout = 0")
+	var changed *table
+	for _, t := range tables {
+		if !results.NextResult() {
+			break
+		}
+		same := t.describedBy(results.ResultReader().FieldDescriptions())
+		if results.ResultReader().Read().Err != nil || !results.NextResult() {
+			break
+		}
+		filenode := results.ResultReader().Read()
+		if filenode.Err == nil && (!same || s.mode == inSnapshot && wrapped(filenode.Rows[0][0]) != uint64(t.filenode)) {
+			changed = t
+		}
+	}
+	if err := results.Close(); err != nil || changed == nil {
+		return err
+	}
+	return fmt.Errorf("table %s on %s: %w", changed.Name, s.shard, ErrRewritten)
+}
+
+func describeTables(tables []*table) string {
+	if len(tables) == 1 {
+		return "table " + tables[0].Name.String()
+	}
+	return fmt.Sprintf("table %s or one of %d others", tables[0].Name, len(tables)-1)
+}

@@ -1,0 +1,246 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"waybill/internal/pg"
+)
+
+const (
+	updateBytes        = 4 << 20 // of values in one UPDATE
+	exclusionViolation = "23P01"
+)
+
+// Why a row was saved.
+const (
+	reasonDeleted     = "deleted"
+	reasonOverwritten = "overwritten"
+	reasonMisplaced   = "misplaced"
+)
+
+// claim makes the open transaction one of Waybill's own, if this process still owns the job.
+func (j Job) claim(ctx context.Context, target *session) error {
+	return target.exec(ctx, j.Origin.MarkSQL()+";\n"+j.Guard)
+}
+
+// write carries out a plan in the target's open transaction. Rows that must go
+// are gone before any arrives, so a unique value is free to move between rows.
+func (w *worker) write(ctx context.Context, p *pair, todo *plan) (Outcome, error) {
+	outcome := todo.outcome()
+	if outcome.Rows() == 0 {
+		return outcome, nil
+	}
+	if err := w.job.claim(ctx, w.target); err != nil {
+		return Outcome{}, err
+	}
+	if _, err := onBoth(ctx, w, func(ctx context.Context, s *session) (struct{}, error) { return struct{}{}, s.exec(ctx, byAddress) }); err != nil {
+		return Outcome{}, err
+	}
+	if err := todo.extra.each(func(run []difference) error { return w.remove(ctx, p, run) }); err != nil {
+		return Outcome{}, err
+	}
+	if err := todo.changed.each(func(run []difference) error { return w.overwrite(ctx, p, run, &todo.missing) }); err != nil {
+		return Outcome{}, err
+	}
+	err := todo.missing.each(func(run []difference) error {
+		rows, err := w.copyRows(ctx, p, atSQL(addresses(run).source), nil)
+		return expectRows(p, rows, len(run), err)
+	})
+	if err != nil || w.job.Saver == nil {
+		return outcome, err
+	}
+	outcome.Saved = outcome.Updated + outcome.Deleted
+	return outcome, w.job.Saver.Sync()
+}
+
+// copyRows copies the scope's rows that match filter. onRows may be nil.
+func (w *worker) copyRows(ctx context.Context, p *pair, filter string, onRows func(int64)) (int64, error) {
+	out, in := p.copyStatements(filter)
+	return Relay(ctx, w.source.conn.PgConn(), w.target.conn.PgConn(), out, in, func(rows int) error {
+		if onRows != nil {
+			onRows(int64(rows))
+		}
+		return w.job.throttle(ctx, rows)
+	})
+}
+
+func expectRows(p *pair, got int64, want int, err error) error {
+	if err != nil || got == int64(want) {
+		return err
+	}
+	return &pg.UserError{
+		What:  fmt.Sprintf("table %s was left as it was", p.Table),
+		Cause: fmt.Sprintf("a write reached %d rows instead of %d", got, want),
+		Next:  "stop whatever else writes to it on the target, or the trigger or rule that diverts writes, and try again",
+	}
+}
+
+func (w *worker) remove(ctx context.Context, p *pair, run []difference) error {
+	if err := w.job.throttle(ctx, len(run)); err != nil {
+		return err
+	}
+	tids := addresses(run).target
+	if err := w.save(ctx, p, tids, reasonDeleted); err != nil {
+		return err
+	}
+	return w.deleteRows(ctx, p, tids)
+}
+
+func (w *worker) deleteRows(ctx context.Context, p *pair, tids []tid) error {
+	tag, err := w.target.conn.PgConn().ExecParams(ctx, "DELETE"+p.from()+" AND "+atSQL(tids), nil, nil, nil, nil).Close()
+	return expectRows(p, tag.RowsAffected(), len(tids), err)
+}
+
+func (w *worker) save(ctx context.Context, p *pair, tids []tid, reason string) error {
+	if w.job.Saver == nil {
+		return nil
+	}
+	names := columnNames(p.target.Columns)
+	return w.target.scan(ctx, "SELECT "+pg.Idents(names)+p.from()+" AND "+atSQL(tids), func(values [][]byte) error {
+		return w.job.Saver.Save(p.Table, reason, textRow(names, values))
+	})
+}
+
+func textRow(names []string, values [][]byte) map[string]*string {
+	row := make(map[string]*string, len(names))
+	for i, name := range names {
+		row[name] = textOf(values[i])
+	}
+	return row
+}
+
+func textOf(value []byte) *string {
+	if value == nil {
+		return nil
+	}
+	return new(string(value))
+}
+
+// overwrite gives target rows their source rows' values. Rows that cannot be
+// updated in place are deleted, and added to missing.
+func (w *worker) overwrite(ctx context.Context, p *pair, run []difference, missing *spool) error {
+	if err := w.job.throttle(ctx, len(run)); err != nil {
+		return err
+	}
+	tids := addresses(run)
+	if err := w.save(ctx, p, tids.target, reasonOverwritten); err != nil {
+		return err
+	}
+	if updated, err := w.tryUpdate(ctx, p, run); err != nil || updated {
+		return err
+	}
+	for _, at := range tids.source {
+		if err := missing.add(difference{source: at}); err != nil {
+			return err
+		}
+	}
+	return w.deleteRows(ctx, p, tids.target)
+}
+
+// tryUpdate updates all of the rows or none. It declines if one takes a unique
+// value that another has yet to give up, or needs a new GENERATED ALWAYS identity.
+func (w *worker) tryUpdate(ctx context.Context, p *pair, run []difference) (bool, error) {
+	columns := p.written()
+	if !slices.ContainsFunc(columns, func(c pg.Column) bool { return !c.IdentityAlways }) {
+		return false, nil
+	}
+	mayDecline := p.target.OtherUnique || slices.ContainsFunc(columns, func(c pg.Column) bool {
+		return c.IdentityAlways && !slices.Contains(columnNames(p.key), c.Name)
+	})
+	if !mayDecline {
+		rows, _, err := w.update(ctx, p, run)
+		return true, expectRows(p, rows, len(run), err)
+	}
+	if err := w.target.exec(ctx, "SAVEPOINT in_place"); err != nil {
+		return false, err
+	}
+	rows, conflict, err := w.update(ctx, p, run)
+	switch {
+	case err != nil && !conflict:
+		return false, err
+	case conflict || rows != int64(len(run)):
+		return false, w.target.exec(ctx, "ROLLBACK TO in_place; RELEASE in_place")
+	}
+	return true, w.target.exec(ctx, "RELEASE in_place")
+}
+
+// update sends values as arrays of text, which needs no right to temporary
+// tables. After a conflict, both connections are still fit for use.
+func (w *worker) update(ctx context.Context, p *pair, run []difference) (rows int64, conflict bool, err error) {
+	targets := make(map[string]tid, len(run))
+	for _, d := range run {
+		targets[d.source.String()] = d.target
+	}
+	columns := p.written()
+	batch := updateBatch{values: make([][]*string, len(columns))}
+	var refused error
+	flush := func() error {
+		updated, err := batch.send(ctx, w.target, updateSQL(p, columns))
+		rows += updated
+		if code := pg.Code(err); code == pg.UniqueViolation || code == exclusionViolation {
+			refused, err = err, nil
+		}
+		return err
+	}
+	sql := "SELECT ctid, " + pg.Idents(columnNames(columns)) + p.from() + " AND " + atSQL(addresses(run).source)
+	err = w.source.scan(ctx, sql, func(values [][]byte) error {
+		if refused != nil {
+			return nil
+		}
+		if batch.add(targets[string(values[0])], values[1:]); batch.bytes < updateBytes {
+			return nil
+		}
+		return flush()
+	})
+	if err == nil && len(batch.targets) > 0 {
+		err = flush()
+	}
+	if err != nil {
+		return 0, false, err
+	}
+	return rows, refused != nil, refused
+}
+
+type updateBatch struct {
+	targets []tid
+	values  [][]*string // by column
+	bytes   int
+}
+
+func (b *updateBatch) add(target tid, row [][]byte) {
+	b.targets = append(b.targets, target)
+	for i, value := range row {
+		b.values[i] = append(b.values[i], textOf(value))
+		b.bytes += len(value) + 24 // with a pointer and a string header
+	}
+}
+
+func (b *updateBatch) send(ctx context.Context, target *session, sql string) (int64, error) {
+	arguments := []any{tidArray(b.targets)}
+	for _, column := range b.values {
+		arguments = append(arguments, column)
+	}
+	*b = updateBatch{values: make([][]*string, len(b.values))}
+	tag, err := target.conn.Exec(ctx, sql, arguments...)
+	return tag.RowsAffected(), err
+}
+
+func updateSQL(p *pair, columns []pg.Column) string {
+	arrays := []string{"unnest($1::text::tid[]) AS waybill_at"}
+	conditions := []string{"t.ctid = u.waybill_at", condition(p.Where)}
+	var assignments []string
+	for i, c := range columns {
+		arrays = append(arrays, fmt.Sprintf("unnest($%d::text[]) AS waybill_%d", i+2, i))
+		assignment := fmt.Sprintf("%s = u.waybill_%d::%s", pg.Ident(c.Name), i, c.BareType)
+		if c.IdentityAlways {
+			conditions = append(conditions, "t."+assignment)
+		} else {
+			assignments = append(assignments, assignment)
+		}
+	}
+	return fmt.Sprintf("UPDATE ONLY %s t SET %s FROM (SELECT %s) u WHERE %s",
+		p.Table.SQL(), strings.Join(assignments, ", "), strings.Join(arrays, ", "), strings.Join(conditions, " AND "))
+}
