@@ -40,10 +40,17 @@ func (s *Server) Command(ctx context.Context, program string, arguments ...strin
 	cmd.Env = []string{"LC_ALL=C", "TZ=UTC", "PATH=" + os.Getenv("PATH")}
 	credential, err := owner()
 	cmd.Err = errors.Join(cmd.Err, err)
-	// Its own process group keeps a terminal's Ctrl-C away, so that clean-up happens in order.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: credential, Setpgid: true}
-	dieWithParent(cmd.SysProcAttr)
+	cmd.SysProcAttr = Detached()
+	cmd.SysProcAttr.Credential = credential
 	return cmd
+}
+
+// Detached keeps a terminal's Ctrl-C away from a child, so that clean-up happens
+// in order. Where the system can, it still ends the child if this process is killed.
+func Detached() *syscall.SysProcAttr {
+	attributes := &syscall.SysProcAttr{Setpgid: true}
+	dieWithParent(attributes)
+	return attributes
 }
 
 // Run is Command, run to its end.
