@@ -2,6 +2,7 @@ package apply
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"waybill/internal/change"
 )
@@ -158,6 +159,10 @@ func (s *segment) add(t *Table, op change.Op, row change.Tuple, values []change.
 			n += copy(start[n:], values[at].Data)
 		}
 		e.order = [2]uint64{binary.BigEndian.Uint64(start[:]), binary.BigEndian.Uint64(start[8:])}
+	}
+	if len(s.entries) == cap(s.entries) {
+		// append alone grows a long slice by a quarter, and so copies it five times over.
+		s.entries = slices.Grow(s.entries, max(foldFrom, len(s.entries)))
 	}
 	s.entries = append(s.entries, e)
 	return len(s.entries) - 1

@@ -170,24 +170,32 @@ func (b builder) delete(condition, returning string) string {
 
 // locate ties t to the rows given. join is the statement's word for another relation.
 //
-// A plain join would be left to statistics, and a table that was empty when it
-// was last vacuumed would be scanned once for every row. The lateral subquery
-// admits only one plan: an index look-up for each row, in the order given.
+// A plain join would be left to statistics, and for a table that was empty when
+// it was last vacuumed, every row would be compared with every key. Neither form
+// here can be merged or hashed, which leaves one plan: an index look-up for each
+// key, in the order given. The lateral form is a quarter slower.
 func (b builder) locate(join string) string {
 	switch {
 	case b.table.identity != byKey:
 		return " WHERE t.ctid = (" + b.findEqualRow() + ")"
 	case b.rows == 1:
-		return " WHERE " + b.keyEquals()
+		return " WHERE " + b.keyEquals(b.value(0))
+	case b.column(b.parameters[0]).Listable:
+		return fmt.Sprintf("%s %s WHERE %s", join, b.given(), b.keyEquals("ANY (ARRAY["+b.value(0)+"])"))
 	}
 	return fmt.Sprintf("%s %s, LATERAL (SELECT t.ctid AS place FROM %s t WHERE %s OFFSET 0) found WHERE t.ctid = found.place",
-		join, b.given(), b.only(), b.keyEquals())
+		join, b.given(), b.only(), b.keyEquals(b.value(0)))
 }
 
-func (b builder) keyEquals() string {
+// keyEquals compares the key's first column with first, and the others with their values.
+func (b builder) keyEquals(first string) string {
 	conditions := make([]string, len(b.table.match))
 	for i, part := range b.table.target.Key {
-		conditions[i] = fmt.Sprintf("%s %s %s", b.stored(i), part.Equals, b.value(i))
+		value := first
+		if i > 0 {
+			value = b.value(i)
+		}
+		conditions[i] = fmt.Sprintf("%s %s %s", b.stored(i), part.Equals, value)
 	}
 	return strings.Join(conditions, " AND ")
 }

@@ -152,3 +152,11 @@ CREATE TABLE odd_keyless (t int, place int, copies int, image text, nth int, w i
 ALTER TABLE odd_keyless REPLICA IDENTITY FULL;
 COMMENT ON COLUMN odd_keyless.t IS $$below(4)$$;
 COMMENT ON COLUMN odd_keyless.image IS $$awkward()$$;
+
+CREATE TABLE pair_key (id pair PRIMARY KEY, n int);
+COMMENT ON COLUMN pair_key.id IS $$ROW(below(80), pick(NULL, 'low'))$$;
+COMMENT ON COLUMN pair_key.n IS $$below(9)$$;
+
+CREATE TABLE word_key (id varchar(8) COLLATE "POSIX" PRIMARY KEY, n int);
+COMMENT ON COLUMN word_key.id IS $$awkward() || below(20)$$;
+COMMENT ON COLUMN word_key.n IS $$below(9)$$;
