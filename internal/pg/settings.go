@@ -28,6 +28,7 @@ SET array_nulls = on; SET standard_conforming_strings = on; SET transform_null_e
 SET quote_all_identifiers = off; SET client_min_messages = warning; SET jit = off;
 SET default_transaction_read_only = off; SET default_transaction_isolation = 'read committed';
 SET default_transaction_deferrable = off; SET default_tablespace = ''; SET check_function_bodies = off;
+SET waybill.session = on;
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;`
 
 // Pin gives a connection the settings under which every value has one text

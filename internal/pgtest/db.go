@@ -145,7 +145,7 @@ func (db *DB) ensureConnected(ctx context.Context) error {
 	if db.conn, err = endpoint.Connect(ctx); err != nil {
 		return err
 	}
-	_, err = db.conn.Exec(ctx, "SET search_path = public; RESET row_security; RESET check_function_bodies")
+	_, err = db.conn.Exec(ctx, "SET search_path = public; RESET row_security; RESET check_function_bodies; RESET waybill.session")
 	return err
 }
 

@@ -1,0 +1,233 @@
+// Package fence stops applications from writing to a database that has handed
+// over to another, including through connections that are already open.
+//
+// Invariant: once Raise has returned, no application's write to a fenced table
+// can commit until Lower is called. Waybill's own transactions pass.
+//
+// A fence is a statement trigger on every table, and one function behind them
+// all. Replacing that function raises or lowers the fence at once and takes no
+// table's lock, so the slow parts, Install and Remove, pause nobody for long.
+// A flag in a table would not do: an old snapshot would read it as lowered.
+package fence
+
+import (
+	"context"
+	_ "embed" // the SQL
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+// Code is the SQLSTATE of a fenced write: read_only_sql_transaction, as on a standby.
+const Code = "25006"
+
+var (
+	//go:embed unfenced.sql
+	unfencedSQL string
+	//go:embed writers.sql
+	writersSQL string
+)
+
+// Fence is one link's fence in one database, which must have the waybill schema.
+type Fence struct {
+	ID string // tells it from other links' fences
+
+	// Covers reports whether a table, given with the root of its partition tree,
+	// is to be fenced. If it is nil, all are, and so is DDL where the role may do that.
+	Covers func(name, root pg.Name) bool
+}
+
+func (f Fence) trigger() string { return "waybill_fence_" + f.ID }
+func (f Fence) onWrite() string { return "waybill." + pg.Ident("fence_"+f.ID) + "()" }
+func (f Fence) onDDL() string   { return "waybill." + pg.Ident("fence_ddl_"+f.ID) + "()" }
+
+const (
+	lowered = "BEGIN RETURN NULL; END"
+
+	// Only Waybill's role can write the marker. Replica mode passes by itself.
+	marked = "EXISTS (SELECT FROM waybill.marker WHERE pid = pg_backend_pid() AND xmin = pg_current_xact_id_if_assigned()::xid)"
+	// Waybill's DDL, such as publishing for another link, is not always in a marked transaction.
+	ownSession = "current_setting('waybill.session', true) = 'on' AND has_table_privilege(session_user, 'waybill.marker', 'INSERT')"
+)
+
+func define(function, returns, body string) string {
+	return fmt.Sprintf(`CREATE OR REPLACE FUNCTION %s RETURNS %s LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %s;
+		REVOKE ALL ON FUNCTION %[1]s FROM PUBLIC;`, function, returns, pg.Literal(body))
+}
+
+func refuseUnless(condition, successor string) string {
+	return fmt.Sprintf("IF (%s) IS NOT TRUE THEN RAISE EXCEPTION USING ERRCODE = '%s', MESSAGE = %s, HINT = %s; END IF;", condition, Code,
+		pg.Literal("this database is read-only: Waybill has handed its writes to "+successor), pg.Literal("Connect to "+successor+"."))
+}
+
+// Raised reports whether the fence is up. A Raise that was cut short counts, so
+// call Raise again before relying on it.
+func (f Fence) Raised(ctx context.Context, q pg.Querier) (bool, error) {
+	_, raised, err := f.state(ctx, q)
+	return raised, err
+}
+
+func (f Fence) state(ctx context.Context, q pg.Querier) (installed, raised bool, err error) {
+	err = q.QueryRow(ctx, `SELECT count(*) > 0, count(*) FILTER (WHERE prosrc <> $2) > 0 FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
+		WHERE n.nspname = 'waybill' AND p.proname = $1`, "fence_"+f.ID, lowered).Scan(&installed, &raised)
+	if err != nil {
+		err = fmt.Errorf("read the fence: %w", err)
+	}
+	return installed, raised, err
+}
+
+// Install puts the trigger on each table that lacks it, one short lock at a
+// time. It leaves the fence up or down as it was; a new one is down.
+func (f Fence) Install(ctx context.Context, conn *pgx.Conn) error {
+	installed, _, err := f.state(ctx, conn)
+	if err == nil && !installed {
+		err = change(ctx, conn, "prepare the fence", define(f.onWrite(), "trigger", lowered))
+	}
+	if err != nil {
+		return err
+	}
+	tables, err := f.unfenced(ctx, conn)
+	if err != nil {
+		return err
+	}
+	for _, table := range tables {
+		err := alter(ctx, conn, "fence "+table.String(), table, fmt.Sprintf(`CREATE OR REPLACE TRIGGER %s
+			BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s FOR EACH STATEMENT EXECUTE FUNCTION %s`, pg.Ident(f.trigger()), table.SQL(), f.onWrite()))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// unfenced includes the ancestors of covered tables, because a statement fires
+// only the triggers of the table that it names.
+func (f Fence) unfenced(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
+	var tables []pg.Name
+	var name, root, entrance pg.Name
+	listed := map[pg.Name]bool{}
+	rows, _ := q.Query(ctx, fmt.Sprintf(unfencedSQL, pg.UserSchemas), f.trigger()) // ForEachRow reports the error
+	_, err := pgx.ForEachRow(rows, []any{&name.Schema, &name.Name, &root.Schema, &root.Name, &entrance.Schema, &entrance.Name}, func() error {
+		if !listed[entrance] && (f.Covers == nil || f.Covers(name, root)) {
+			listed[entrance], tables = true, append(tables, entrance)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the tables to fence: %w", err)
+	}
+	return tables, nil
+}
+
+// Raise refuses all further writes, and waits for the transactions that had
+// begun to write. successor is named in the error that applications get. After
+// an error, such as a *BusyError, the fence may be up but cannot be relied on.
+func (f Fence) Raise(ctx context.Context, conn *pgx.Conn, successor string, patience time.Duration) error {
+	if err := change(ctx, conn, "raise the fence", define(f.onWrite(), "trigger", "BEGIN "+refuseUnless(marked, successor)+" RETURN NULL; END")); err != nil {
+		return err
+	}
+	if f.Covers == nil {
+		err := change(ctx, conn, "fence DDL", define(f.onDDL(), "event_trigger", "BEGIN "+refuseUnless(ownSession, successor)+" END")+
+			fmt.Sprintf("DROP EVENT TRIGGER IF EXISTS %s; CREATE EVENT TRIGGER %[1]s ON ddl_command_start EXECUTE FUNCTION %s", pg.Ident(f.trigger()), f.onDDL()))
+		if pg.Code(err) == pg.InsufficientPrivilege {
+			slog.Warn("the fence stops writes but not DDL, because only a superuser can create event triggers")
+		} else if err != nil {
+			return err
+		}
+	}
+	// A session reads the new function when it next takes a lock, so only those that hold one can still write.
+	if err := f.AwaitWriters(ctx, conn, patience); err != nil {
+		return err
+	}
+	return f.Install(ctx, conn) // tables made meanwhile
+}
+
+// BusyError reports transactions that went on writing for too long.
+type BusyError struct{ Writers []string }
+
+func (e *BusyError) Error() string {
+	return "these have written and not yet committed: " + strings.Join(e.Writers, ", ")
+}
+
+// AwaitWriters waits for the transactions that are writing to fenced tables now.
+func (f Fence) AwaitWriters(ctx context.Context, q pg.Querier, patience time.Duration) error {
+	deadline := time.Now().Add(patience)
+	var open, names []string
+	for attempt := 0; ; attempt++ {
+		if err := q.QueryRow(ctx, writersSQL, f.trigger(), f.Covers == nil, open).Scan(&open, &names); err != nil {
+			return fmt.Errorf("look for open transactions: %w", err)
+		}
+		if len(open) == 0 {
+			return nil
+		}
+		if time.Now().After(deadline) {
+			return &BusyError{names}
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, 100*time.Millisecond)); err != nil {
+			return err
+		}
+	}
+}
+
+// Lower lets writes through. It waits for no reader or writer.
+func (f Fence) Lower(ctx context.Context, conn *pgx.Conn) error {
+	if _, raised, err := f.state(ctx, conn); err != nil || !raised {
+		return err
+	}
+	return change(ctx, conn, "lower the fence", "DROP FUNCTION IF EXISTS "+f.onDDL()+" CASCADE;"+define(f.onWrite(), "trigger", lowered))
+}
+
+// Remove lowers the fence and takes its triggers away, one short lock at a time.
+func (f Fence) Remove(ctx context.Context, conn *pgx.Conn) error {
+	if installed, _, err := f.state(ctx, conn); err != nil || !installed {
+		return err
+	}
+	if err := f.Lower(ctx, conn); err != nil {
+		return err
+	}
+	rows, _ := conn.Query(ctx, `SELECT n.nspname, c.relname FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid
+		JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgname = $1`, f.trigger()) // CollectRows reports the error
+	tables, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pg.Name])
+	if err != nil {
+		return fmt.Errorf("list the fenced tables: %w", err)
+	}
+	for _, table := range tables {
+		if err := alter(ctx, conn, "unfence "+table.String(), table, "DROP TRIGGER IF EXISTS "+pg.Ident(f.trigger())+" ON "+table.SQL()); err != nil {
+			return err
+		}
+	}
+	return change(ctx, conn, "remove the fence", "DROP FUNCTION IF EXISTS "+f.onWrite()+" CASCADE")
+}
+
+// change commits durably: a fence that a crash took down would open two databases at once.
+func change(ctx context.Context, conn *pgx.Conn, what, sql string) error {
+	err := pg.WithShortLocks(ctx, conn, what, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, `SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off';`+sql)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	return nil
+}
+
+// alter runs DDL on a table, unless that has been dropped meanwhile.
+func alter(ctx context.Context, conn *pgx.Conn, what string, table pg.Name, sql string) error {
+	err := pg.WithShortLocks(ctx, conn, what, func(tx pgx.Tx) error {
+		if err := site.OutlastVacuum(ctx, tx, table); err != nil {
+			return err
+		}
+		_, err := tx.Exec(ctx, sql)
+		return err
+	})
+	if err != nil && pg.Code(err) != pg.UndefinedTable {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	return nil
+}
