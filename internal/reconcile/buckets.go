@@ -5,49 +5,78 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/bits"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"waybill/internal/pg"
 )
 
 const (
-	slotBits      = 6 // a bucket has 64 slots, so a uint64 holds a set of them
-	allSlots      = ^uint64(0)
-	rowsPerBucket = 32
-	maxBuckets    = 1 << 17
+	slotBits   = 6 // a bucket has 64 slots, so a uint64 holds a set of them
+	allSlots   = ^uint64(0)
+	maxBuckets = 1 << 17
 
 	// maxListedRows bounds one listing, and with it the server's temporary files.
 	maxListedRows = 8 << 20
 )
 
-// suspects are the places where two sides may differ. The low bits of a key's
-// hash choose a slot, and the next ones a bucket, so both sides agree on a row's
-// place however they collate. There is a set of slots for each bucket.
+// grid divides a scope into buckets, and each bucket into slots, by hashes of the
+// key's bytes. So both sides agree on a row's place, however they collate.
+type grid struct {
+	*pair
+	buckets int // a power of two
+}
+
+func (p *pair) grid(rows int64) grid {
+	perBucket := int64(128)
+	if p.serialKey() {
+		perBucket = 32
+	}
+	return grid{p, min(1<<bits.Len64(uint64(rows/perBucket)), maxBuckets)}
+}
+
+func (p *pair) serialKey() bool {
+	return len(p.key) == 1 && (p.key[0].TypeOID == pgtype.Int4OID || p.key[0].TypeOID == pgtype.Int8OID)
+}
+
+// bucketSQL keeps runs of 16 integers together. They are usually neighbours in
+// the heap, and the server groups rows three times as fast when it stays in its cache.
+func (g grid) bucketSQL(keyHash string) string {
+	if g.serialKey() {
+		return fmt.Sprintf("(coalesce(hashint8(%s >> 4), 0) & %d)", pg.Ident(g.key[0].Name), g.buckets-1)
+	}
+	return fmt.Sprintf("((%s >> %d) & %d)", keyHash, slotBits, g.buckets-1)
+}
+
+// placeSQL numbers the slots of all buckets.
+func (g grid) placeSQL(keyHash string) string {
+	if g.serialKey() {
+		return fmt.Sprintf("(%s << %d) | (%s & %d)", g.bucketSQL(keyHash), slotBits, keyHash, 1<<slotBits-1)
+	}
+	return fmt.Sprintf("%s & %d", keyHash, g.buckets<<slotBits-1)
+}
+
+// suspects are the places where two sides may differ: a set of slots for each bucket.
 type suspects struct {
+	grid
 	slots []uint64
 	rows  []int64 // in each bucket, on the side that has more
 }
 
-// bucketsFor is a power of two.
-func bucketsFor(rows int64) int {
-	return min(1<<bits.Len64(uint64(rows/rowsPerBucket)), maxBuckets)
-}
-
-func newSuspects(buckets int) suspects {
-	return suspects{slots: make([]uint64, buckets), rows: make([]int64, buckets)}
-}
-
-func bucketSQL(keyHash string, buckets int) string {
-	return fmt.Sprintf("(%s >> %d) & %d", keyHash, slotBits, buckets-1)
+func (g grid) suspects() suspects {
+	return suspects{g, make([]uint64, g.buckets), make([]int64, g.buckets)}
 }
 
 func slotOf(keyHash uint64) uint64 { return 1 << (keyHash % (1 << slotBits)) }
 
 // filters cover the suspects between them.
-func (s suspects) filters(p *pair) []filter {
+func (s suspects) filters() []filter {
 	var filters []filter
 	var bitmap []byte
 	var listed int64
 	flush := func() {
 		filters = append(filters, filter{bitmap: bitmap, sql: func(on *session) string {
-			return fmt.Sprintf("get_bit($1::bytea, %s & %d) = 1", p.keyHash(on), len(s.slots)<<slotBits-1)
+			return "get_bit($1::bytea, " + s.placeSQL(s.keyHash(on)) + ") = 1"
 		}})
 		bitmap, listed = nil, 0
 	}
@@ -74,10 +103,10 @@ func (w *worker) narrowByDigest(ctx context.Context, p *pair, rows int64) ([]fil
 	if p.small() {
 		return []filter{everyRow}, nil
 	}
-	buckets := bucketsFor(rows)
+	g := p.grid(rows)
 	digests, err := onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
-		digests := make([]Digest, buckets)
-		sql := "SELECT " + bucketSQL(p.keyHash(s), buckets) + ", count(*), sum(" + s.row(p.columns) + ")" + p.from() + " GROUP BY 1"
+		digests := make([]Digest, g.buckets)
+		sql := "SELECT " + g.bucketSQL(p.keyHash(s)) + ", count(*), sum(" + s.row(p.columns) + ")" + p.from() + " GROUP BY 1"
 		return digests, s.scan(ctx, sql, func(values [][]byte) error {
 			digests[wrapped(values[0])] = parseDigest(values[1], values[2])
 			return nil
@@ -86,11 +115,11 @@ func (w *worker) narrowByDigest(ctx context.Context, p *pair, rows int64) ([]fil
 	if err != nil {
 		return nil, err
 	}
-	found := newSuspects(buckets)
+	found := g.suspects()
 	for i, source := range digests.source {
 		if target := digests.target[i]; source != target {
 			found.slots[i], found.rows[i] = allSlots, max(source.Rows, target.Rows)
 		}
 	}
-	return found.filters(p), nil
+	return found.filters(), nil
 }

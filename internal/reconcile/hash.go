@@ -18,9 +18,9 @@ const firstAssignedOID = 10000
 const moneyOID = 790
 
 // senders give the exact bytes of types whose own hash is blind to something:
-// a numeric's sign and scale, an interval's units, half of a 64-bit value.
+// a numeric's sign and scale, an interval's units, half of a timestamp.
 var senders = map[uint32]string{
-	pgtype.Int8OID: "int8send", pgtype.NumericOID: "numeric_send", pgtype.IntervalOID: "interval_send",
+	pgtype.NumericOID: "numeric_send", pgtype.IntervalOID: "interval_send",
 	pgtype.TimestampOID: "timestamp_send", pgtype.TimestamptzOID: "timestamptz_send",
 	pgtype.TimeOID: "time_send", pgtype.TimetzOID: "timetz_send", moneyOID: "cash_send",
 }
@@ -47,68 +47,83 @@ func sortByName(columns []pg.Column) {
 	slices.SortFunc(columns, func(a, b pg.Column) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// row mixes the record's hash once more. That hash is linear, so a plain sum of
-// it would miss a value that two rows have exchanged.
+// row mixes the columns' hashes once more. They combine linearly, so a plain sum
+// could miss a value that two rows have exchanged.
 func (h hasher) row(columns []pg.Column) string {
-	values := make([]string, len(columns))
-	for i, c := range columns {
-		values[i] = h.value(c)
-	}
-	return "hashint4extended(0, hash_record_extended(ROW(" + strings.Join(values, ", ") + "), 0))"
+	return "hashint4extended(0, " + h.combined(columns) + ")"
 }
 
-// key is row, but spares the commonest keys the cost of building a record.
+// key is row, less the mixing that a single column does not need.
 func (h hasher) key(columns []pg.Column) string {
-	if len(columns) != 1 {
-		return h.row(columns)
+	if len(columns) == 1 {
+		return h.combined(columns)
 	}
-	name := pg.Ident(columns[0].Name)
-	var hash string
-	switch columns[0].TypeOID {
-	case pgtype.Int4OID:
-		hash = "hashint4extended(" + name + ", 0)"
-	case pgtype.Int8OID: // hashint8extended folds the halves together, so add one of them back
-		hash = "hashint4extended((" + name + " >> 32)::int4, hashint8extended(" + name + ", 0))"
-	case pgtype.UUIDOID:
-		hash = "uuid_hash_extended(" + name + ", 0)"
-	default:
-		return h.row(columns)
-	}
-	return "coalesce(" + hash + ", 1)" // a side that has lost its key may hold nulls
+	return h.row(columns)
 }
 
-// value is a column in a form whose hash sees all of it.
-func (h hasher) value(c pg.Column) string {
+// combined hashes each column with its position as the seed. Bytes go through a
+// record, since SQL cannot call their hash function; that costs half as much again.
+func (h hasher) combined(columns []pg.Column) string {
+	var hashes, bytes []string
+	for i, c := range columns {
+		if exact := exactBytes(c); exact != "" {
+			bytes = append(bytes, exact)
+		} else {
+			hashes = append(hashes, "coalesce("+h.seeded(c, strconv.Itoa(i+1))+", 0)")
+		}
+	}
+	if bytes != nil || hashes == nil {
+		hashes = append(hashes, "hash_record_extended(ROW("+strings.Join(bytes, ", ")+"), 0)")
+	}
+	return "(" + strings.Join(hashes, " # ") + ")"
+}
+
+// exactBytes is a column in a form whose own hash sees all of it, or "" if seeded takes it.
+func exactBytes(c pg.Column) string {
 	name := pg.Ident(c.Name)
 	if send, ok := senders[c.TypeOID]; ok {
 		return send + "(" + name + ")"
 	}
 	switch c.TypeOID {
-	case pgtype.BoolOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.DateOID, pgtype.UUIDOID, pgtype.ByteaOID:
+	case pgtype.DateOID, pgtype.ByteaOID:
 		return name
 	case pgtype.Float4OID, pgtype.Float8OID: // NaN has many bit patterns, and text carries only one
 		return "float8send(CASE WHEN " + name + " = 'NaN' THEN 'NaN' ELSE " + name + " END)"
-	case pgtype.XMLOID: // each trip through xml_out drops a default declaration or a leading newline
-		return h.text("ltrim(textin(xml_out(" + name + ")), chr(10))")
-	case pgtype.BPCharOID:
-		if c.TypeMod < 0 { // with no fixed length, trailing blanks are data
-			return h.text("textin(bpcharout(" + name + "))")
-		}
-		return h.text(name)
 	}
-	if c.TypeOID != 0 && c.TypeOID < firstAssignedOID {
-		return h.text(name + "::text")
-	}
-	// A record prints through the type's output function; a cast to text might be a lossy one.
-	return h.text("ROW(" + name + ")::text")
+	return ""
 }
 
-// text relies on bytea and C-collated text hashing alike when their bytes are equal.
-func (h hasher) text(expression string) string {
-	if h.transcode {
-		return "convert_to(" + expression + ", 'UTF8')"
+// seeded hashes one column. It is null for a null.
+func (h hasher) seeded(c pg.Column, seed string) string {
+	name := pg.Ident(c.Name)
+	switch c.TypeOID {
+	case pgtype.BoolOID, pgtype.Int2OID, pgtype.Int4OID:
+		return "hashint4extended(" + name + "::int4, " + seed + ")"
+	case pgtype.Int8OID: // hashint8extended folds the halves together, so add one of them back
+		return "hashint4extended((" + name + " >> 32)::int4, hashint8extended(" + name + ", " + seed + "))"
+	case pgtype.UUIDOID:
+		return "uuid_hash_extended(" + name + ", " + seed + ")"
+	case pgtype.XMLOID: // each trip through xml_out drops a default declaration or a leading newline
+		return h.text("hashtextextended", "ltrim(textin(xml_out("+name+")), chr(10))", seed)
+	case pgtype.BPCharOID:
+		if c.TypeMod < 0 { // with no fixed length, trailing blanks are data
+			return h.text("hashtextextended", "textin(bpcharout("+name+"))", seed)
+		}
+		return h.text("hashbpcharextended", name, seed)
 	}
-	return expression + ` COLLATE "C"`
+	if c.TypeOID != 0 && c.TypeOID < firstAssignedOID {
+		return h.text("hashtextextended", name+"::text", seed)
+	}
+	// A record prints through the type's output function; a cast to text might be a lossy one.
+	return h.text("hashtextextended", "ROW("+name+")::text", seed)
+}
+
+// text relies on C-collated text hashing like a record of one bytea with the same bytes.
+func (h hasher) text(function, value, seed string) string {
+	if h.transcode {
+		return "hash_record_extended(ROW(convert_to(" + value + ", 'UTF8')), " + seed + ")"
+	}
+	return function + "(" + value + ` COLLATE "C", ` + seed + ")"
 }
 
 // Digest stands for a multiset of rows. Unlike XOR, a sum lets no duplicates cancel.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"waybill/internal/change"
+	"waybill/internal/pg"
 )
 
 // firstNormalXID follows the ids that PostgreSQL reserves.
@@ -40,15 +41,16 @@ type keySketch struct {
 // surplus is the target's sum of key hashes less the source's. The slots hold
 // every key that one side lacks only if their differences account for it.
 func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (filters []filter, surplus uint64, err error) {
-	buckets := bucketsFor(max(p.source.rows, p.target.rows))
+	g := p.grid(max(p.source.rows, p.target.rows))
 	sketches, err := onBoth(ctx, w, func(ctx context.Context, s *session) ([]keySketch, error) {
-		recent, column := "0", ""
+		recent, column := "0", ", "+pg.Ident(p.key[0].Name)
 		if s == w.source {
-			recent, column = "bit_or(1::int8 << (k & 63)::int4) FILTER (WHERE recent)", ", "+since+" AS recent"
+			recent, column = "bit_or(1::int8 << (waybill_hash & 63)::int4) FILTER (WHERE waybill_recent)", column+", "+since+" AS waybill_recent"
 		}
-		sql := fmt.Sprintf("SELECT %s, count(*), sum(k), bit_xor(k), %s FROM (SELECT %s AS k%s%s OFFSET 0) keys GROUP BY 1",
-			bucketSQL("k", buckets), recent, p.keyHash(s), column, p.from())
-		sketches := make([]keySketch, buckets)
+		// OFFSET 0 has the key hashed once, rather than for each aggregate.
+		keys := "SELECT " + p.keyHash(s) + " AS waybill_hash" + column + p.from() + " OFFSET 0"
+		sql := fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
+		sketches := make([]keySketch, g.buckets)
 		return sketches, s.scan(ctx, sql, func(values [][]byte) error {
 			sketches[wrapped(values[0])] = keySketch{parseDigest(values[1], values[2]), wrapped(values[3]), wrapped(values[4])}
 			return nil
@@ -57,13 +59,13 @@ func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (fi
 	if err != nil {
 		return nil, 0, err
 	}
-	found := newSuspects(buckets)
+	found := g.suspects()
 	for i, source := range sketches.source {
 		target := sketches.target[i]
 		found.slots[i], found.rows[i] = source.recent|unmatchedSlots(source, target), max(source.Rows, target.Rows)
 		surplus += target.Sum - source.Sum
 	}
-	return found.filters(p), surplus, nil
+	return found.filters(), surplus, nil
 }
 
 // unmatchedSlots are where a bucket may hold keys that one side lacks. When there

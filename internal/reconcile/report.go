@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -37,6 +38,26 @@ type Report struct {
 	TablesCompared int64              `json:"tables_compared"`
 	RowsCompared   int64              `json:"rows_compared"` // on the source
 	Repaired       Outcome            `json:"repaired"`
+}
+
+const reportVersion = 1
+
+// MarshalJSON adds the format's version and the verdict, and writes no list as null.
+func (r Report) MarshalJSON() ([]byte, error) {
+	type fields Report
+	r.Tables, r.Objects, r.Unchecked = orEmpty(r.Tables), orEmpty(r.Objects), orEmpty(r.Unchecked)
+	return json.Marshal(struct {
+		Version int  `json:"report_version"`
+		Equal   bool `json:"equal"`
+		fields
+	}{reportVersion, r.Equal(), fields(r)})
+}
+
+func orEmpty[T any](list []T) []T {
+	if list == nil {
+		return []T{}
+	}
+	return list
 }
 
 // TableReport has true totals for one table, and lists some of the rows.

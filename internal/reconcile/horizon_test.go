@@ -1,0 +1,106 @@
+package reconcile
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"waybill/internal/change"
+	"waybill/internal/localpg"
+	"waybill/internal/pgtest"
+)
+
+const gap = `UPDATE account SET balance = -1 WHERE id BETWEEN 1 AND 30; UPDATE account SET balance = balance WHERE id BETWEEN 31 AND 60;
+	DELETE FROM account WHERE id BETWEEN 101 AND 400; INSERT INTO account SELECT generate_series(7001, 7020)`
+
+var gapWrites = Outcome{Inserted: 20, Updated: 30, Deleted: 300}
+
+// markOldRow damages a row that only a digest would read, which shows the method that a recovery used.
+func (r *rig) markOldRow() { r.target.Exec("UPDATE account SET note = 'mark' WHERE id = 5000") }
+
+func (r *rig) expectRecovery(horizon change.XID, want Outcome) {
+	r.t.Helper()
+	got, err := r.now().Recover(r.t.Context(), r.scopes(), horizon)
+	expect(r.t, got, want, err)
+}
+
+func TestRecoverWritesOnlyWhatChanged(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, accounts)
+	horizon := r.horizon()
+	r.source.Exec(gap)
+	r.source.Exec("VACUUM (FULL, FREEZE) account")
+	r.markOldRow()
+	r.expectRecovery(horizon, gapWrites)
+	r.target.Await("SELECT n_tup_ins - 6000, n_tup_upd - 1, n_tup_del FROM pg_stat_user_tables WHERE relname = 'account' AND pg_stat_force_next_flush() IS NOT NULL", "20|30|300")
+	r.expectRecovery(horizon, Outcome{})
+
+	for _, useless := range []change.XID{0, r.horizon() + 1<<20} {
+		r.markOldRow()
+		r.expectRecovery(useless, Outcome{Updated: 1})
+	}
+	r.expectEqual()
+}
+
+func TestRecoverFindsKeysThatTheTargetHadLost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, accounts)
+	r.target.Exec("UPDATE account SET id = -id WHERE id <= 100")
+	r.expectRecovery(r.horizon(), Outcome{Inserted: 100, Deleted: 100})
+	r.expectEqual()
+}
+
+// jumpTo restarts a server at a transaction id. Its rows must be frozen.
+func jumpTo(t *testing.T, server *localpg.Server, next change.XID) {
+	t.Helper()
+	const idsPerSegment = 1 << 20
+	pgtest.Must(t, server.Stop())
+	id := uint32(next)
+	pgtest.Must(t, server.Run(t.Context(), "pg_resetwal", "-e", fmt.Sprint(uint64(next>>32)), "-x", fmt.Sprint(id), "-u", fmt.Sprint(id), server.Data()))
+	pgtest.Must(t, server.Run(t.Context(), "/bin/dd", "if="+os.DevNull, "bs=1", "seek=262144",
+		"of="+filepath.Join(server.Data(), "pg_xact", fmt.Sprintf("%04X", id/idsPerSegment))))
+	pgtest.Must(t, server.Start(t.Context()))
+}
+
+func TestRecoverAcrossWraparound(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t), "autovacuum=off")
+	r := rigOn(t, pgtest.Open(t, server, "postgres"), pgtest.Target(t), "")
+	jump := func(next change.XID) {
+		// An open snapshot would keep rows from freezing.
+		r.source.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE application_name = 'waybill'")
+		r.source.Exec("VACUUM FREEZE")
+		jumpTo(t, server, next)
+		r.source.Exec(fmt.Sprintf("UPDATE pg_class SET relfrozenxid = '%d' WHERE relfrozenxid <> '0'", uint32(next)))
+	}
+	jump(1<<32 - 5)
+	r.both(accounts)
+	r.markOldRow()
+	horizon := r.horizon()
+	for id := range 10 { // some before the ids wrap, and some after
+		r.source.Exec(fmt.Sprintf("UPDATE account SET note = 'near' WHERE id = %d", 1000+id))
+	}
+	r.source.Exec(gap)
+	r.source.Expect("SELECT pg_current_xact_id() > '4294967296'", "t")
+	r.expectRecovery(horizon, Outcome{Inserted: 20, Updated: 40, Deleted: 300})
+
+	// A horizon more than 2^31 ids old is out of age's reach.
+	r.source.Exec("UPDATE account SET note = 'far' WHERE id = 2000")
+	jump(1<<32 + 3<<30)
+	r.source.Exec("UPDATE account SET note = 'far' WHERE id = 2001")
+	r.expectRecovery(horizon, Outcome{Updated: 2})
+	r.equalize(Outcome{Updated: 1}) // the mark
+}
+
+func TestSinceSQLRefusesHorizonsOutOfReach(t *testing.T) {
+	snapshot := change.Snapshot{Xmin: 5 << 32, Xmax: 5<<32 + 10}
+	for horizon, usable := range map[change.XID]bool{
+		0: false, snapshot.Xmax + 1: false, snapshot.Xmax - 1<<32: false,
+		snapshot.Xmax: true, snapshot.Xmax - 1<<31: true, snapshot.Xmax - 1<<32 + 1: true,
+	} {
+		if got := sinceSQL(horizon, snapshot) != ""; got != usable {
+			t.Errorf("horizon %d: usable is %t", horizon, got)
+		}
+	}
+}

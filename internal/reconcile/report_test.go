@@ -1,0 +1,70 @@
+package reconcile
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"reflect"
+	"testing"
+
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+)
+
+func fixture(t *testing.T, name string) string {
+	t.Helper()
+	content, err := os.ReadFile(filepath.Join("testdata", name))
+	pgtest.Must(t, err)
+	return string(content)
+}
+
+func TestReportFormat(t *testing.T) {
+	var report Report
+	var want bytes.Buffer
+	pgtest.Must(t, json.Compact(&want, []byte(fixture(t, "report-v1.json"))))
+	pgtest.Must(t, json.Unmarshal(want.Bytes(), &report))
+	report.Unchecked = nil
+	got, err := json.Marshal(&report)
+	expect(t, string(got), want.String(), err)
+
+	expect(t, text(t, &report), `table public.account (east -> west): 1 missing, 0 extra, 2 changed
+  missing (id)=(2)
+  changed (id)=(1\n\x1b) in balance, note
+  and 1 more
+table public.loose (east -> west): 0 missing, 1 extra, 0 changed
+  extra   (b,2)
+index public.account_pkey on west: is corrupt
+Repaired 3 rows: 1 inserted, 0 updated, 2 deleted; 2 saved first.
+Compared 6000 rows in 2 tables: 5 differences.
+`, nil)
+	expect(t, report.Tables[0].Complete() || report.Tables[1].Complete(), false, nil)
+
+	var merged Report
+	merged.Merge(&report)
+	merged.Merge(&report)
+	expect(t, fmt.Sprint(len(merged.Tables), len(merged.Objects), merged.RowsCompared), "4 1 12000", nil)
+}
+
+func TestSavedFormat(t *testing.T) {
+	dir := t.TempDir()
+	saver := NewSaver(dir, "../a link")
+	expect(t, saver.Path(), "", saver.Sync())
+
+	row := map[string]*string{"id": new("7"), "none": nil, "raw": new("caf\xe9"), "text": new("<café>\n")}
+	for range 2 {
+		pgtest.Must(t, saver.Save(pg.Name{Schema: "public", Name: "Odd"}, "deleted", row))
+		pgtest.Must(t, saver.Sync())
+	}
+	expect(t, filepath.Dir(saver.Path()), filepath.Join(dir, "saved"), saver.Close())
+
+	want := readSaved(t, filepath.Join("testdata", "saved-v1.jsonl"))[0]
+	saved := readSaved(t, saver.Path())
+	expect(t, len(saved), 2, nil)
+	for _, got := range saved {
+		if got.SavedAt = want.SavedAt; !reflect.DeepEqual(got, want) {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+}
