@@ -151,10 +151,6 @@ func TestUnlinkedGivesNoVerdictOnARowThatKeepsChanging(t *testing.T) {
 	var found findings
 	watches, err := w.startWatches(t.Context(), pairs, &found)
 	pgtest.Must(t, err)
-	for range 3 {
-		r.both("UPDATE account SET balance = balance + 1 WHERE id = 1")
-		settled, err := w.recheck(t.Context(), watches[0], time.Nanosecond, 0, &found)
-		expect(t, settled, false, err)
-	}
+	r.both("UPDATE account SET balance = balance + 1 WHERE id = 1")
 	expectError(t, w.settle(t.Context(), watches, CompareOptions{Patience: time.Nanosecond}, &found), "could not tell lag from loss", "public.account")
 }

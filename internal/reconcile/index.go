@@ -22,6 +22,7 @@ var indexSQL string
 const (
 	dataCorrupted  = "XX001"
 	indexCorrupted = "XX002"
+	tooNewToCheck  = "40001" // amcheck's answer for an index that this snapshot may not use
 )
 
 // index is one of the target's indexes.
@@ -39,6 +40,7 @@ type index struct {
 type indexKey struct {
 	Value      string `json:"value"`
 	Operator   string `json:"operator"` // "comes before" in a B-tree, equality in a hash index
+	Type       string `json:"type"`     // that its operator class takes
 	NullsFirst bool   `json:"nulls_first"`
 	NotNull    bool   `json:"not_null"`
 }
@@ -46,13 +48,12 @@ type indexKey struct {
 // verdict is what a check made of an index. The zero value finds no fault.
 type verdict struct{ fault, unchecked string }
 
-// amcheck holds the names of the extension's functions that the role may call, or "".
-type amcheck struct{ btree, gin string }
+// amcheck is the name of that extension's B-tree check, or "" if the role cannot call it.
+type amcheck string
 
-const amcheckSQL = `SELECT coalesce(max(name) FILTER (WHERE proname = 'bt_index_check' AND pronargs = 2), ''),
-	coalesce(max(name) FILTER (WHERE proname = 'gin_index_check'), '')
+const amcheckSQL = `SELECT coalesce(max(format('%s.bt_index_check', p.pronamespace::regnamespace)), '')
 FROM pg_extension e JOIN pg_depend d ON d.refobjid = e.oid AND d.classid = 'pg_proc'::regclass AND d.deptype = 'e'
-JOIN pg_proc p ON p.oid = d.objid, format('%s.%I', p.pronamespace::regnamespace, p.proname) name
+JOIN pg_proc p ON p.oid = d.objid AND p.proname = 'bt_index_check' AND p.pronargs = 2
 WHERE e.extname = 'amcheck' AND has_schema_privilege(p.pronamespace, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')`
 
 // checkIndexes checks the target as it is now: an index must agree with its table at any instant.
@@ -119,7 +120,7 @@ func (s *session) listIndexes(ctx context.Context, pairs []*pair) (indexes []ind
 		if err != nil {
 			return err
 		}
-		return s.conn.QueryRow(ctx, amcheckSQL).Scan(&checker.btree, &checker.gin)
+		return s.conn.QueryRow(ctx, amcheckSQL).Scan(&checker)
 	})
 	if err != nil {
 		return nil, checker, err
@@ -166,27 +167,12 @@ func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (ver
 	if err := s.hold(ctx, x.table); err != nil {
 		return verdict{}, err
 	}
-	var v verdict
-	var err error
-	name := pg.Literal(x.name.SQL()) + "::regclass"
-	switch {
-	case x.method == "btree" && checker.btree != "":
-		err = s.exec(ctx, "SELECT "+checker.btree+"("+name+", true)")
-	case x.method == "btree":
-		v, err = s.scanIndex(ctx, x, x.btreeProbes(s.hasher))
-	case x.method == "hash":
-		v, err = s.scanIndex(ctx, x, x.hashProbes())
-	case x.method == "gin" && checker.gin != "":
-		v.unchecked = "its structure is sound, but a gin index cannot be compared with its table"
-		err = s.exec(ctx, "SELECT "+checker.gin+"("+name+")")
-	default:
-		v.unchecked = "a " + x.method + " index cannot be compared with its table"
-	}
+	v, err := s.examine(ctx, x, checker)
 	if failure, ok := errors.AsType[*pgconn.PgError](err); ok {
 		switch {
 		case failure.Code == dataCorrupted || failure.Code == indexCorrupted:
 			v, err = verdict{fault: "is corrupt: " + failure.Message}, nil
-		case pg.Missing(err) || failure.Code == pg.InsufficientPrivilege:
+		case pg.Missing(err) || failure.Code == pg.InsufficientPrivilege || failure.Code == tooNewToCheck:
 			v, err = verdict{unchecked: failure.Message}, nil // dropped meanwhile, or it calls what this role may not
 		}
 	}
@@ -194,6 +180,26 @@ func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (ver
 		return verdict{}, err
 	}
 	return v, s.end(ctx)
+}
+
+// examine uses the best method that there is for the index.
+func (s *session) examine(ctx context.Context, x index, checker amcheck) (verdict, error) {
+	switch x.method {
+	case "btree":
+		if checker != "" {
+			return verdict{}, s.exec(ctx, fmt.Sprintf("SELECT %s(%s::regclass, true)", checker, pg.Literal(x.name.SQL())))
+		}
+		return s.scanIndex(ctx, x, x.btreeProbes(s.hasher))
+	case "hash":
+		return s.scanIndex(ctx, x, x.hashProbes())
+	case "gist", "spgist":
+		return s.scanIndex(ctx, x, x.searchProbes("IS NOT NULL"))
+	case "gin":
+		if search, ok := broadSearches[x.keys[0].Type]; ok {
+			return s.scanIndex(ctx, x, x.searchProbes(search))
+		}
+	}
+	return verdict{unchecked: "no scan can compare this " + x.method + " index with its table"}, nil
 }
 
 // RebuildIndex builds an index afresh from its table. Queries on the table wait meanwhile.

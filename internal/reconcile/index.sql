@@ -16,6 +16,7 @@ SELECT i.indrelid, c.relname, am.amname, i.indisvalid AND i.indisready,
                    -- A B-tree's strategies 1 and 5 are < and >. A hash index has only 1, which is =.
                    WHERE oc.oid = i.indclass[k] AND m.amoppurpose = 's'
                      AND m.amopstrategy = CASE WHEN i.indoption[k] & 1 = 1 THEN 5 ELSE 1 END),
+      'type', (SELECT opcintype::regtype FROM pg_opclass WHERE oid = i.indclass[k]),
       'nulls_first', i.indoption[k] & 2 = 2,
       'not_null', EXISTS (SELECT FROM pg_attribute WHERE attrelid = i.indrelid AND attnum = i.indkey[k] AND attnotnull)) ORDER BY k)
    FROM generate_series(0, i.indnkeyatts - 1) k)

@@ -15,6 +15,7 @@ const (
 		SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_indexscan = on`
 
 	placesDigest = "sum(hashtidextended(ctid, 0))"
+	wrongRows    = "has entries that lead to the wrong rows"
 )
 
 // probe is a query that reads through an index. It returns a count, a sum that
@@ -60,7 +61,7 @@ func (x index) btreeProbes(h hasher) probes {
 		sql: fmt.Sprintf("SELECT count(*), %s, count(*) FILTER (WHERE %s) FROM (SELECT ctid, %s FROM %s) pairs",
 			placesDigest, x.outOfOrder(), strings.Join(lagged, ", "), ordered("ctid")),
 		heapSum:  placesDigest,
-		mismatch: "has entries that lead to the wrong rows",
+		mismatch: wrongRows,
 	}}}
 	if stored := x.storedColumns(); stored != nil {
 		checks.list = append(checks.list, probe{
@@ -121,7 +122,23 @@ func (x index) hashProbes() probes {
 			LATERAL (SELECT ctid FROM ONLY %[3]s WHERE %[5]s AND %[2]s %[6]s waybill_value OFFSET 0) entries`,
 			placesDigest, key.Value, x.table.Name.SQL(), covers, x.predicate, key.Operator),
 		heapSum:  placesDigest,
-		mismatch: "has entries that lead to the wrong rows",
+		mismatch: wrongRows,
+	}}}
+}
+
+// broadSearches make a GIN index walk all of its entries, by the type that it indexes.
+var broadSearches = map[string]string{"anyarray": "@> '{}'", "jsonb": "@> '{}'", "tsvector": "@@ '!waybill'::tsquery", "text": "LIKE '%'"}
+
+// searchProbes asks for nearly every row, of an index that has no order. That
+// finds rows with no entry, but not an entry with a stale key.
+func (x index) searchProbes(search string) probes {
+	covers := x.predicate + " AND " + x.keys[0].Value + " " + search
+	return probes{covers: covers, list: []probe{{
+		node:     "Bitmap Index Scan",
+		setting:  "SELECT set_config('enable_indexscan', 'off', true), set_config('enable_bitmapscan', 'on', true)",
+		sql:      fmt.Sprintf("SELECT count(*), %s, 0 FROM ONLY %s WHERE %s", placesDigest, x.table.Name.SQL(), covers),
+		heapSum:  placesDigest,
+		mismatch: wrongRows,
 	}}}
 }
 
@@ -143,7 +160,7 @@ func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdic
 		return verdict{}, err
 	}
 	if len(usable) == 0 || usable[0] != checks.list[0] {
-		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys; amcheck needs no plan"}, nil
+		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys"}, nil
 	}
 	heap := "SELECT count(*)"
 	var statements []string
@@ -152,7 +169,7 @@ func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdic
 		statements = append(statements, p.setting, p.sql)
 	}
 	results, err := s.results(ctx, append(statements, "SET LOCAL enable_seqscan = on",
-		"SET LOCAL enable_indexscan = off", "SET LOCAL enable_indexonlyscan = off",
+		"SET LOCAL enable_indexscan = off", "SET LOCAL enable_indexonlyscan = off", "SET LOCAL enable_bitmapscan = off",
 		heap+" FROM ONLY "+x.table.Name.SQL()+" WHERE "+checks.covers))
 	if err != nil {
 		return verdict{}, err

@@ -46,10 +46,13 @@ func TestSoundIndexesRaiseNoAlarm(t *testing.T) {
 			CREATE INDEX pattern ON item (b text_pattern_ops DESC); CREATE INDEX folded ON item (c, e); CREATE INDEX records ON item (d);
 			CREATE INDEX partial ON item (e) WHERE a = 10 AND b LIKE 'a%'; CREATE INDEX computed ON item (lower(b), (id % 7));
 			CREATE INDEX arrays ON item (tags); CREATE INDEX hashed ON item USING hash (a); CREATE INDEX inverted ON item USING gin (tags);
+			CREATE INDEX words ON item USING gin (to_tsvector('simple', b)); CREATE INDEX documents ON item USING gin ((('{"k": ' || id::text || '}')::jsonb) jsonb_path_ops);
+			CREATE EXTENSION pg_trgm; CREATE INDEX trigrams ON item USING gin (e gin_trgm_ops);
+			CREATE INDEX places ON item USING gist (point(id, a)); CREATE INDEX spans ON item USING spgist (int4range(0, a));
 			CREATE INDEX ranges ON item USING brin (id); CREATE INDEX twin_1 ON item ((id + 1)); CREATE INDEX twin_2 ON item ((id + 1))`)
 		report := r.compare()
 		unchecked := strings.NewReplacer("twin_1", "twin", "twin_2", "twin").Replace(names(report.Unchecked))
-		if want := map[bool]string{false: "inverted ranges twin", true: "inverted ranges"}[amcheck]; !report.Equal() || unchecked != want {
+		if want := map[bool]string{false: "ranges twin", true: "ranges"}[amcheck]; !report.Equal() || unchecked != want {
 			t.Fatal(text(t, report))
 		}
 	})
@@ -62,6 +65,8 @@ func TestBadIndexesAreFoundAndRebuilt(t *testing.T) {
 			{definition: "(a) WHERE id > 400", flag: "indisready", write: "INSERT INTO item VALUES (502)"},
 			{definition: "(lower(b))", flag: "indisready", write: "INSERT INTO item VALUES (503)"},
 			{definition: "USING hash (a)", flag: "indisready", write: "INSERT INTO item VALUES (504, 10)"},
+			{definition: "USING gin (tags)", flag: "indisready", write: "INSERT INTO item (id, tags) VALUES (505, '{1}')"},
+			{definition: "USING gist (point(id, 0))", flag: "indisready", write: "INSERT INTO item VALUES (506)"},
 			{definition: "((a + 1))", flag: "indislive", write: "UPDATE item SET a = 75 WHERE id = 1"},
 			{definition: "(a)", flag: "indislive", write: "UPDATE item SET a = 76 WHERE id = 1"}, // it keeps its rank
 			{definition: `(b COLLATE "C")`, tamper: `indcollation = ('"en-x-icu"'::regcollation::oid::text)::oidvector`},

@@ -31,8 +31,9 @@ var errCaughtUp = errors.New("more rows were in flight than could be watched")
 // something else keeps one up to date, or nothing does. It only reads.
 //
 // A row that differs is watched. It was lag if the target comes to hold a version
-// that the source was seen to have, and is a difference if the target stands
-// still for options.Patience. A row that does neither is an error.
+// that the source was seen to have. It is a difference if it stands still on the
+// target for options.Patience, and no other watched row arrives meanwhile. A row
+// that does neither is an error.
 func CompareUnlinked(ctx context.Context, source, target pg.Endpoint, scopes []Scope, options CompareOptions) (*Report, error) {
 	j := Job{Source: Side{Endpoint: source}, Target: Side{Endpoint: target}}
 	for try := 1; ; try++ {
@@ -54,12 +55,13 @@ type watch struct {
 	*pair
 	keys      map[int64]*watchedKey // by hash
 	unwatched TableReport           // the counts of the differences beyond keys
-	movedAt   time.Time             // when the target last changed one of the keys
+	arrivedAt time.Time             // when a key last turned out to be lag
 }
 
 type watchedKey struct {
-	source []Digest // its latest versions
-	target Digest
+	source  []Digest // its latest versions
+	target  Digest
+	movedAt time.Time // when the target's version was first seen
 }
 
 func (w *worker) startWatches(ctx context.Context, pairs []*pair, found *findings) ([]*watch, error) {
@@ -90,14 +92,15 @@ func (w *worker) startWatches(ctx context.Context, pairs []*pair, found *finding
 	return watches, err
 }
 
-func (t *watch) filter() filter {
-	hashes := hashArray(slices.Collect(maps.Keys(t.keys)))
+// filter picks the rows whose keys have these hashes.
+func (t *watch) filter(keys []int64) filter {
+	hashes := hashArray(keys)
 	return filter{sql: func(on *session) string { return t.keyHash(on) + " = ANY (" + hashes + ")" }}
 }
 
 // look reads the watched keys on both sides, and forgets those that have arrived.
 func (w *worker) look(ctx context.Context, t *watch) error {
-	watched := t.filter()
+	watched := t.filter(slices.Collect(maps.Keys(t.keys)))
 	versions, err := onBoth(ctx, w, func(ctx context.Context, s *session) (map[int64]Digest, error) {
 		versions := make(map[int64]Digest, len(t.keys))
 		sql := "SELECT " + t.keyHash(s) + ", count(*), sum(" + s.row(t.columns) + ")" + t.from() + " AND " + watched.sql(s) + " GROUP BY 1"
@@ -113,13 +116,14 @@ func (w *worker) look(ctx context.Context, t *watch) error {
 	for hash, key := range t.keys {
 		source, target := versions.source[hash], versions.target[hash]
 		if key.source == nil || key.target != target {
-			key.target, t.movedAt = target, now
+			key.target, key.movedAt = target, now
 		}
 		if !slices.Contains(key.source, source) {
 			key.source = append(key.source[max(len(key.source)-rememberedLooks+1, 0):], source)
 		}
 		if slices.Contains(key.source, target) {
 			delete(t.keys, hash)
+			t.arrivedAt = now
 		}
 	}
 	return nil
@@ -129,54 +133,70 @@ func (w *worker) look(ctx context.Context, t *watch) error {
 func (w *worker) settle(ctx context.Context, watches []*watch, options CompareOptions, found *findings) error {
 	patience := cmp.Or(options.Patience, defaultPatience)
 	deadline := time.Now().Add(patienceRounds * patience)
-	var rest time.Duration
-	for round := 0; len(watches) > 0; round++ {
-		if time.Now().After(deadline) {
-			return &pg.UserError{
-				What:  fmt.Sprintf("could not tell lag from loss in table %s", watches[0].Table),
-				Cause: counted(int64(len(watches[0].keys)), "row") + " kept changing on both sides without ever being seen equal",
-				Next:  "try again when it has fewer writes, or when the target is less far behind",
-			}
-		}
-		// Rest at least as long as the last round took, to leave the servers half their time.
-		if err := pg.Sleep(ctx, max(rest, pg.Backoff(round, patience/500, patience/20))); err != nil {
-			return err
-		}
+	arrivedAt := time.Now()
+	for round := 0; ; round++ {
 		began := time.Now()
+		// While rows are still arriving, in any table, the rest may be queued behind them.
+		stillSince := began.Add(-patience)
+		if arrivedAt.After(stillSince) {
+			stillSince = time.Time{}
+		}
 		var open []*watch
 		for _, t := range watches {
-			settled, err := w.recheck(ctx, t, patience, options.MaxKeys, found)
-			if err != nil {
+			if err := w.holding(ctx, []*pair{t.pair}, func() error { return w.recheck(ctx, t, stillSince, options.MaxKeys, found) }); err != nil {
 				return fmt.Errorf("recheck table %s: %w", t.Table, err)
 			}
-			if !settled {
+			if len(t.keys) > 0 {
 				open = append(open, t)
 			}
+			if t.arrivedAt.After(arrivedAt) {
+				arrivedAt = t.arrivedAt
+			}
 		}
-		watches, rest = open, min(time.Since(began), patience)
-	}
-	return nil
-}
-
-func (w *worker) recheck(ctx context.Context, t *watch, patience time.Duration, maxKeys int, found *findings) (settled bool, err error) {
-	err = w.holding(ctx, []*pair{t.pair}, func() error {
-		lookedAt := time.Now()
-		if err := w.look(ctx, t); err != nil {
-			return err
-		}
-		if len(t.keys) == 0 && t.unwatched.Differences() > 0 {
-			return errCaughtUp
-		}
-		if settled = len(t.keys) == 0; settled || lookedAt.Sub(t.movedAt) < patience {
+		if watches = open; len(open) == 0 {
 			return nil
 		}
-		report, err := w.describe(ctx, t.pair, []filter{t.filter()}, maxKeys)
-		report.Missing += t.unwatched.Missing
-		report.Extra += t.unwatched.Extra
-		report.Changed += t.unwatched.Changed
-		found.add(Report{Tables: []TableReport{report}})
-		settled = true
+		if began.After(deadline) {
+			return unsettled(open[0])
+		}
+		// Rest at least as long as the round took, to leave the servers half their time.
+		if err := pg.Sleep(ctx, max(min(time.Since(began), patience), pg.Backoff(round, patience/500, patience/20))); err != nil {
+			return err
+		}
+	}
+}
+
+func unsettled(t *watch) error {
+	return &pg.UserError{
+		What:  fmt.Sprintf("could not tell lag from loss in table %s", t.Table),
+		Cause: fmt.Sprintf("the target kept changing, and %d of its rows were never seen equal", len(t.keys)),
+		Next:  "try again when it has fewer writes, or when the target is less far behind",
+	}
+}
+
+// recheck looks once more. If some keys have not moved since stillSince, it
+// reports them, which ends the watch.
+func (w *worker) recheck(ctx context.Context, t *watch, stillSince time.Time, maxKeys int, found *findings) error {
+	if err := w.look(ctx, t); err != nil {
 		return err
-	})
-	return settled, err
+	}
+	if len(t.keys) == 0 && t.unwatched.Differences() > 0 {
+		return errCaughtUp
+	}
+	var lost []int64
+	for hash, key := range t.keys {
+		if key.movedAt.Before(stillSince) {
+			lost = append(lost, hash)
+		}
+	}
+	if lost == nil || t.arrivedAt.After(stillSince) {
+		return nil
+	}
+	clear(t.keys)
+	report, err := w.describe(ctx, t.pair, []filter{t.filter(lost)}, maxKeys)
+	report.Missing += t.unwatched.Missing
+	report.Extra += t.unwatched.Extra
+	report.Changed += t.unwatched.Changed
+	found.add(Report{Tables: []TableReport{report}})
+	return err
 }
