@@ -2,12 +2,9 @@ package reconcile
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"testing"
 
 	"waybill/internal/change"
-	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 )
 
@@ -51,30 +48,11 @@ func TestRecoverFindsKeysThatTheTargetHadLost(t *testing.T) {
 	r.expectEqual()
 }
 
-// jumpTo restarts a server at a transaction id. Its rows must be frozen.
-func jumpTo(t *testing.T, server *localpg.Server, next change.XID) {
-	t.Helper()
-	const idsPerSegment = 1 << 20
-	pgtest.Must(t, server.Stop())
-	id := uint32(next)
-	pgtest.Must(t, server.Run(t.Context(), "pg_resetwal", "-e", fmt.Sprint(uint64(next>>32)), "-x", fmt.Sprint(id), "-u", fmt.Sprint(id), server.Data()))
-	pgtest.Must(t, server.Run(t.Context(), "/bin/dd", "if="+os.DevNull, "bs=1", "seek=262144",
-		"of="+filepath.Join(server.Data(), "pg_xact", fmt.Sprintf("%04X", id/idsPerSegment))))
-	pgtest.Must(t, server.Start(t.Context()))
-}
-
 func TestRecoverAcrossWraparound(t *testing.T) {
 	t.Parallel()
 	server := pgtest.NewServer(t, pgtest.SourceInstall(t), "autovacuum=off")
 	r := rigOn(t, pgtest.Open(t, server, "postgres"), pgtest.Target(t), "")
-	jump := func(next change.XID) {
-		// An open snapshot would keep rows from freezing.
-		r.source.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE application_name = 'waybill'")
-		r.source.Exec("VACUUM FREEZE")
-		jumpTo(t, server, next)
-		r.source.Exec(fmt.Sprintf("UPDATE pg_class SET relfrozenxid = '%d' WHERE relfrozenxid <> '0'", uint32(next)))
-	}
-	jump(1<<32 - 5)
+	pgtest.JumpToXID(t, r.source, 1<<32-5)
 	r.both(accounts)
 	r.markOldRow()
 	horizon := r.horizon()
@@ -87,7 +65,7 @@ func TestRecoverAcrossWraparound(t *testing.T) {
 
 	// A horizon more than 2^31 ids old is out of age's reach.
 	r.source.Exec("UPDATE account SET note = 'far' WHERE id = 2000")
-	jump(1<<32 + 3<<30)
+	pgtest.JumpToXID(t, r.source, 1<<32+3<<30)
 	r.source.Exec("UPDATE account SET note = 'far' WHERE id = 2001")
 	r.expectRecovery(horizon, Outcome{Updated: 2})
 	r.equalize(Outcome{Updated: 1}) // the mark
