@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"waybill/internal/lifecycle"
 	"waybill/internal/link"
 	"waybill/internal/pg"
 	"waybill/internal/site"
@@ -35,8 +36,9 @@ type File struct {
 	DataDir string
 	Node    string // "" lets the node name itself
 
-	Sites map[string]site.Site
-	Links []link.Spec
+	Sites  map[string]site.Site
+	Links  []link.Spec
+	Groups []lifecycle.Spec
 
 	Console Console
 	Etcd    *Etcd // nil if nodes do not share out their work
@@ -67,7 +69,7 @@ func Parse(path string, data []byte) (*File, error) {
 }
 
 func (f *File) read(root value) {
-	top := root.fields("data_dir", "node", "listen", "console", "etcd", "sites", "links", "groups", "topics")
+	top := root.fields("data_dir", "node", "listen", "console", "etcd", "sites", "links", "groups", "lifecycle", "topics")
 	f.DataDir = top.get("data_dir").pathOr(DefaultDataDir)
 	f.Node = top.get("node").text()
 	f.Console = readConsole(top.get("listen"), top.get("console"))
@@ -76,6 +78,7 @@ func (f *File) read(root value) {
 	f.readSites(top.require("sites"))
 
 	f.readLinks(top.get("links"))
+	f.readGroups(top.get("groups"), top.get("lifecycle"))
 }
 
 func readLimited(path string) ([]byte, error) {

@@ -10,6 +10,7 @@ package lifecycle
 import (
 	"errors"
 	"fmt"
+	"math"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -56,6 +57,9 @@ type Spec struct {
 	View     bool           // keep a view over all PostgreSQL stages on the first stage's home
 
 	Options Options
+
+	// step, which only tests set, is called between the steps of a move. Its error ends the run there.
+	step func(name string) error
 }
 
 // Lookup says that a Column's values are listed in the Key column of a Table
@@ -131,7 +135,7 @@ func (o Options) Validate() error {
 }
 
 // A group's name is part of paths, so it is held to what is safe in all of them.
-var namePattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$`)
+var namePattern = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,62}$`)
 
 // Validate checks what can be checked without a connection.
 func (s Spec) Validate() error {
@@ -204,7 +208,7 @@ func (s Spec) stageProblem(i int) string {
 	case stage.Cold() && !last:
 		return "is a store, which only the last stage can be"
 	case !stage.Segment.Valid():
-		return "needs a segment length, such as segment: 1d"
+		return "needs a segment length of whole minutes or more, such as segment: 1d"
 	case stage.TTL < 0 || stage.TTL == 0 && !last:
 		return "needs a ttl, or no row would reach the next stage"
 	}
@@ -217,8 +221,7 @@ func (s Spec) stageProblem(i int) string {
 		}
 	}
 	for _, table := range s.Tables {
-		placed := slices.ContainsFunc(stage.Site.Placements, func(p site.Placement) bool { return slices.Contains(p.Tables, table) })
-		if len(stage.Site.Shards) > 1 && !placed {
+		if len(stage.Site.Shards) > 1 && !placed(stage.Site, table) {
 			return fmt.Sprintf("has several shards, and %s is in no placement of site %s; add it to one", table, stage.Site.Name)
 		}
 	}
@@ -257,7 +260,7 @@ func (s Spec) age(stage int) time.Duration {
 	}
 	var total time.Duration
 	for _, earlier := range s.Stages[:stage+1] {
-		total += earlier.TTL
+		total += min(earlier.TTL, math.MaxInt64-total)
 	}
 	return total
 }

@@ -13,9 +13,10 @@ type Status struct {
 	Errors   []string   `json:"errors"` // of the last run
 
 	// Stored totals.
-	RowsMoved  int64            `json:"rows_moved"`
-	OrphanRows int64            `json:"orphan_rows"`
-	Orphans    map[string]int64 `json:"orphans"` // by subject
+	RowsMoved       int64            `json:"rows_moved"`
+	SegmentsDeleted int64            `json:"segments_deleted"`
+	OrphanRows      int64            `json:"orphan_rows"`
+	Orphans         map[string]int64 `json:"orphans"` // by subject
 
 	// As the last run left them.
 	SeriesGapRows    int64 `json:"series_gap_rows"`

@@ -84,3 +84,11 @@ func clamp(t time.Time) time.Time {
 }
 
 func open(t time.Time) bool { return !t.After(Min) || !t.Before(Max) }
+
+// Seconds is the window's ends in Unix time, rounded outwards.
+func (w Window) Seconds() (from, to int64) {
+	return w.From.Unix(), w.To.Add(time.Second - time.Nanosecond).Unix()
+}
+
+// Between is the window whose ends are given in Unix time.
+func Between(from, to int64) Window { return Window{time.Unix(from, 0).UTC(), time.Unix(to, 0).UTC()} }

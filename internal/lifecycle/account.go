@@ -1,0 +1,198 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/blob"
+	"waybill/internal/lifecycle/archive"
+	"waybill/internal/lifecycle/cold"
+	"waybill/internal/lifecycle/segment"
+	"waybill/internal/pg"
+	"waybill/internal/progress"
+)
+
+// account makes sure that every row of a survey, but for the gaps, exists
+// outside its stage exactly once or is counted as discarded.
+func (s *session) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
+	if err := s.begin(ctx, p); err != nil {
+		return err
+	}
+	if err := s.archiveOrphans(ctx, tx, st, p, v); err != nil {
+		return &pg.UserError{What: "cannot archive the orphans", Next: "the segment stays; mend the archive and run again", Err: err}
+	}
+	if err := s.countOrphans(ctx, p, v.orphans); err != nil {
+		return err
+	}
+	if err := s.reached("archived"); err != nil {
+		return err
+	}
+	next := s.next(st)
+	if next == nil {
+		return nil
+	}
+	cells, err := cellsOf(ctx, tx, p, v, next.Segment)
+	if err != nil {
+		return err
+	}
+	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to %s", s.Name, p.segment, p, next.Name), v.moving, progress.Rows)
+	defer task.Done()
+	var copied int64
+	if next.Cold() {
+		copied, err = s.export(ctx, tx, next, p, v, cells, task)
+	} else {
+		copied, err = s.load(ctx, next, shipment{
+			id: fmt.Sprintf("part %016x", p.id), table: p.table.Name, window: p.Window, cells: cells,
+			conn: tx.Conn(), rows: p.rows() + " AND " + v.isMoving(), columns: v.relation.Columns, announce: p.announce, task: task,
+		})
+	}
+	if err == nil && copied != v.moving {
+		err = fmt.Errorf("stage %s took %d of its %d rows", next.Name, copied, v.moving)
+	}
+	if err != nil {
+		return err
+	}
+	return s.reached("copied")
+}
+
+func (s *session) reached(step string) error {
+	if s.step == nil {
+		return nil
+	}
+	return s.step(step)
+}
+
+// cellsOf lists the next stage's segments that a part's rows go to.
+func cellsOf(ctx context.Context, tx pgx.Tx, p *part, v *survey, length segment.Length) ([]segment.Window, error) {
+	if v.moving == 0 {
+		return nil, nil
+	}
+	grid := p.table.Axis.Grid(length)
+	switch first, last := grid.Cell(v.first), grid.Cell(v.last); {
+	case first.Equal(last):
+		return []segment.Window{first}, nil
+	case first.To.Equal(last.From) && v.gaps == 0:
+		return []segment.Window{first, last}, nil
+	}
+	return p.table.Cells(ctx, tx, p.rows()+" AND "+v.isMoving(), grid, segment.Max)
+}
+
+// export writes a file for each cell, and removes those of an earlier pass that it has not replaced.
+func (s *session) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, v *survey, cells []segment.Window, task progress.Task) (int64, error) {
+	axis := p.table.Axis
+	var total int64
+	var keys []string
+	for _, cell := range cells {
+		key := cold.Key(s.Name, p.table.Name, axis.Name(cell), p.id)
+		if err := p.announce(ctx, key); err != nil {
+			return 0, err
+		}
+		file := cold.Export{
+			Group: s.Name, Table: p.table.Name, Segment: axis.Moments(cell), Progress: task,
+			Conn: tx.Conn(), Columns: v.relation.Columns, From: p.rows() + " AND " + v.isMoving(),
+		}
+		if len(cells) > 1 {
+			file.From += " AND " + axis.Where(cell)
+		}
+		rows, err := file.Write(ctx, to.store, key)
+		if err != nil {
+			return 0, err
+		}
+		total, keys = total+rows, append(keys, key)
+	}
+	for _, key := range p.copies {
+		if !slices.Contains(keys, key) {
+			if err := to.store.Delete(ctx, key); err != nil {
+				return 0, err
+			}
+		}
+	}
+	return total, nil
+}
+
+func (s *session) archive(ctx context.Context) (archive.Archive, error) {
+	root := s.Options.MeasureRoot
+	if s.Catalog == Stream {
+		root = s.Options.StreamRoot
+	}
+	store, err := blob.Open(ctx, root)
+	return archive.Archive{Store: store, Subdir: s.Options.ArchiveSubdir, Group: s.Name, Catalog: string(s.Catalog)}, err
+}
+
+func (s *session) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
+	if s.Options.Policy == Discard || v.orphaned == 0 && !p.archived {
+		return nil
+	}
+	a, err := s.archive(ctx)
+	if err != nil {
+		return err
+	}
+	file := archive.Part{Segment: p.segment, Shard: p.shard.index, ID: p.id}
+	if v.orphaned == 0 {
+		return a.Withdraw(ctx, file)
+	}
+	layout, err := s.layout(ctx, tx, p, v.relation)
+	if err != nil {
+		return err
+	}
+	if err := p.announceArchive(ctx); err != nil {
+		return err
+	}
+	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to the archive", s.Name, p.segment, p), v.orphaned, progress.Rows)
+	defer task.Done()
+	return a.Write(ctx, file, st.Name, layout, func(yield func([][]byte) error) error {
+		result := tx.Conn().PgConn().ExecParams(ctx, "SELECT "+layout.SelectList()+" FROM "+p.rows()+" AND "+v.isOrphan, nil, nil, nil, nil)
+		var err error
+		for err == nil && result.NextRow() {
+			err = yield(result.Values())
+			task.Add(1)
+		}
+		tag, closeErr := result.Close()
+		if err = errors.Join(err, closeErr); err == nil && tag.RowsAffected() != v.orphaned {
+			err = fmt.Errorf("read %d of %d orphans", tag.RowsAffected(), v.orphaned)
+		}
+		return err
+	})
+}
+
+// layout takes names and types from the part itself: the registry no longer has them.
+func (s *session) layout(ctx context.Context, tx pgx.Tx, p *part, relation *pg.Table) (l archive.Layout, err error) {
+	l = archive.Layout{
+		Table: p.table.Name, Columns: relation.Columns, Axis: p.table.Axis, Time: p.table.Time, Stream: s.Catalog == Stream,
+		Version: s.Version, ElementID: s.ElementID, Fields: s.Fields, Entity: s.Entity,
+	}
+	if s.Subject != nil {
+		l.Subject = s.Subject.Column
+	}
+	if s.Series != nil {
+		l.Series = s.Series.Column
+	}
+	for _, key := range relation.Key {
+		l.Key = append(l.Key, key.Column)
+	}
+	l.Indexed, err = p.Indexed(ctx, tx)
+	return l, err
+}
+
+// writeManifests brings up to date the manifest of each segment that the parts have touched.
+func (s *session) writeManifests(ctx context.Context, parts ...*part) error {
+	written := map[string]bool{}
+	for _, p := range parts {
+		if !p.archived || written[p.segment] {
+			continue
+		}
+		written[p.segment] = true
+		a, err := s.archive(ctx)
+		if err == nil {
+			err = a.WriteManifest(ctx, p.segment, s.now)
+		}
+		if err != nil {
+			return &pg.UserError{What: "cannot write the archive's manifest", Next: "the segment stays; mend the archive and run again", Err: err}
+		}
+	}
+	return nil
+}

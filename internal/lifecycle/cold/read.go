@@ -1,0 +1,191 @@
+package cold
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/parquet-go/parquet-go"
+
+	"waybill/internal/blob"
+	"waybill/internal/pg"
+)
+
+const (
+	readBytes   = 256 << 10 // for each column; one request to S3
+	cursorBatch = 512
+)
+
+// File is an open Parquet file.
+type File struct {
+	Header
+	Rows int64
+
+	file *parquet.File
+}
+
+// With opens a file for the length of use.
+func With(ctx context.Context, store blob.Store, key string, use func(*File) error) error {
+	object, err := store.Open(ctx, key)
+	if err != nil {
+		return err
+	}
+	f, err := open(object)
+	if err != nil {
+		err = fmt.Errorf("cannot read %s: %w", key, err)
+	} else {
+		err = use(f)
+	}
+	return errors.Join(err, object.Close())
+}
+
+func open(object blob.Object) (*File, error) {
+	file, err := parquet.OpenFile(object, object.Size(), parquet.SkipPageIndex(true), parquet.SkipBloomFilters(true),
+		parquet.ReadBufferSize(readBytes), parquet.OptimisticRead(true))
+	if err != nil {
+		return nil, err
+	}
+	text, _ := file.Lookup(headerKey)
+	header, err := parseHeader(text)
+	if err == nil && len(header.Columns) != len(file.Schema().Columns()) {
+		err = errors.New("its header does not match its columns")
+	}
+	return &File{Header: header, Rows: file.NumRows(), file: file}, err
+}
+
+// Unpack creates a table and fills it with the file's rows. Each column casts
+// to its original type without loss.
+func (f *File) Unpack(ctx context.Context, conn *pgx.Conn, table pg.Name) error {
+	definitions := make([]string, len(f.Columns))
+	for i, c := range f.Columns {
+		definitions[i] = pg.Ident(c.Name) + " " + c.wireType()
+	}
+	if _, err := conn.Exec(ctx, "CREATE TABLE "+table.SQL()+" ("+strings.Join(definitions, ", ")+")"); err != nil {
+		return err
+	}
+	return pg.CopyValues(ctx, conn, table, f.each)
+}
+
+// each passes every row as wire values, which last until the next call.
+func (f *File) each(visit func(row [][]byte) error) error {
+	for _, group := range f.file.RowGroups() {
+		if err := f.eachIn(group, visit); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *File) eachIn(group parquet.RowGroup, visit func(row [][]byte) error) (err error) {
+	cursors := make([]cursor, len(f.Columns))
+	for i, chunk := range group.ColumnChunks() {
+		form, _ := f.Columns[i].form()
+		cursors[i] = cursor{
+			form: form, list: f.Columns[i].List, pages: chunk.Pages(),
+			batch: make([]parquet.Value, cursorBatch), wire: make([]byte, 0, listHeader),
+		}
+	}
+	defer func() {
+		for _, c := range cursors {
+			parquet.Release(c.page)
+			err = errors.Join(err, c.pages.Close())
+		}
+	}()
+	row := make([][]byte, len(cursors))
+	for range group.NumRows() {
+		for i := range cursors {
+			if row[i], err = cursors[i].next(); err != nil {
+				return fmt.Errorf("read column %q: %w", f.Columns[i].Name, err)
+			}
+		}
+		if err := visit(row); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// cursor reads one column of one row group.
+type cursor struct {
+	form
+	list bool
+
+	pages   parquet.Pages
+	page    parquet.Page
+	values  parquet.ValueReader
+	batch   []parquet.Value
+	pending []parquet.Value
+	wire    []byte // never nil, which would mean NULL
+}
+
+// fill returns io.EOF if the column has no more values.
+func (c *cursor) fill() error {
+	for len(c.pending) == 0 {
+		if c.values == nil {
+			parquet.Release(c.page)
+			var err error
+			if c.page, err = c.pages.ReadPage(); err != nil {
+				return err
+			}
+			c.values = c.page.Values()
+		}
+		n, err := c.values.ReadValues(c.batch)
+		if c.pending = c.batch[:n]; errors.Is(err, io.EOF) {
+			c.values = nil
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *cursor) next() ([]byte, error) {
+	if len(c.pending) == 0 {
+		if err := c.fill(); err != nil {
+			return nil, err
+		}
+	}
+	value := c.pending[0]
+	switch {
+	case value.DefinitionLevel() == 0:
+		c.pending = c.pending[1:]
+		return nil, nil
+	case c.list:
+		return c.nextList()
+	}
+	c.pending = c.pending[1:]
+	c.wire = c.load(c.wire[:0], value)
+	return c.wire, nil
+}
+
+func (c *cursor) nextList() ([]byte, error) {
+	c.wire = append(c.wire[:0], make([]byte, listHeader)...)
+	wireOrder.PutUint32(c.wire[8:], c.oid)
+	if c.pending[0].DefinitionLevel() == emptyList {
+		c.pending = c.pending[1:]
+		return c.wire[:arrayHeader], nil
+	}
+	var length uint32
+	for more := true; more; length++ {
+		start := len(c.wire)
+		c.wire = wireOrder.AppendUint32(c.wire, nullLength)
+		if c.pending[0].DefinitionLevel() == element {
+			c.wire = c.load(c.wire, c.pending[0])
+			wireOrder.PutUint32(c.wire[start:], uint32(len(c.wire)-start-4))
+		} else {
+			wireOrder.PutUint32(c.wire[4:], 1) // has nulls
+		}
+		c.pending = c.pending[1:]
+		if err := c.fill(); err != nil && !errors.Is(err, io.EOF) {
+			return nil, err
+		}
+		more = len(c.pending) > 0 && c.pending[0].RepetitionLevel() > 0
+	}
+	wireOrder.PutUint32(c.wire, 1)
+	wireOrder.PutUint32(c.wire[arrayHeader:], length)
+	wireOrder.PutUint32(c.wire[arrayHeader+4:], 1)
+	return c.wire, nil
+}

@@ -1,0 +1,312 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/lifecycle/partition"
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+// attempts is how often a part is redone because it changed while it was moving.
+const attempts = 4
+
+// errChanged reports that rows were written between their copy and their removal.
+var errChanged = errors.New("it is still being written to")
+
+// move is the work on one segment.
+type move struct {
+	*session
+	stage *stage
+	seg   *dueSegment
+	tally *SegmentReport
+}
+
+// run accounts for every part, and only then drops any. A gap keeps the
+// partitions in place, so there the other rows are deleted one by one.
+func (m *move) run(ctx context.Context) error {
+	for _, p := range m.seg.parts {
+		if err := m.visit(ctx, p, !p.whole() || m.hasGaps()); err != nil {
+			return err
+		}
+	}
+	if err := m.writeManifests(ctx, m.unsettled()...); err != nil {
+		return err
+	}
+	for _, p := range m.unsettled() {
+		var err error
+		if m.hasGaps() {
+			err = m.visit(ctx, p, true)
+		} else {
+			err = m.drop(ctx, p)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *move) hasGaps() bool { return m.tally.SeriesGapRows > 0 }
+
+// unsettled lists the parts that are accounted for, and have yet to leave.
+func (m *move) unsettled() []*part {
+	return slices.DeleteFunc(slices.Clone(m.seg.parts), func(p *part) bool { return p.accounted == nil })
+}
+
+// visit accounts for a part. With sweep, or if it has gaps, it also deletes the rows that it accounted for.
+func (m *move) visit(ctx context.Context, p *part, sweep bool) error {
+	var err error
+	for range attempts {
+		err = m.visitOnce(ctx, p, sweep)
+		if errors.Is(err, errBehind) {
+			if err := m.catchUp(ctx, p); err != nil {
+				return err
+			}
+		} else if !errors.Is(err, errChanged) {
+			break
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", p, err)
+	}
+	return nil
+}
+
+func (m *move) catchUp(ctx context.Context, p *part) error {
+	if err := m.readTable(ctx, p.shard, p.table.Name); err != nil {
+		return err
+	}
+	if p.shard.tables[p.table.Name] == nil {
+		return &pg.NoTableError{Table: p.table.Name}
+	}
+	return m.follow(ctx, p.shard, m.next(m.stage), p.table.Name)
+}
+
+func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
+	p.accounted = nil
+	tx, err := p.snapshot(ctx, p.shard.work)
+	if err != nil {
+		return err
+	}
+	defer rollback(ctx, tx)
+	if err := m.reached("snapshot"); err != nil {
+		return err
+	}
+	v, err := m.survey(ctx, tx, m.stage, p)
+	if err != nil {
+		return err
+	}
+	if sweep = sweep || v.gaps > 0; sweep && p.detached {
+		rollback(ctx, tx)
+		if err := m.reattach(ctx, p); err != nil {
+			return err
+		}
+		return m.visitOnce(ctx, p, true)
+	}
+	if sweep && p.id == 0 && v.moving+v.orphaned == 0 {
+		m.count(v)
+		return nil
+	}
+	if err := m.account(ctx, tx, m.stage, p, v); err != nil {
+		return err
+	}
+	if !sweep {
+		p.accounted = v
+		return nil
+	}
+	return m.sweep(ctx, tx, p, v)
+}
+
+const serializationFailure = "40001"
+
+// sweep deletes in the snapshot that was accounted for. So a later row stays,
+// and a row that has changed since fails the transaction.
+func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
+	if err := m.writeManifests(ctx, p); err != nil {
+		return err
+	}
+	if _, err := tx.Exec(ctx, fmt.Sprintf("SET LOCAL lock_timeout = %d; %s", pg.LockTimeout.Milliseconds(), partition.Origin.MarkSQL())); err != nil {
+		return err
+	}
+	tag, err := p.table.Quietly(ctx, tx, "DELETE FROM "+p.rows()+" AND NOT "+v.isGap)
+	switch code := pg.Code(err); {
+	case code == serializationFailure || code == pg.LockNotAvailable || code == pg.DeadlockDetected:
+		return errChanged
+	case err != nil:
+		return err
+	case tag.RowsAffected() != v.moving+v.orphaned:
+		return fmt.Errorf("a trigger let only %d of %d rows be deleted", tag.RowsAffected(), v.moving+v.orphaned)
+	}
+	if err := settle(ctx, tx, p.id, m.moved(v), false); err != nil {
+		return err
+	}
+	if err := tx.Commit(ctx); err != nil {
+		return err
+	}
+	p.id = 0
+	m.count(v)
+	return m.reached("settled")
+}
+
+// drop detaches a part, compares it once more and drops it. Locking it while
+// it is attached would make a late writer the victim of a deadlock.
+func (m *move) drop(ctx context.Context, p *part) error {
+	if err := m.detach(ctx, p); err != nil {
+		return fmt.Errorf("detach %s: %w", p, err)
+	}
+	if err := m.reached("detached"); err != nil {
+		return err
+	}
+	for range attempts {
+		err := pg.WithShortLocks(ctx, p.shard.work, "drop "+p.String(), func(tx pgx.Tx) error { return m.dropUnchanged(ctx, tx, p) })
+		if err == nil {
+			m.count(p.accounted)
+			p.id, p.detached, p.accounted = 0, false, nil
+			m.tally.dropped = true
+			return m.reached("settled")
+		}
+		if !errors.Is(err, errChanged) {
+			return fmt.Errorf("drop %s: %w", p, err)
+		}
+		// Late rows. Now that it is detached no more come, so one more pass is enough.
+		if err := m.visit(ctx, p, false); err != nil || p.accounted == nil {
+			return err
+		}
+		if err := m.writeManifests(ctx, p); err != nil {
+			return err
+		}
+	}
+	return fmt.Errorf("%s: %w", p, errChanged)
+}
+
+func (m *move) dropUnchanged(ctx context.Context, tx pgx.Tx, p *part) error {
+	if _, err := tx.Exec(ctx, "LOCK "+p.Name.SQL()); err != nil {
+		return err
+	}
+	now, err := p.fingerprint(ctx, tx)
+	if err != nil {
+		return err
+	}
+	if now != p.accounted.fingerprint {
+		return errChanged
+	}
+	if err := settle(ctx, tx, p.id, m.moved(p.accounted), true); err != nil {
+		return err
+	}
+	_, err = tx.Exec(ctx, "DROP TABLE "+p.Name.SQL())
+	return err
+}
+
+func (m *move) detach(ctx context.Context, p *part) error {
+	if p.detached {
+		return nil
+	}
+	err := pg.WithShortLocks(ctx, p.shard.work, "detach "+p.String(), func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, "ALTER TABLE "+p.table.Name.SQL()+" DETACH PARTITION "+p.Name.SQL()); err != nil {
+			return err
+		}
+		// A range move that began meanwhile may have copied these rows to another shard.
+		now, err := site.ReadMap(ctx, tx, m.stage.Site)
+		if err == nil && now.Version() > m.stage.shardMap.Version() {
+			return errors.New("the shard map changed during the run; run again")
+		}
+		if err != nil && !errors.Is(err, site.ErrNoMap) {
+			return err
+		}
+		return p.markDetached(ctx, tx, true)
+	})
+	p.detached = err == nil
+	return err
+}
+
+func (m *move) reattach(ctx context.Context, p *part) error {
+	err := pg.WithShortLocks(ctx, p.shard.work, "attach "+p.String(), func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, partition.Origin.MarkSQL()); err != nil {
+			return err
+		}
+		if err := p.table.Attach(ctx, tx, p.Partition); err != nil {
+			return err
+		}
+		return p.markDetached(ctx, tx, false)
+	})
+	if err != nil {
+		return fmt.Errorf("%s is detached with all of its rows, and could not be attached again: %w", p, err)
+	}
+	p.detached = false
+	return nil
+}
+
+func (p *part) markDetached(ctx context.Context, tx pgx.Tx, detached bool) error {
+	_, err := tx.Exec(ctx, "UPDATE waybill.lifecycle_parts SET detached = $2 WHERE id = $1", p.id, detached)
+	return err
+}
+
+// abandon puts back whatever is detached, so that a segment which stays can be read.
+func (m *move) abandon(ctx context.Context) error {
+	ctx, cancel := afterwards(ctx)
+	defer cancel()
+	var err error
+	for _, p := range m.seg.parts {
+		if p.detached {
+			err = errors.Join(err, m.reattach(ctx, p))
+		}
+	}
+	return err
+}
+
+// moved is how many of a survey's rows go to another stage.
+func (m *move) moved(v *survey) int64 {
+	if m.next(m.stage) == nil {
+		return 0
+	}
+	return v.moving
+}
+
+// count reports a part whose fate is final for this run.
+func (m *move) count(v *survey) {
+	m.tally.RowsMoved += m.moved(v)
+	m.tally.RowsExpired += v.moving - m.moved(v)
+	m.tally.OrphanRows += v.orphaned
+	if m.tally.SeriesGapRows += v.gaps; v.gaps == 0 {
+		return
+	}
+	const shown = 5
+	examples := strings.Join(v.missingSeries[:min(shown, len(v.missingSeries))], ", ")
+	m.tally.Reason = fmt.Sprintf("series-index gap: %d rows belong to series that are missing from %s, such as %s; they move when their series exists again",
+		m.tally.SeriesGapRows, m.Series.Table, examples)
+}
+
+// rehearse counts what run would do, and writes nothing.
+func (m *move) rehearse(ctx context.Context) error {
+	for _, p := range m.seg.parts {
+		v, err := m.look(ctx, p)
+		if err != nil {
+			return fmt.Errorf("%s: %w", p, err)
+		}
+		m.count(v)
+		m.tally.dropped = m.tally.dropped || p.whole()
+		m.report.Orphans.add(m.Catalog, m.Name, v.orphans)
+	}
+	return nil
+}
+
+func (m *move) look(ctx context.Context, p *part) (v *survey, err error) {
+	if p.shard.work == nil {
+		if p.shard.work, err = dial(ctx, p.shard.Endpoint); err != nil {
+			return nil, err
+		}
+	}
+	tx, err := p.snapshot(ctx, p.shard.work)
+	if err != nil {
+		return nil, err
+	}
+	defer rollback(ctx, tx)
+	return m.survey(ctx, tx, m.stage, p)
+}

@@ -1,0 +1,128 @@
+package partition
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"waybill/internal/lifecycle/segment"
+	"waybill/internal/pg"
+)
+
+// Origin marks the lifecycle's writes. No link comes from it, so every link ships them.
+const Origin pg.Origin = "lifecycle"
+
+const maxNameBytes = 63
+
+// Cover makes partitions for whatever part of a window has none.
+func (t *Table) Cover(ctx context.Context, conn *pgx.Conn, window segment.Window) error {
+	taken := make([]segment.Window, len(t.Partitions))
+	for i, p := range t.Partitions {
+		taken[i] = p.Window
+	}
+	for _, free := range window.Without(taken) {
+		p := Partition{Clause: t.Axis.Clause(free), Window: free}
+		if p.Clause == "" {
+			continue
+		}
+		err := pg.WithShortLocks(ctx, conn, "add a partition to "+t.Name.String(), func(tx pgx.Tx) error { return t.create(ctx, tx, &p) })
+		if err != nil {
+			return fmt.Errorf("add a partition to %s: %w", t.Name, err)
+		}
+		t.Partitions = append(t.Partitions, p)
+	}
+	return nil
+}
+
+// create attaches a new table, where CREATE TABLE ... PARTITION OF would lock readers out of the parent.
+func (t *Table) create(ctx context.Context, tx pgx.Tx, p *Partition) error {
+	var err error
+	if p.Name, err = t.freeName(ctx, tx, "_p"+t.Axis.Name(p.Window)); err != nil {
+		return err
+	}
+	var owner string
+	if err := tx.QueryRow(ctx, "SELECT relowner::regrole::text FROM pg_class WHERE oid = $1", t.OID).Scan(&owner); err != nil {
+		return err
+	}
+	_, err = tx.Exec(ctx, Origin.MarkSQL()+fmt.Sprintf(`;
+		CREATE TABLE %s (LIKE %s INCLUDING DEFAULTS INCLUDING CONSTRAINTS INCLUDING GENERATED INCLUDING STORAGE INCLUDING COMPRESSION);
+		ALTER TABLE %[1]s OWNER TO %[3]s`, p.Name.SQL(), t.Name.SQL(), owner))
+	if err != nil {
+		return err
+	}
+	if err := tx.QueryRow(ctx, "SELECT $1::regclass::oid", p.Name.SQL()).Scan(&p.OID); err != nil {
+		return err
+	}
+	return t.Attach(ctx, tx, *p)
+}
+
+func (t *Table) freeName(ctx context.Context, tx pgx.Tx, suffix string) (pg.Name, error) {
+	for attempt, end := 2, suffix; ; attempt++ {
+		stem := t.Name.Name[:min(len(t.Name.Name), maxNameBytes-len(end))]
+		name := pg.Name{Schema: t.Name.Schema, Name: strings.ToValidUTF8(stem, "") + end}
+		var free bool
+		if err := tx.QueryRow(ctx, "SELECT to_regclass($1) IS NULL", name.SQL()).Scan(&free); err != nil || free {
+			return name, err
+		}
+		end = fmt.Sprintf("%s_%d", suffix, attempt)
+	}
+}
+
+// Attach makes a table a partition. It first takes over the default
+// partition's rows for its window, which would otherwise forbid that. The
+// transaction must have been marked.
+func (t *Table) Attach(ctx context.Context, tx pgx.Tx, p Partition) error {
+	if t.Default != nil {
+		if err := t.adopt(ctx, tx, p); err != nil {
+			return err
+		}
+	}
+	_, err := tx.Exec(ctx, "ALTER TABLE "+t.Name.SQL()+" ATTACH PARTITION "+p.Name.SQL()+" "+p.Clause)
+	return err
+}
+
+func (t *Table) adopt(ctx context.Context, tx pgx.Tx, p Partition) error {
+	// A writer that had already chosen the default partition would fail once the
+	// new one exists, so writers are held at the parent.
+	if _, err := tx.Exec(ctx, "LOCK ONLY "+t.Name.SQL()+" IN SHARE ROW EXCLUSIVE MODE; LOCK "+t.Default.Name.SQL()); err != nil {
+		return err
+	}
+	rows := t.Default.Name.SQL() + " WHERE " + t.Axis.Where(p.Window)
+	var some bool
+	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+rows+")").Scan(&some); err != nil || !some {
+		return err
+	}
+	columns := pg.Idents(t.Stored())
+	_, err := t.Quietly(ctx, tx, fmt.Sprintf("WITH moved AS (DELETE FROM %s RETURNING %s) INSERT INTO %s (%[2]s) OVERRIDING SYSTEM VALUE SELECT * FROM moved",
+		rows, columns, p.Name.SQL()))
+	return err
+}
+
+const setRole = "DO $$ BEGIN SET LOCAL session_replication_role = %s; EXCEPTION WHEN insufficient_privilege THEN END $$"
+
+// Quietly runs a statement that deletes rows which live on elsewhere. To the
+// application they are not deleted, so its triggers stay quiet if the role may
+// arrange that, and a table that other rows refer to is refused.
+func (t *Table) Quietly(ctx context.Context, tx pgx.Tx, sql string) (tag pgconn.CommandTag, err error) {
+	var referrer *string
+	err = tx.QueryRow(ctx, `SELECT min(conrelid::regclass::text) FROM pg_constraint
+		WHERE contype = 'f' AND (confrelid = $1 OR confrelid IN (SELECT inhrelid FROM pg_inherits WHERE inhparent = $1))`, t.OID).Scan(&referrer)
+	if err != nil {
+		return tag, err
+	}
+	if referrer != nil {
+		return tag, &pg.UserError{
+			What:  "cannot move single rows out of " + t.Name.String(),
+			Cause: "a foreign key of " + *referrer + " refers to it",
+			Next:  "drop that foreign key",
+		}
+	}
+	results, err := tx.Conn().PgConn().Exec(ctx, fmt.Sprintf(setRole, "replica")+";"+sql+";"+fmt.Sprintf(setRole, "DEFAULT")).ReadAll()
+	if err != nil {
+		return tag, err
+	}
+	return results[1].CommandTag, nil
+}

@@ -1,0 +1,154 @@
+package partition
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"regexp"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+)
+
+// Follow makes another database able to hold the table's rows: it creates the
+// table there with the same indexes, or adds the columns that it lacks. It
+// never drops a column, since older rows have values in it.
+func (t *Table) Follow(ctx context.Context, from pg.Querier, to *pgx.Conn) error {
+	if err := t.followTypes(ctx, from, to); err != nil {
+		return err
+	}
+	columns, err := t.definitions(ctx, from, to)
+	if err != nil {
+		return err
+	}
+	target, err := pg.LoadTable(ctx, to, t.Name)
+	if _, absent := errors.AsType[*pg.NoTableError](err); absent {
+		return t.createIn(ctx, from, to, columns)
+	}
+	if err != nil {
+		return err
+	}
+	changes, err := t.changes(target, columns)
+	if err != nil || len(changes) == 0 {
+		return err
+	}
+	return pg.WithShortLocks(ctx, to, "alter "+t.Name.String(), func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, "ALTER TABLE "+t.Name.SQL()+" "+strings.Join(changes, ", "))
+		return err
+	})
+}
+
+// A constant default is what an added column's older rows show, in every stage alike.
+var constant = regexp.MustCompile(`^('([^']|'')*'(::[\w ."\[\](),]+)?|[0-9.]+|true|false)$`)
+
+// definitions gives the SQL for each column. A generated column becomes a plain
+// one that keeps its values.
+func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[string]string, error) {
+	type detail struct{ Name, Type, Collation, Default string }
+	rows, _ := from.Query(ctx, `SELECT attname::text, format_type(atttypid, atttypmod),
+		CASE WHEN attcollation <> typcollation THEN attcollation::regcollation::text ELSE '' END, coalesce(pg_get_expr(adbin, adrelid), '')
+		FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+		WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped`, t.OID) // CollectRows reports the error
+	details, err := pgx.CollectRows(rows, pgx.RowToStructByPos[detail])
+	if err != nil {
+		return nil, err
+	}
+	definitions := map[string]string{}
+	for _, d := range details {
+		sql, collated := pg.Ident(d.Name)+" "+d.Type, false
+		if d.Collation != "" {
+			if err := to.QueryRow(ctx, "SELECT to_regcollation($1) IS NOT NULL", d.Collation).Scan(&collated); err != nil {
+				return nil, err
+			}
+		}
+		if collated {
+			sql += " COLLATE " + d.Collation
+		}
+		if constant.MatchString(d.Default) {
+			sql += " DEFAULT " + d.Default
+		}
+		definitions[d.Name] = sql
+	}
+	for _, c := range t.Columns {
+		if definitions[c.Name] == "" {
+			return nil, fmt.Errorf("column %s of %s was changed just now; run again", pg.Ident(c.Name), t.Name)
+		}
+	}
+	return definitions, nil
+}
+
+func (t *Table) changes(target *pg.Table, definitions map[string]string) ([]string, error) {
+	var changes []string
+	for _, c := range t.Columns {
+		switch held := target.Column(c.Name); {
+		case held == nil:
+			changes = append(changes, "ADD COLUMN "+definitions[c.Name])
+		case held.Type != c.Type:
+			return nil, &pg.UserError{
+				What: fmt.Sprintf("column %s of %s is %s there, and %s in the stage before", pg.Ident(c.Name), t.Name, held.Type, c.Type),
+				Next: fmt.Sprintf("run ALTER TABLE %s ALTER COLUMN %s TYPE %s there", t.Name, pg.Ident(c.Name), c.Type),
+			}
+		}
+	}
+	for _, held := range target.Columns {
+		if c := t.Column(held.Name); held.NotNull && (c == nil || !c.NotNull) && !inKey(target, held.Name) {
+			changes = append(changes, "ALTER COLUMN "+pg.Ident(held.Name)+" DROP NOT NULL")
+		}
+	}
+	return changes, nil
+}
+
+func inKey(t *pg.Table, column string) bool {
+	for _, part := range t.Key {
+		if part.Column == column {
+			return true
+		}
+	}
+	return false
+}
+
+const indexesSQL = `SELECT ARRAY(
+  SELECT coalesce(
+    (SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', i.indrelid::regclass, conname, pg_get_constraintdef(c.oid))
+     FROM pg_constraint c WHERE c.conindid = i.indexrelid AND c.conrelid = i.indrelid AND c.contype IN ('p', 'u', 'x')),
+    pg_get_indexdef(i.indexrelid))
+  FROM pg_index i WHERE i.indrelid = $1 AND i.indisvalid ORDER BY i.indexrelid)`
+
+func (t *Table) createIn(ctx context.Context, from pg.Querier, to *pgx.Conn, definitions map[string]string) error {
+	var indexes []string
+	if err := from.QueryRow(ctx, indexesSQL, t.OID).Scan(&indexes); err != nil {
+		return err
+	}
+	columns := make([]string, len(t.Columns))
+	for i, c := range t.Columns {
+		if columns[i] = definitions[c.Name]; c.NotNull {
+			columns[i] += " NOT NULL"
+		}
+	}
+	if err := ensureSchema(ctx, to, t.Name.Schema); err != nil {
+		return err
+	}
+	return pgx.BeginFunc(ctx, to, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, fmt.Sprintf("CREATE TABLE %s (%s) PARTITION BY RANGE (%s)", t.Name.SQL(), strings.Join(columns, ", "), t.Axis.Column))
+		for i := 0; i < len(indexes) && err == nil; i++ {
+			err = tryIndex(ctx, tx, indexes[i])
+		}
+		return err
+	})
+}
+
+// tryIndex goes on without an index that needs a function or an operator class which the database lacks.
+func tryIndex(ctx context.Context, tx pgx.Tx, sql string) error {
+	err := pgx.BeginFunc(ctx, tx, func(attempt pgx.Tx) error {
+		_, err := attempt.Exec(ctx, sql)
+		return err
+	})
+	if pg.Missing(err) || pg.Code(err) == pg.UndefinedObject {
+		slog.Warn("the next stage goes without an index", "index", sql, "cause", err)
+		return nil
+	}
+	return err
+}

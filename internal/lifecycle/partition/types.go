@@ -1,0 +1,68 @@
+package partition
+
+import (
+	"context"
+	_ "embed" // the catalog query
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+)
+
+//go:embed types.sql
+var typesSQL string
+
+type userType struct {
+	Schema, Name string
+	Create       string // "" if only its author knows how
+	Labels       []string
+}
+
+// followTypes gives a database the types and enum labels that a table's columns use.
+func (t *Table) followTypes(ctx context.Context, from pg.Querier, to *pgx.Conn) error {
+	rows, _ := from.Query(ctx, typesSQL, t.OID) // CollectRows reports the error
+	types, err := pgx.CollectRows(rows, pgx.RowToStructByPos[userType])
+	if err != nil {
+		return err
+	}
+	for _, u := range types {
+		if err := u.follow(ctx, to); err != nil {
+			return &pg.UserError{What: "cannot create type " + u.Name, Next: "create it there yourself", Err: err}
+		}
+	}
+	return nil
+}
+
+func (u userType) follow(ctx context.Context, to *pgx.Conn) error {
+	if err := ensureSchema(ctx, to, u.Schema); err != nil {
+		return err
+	}
+	var exists bool
+	var labels []string
+	err := to.QueryRow(ctx, `SELECT to_regtype($1) IS NOT NULL, ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = to_regtype($1))`,
+		u.Name).Scan(&exists, &labels)
+	if err == nil && !exists {
+		_, err = to.Exec(ctx, u.Create+"; SELECT NULL::"+u.Name)
+	}
+	// Backwards, so that the label which each goes before is there already.
+	for i, position := len(u.Labels)-1, ""; i >= 0 && err == nil; i-- {
+		label := pg.Literal(u.Labels[i])
+		if !slices.Contains(labels, u.Labels[i]) {
+			_, err = to.Exec(ctx, fmt.Sprintf("ALTER TYPE %s ADD VALUE IF NOT EXISTS %s%s", u.Name, label, position))
+		}
+		position = " BEFORE " + label
+	}
+	return err
+}
+
+// ensureSchema looks first, because CREATE SCHEMA IF NOT EXISTS needs the right to create one.
+func ensureSchema(ctx context.Context, conn *pgx.Conn, name string) error {
+	var exists bool
+	if err := conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1)", name).Scan(&exists); err != nil || exists {
+		return err
+	}
+	_, err := conn.Exec(ctx, "CREATE SCHEMA "+pg.Ident(name))
+	return err
+}

@@ -1,0 +1,148 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"waybill/internal/lifecycle/partition"
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+// prepare connects every stage and readies the later ones for the first one's rows.
+func (s *session) prepare(ctx context.Context) error {
+	first := s.stages[0]
+	if err := s.connect(ctx, first); err != nil {
+		return err
+	}
+	if err := s.checkTables(); err != nil {
+		return err
+	}
+	// The application's writes need these partitions, so no later stage's outage may hold them up.
+	if err := s.premake(ctx); err != nil {
+		return err
+	}
+	var err error
+	if s.judge, err = s.newJudge(ctx); err != nil {
+		return err
+	}
+	for _, st := range s.stages[1:] {
+		if err := s.connect(ctx, st); err != nil {
+			return err
+		}
+		if err := s.followAll(ctx, s.stages[st.index-1], st); err != nil {
+			return err
+		}
+	}
+	if err := s.readHolds(ctx); err != nil || !s.View || s.readOnly {
+		return err
+	}
+	return s.keepViews(ctx)
+}
+
+// checkTables tells one table's absence, which must not stop the others, from that of the whole group.
+func (s *session) checkTables() error {
+	first := s.stages[0]
+	if !slices.ContainsFunc(s.Tables, func(name pg.Name) bool { return first.holder(name) != nil }) {
+		return s.schemaGone()
+	}
+	for _, name := range s.Tables {
+		if first.holder(name) == nil {
+			s.report.warn(s.Name, fmt.Sprintf("site %s has no table %s", first.Site.Name, name))
+		}
+	}
+	return nil
+}
+
+func (s *session) schemaGone() error {
+	return &pg.UserError{
+		What:  "the group's whole schema is gone",
+		Cause: fmt.Sprintf("site %s has none of its tables, such as %s", s.Stages[0].Site.Name, s.Tables[0]),
+		Next:  "check the address and the tables' names, or remove the group",
+	}
+}
+
+func (s *session) premake(ctx context.Context) error {
+	if s.Premake == 0 || s.readOnly {
+		return nil
+	}
+	first := s.stages[0]
+	for _, sh := range first.shards {
+		for _, table := range sh.tables {
+			if !table.UnitKnown {
+				return fmt.Errorf("table %s: %w", table.Name, partition.ErrUnit)
+			}
+			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(s.now)
+			for range s.Premake + 1 {
+				cell := grid.Cell(point)
+				if err := table.Cover(ctx, sh.work, cell); err != nil {
+					return fmt.Errorf("%s: %w", sh.Name, err)
+				}
+				point = cell.To
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) followAll(ctx context.Context, from, to *stage) error {
+	if to.Cold() || s.readOnly {
+		return nil
+	}
+	for _, name := range s.Tables {
+		if holder := from.holder(name); holder != nil {
+			if err := s.follow(ctx, holder, to, name); err != nil {
+				return err
+			}
+		}
+	}
+	// The first map needs the types of all the site's keys, which other groups may have yet to bring.
+	var err error
+	if to.shardMap, err = to.Site.Install(ctx, to.shards[0].control); err != nil {
+		var second error
+		if to.shardMap, second = to.Site.Install(ctx, s.home().control); second != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// follow brings one table of a stage in step with a shard of the stage before.
+func (s *session) follow(ctx context.Context, from *shard, to *stage, name pg.Name) error {
+	source := from.tables[name]
+	for _, sh := range to.shards {
+		if err := source.Follow(ctx, from.control, sh.work); err != nil {
+			return fmt.Errorf("prepare %s on %s: %w", name, sh.Name, err)
+		}
+		if err := s.readTable(ctx, sh, name); err != nil {
+			return err
+		}
+		if target := sh.tables[name]; target == nil || target.Time != source.Time {
+			return &pg.UserError{
+				What: fmt.Sprintf("table %s on %s is not partitioned by %s, as it is on %s", name, sh.Name, source.Axis.Column, from.Name),
+				Next: "give the time column one name in every stage",
+			}
+		}
+	}
+	return nil
+}
+
+// loadMap reads a stage's shard map. Without one, no range can be moving.
+func (st *stage) loadMap(ctx context.Context) error {
+	m, err := st.Site.Load(ctx)
+	if errors.Is(err, site.ErrNoMap) {
+		return nil
+	}
+	if err == nil {
+		st.shardMap = m
+	}
+	return err
+}
+
+// moving reports that some of a table's rows are on two shards at once.
+func moving(m *site.Map, table pg.Name) bool {
+	placed := m.Placed(table)
+	return placed != nil && slices.ContainsFunc(placed.Ranges, func(r site.Range) bool { return r.Move != nil })
+}

@@ -1,0 +1,254 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/blob"
+	"waybill/internal/lifecycle/partition"
+	"waybill/internal/pg"
+	"waybill/internal/site"
+)
+
+// session is one command's work on one group.
+type session struct {
+	Spec
+	now      time.Time
+	readOnly bool // it takes no lock and writes nothing
+	stages   []*stage
+	units    map[pg.Name]time.Duration // of epoch columns, once known
+
+	pass    int64
+	orphans map[int64]map[string]int64 // the pass's counts, by part and subject
+	holds   []hold
+	judge   *judge
+	report  *Report
+}
+
+// stage is a Stage that is connected.
+type stage struct {
+	Stage
+	index    int
+	shards   []*shard
+	store    blob.Store
+	shardMap *site.Map
+}
+
+// shard is one database of a stage.
+type shard struct {
+	pg.Endpoint
+	index     int
+	installed bool      // it has the lifecycle's tables
+	work      *pgx.Conn // runs the transactions, and holds the group's lock
+	control   *pgx.Conn // is never in a transaction
+
+	tables map[pg.Name]*partition.Table // those that exist
+}
+
+func newSession(spec Spec, readOnly bool) *session {
+	s := &session{
+		Spec: spec, now: time.Now(), readOnly: readOnly,
+		units: map[pg.Name]time.Duration{}, orphans: map[int64]map[string]int64{},
+	}
+	for i, st := range spec.Stages {
+		s.stages = append(s.stages, &stage{Stage: st, index: i, shardMap: &site.Map{}})
+	}
+	return s
+}
+
+func (s *session) home() *shard { return s.stages[0].shards[0] }
+
+// next is nil for the last stage.
+func (s *session) next(st *stage) *stage {
+	if st.index+1 == len(s.stages) {
+		return nil
+	}
+	return s.stages[st.index+1]
+}
+
+func (s *session) close() {
+	for _, st := range slices.Backward(s.stages) {
+		for _, sh := range slices.Backward(st.shards) {
+			pg.Close(sh.control)
+			pg.Close(sh.work)
+		}
+	}
+}
+
+func (s *session) connect(ctx context.Context, st *stage) (err error) {
+	if st.Cold() {
+		st.store, err = blob.Open(ctx, st.Store)
+		return err
+	}
+	for i, endpoint := range st.Site.Shards {
+		sh := &shard{Endpoint: endpoint, index: i}
+		st.shards = append(st.shards, sh)
+		if err := s.connectShard(ctx, sh); err != nil {
+			return err
+		}
+	}
+	return s.readTables(ctx, st)
+}
+
+// A commit that a later deletion relies on must be durable, and a killed run's
+// statements must end and free its lock. A wait on one of a run's connections
+// for an application that waits for another is a deadlock that no server sees,
+// so every wait has a limit.
+const sessionSettings = `SET client_connection_check_interval = '1s'; SET lock_timeout = '30s';
+	SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'`
+
+func dial(ctx context.Context, endpoint pg.Endpoint) (*pgx.Conn, error) {
+	config := endpoint.Config()
+	config.DefaultQueryExecMode = pgx.QueryExecModeDescribeExec // few statements repeat, and tables change under them
+	conn, err := endpoint.ConnectWith(ctx, config)
+	if err == nil {
+		_, err = conn.Exec(ctx, sessionSettings)
+	}
+	return conn, err
+}
+
+func (s *session) connectShard(ctx context.Context, sh *shard) (err error) {
+	if sh.control, err = dial(ctx, sh.Endpoint); err != nil {
+		return err
+	}
+	if !s.readOnly {
+		return s.own(ctx, sh)
+	}
+	version, err := pg.Version(ctx, sh.control, component)
+	sh.installed = version > 0
+	return err
+}
+
+func (s *session) own(ctx context.Context, sh *shard) (err error) {
+	if sh.work, err = dial(ctx, sh.Endpoint); err != nil {
+		return err
+	}
+	if err := s.lock(ctx, sh); err != nil {
+		return err
+	}
+	if err := pg.Migrate(ctx, sh.work, component); err != nil {
+		return err
+	}
+	sh.installed = true
+	if sh == s.home() {
+		err := sh.control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_groups (name) VALUES ($1)
+			ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING pass`, s.Name).Scan(&s.pass)
+		if err != nil {
+			return err
+		}
+	}
+	if err := s.resumeCounts(ctx, sh); err != nil {
+		return err
+	}
+	return s.claim(ctx, sh)
+}
+
+// ErrBusy reports that another process is at work on the group.
+var ErrBusy = errors.New("another run of the group is under way")
+
+const (
+	lockClass     = 1463900570
+	lockPatience  = time.Minute
+	lockHolderSQL = `SELECT coalesce(min(pid), 0) FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2
+		AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND classid = $1 AND objid = hashtext($2)::oid`
+)
+
+// lock takes the group's lock on the connection that does the shard's writes.
+// So a run starts only when every transaction of a killed one has ended.
+func (s *session) lock(ctx context.Context, sh *shard) error {
+	deadline := time.Now().Add(lockPatience)
+	for attempt := 0; ; attempt++ {
+		var locked bool
+		var holder uint32
+		err := sh.work.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, hashtext($2))", lockClass, s.Name).Scan(&locked)
+		if err != nil || locked {
+			return err
+		}
+		if err := sh.work.QueryRow(ctx, lockHolderSQL, lockClass, s.Name).Scan(&holder); err != nil {
+			return err
+		}
+		if twin := s.shardWith(holder); twin != nil && twin != sh {
+			return &pg.UserError{What: fmt.Sprintf("shards %s and %s are one database", twin.Name, sh.Name), Next: "give each stage its own"}
+		}
+		if time.Now().After(deadline) {
+			return &pg.UserError{What: "cannot start", Next: "let it finish; waybill lifecycle status shows it", Err: ErrBusy}
+		}
+		if attempt == 4 {
+			slog.Info("waiting for another run to finish", "group", s.Name)
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 50*time.Millisecond, time.Second)); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) shardWith(pid uint32) *shard {
+	for _, st := range s.stages {
+		for _, sh := range st.shards {
+			if sh.work.PgConn().PID() == pid {
+				return sh
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) readTables(ctx context.Context, st *stage) error {
+	for _, sh := range st.shards {
+		sh.tables = map[pg.Name]*partition.Table{}
+		for _, name := range s.Tables {
+			if err := s.readTable(ctx, sh, name); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) readTable(ctx context.Context, sh *shard, name pg.Name) error {
+	reading := partition.Reading{Zone: s.zone(), Unit: s.Epoch}
+	if reading.Unit == 0 {
+		reading.Unit = s.units[name]
+	}
+	table, err := partition.Read(ctx, sh.control, name, reading)
+	switch {
+	case err != nil:
+		return fmt.Errorf("%s: %w", sh.Name, err)
+	case table == nil:
+		delete(sh.tables, name)
+		return nil
+	case table.UnitKnown:
+		s.units[name] = table.Axis.Unit
+	}
+	sh.tables[name] = table
+	return nil
+}
+
+// holder is the first shard of a stage that has a table, or nil.
+func (st *stage) holder(name pg.Name) *shard {
+	for _, sh := range st.shards {
+		if sh.tables[name] != nil {
+			return sh
+		}
+	}
+	return nil
+}
+
+// rollback ends a transaction even when its context is done. If that fails the
+// connection is closed, which ends it too.
+func rollback(ctx context.Context, tx pgx.Tx) {
+	ctx, cancel := afterwards(ctx)
+	defer cancel()
+	_ = tx.Rollback(ctx)
+}
+
+// afterwards is a context for tidying up, which outlasts a cancellation briefly.
+func afterwards(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
+}

@@ -1,0 +1,203 @@
+package lifecycle
+
+import (
+	"context"
+	"fmt"
+	"hash/fnv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/lifecycle/partition"
+	"waybill/internal/pg"
+)
+
+// view reads one table in all PostgreSQL stages, through postgres_fdw. Its
+// objects are in schema waybill or named waybill_*, so no link copies them.
+type view struct {
+	session *session
+	table   *partition.Table
+	family  string // starts the names of this view's servers, past and present
+	version string // changes with the columns and the addresses
+}
+
+func (s *session) keepViews(ctx context.Context) error {
+	for _, name := range s.Tables {
+		if table := s.home().tables[name]; table != nil {
+			v := s.newView(table)
+			err := pg.WithShortLocks(ctx, s.home().work, "update "+v.name().String(), func(tx pgx.Tx) error { return v.keep(ctx, tx) })
+			if err != nil {
+				return &pg.UserError{
+					What: "cannot keep the view " + v.name().String(),
+					Next: "install postgres_fdw on " + s.home().Name + " and grant this role USAGE on it, or set view: false",
+					Err:  err,
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) newView(table *partition.Table) *view {
+	v := &view{session: s, table: table, family: "waybill_" + shortHash(table.Name.Name) + "_"}
+	shape := []string{table.Name.SQL(), v.columnDefinitions()}
+	for _, st := range s.stages {
+		for _, sh := range st.shards {
+			shape = append(shape, sh.Name, serverOptions(sh))
+		}
+	}
+	v.version = v.family + shortHash(strings.Join(shape, "\x00")) + "_"
+	return v
+}
+
+func shortHash(text string) string {
+	h := fnv.New32a()
+	h.Write([]byte(text))
+	return fmt.Sprintf("%08x", h.Sum32())
+}
+
+func (v *view) name() pg.Name { return pg.Name{Schema: "waybill", Name: v.table.Name.Name + "_all"} }
+
+// remote names a shard's server, and its foreign table too.
+func (v *view) remote(st *stage, sh *shard) string {
+	return fmt.Sprintf("%s%d_%d", v.version, st.index, sh.index)
+}
+
+func (v *view) columnDefinitions() string {
+	definitions := make([]string, len(v.table.Columns))
+	for i, c := range v.table.Columns {
+		definitions[i] = pg.Ident(c.Name) + " " + c.Type
+	}
+	return strings.Join(definitions, ", ")
+}
+
+func serverOptions(sh *shard) string {
+	config, mode := sh.Config(), "prefer"
+	switch {
+	case config.TLSConfig == nil:
+		mode = "disable"
+	case !config.TLSConfig.InsecureSkipVerify:
+		mode = "verify-full"
+	case len(config.Fallbacks) == 0:
+		mode = "require"
+	}
+	return fmt.Sprintf("host %s, port '%d', dbname %s, sslmode '%s', fetch_size '10000', updatable 'false'",
+		pg.Literal(config.Host), config.Port, pg.Literal(sh.Database()), mode)
+}
+
+func (v *view) keep(ctx context.Context, tx pgx.Tx) error {
+	var current bool
+	var servers []string
+	err := tx.QueryRow(ctx, `SELECT obj_description(to_regclass($1), 'pg_class') IS NOT DISTINCT FROM $2,
+		ARRAY(SELECT srvname::text FROM pg_foreign_server WHERE starts_with(srvname, $3))`, v.name().SQL(), v.version, v.family).Scan(&current, &servers)
+	if err == nil && !current {
+		err = v.rebuild(ctx, tx, servers)
+	}
+	for _, st := range v.session.stages {
+		for _, sh := range st.shards {
+			if err == nil && sh != v.session.home() {
+				err = mapUser(ctx, tx, v.remote(st, sh), sh)
+			}
+		}
+	}
+	return err
+}
+
+// rebuild replaces the view in place where it can, which keeps its grants and dependants.
+func (v *view) rebuild(ctx context.Context, tx pgx.Tx, servers []string) error {
+	statements := []string{"CREATE EXTENSION IF NOT EXISTS postgres_fdw SCHEMA " + pg.Ident(v.table.Name.Schema)}
+	var obsolete []string
+	for _, server := range servers {
+		if drop := "DROP SERVER " + pg.Ident(server) + " CASCADE"; strings.HasPrefix(server, v.version) {
+			statements = append(statements, drop)
+		} else {
+			obsolete = append(obsolete, drop)
+		}
+	}
+	if _, err := tx.Exec(ctx, strings.Join(append(statements, v.foreignTables()...), ";")); err != nil {
+		return err
+	}
+	create := "CREATE OR REPLACE VIEW " + v.name().SQL() + " AS " + v.query()
+	err := pgx.BeginFunc(ctx, tx, func(attempt pgx.Tx) error {
+		_, err := attempt.Exec(ctx, create)
+		return err
+	})
+	const invalidTableDefinition = "42P16" // a column was renamed
+	if pg.Code(err) == invalidTableDefinition {
+		_, err = tx.Exec(ctx, "DROP VIEW "+v.name().SQL()+";"+create)
+	}
+	if err != nil {
+		return err
+	}
+	_, err = tx.Exec(ctx, strings.Join(append(obsolete, "COMMENT ON VIEW "+v.name().SQL()+" IS "+pg.Literal(v.version)), ";"))
+	return err
+}
+
+func (v *view) foreignTables() []string {
+	var statements []string
+	for _, st := range v.session.stages {
+		for _, sh := range st.shards {
+			if sh == v.session.home() {
+				continue
+			}
+			statements = append(statements, fmt.Sprintf(`
+				CREATE SERVER %s FOREIGN DATA WRAPPER postgres_fdw OPTIONS (%s);
+				CREATE FOREIGN TABLE waybill.%[1]s (%[3]s, waybill_xmin xid OPTIONS (column_name 'xmin'))
+				  SERVER %[1]s OPTIONS (schema_name %[4]s, table_name %[5]s);
+				CREATE FOREIGN TABLE waybill.%[1]s_parts (group_name text, detached boolean, copies text[])
+				  SERVER %[1]s OPTIONS (schema_name 'waybill', table_name 'lifecycle_open_parts')`,
+				v.remote(st, sh), serverOptions(sh), v.columnDefinitions(), pg.Literal(v.table.Name.Schema), pg.Literal(v.table.Name.Name)))
+		}
+	}
+	return statements
+}
+
+// query hides a part's copy for as long as the part itself is attached, so each row shows once.
+func (v *view) query() string {
+	names := make([]string, len(v.table.Columns))
+	for i, c := range v.table.Columns {
+		names[i] = c.Name
+	}
+	var branches, hidden []string
+	for _, st := range v.session.stages {
+		var copies []string
+		for _, sh := range st.shards {
+			rows, parts := "waybill."+v.remote(st, sh), "waybill."+v.remote(st, sh)+"_parts"
+			if sh == v.session.home() {
+				rows, parts = v.table.Name.SQL(), "waybill.lifecycle_open_parts"
+			}
+			if len(hidden) > 0 {
+				rows += " WHERE " + pg.Literal(copyPrefix(sh)) + " || waybill_xmin::text <> ALL (ARRAY(" + strings.Join(hidden, " UNION ALL ") + "))"
+			}
+			branches = append(branches, "SELECT "+pg.Idents(names)+" FROM "+rows)
+			copies = append(copies, "SELECT unnest(copies) FROM "+parts+" WHERE NOT detached AND group_name = "+pg.Literal(v.session.Name))
+		}
+		hidden = copies
+	}
+	return strings.Join(branches, " UNION ALL ")
+}
+
+// The password travels as a parameter, so it is in no statement that the server shows or logs as DDL.
+const mapUserSQL = `DO $$
+DECLARE
+  server text := current_setting('waybill.server');
+  role text := current_setting('waybill.role');
+  secret text := current_setting('waybill.secret');
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_user_mappings WHERE srvname = server AND usename = current_user
+                 AND umoptions = ARRAY['user=' || role, 'password=' || secret]) THEN
+    EXECUTE format('DROP USER MAPPING IF EXISTS FOR CURRENT_USER SERVER %I', server);
+    EXECUTE format('CREATE USER MAPPING FOR CURRENT_USER SERVER %I OPTIONS (user %L, password %L)', server, role, secret);
+  END IF;
+EXCEPTION WHEN OTHERS THEN
+  RAISE USING ERRCODE = SQLSTATE, MESSAGE = SQLERRM; -- without the context, which quotes the statement
+END $$`
+
+func mapUser(ctx context.Context, tx pgx.Tx, server string, sh *shard) error {
+	_, err := tx.Exec(ctx, `SELECT set_config('waybill.server', $1, true), set_config('waybill.role', $2, true),
+		set_config('waybill.secret', $3, true) IS NULL`, server, sh.User(), sh.Config().Password)
+	if err == nil {
+		_, err = tx.Exec(ctx, mapUserSQL)
+	}
+	return err
+}
