@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"strconv"
+	"strings"
 )
 
 // ParseJSON reads a key that is written as a JSON array, such as [100, "a"].
@@ -37,4 +39,23 @@ func quoteJSON(text string) string {
 	encoder.SetEscapeHTML(false)
 	_ = encoder.Encode(text) // a string always encodes
 	return string(bytes.TrimSpace(out.Bytes()))
+}
+
+// Parse reads a bound as a user gives it: a JSON array, or what Format wrote.
+func (k Key) Parse(text string) (Position, error) {
+	if text == "min" {
+		return "", nil
+	}
+	if digits, isHash := strings.CutPrefix(text, "0x"); isHash && k.Hashed {
+		hash, err := strconv.ParseUint(digits, 16, 64)
+		if err != nil {
+			return "", fmt.Errorf("%.80q is not a 64-bit hash", text)
+		}
+		return HashPosition(hash), nil
+	}
+	values, err := ParseJSON(text)
+	if err != nil {
+		return "", err
+	}
+	return k.Bound(values)
 }

@@ -120,7 +120,7 @@ func (e *Editor) store(ctx context.Context, shard string, m *Map, with func(pgx.
 	}
 	err := pg.WithShortLocks(ctx, e.conns[shard], "change the shard map on "+shard, func(tx pgx.Tx) error {
 		// Other shards act on this commit, so a crash must not take it back.
-		if _, err := tx.Exec(ctx, DurableSQL); err != nil {
+		if _, err := tx.Exec(ctx, durableSQL); err != nil {
 			return err
 		}
 		if with != nil {
@@ -144,5 +144,5 @@ func AwaitAsserts(ctx context.Context, conn *pgx.Conn) error {
 	})
 }
 
-// DurableSQL makes the present transaction wait for its commit to be flushed, even if the database's default does not.
-const DurableSQL = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
+// durableSQL makes the present transaction wait for its commit to be flushed, even if the database's default does not.
+const durableSQL = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"

@@ -1,0 +1,198 @@
+package reshard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+)
+
+// follower keeps the new shard's copy of the range in step with the old owner,
+// for as long as the tables keep their shape.
+type follower struct {
+	*mover
+	tables tables
+}
+
+const (
+	// A round this quick leaves so little behind that the next can run in the pause.
+	quickRound = 50 * time.Millisecond
+	mostRounds = 20
+)
+
+// start makes the old owner log its changes.
+func (f *follower) start(ctx context.Context) error {
+	if err := f.follow(ctx, f.tables.leaves); err != nil {
+		return err
+	}
+	// The triggers are part of the shape from here on. Nothing else may differ.
+	surveyed := f.tables.fromShape
+	shape, err := f.shape(ctx, f.from.conn)
+	if f.tables.fromShape = shape; err == nil && !slices.EqualFunc(surveyed, shape, func(a, b leafShape) bool { return a.like(b) && a.Storage == b.Storage }) {
+		return fmt.Errorf("%w: a table on %s was altered", errChanged, f.from.Name)
+	}
+	return err
+}
+
+func (f *follower) job(snapshot pg.Export) reconcile.Job {
+	return reconcile.Job{
+		Source: reconcile.Side{Endpoint: f.from.Endpoint, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: f.to.Endpoint},
+		Origin: pg.OriginMove, Guard: f.guard(),
+	}
+}
+
+// copy makes the new shard's rows equal to a snapshot. After an interruption it writes only what differs.
+func (f *follower) copy(ctx context.Context) (rows int64, err error) {
+	err = f.from.With(ctx, func(conn *pgx.Conn) error {
+		snapshot, err := pg.ExportSnapshot(ctx, conn)
+		if err != nil {
+			return err
+		}
+		outcome, err := f.job(snapshot).Equalize(ctx, f.scopes(f.tables))
+		rows = outcome.Rows()
+		return err
+	})
+	for _, root := range f.tables.roots {
+		if err == nil {
+			_, err = f.to.conn.Exec(ctx, "ANALYZE (SKIP_LOCKED) "+root.SQL())
+		}
+	}
+	return rows, err
+}
+
+// verify brings the copy to one snapshot of the old owner, and compares every row.
+func (f *follower) verify(ctx context.Context) (rows int64, err error) {
+	err = patiently(ctx, func() error {
+		return f.round(ctx, func(snapshot pg.Export) error {
+			report, err := f.job(snapshot).Compare(ctx, f.scopes(f.tables), reconcile.CompareOptions{RowsOnly: true, MaxKeys: 3})
+			if err != nil {
+				return err
+			}
+			if rows = report.RowsCompared; report.Equal() {
+				return nil
+			}
+			var text strings.Builder
+			report.WriteText(&text)
+			return fmt.Errorf("%w: the rows on %s differ from those on %s:\n%s", errChanged, f.to.Name, f.from.Name, strings.TrimSpace(text.String()))
+		})
+	})
+	return rows, err
+}
+
+// catchUp runs rounds until one is quick, or they no longer get shorter.
+func (f *follower) catchUp(ctx context.Context) error {
+	previous := time.Duration(1<<63 - 1)
+	for range mostRounds {
+		started := time.Now()
+		if err := f.round(ctx, nil); err != nil {
+			return err
+		}
+		took := time.Since(started)
+		if took < quickRound || took > previous {
+			break
+		}
+		previous = took
+	}
+	return nil
+}
+
+// patiently repeats work for as long as it times out waiting for a lock.
+func patiently(ctx context.Context, work func() error) error {
+	for attempt := 0; ; attempt++ {
+		err := work()
+		if code := pg.Code(err); code != pg.LockNotAvailable && code != pg.DeadlockDetected {
+			return err
+		}
+		slog.Info("waiting for a lock to copy the latest changes")
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, pg.LockTimeout/2, 3*time.Second)); err != nil {
+			return err
+		}
+	}
+}
+
+// changed is the keys of one table that the log holds, as a JSON array of arrays.
+type changed struct {
+	Leaf change.OID
+	Keys string
+	Lost bool
+}
+
+// round takes the log in a snapshot, and replaces the rows that it names, so that
+// the copy equals that snapshot. then, if set, runs while the snapshot lasts. The
+// new shard commits first: a crash in between only repeats the work.
+func (f *follower) round(ctx context.Context, then func(pg.Export) error) error {
+	return pgx.BeginTxFunc(ctx, f.from.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, `WITH taken AS (DELETE FROM waybill.move_log WHERE move = $1 RETURNING leaf, key)
+			SELECT leaf, json_agg(DISTINCT key)::text, bool_or(key IS NULL) FROM taken GROUP BY leaf`, f.id) // CollectRows reports the error
+		log, err := pgx.CollectRows(rows, pgx.RowToStructByPos[changed])
+		if err == nil && len(log) > 0 {
+			err = pgx.BeginFunc(ctx, f.to.conn, func(to pgx.Tx) error { return f.replace(ctx, to, log) })
+		}
+		if err != nil {
+			return explain(fmt.Errorf("copy the latest changes from %s to %s: %w", f.from.Name, f.to.Name, err))
+		}
+		if then == nil {
+			return nil
+		}
+		var snapshot pg.Export
+		if err := tx.QueryRow(ctx, "SELECT pg_export_snapshot()").Scan(&snapshot.ID); err != nil {
+			return fmt.Errorf("export a snapshot: %w", err)
+		}
+		return then(snapshot)
+	})
+}
+
+// explain turns the failure of a statement that names a vanished table or column into errChanged.
+func explain(err error) error {
+	const undefinedColumn = "42703"
+	if pg.Missing(err) || pg.Code(err) == undefinedColumn {
+		return errors.Join(errChanged, err)
+	}
+	return err
+}
+
+func (f *follower) replace(ctx context.Context, to pgx.Tx, log []changed) error {
+	if _, err := to.Exec(ctx, pg.OriginMove.MarkSQL()); err != nil {
+		return err
+	}
+	for _, entry := range log {
+		at := slices.IndexFunc(f.tables.leaves, func(t *pg.Table) bool { return t.OID == entry.Leaf })
+		if at < 0 {
+			continue // it was detached from the placement, and kept its triggers
+		}
+		t := f.tables.leaves[at]
+		if entry.Lost {
+			return fmt.Errorf("%w: the key of %s was altered", errChanged, t.Name)
+		}
+		rows, columns := f.rowsSQL(t, entry.Keys), pg.Idents(t.Stored())
+		if err := to.Conn().PgConn().Exec(ctx, "DELETE"+rows).Close(); err != nil {
+			return err
+		}
+		_, err := reconcile.Relay(ctx, f.from.conn.PgConn(), f.to.conn.PgConn(),
+			"COPY (SELECT "+columns+rows+") TO STDOUT", "COPY "+t.Name.SQL()+" ("+columns+") FROM STDIN", func(int) error { return nil })
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rowsSQL is the FROM and WHERE of the range's rows with the given keys. IS TRUE
+// keeps the planner from scanning the whole range instead of looking up the keys.
+func (f *follower) rowsSQL(t *pg.Table, keys string) string {
+	var match []string
+	for i, part := range f.logKey(t) {
+		match = append(match, fmt.Sprintf("%s %s (k.key ->> %d)::%s", part.value("t."), part.equals, i, part.typ))
+	}
+	return fmt.Sprintf(" FROM ONLY %s t WHERE (%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",
+		t.Name.SQL(), f.where("t."), pg.Literal(keys), strings.Join(match, " AND "))
+}
