@@ -16,6 +16,7 @@ import (
 	"waybill/internal/link"
 	"waybill/internal/pg"
 	"waybill/internal/site"
+	"waybill/internal/timers"
 )
 
 const (
@@ -39,6 +40,7 @@ type File struct {
 	Sites  map[string]site.Site
 	Links  []link.Spec
 	Groups []lifecycle.Spec
+	Topics []timers.Spec
 
 	Console Console
 	Etcd    *Etcd // nil if nodes do not share out their work
@@ -79,6 +81,7 @@ func (f *File) read(root value) {
 
 	f.readLinks(top.get("links"))
 	f.readGroups(top.get("groups"), top.get("lifecycle"))
+	f.readTopics(top.get("topics"))
 }
 
 func readLimited(path string) ([]byte, error) {

@@ -41,6 +41,12 @@ BEGIN
   END LOOP;
 END $$`
 
+// RevokeDefaults must follow the creation of a table or sequence in the schema outside Migrate.
+func RevokeDefaults(ctx context.Context, q Querier) error {
+	_, err := q.Exec(ctx, revokeDefaults)
+	return err
+}
+
 // Migrate brings components up to date, creating the schema if need be.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
 	for _, c := range append([]Component{core}, components...) {

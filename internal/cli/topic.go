@@ -1,0 +1,132 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"waybill/internal/config"
+	"waybill/internal/timers"
+)
+
+func init() { register((*app).topicCommand) }
+
+func (a *app) topicCommand() *cobra.Command {
+	topic := &cobra.Command{
+		Use:   "topic",
+		Short: "Set up and look after messages that are delivered later",
+		Long: `An application calls waybill.send() in its own transaction, and a node
+(waybill run) delivers the message when it is due. These commands work whether
+or not a node is running.`,
+	}
+	topic.AddCommand(a.topicSetupCommand(), a.topicStatusCommand(), a.topicClearCommand(), a.topicRetryCommand(), a.topicDropCommand())
+	return topic
+}
+
+func (a *app) topics(arguments []string) ([]timers.Spec, error) {
+	f, err := a.load()
+	if err != nil {
+		return nil, err
+	}
+	return config.Select(f, "topic", f.Topics, func(spec timers.Spec) string { return spec.Name }, arguments)
+}
+
+// topicResult is what a command did to one topic.
+type topicResult struct {
+	Name     string `json:"name"`
+	Messages *int64 `json:"messages,omitempty"`
+	text     string
+}
+
+// eachTopic makes a command's RunE. A command that destroys must be told which of several topics.
+func (a *app) eachTopic(destroys bool, do func(context.Context, timers.Spec) (topicResult, error)) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, arguments []string) error {
+		specs, err := a.topics(arguments)
+		if err != nil {
+			return err
+		}
+		if destroys && len(specs) > 1 {
+			return fmt.Errorf("the file has %d topics; name one, as in %s %s", len(specs), cmd.CommandPath(), specs[0].Name)
+		}
+		var results []topicResult
+		for _, spec := range specs {
+			result, failure := do(cmd.Context(), spec)
+			if err = errors.Join(err, failure); failure == nil {
+				result.Name = spec.Name
+				results = append(results, result)
+			}
+		}
+		if len(results) == 0 {
+			return err
+		}
+		return errors.Join(err, a.print(map[string][]topicResult{"topics": results}, func(w io.Writer) {
+			for _, result := range results {
+				fmt.Fprintf(w, "%s: %s\n", result.Name, result.text)
+			}
+		}))
+	}
+}
+
+func (a *app) topicSetupCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "setup [TOPIC]",
+		Short: "Install the outbox, so that waybill.send() works",
+		Long: `Installs waybill.send(), waybill.cancel(), an outbox and a replication slot on
+every shard of each topic's site. Run it again after changing senders or max_payload.`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: a.eachTopic(false, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+			text := fmt.Sprintf("ready on %s; try SELECT waybill.send('%s', '{}', now() + interval '10 seconds')", spec.Site.Name, spec.Name)
+			return topicResult{text: text}, timers.Setup(ctx, spec)
+		}),
+	}
+}
+
+func (a *app) topicClearCommand() *cobra.Command {
+	return a.topicRequest(&cobra.Command{
+		Use:   "clear [TOPIC [SUBSCRIPTION]]",
+		Short: "Discard pending messages and dead letters",
+		Long: `Discards every message that was committed before the command began and is not
+yet delivered, with its buckets and ledgers. Messages sent later are delivered as usual.`,
+	}, true, "discarded %d messages", timers.Clear)
+}
+
+func (a *app) topicRetryCommand() *cobra.Command {
+	return a.topicRequest(&cobra.Command{
+		Use:   "retry [TOPIC [SUBSCRIPTION]]",
+		Short: "Send dead letters again",
+		Long:  "Makes dead letters pending again, each with a fresh count of attempts. A node delivers them.",
+	}, false, "%d dead letters are pending again", timers.Retry)
+}
+
+func (a *app) topicRequest(command *cobra.Command, destroys bool, outcome string, request func(context.Context, timers.Spec, string) (int64, error)) *cobra.Command {
+	var subscription string
+	run := a.eachTopic(destroys, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		n, err := request(ctx, spec, subscription)
+		return topicResult{Messages: &n, text: fmt.Sprintf(outcome, n)}, err
+	})
+	command.Args = cobra.MaximumNArgs(2)
+	command.RunE = func(cmd *cobra.Command, arguments []string) error {
+		if len(arguments) == 2 {
+			if subscription = arguments[1]; subscription == "" {
+				return errors.New("the subscription's name is empty; leave it out to mean all of them")
+			}
+		}
+		return run(cmd, arguments)
+	}
+	return command
+}
+
+func (a *app) topicDropCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "drop [TOPIC]",
+		Short: "Remove an empty topic's outbox, slot and files",
+		Long:  "Removes a topic from its site and its store. It refuses while a node runs the topic, or any message is pending.",
+		Args:  cobra.MaximumNArgs(1),
+		RunE: a.eachTopic(true, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+			return topicResult{text: "dropped; take it out of the file, or a node will set it up again"}, timers.Drop(ctx, spec)
+		}),
+	}
+}

@@ -1,0 +1,70 @@
+package timers
+
+import (
+	"encoding/binary"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/RoaringBitmap/roaring/v2"
+
+	"waybill/internal/bucket/frame"
+)
+
+const accountVersion = 1
+
+// account is what one subscription has yet to settle in one ledger. Its sets hold indexes into the ledger.
+type account struct {
+	pending  *roaring.Bitmap
+	dead     *roaring.Bitmap
+	failures map[uint32]failure // of pending messages
+
+	// revived is set once a message has come back to pending after the tracker
+	// yielded it, so that it may be due before the subscription's floor.
+	revived bool
+
+	lent int // how many the deliverer is working on; not stored
+}
+
+// failure is a message's failed attempts so far.
+type failure struct {
+	attempts int
+	retryAt  int64 // microseconds since 1970
+}
+
+func newAccount() *account {
+	return &account{pending: roaring.New(), dead: roaring.New(), failures: map[uint32]failure{}}
+}
+
+func (a *account) settled() bool { return a.pending.IsEmpty() && a.dead.IsEmpty() }
+
+func (a *account) size() int64 { return count(a.pending) + count(a.dead) }
+
+func count(set *roaring.Bitmap) int64 { return int64(set.GetCardinality()) }
+
+func (a *account) encode() []byte {
+	data := []byte{accountVersion, 0}
+	if a.revived {
+		data[1] = 1
+	}
+	data = frame.AppendSet(frame.AppendSet(data, a.pending), a.dead)
+	data = frame.AppendUints(data, uint64(len(a.failures)))
+	for _, index := range slices.Sorted(maps.Keys(a.failures)) {
+		f := a.failures[index]
+		data = binary.AppendVarint(frame.AppendUints(data, uint64(index), uint64(f.attempts)), f.retryAt)
+	}
+	return data
+}
+
+func decodeAccount(data []byte) (*account, error) {
+	d := frame.NewDecoder(data)
+	if version := d.Uint(); version != accountVersion {
+		return nil, fmt.Errorf("it has version %d, and this program knows %d", version, accountVersion)
+	}
+	a := &account{revived: d.Uint() != 0, pending: d.Set(), dead: d.Set(), failures: map[uint32]failure{}}
+	for range d.Count() {
+		index := uint32(d.Uint())
+		a.failures[index] = failure{attempts: int(d.Uint()), retryAt: d.Int()}
+	}
+	return a, d.Close()
+}

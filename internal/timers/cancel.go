@@ -1,0 +1,191 @@
+package timers
+
+import (
+	"context"
+	"time"
+
+	"github.com/RoaringBitmap/roaring/v2"
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/ledger"
+	"waybill/internal/pg"
+)
+
+const (
+	// Folding reads every keyed ledger, so it waits for one cancel in this many of their messages.
+	foldRatio = 50
+	// maxFold bounds a fold's memory. This many cancels are folded whatever the ratio.
+	maxFold = 200_000
+
+	shardShift = 54 // of a message id; see schema.sql
+)
+
+// cancel is a call of waybill.cancel.
+type cancel struct{ id, sent int64 }
+
+// cancelSet holds cancels by key.
+type cancelSet map[string][]cancel
+
+// covers reports whether a message was sent before a cancel of its key. Ids give
+// that order within a shard, and the servers' clocks between shards.
+func (s cancelSet) covers(m ledger.Message) bool {
+	if m.Key == nil {
+		return false
+	}
+	for _, c := range s[string(m.Key)] {
+		if sameShard := m.ID>>shardShift == c.id>>shardShift; sameShard && m.ID < c.id || !sameShard && m.Sent <= c.sent {
+			return true
+		}
+	}
+	return false
+}
+
+// read adds the rows of a query for key, id and sent, and returns their ids.
+func (s cancelSet) read(rows pgx.Rows) (ids []int64, err error) {
+	var key string
+	var id int64
+	var sent time.Time
+	_, err = pgx.ForEachRow(rows, []any{&key, &id, &sent}, func() error {
+		s[key], ids = append(s[key], cancel{id, sent.UnixMicro()}), append(ids, id)
+		return nil
+	})
+	return ids, err
+}
+
+// cancels reads the cancels that are still rows on the shards. Asking there just
+// before an attempt honours a cancel at once, however far intake lags.
+type cancels struct {
+	topic  string
+	shards []*standing
+}
+
+func newCancels(spec Spec) *cancels {
+	c := &cancels{topic: spec.Name}
+	for _, shard := range spec.Site.Shards {
+		c.shards = append(c.shards, &standing{shard: shard})
+	}
+	return c
+}
+
+func (c *cancels) close() {
+	for _, shard := range c.shards {
+		pg.Close(shard.conn)
+	}
+}
+
+func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Conn, outbox) error) error {
+	for _, shard := range c.shards {
+		if err := shard.use(ctx, c.topic, work); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// of returns each shard's latest cancel of each key.
+func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
+	set := cancelSet{}
+	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
+		rows, _ := conn.Query(ctx, `SELECT key, max(id), max(sent) FROM waybill.topic_cancel
+			WHERE topic = $1 AND key = ANY($2) GROUP BY key`, o.number, keys) // read reports the error
+		_, err := set.read(rows)
+		return err
+	})
+}
+
+// foldCancels marks the cancelled messages in the catalog, and then deletes the
+// cancels' rows. So the rows stay few beside the messages that are pending.
+func (s *session) foldCancels(ctx context.Context) error {
+	if worthwhile, err := s.worthFolding(ctx); err != nil || !worthwhile {
+		return err
+	}
+	set, ids := cancelSet{}, make([][]int64, len(s.spec.Site.Shards))
+	err := s.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) (err error) {
+		rows, _ := conn.Query(ctx, "SELECT key, id, sent FROM waybill.topic_cancel WHERE topic = $1 LIMIT $2", o.number, maxFold/len(ids)) // read reports the error
+		ids[i], err = set.read(rows)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// The messages that they cancel may still be in an outbox.
+	if err := s.catchUp(ctx); err != nil {
+		return err
+	}
+	for _, r := range s.keyedLedgers() {
+		if err := s.markCancelled(ctx, r, set); err != nil {
+			return err
+		}
+	}
+	if err := s.commit(); err != nil {
+		return err
+	}
+	return s.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) error {
+		_, err := conn.Exec(ctx, "DELETE FROM waybill.topic_cancel WHERE topic = $1 AND id IN (SELECT unnest($2::int8[]))", o.number, ids[i])
+		return err
+	})
+}
+
+func (s *session) worthFolding(ctx context.Context) (bool, error) {
+	var waiting, messages int
+	err := s.cancels.onEach(ctx, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
+		var n int
+		err := conn.QueryRow(ctx, "SELECT count(*) FROM waybill.topic_cancel WHERE topic = $1", o.number).Scan(&n)
+		waiting += n
+		return err
+	})
+	for _, r := range s.keyedLedgers() {
+		messages += r.messages
+	}
+	return waiting > 0 && waiting >= min(messages/foldRatio, maxFold), err
+}
+
+// onShards runs slow work on connections of its own, so that it holds up no delivery.
+func (s *session) onShards(ctx context.Context, work func(i int, conn *pgx.Conn, o outbox) error) error {
+	for i, shard := range s.spec.Site.Shards {
+		err := shard.With(ctx, func(conn *pgx.Conn) error {
+			o, err := findOutbox(ctx, conn, s.spec.Name)
+			if err != nil {
+				return err
+			}
+			return work(i, conn, o)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *session) keyedLedgers() (keyed []*ledgerRecord) {
+	s.catalog.with(func() {
+		for _, r := range s.catalog.ledgers {
+			if r.keyed {
+				keyed = append(keyed, r)
+			}
+		}
+	})
+	return keyed
+}
+
+func (s *session) markCancelled(ctx context.Context, r *ledgerRecord, set cancelSet) error {
+	c := s.catalog
+	l, err := s.shelf.Read(ctx, r.Ref)
+	marks := roaring.New()
+	if s.noteDamage(r.ID, err); err == nil {
+		for i, m := range l.Messages {
+			if set.covers(m) {
+				marks.AddInt(i)
+			}
+		}
+	}
+	c.with(func() {
+		if c.ledgers[r.ID] == nil {
+			err = nil // settled meanwhile
+		} else if !marks.IsEmpty() {
+			r.cancelled.Or(marks)
+			c.changedLedgers[r.ID] = true
+		}
+	})
+	return err
+}

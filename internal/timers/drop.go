@@ -1,0 +1,106 @@
+package timers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/blob"
+	"waybill/internal/capture"
+	"waybill/internal/pg"
+)
+
+// Drop removes a topic from its site and its store. It refuses while a node has
+// the topic, or while any message is pending or dead.
+func Drop(ctx context.Context, spec Spec) error {
+	spec = spec.withDefaults()
+	err := spec.Site.Home().With(ctx, func(home *pgx.Conn) error {
+		o, err := findOutbox(ctx, home, spec.Name)
+		if err != nil {
+			return err
+		}
+		var free bool
+		if err := home.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", lockClass, o.number).Scan(&free); err != nil {
+			return err
+		} else if !free {
+			return &pg.UserError{What: "a node is running it", Next: "stop the node, or restart it with a file that lacks the topic"}
+		}
+		return dropEverywhere(ctx, spec, home, o)
+	})
+	if err != nil && !errors.Is(err, ErrNotSetUp) {
+		return fmt.Errorf("drop topic %s: %w", spec.Name, err)
+	}
+	return nil
+}
+
+func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) error {
+	store, err := blob.Open(ctx, spec.Store)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(o.checkPlace(nil), refusePending(ctx, home, spec.Name)); err != nil {
+		return err
+	}
+	// The home goes last, so that an interrupted drop can be run again.
+	for _, shard := range slices.Backward(spec.Site.Shards) {
+		err := shard.With(ctx, func(conn *pgx.Conn) error { return dropOutbox(ctx, conn, spec.Name) })
+		if err != nil && !errors.Is(err, ErrNotSetUp) {
+			return fmt.Errorf("shard %s: %w", shard.Name, err)
+		}
+	}
+	return deleteAll(ctx, store, o.prefix(spec.Name))
+}
+
+func refusePending(ctx context.Context, q pg.Querier, name string) error {
+	var pending int64
+	err := q.QueryRow(ctx, "SELECT in_ledgers + in_outbox FROM waybill.topic_pending WHERE topic = $1", name).Scan(&pending)
+	if err == nil && pending > 0 {
+		return &pg.UserError{What: fmt.Sprintf("it holds %d messages", pending), Next: "let a node deliver them, or run waybill topic clear"}
+	}
+	return err
+}
+
+func dropOutbox(ctx context.Context, conn *pgx.Conn, name string) error {
+	o, err := findOutbox(ctx, conn, name)
+	if err != nil {
+		return err
+	}
+	if err := refusePending(ctx, conn, name); err != nil {
+		return err
+	}
+	if err := capture.DropSlot(ctx, conn, o.slot()); err != nil {
+		return err
+	}
+	var others bool
+	err = withSetupLock(ctx, conn, func(tx pgx.Tx) error {
+		// The lock waits out any sender, whose message then stops the drop.
+		if _, err := tx.Exec(ctx, "LOCK waybill.outbox"); err != nil {
+			return err
+		}
+		if err := refusePending(ctx, tx, name); err != nil {
+			return err
+		}
+		if _, err := tx.Exec(ctx, fmt.Sprintf(`DELETE FROM waybill.topic WHERE number = %d; DELETE FROM waybill.topic_cancel WHERE topic = %[1]d;
+			DROP PUBLICATION IF EXISTS %s; DROP TABLE %s; DROP SEQUENCE %s`,
+			o.number, o.publication(), strings.Join(o.leaves(), ", "), o.turn())); err != nil {
+			return err
+		}
+		return tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM waybill.topic)").Scan(&others)
+	})
+	if err != nil || others {
+		return err
+	}
+	return pg.Remove(ctx, conn, component)
+}
+
+func deleteAll(ctx context.Context, store blob.Store, prefix string) error {
+	objects, err := store.List(ctx, prefix)
+	for i := 0; i < len(objects) && err == nil; i++ {
+		err = store.Delete(ctx, objects[i].Key)
+	}
+	return err
+}

@@ -1,0 +1,173 @@
+package timers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/capture"
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+const (
+	roundEvery = time.Second
+
+	// An idle topic's slot is moved on once it keeps this much WAL.
+	idleWALBytes = 1 << 20
+)
+
+// errGap reports that the stream has missed rows, or could.
+var errGap = errors.New("the stream has a gap")
+
+// intake moves one shard's outbox into the journal. The table is the truth. The
+// slot only adds commit order and speed, so it is given up at any doubt.
+type intake struct {
+	s      *session
+	shard  pg.Endpoint
+	isHome bool
+	asks   chan chan<- error // to hear when all that is committed now is in the catalog
+
+	conn      *pgx.Conn
+	o         outbox
+	swept     rowSet        // gone from the outbox, but a stream could still send them again
+	confirmed atomic.Uint64 // the cursor that the catalog has
+}
+
+func newIntake(s *session, shard pg.Endpoint, isHome bool) *intake {
+	return &intake{s: s, shard: shard, isHome: isHome, asks: make(chan chan<- error), swept: rowSet{}}
+}
+
+func (in *intake) part() string { return "intake from " + in.shard.Name }
+
+// run goes on through this shard's failures, which hold up no other shard.
+func (in *intake) run(ctx context.Context) error {
+	for attempt := 0; ; attempt++ {
+		began := time.Now()
+		err := in.shard.With(ctx, func(conn *pgx.Conn) error { return in.serve(ctx, conn) })
+		if in.s.report(ctx, in.part(), err); time.Since(began) > time.Minute {
+			attempt = 0
+		}
+		ask, stopped := in.pause(ctx, retryPause(attempt))
+		if ask <- fmt.Errorf("%s: %w", in.part(), err); stopped != nil {
+			return stopped
+		}
+	}
+}
+
+// pause waits, unless someone asks for a round. It returns where to answer, whether or not anyone listens.
+func (in *intake) pause(ctx context.Context, d time.Duration) (chan<- error, error) {
+	select {
+	case ask := <-in.asks:
+		return ask, nil
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return make(chan error, 1), context.Cause(ctx)
+}
+
+// catchUp returns once every message committed before the call is in the catalog.
+func (s *session) catchUp(ctx context.Context) error {
+	for _, in := range s.intakes {
+		for err := errGap; err != nil; {
+			answer := make(chan error, 1)
+			select {
+			case in.asks <- answer:
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+			if err = <-answer; err != nil && !errors.Is(err, errGap) {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (in *intake) serve(ctx context.Context, conn *pgx.Conn) (err error) {
+	home := &in.s.home
+	if in.conn = conn; in.isHome {
+		home = nil
+	}
+	for {
+		if in.o, err = install(ctx, conn, in.s.spec, home); err != nil {
+			return err
+		}
+		trusted, err := in.trustSlot(ctx)
+		if err == nil && !trusted {
+			err = in.replaceSlot(ctx)
+		}
+		if err == nil {
+			err = in.follow(ctx)
+		}
+		if !errors.Is(err, errGap) {
+			return err
+		}
+		in.setCursor(0)
+	}
+}
+
+func (in *intake) cursor() (cursor change.LSN) {
+	in.s.journal.at(in.o.shard, func(p *position) { cursor = p.Cursor })
+	return cursor
+}
+
+func (in *intake) setCursor(cursor change.LSN) {
+	in.s.journal.at(in.o.shard, func(p *position) { p.Cursor = cursor })
+}
+
+// trustSlot reports whether the slot's stream seems to follow on from the
+// cursor. If it does not after all, the next round finds the rows that it missed.
+func (in *intake) trustSlot(ctx context.Context) (bool, error) {
+	if err := capture.ReleaseSlot(ctx, in.conn, in.o.slot()); err != nil {
+		return false, err
+	}
+	slot, err := capture.ReadSlot(ctx, in.conn, in.o.slot())
+	if err != nil || !slot.Usable {
+		return false, err
+	}
+	in.s.journal.begin(in.o.shard, slot.Confirmed)
+	cursor := in.cursor()
+	return slot.Confirmed <= cursor && cursor <= slot.Confirmed+change.LSN(slot.Behind), nil
+}
+
+// seal stores all that has been taken, and then lets the slot move past it.
+func (in *intake) seal(ctx context.Context) error {
+	cursor := in.cursor()
+	if err := in.s.journal.seal(ctx); err != nil {
+		return err
+	}
+	in.confirmed.Store(uint64(cursor))
+	return nil
+}
+
+// forgetSwept shrinks the position, once no stream can send the swept rows again.
+func (in *intake) forgetSwept() {
+	in.s.journal.at(in.o.shard, func(p *position) { p.Taken.removeAll(in.swept) })
+	clear(in.swept)
+}
+
+// guardWAL gives up a slot that keeps too much WAL, whatever holds its reader
+// up. It needs no lease, since losing the slot loses no message.
+func guardWAL(ctx context.Context, spec Spec, shard pg.Endpoint) {
+	c := &standing{shard: shard}
+	defer func() { pg.Close(c.conn) }()
+	for pg.Sleep(ctx, roundEvery) == nil {
+		err := c.use(ctx, spec.Name, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
+			slot, err := capture.ReadSlot(ctx, conn, o.slot())
+			if err != nil || slot.Retained <= spec.MaxRetainedWAL {
+				return err
+			}
+			slog.Warn("giving up a slot that keeps more than max_retained_wal; the outbox keeps its messages", "topic", spec.Name, "shard", shard.Name)
+			return capture.DropSlot(ctx, conn, o.slot())
+		})
+		if err != nil {
+			slog.Debug("cannot check the slot", "topic", spec.Name, "cause", err) // intake reports the same fault
+		}
+	}
+}

@@ -1,0 +1,213 @@
+package timers
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/bucket/frame"
+	"waybill/internal/ledger"
+)
+
+const (
+	// The server ends an owner's session, and so frees its lock, after this much silence.
+	ownerSilence = 10 * time.Second
+
+	commitPatience = 30 * time.Second
+)
+
+// lease is the ownership of a topic: a session on the home database that holds
+// the topic's lock, and the epoch that each of its transactions checks.
+type lease struct {
+	topic         int
+	epoch         int64
+	previousEpoch int64
+
+	mu   sync.Mutex
+	conn *pgx.Conn
+	err  error // once set, nothing more is committed
+}
+
+// acquire takes a topic over on conn, or returns nil if another session has it.
+func acquire(ctx context.Context, conn *pgx.Conn, topic int, node string) (*lease, error) {
+	var locked bool
+	if err := conn.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", lockClass, topic).Scan(&locked); err != nil || !locked {
+		return nil, err
+	}
+	// Other shards' outboxes are emptied on the strength of these commits, so they must be durable.
+	_, err := conn.Exec(ctx, fmt.Sprintf(`SET idle_session_timeout = %[1]d; SET idle_in_transaction_session_timeout = %[1]d;
+		SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'`, ownerSilence.Milliseconds()))
+	if err != nil {
+		return nil, err
+	}
+	// The clock keeps epochs rising on a promoted standby that missed the last one.
+	l := &lease{topic: topic, conn: conn}
+	err = conn.QueryRow(ctx, `UPDATE waybill.topic_state s
+		SET epoch = greatest(s.epoch + 1, extract(epoch FROM now()) * 1e6), owner = $2, problems = '{}'
+		FROM waybill.topic_state was WHERE s.topic = $1 AND was.topic = $1 RETURNING s.epoch, was.epoch`, topic, storable(node)).Scan(&l.epoch, &l.previousEpoch)
+	return l, err
+}
+
+// use runs work on the owner's session. It outlasts the owner's context, so
+// that a shutdown can store its last acknowledgements. Any failure ends the lease.
+func (l *lease) use(work func(context.Context, *pgx.Conn) error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.err == nil {
+		ctx, cancel := context.WithTimeout(context.Background(), commitPatience)
+		defer cancel()
+		if err := work(ctx, l.conn); err != nil {
+			l.err = fmt.Errorf("keep the catalog: %w", err)
+		}
+	}
+	return l.err
+}
+
+// commit stores every change made to the catalog before the call.
+func (l *lease) commit(c *catalog) error {
+	return l.use(func(ctx context.Context, conn *pgx.Conn) error {
+		batch := &pgx.Batch{}
+		batch.Queue("SELECT waybill.hold_topic($1, $2)", l.topic, l.epoch)
+		if c.with(func() { c.queueChanges(batch, l.topic) }); batch.Len() == 1 {
+			return nil
+		}
+		return conn.SendBatch(ctx, batch).Close() // one transaction
+	})
+}
+
+func (c *catalog) queueChanges(batch *pgx.Batch, topic int) {
+	if c.changed {
+		batch.Queue("UPDATE waybill.topic_state SET next_ledger = $2, positions = $3, problems = coalesce($4::text[], '{}') WHERE topic = $1",
+			topic, c.next, c.positions, slices.Sorted(maps.Values(c.problems)))
+	}
+	for id := range c.changedLedgers {
+		if r := c.ledgers[id]; r == nil {
+			batch.Queue("DELETE FROM waybill.topic_ledger WHERE topic = $1 AND id = $2", topic, id)
+		} else {
+			batch.Queue(`INSERT INTO waybill.topic_ledger VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+				ON CONFLICT (topic, id) DO UPDATE SET cancelled = excluded.cancelled, damage = excluded.damage`,
+				topic, id, r.Epoch, r.sealed, r.messages, r.bytes, r.largest, r.keyed, r.dues, frame.AppendSet(nil, r.cancelled), r.damage)
+		}
+	}
+	c.changed = false
+	clear(c.changedLedgers)
+	for _, s := range c.subscriptions {
+		s.queueChanges(batch, topic)
+	}
+	for _, name := range c.unsubscribed {
+		batch.Queue("DELETE FROM waybill.topic_subscription WHERE topic = $1 AND name = $2", topic, name)
+		batch.Queue("DELETE FROM waybill.topic_account WHERE topic = $1 AND subscription = $2", topic, name)
+	}
+	c.unsubscribed = nil
+}
+
+func (s *subscriber) queueChanges(batch *pgx.Batch, topic int) {
+	if s.changed {
+		batch.Queue(`INSERT INTO waybill.topic_subscription VALUES ($1, $2, $3)
+			ON CONFLICT (topic, name) DO UPDATE SET totals = excluded.totals`, topic, s.name, s.totals)
+	}
+	var closed, ids, pending, dead []int64
+	var details [][]byte
+	for id := range s.changedAccounts {
+		if a := s.accounts[id]; a == nil {
+			closed = append(closed, int64(id))
+		} else {
+			ids, details = append(ids, int64(id)), append(details, a.encode())
+			pending, dead = append(pending, count(a.pending)), append(dead, count(a.dead))
+		}
+	}
+	if len(closed) > 0 {
+		batch.Queue("DELETE FROM waybill.topic_account WHERE topic = $1 AND subscription = $2 AND ledger = ANY($3)", topic, s.name, closed)
+	}
+	if len(ids) > 0 {
+		batch.Queue(`INSERT INTO waybill.topic_account SELECT $1, $2, * FROM unnest($3::int8[], $4::int8[], $5::int8[], $6::bytea[])
+			ON CONFLICT (topic, subscription, ledger) DO UPDATE SET pending = excluded.pending, dead = excluded.dead, detail = excluded.detail`,
+			topic, s.name, ids, pending, dead, details)
+	}
+	s.changed = false
+	clear(s.changedAccounts)
+}
+
+// loadCatalog reads a topic's catalog. Unless the caller owns the topic, q must be in one snapshot.
+func loadCatalog(ctx context.Context, q querier, topic int) (*catalog, error) {
+	c := &catalog{
+		ledgers: map[ledger.ID]*ledgerRecord{}, subscriptions: map[string]*subscriber{},
+		problems: map[string]string{}, changedLedgers: map[ledger.ID]bool{},
+	}
+	batch := &pgx.Batch{}
+	batch.Queue("SELECT next_ledger, positions FROM waybill.topic_state WHERE topic = $1", topic).
+		QueryRow(func(row pgx.Row) error { return row.Scan(&c.next, &c.positions) })
+	batch.Queue("SELECT id, epoch, sealed, messages, bytes, largest, keyed, dues, cancelled, damage FROM waybill.topic_ledger WHERE topic = $1", topic).
+		Query(eachRow(c.scanLedger))
+	batch.Queue("SELECT name, totals FROM waybill.topic_subscription WHERE topic = $1", topic).Query(eachRow(c.scanSubscription))
+	batch.Queue("SELECT subscription, ledger, detail FROM waybill.topic_account WHERE topic = $1", topic).Query(eachRow(c.scanAccount))
+	if err := q.SendBatch(ctx, batch).Close(); err != nil {
+		return nil, fmt.Errorf("read the catalog: %w", err)
+	}
+	return c, nil
+}
+
+type querier interface {
+	SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults
+}
+
+func eachRow(scan func(pgx.Row) error) func(pgx.Rows) error {
+	return func(rows pgx.Rows) error {
+		defer rows.Close()
+		for rows.Next() {
+			if err := scan(rows); err != nil {
+				return err
+			}
+		}
+		return rows.Err()
+	}
+}
+
+func (c *catalog) scanLedger(row pgx.Row) error {
+	r := &ledgerRecord{}
+	var cancelled []byte
+	if err := row.Scan(&r.ID, &r.Epoch, &r.sealed, &r.messages, &r.bytes, &r.largest, &r.keyed, &r.dues, &cancelled, &r.damage); err != nil {
+		return err
+	}
+	d := frame.NewDecoder(cancelled)
+	r.cancelled, c.ledgers[r.ID] = d.Set(), r
+	return d.Close()
+}
+
+func (c *catalog) scanSubscription(row pgx.Row) error {
+	s := newSubscriber("")
+	err := row.Scan(&s.name, &s.totals)
+	c.subscriptions[s.name] = s
+	return err
+}
+
+func (c *catalog) scanAccount(row pgx.Row) error {
+	var name string
+	var id ledger.ID
+	var detail []byte
+	if err := row.Scan(&name, &id, &detail); err != nil {
+		return err
+	}
+	a, err := decodeAccount(detail)
+	if err == nil && (c.subscriptions[name] == nil || c.ledgers[id] == nil) {
+		err = ledger.ErrDamaged
+	}
+	if err != nil {
+		return fmt.Errorf("the account of subscription %s in ledger %d: %w", name, id, err)
+	}
+	c.subscriptions[name].accounts[id] = a
+	return nil
+}
+
+// storable makes outside text, such as a sink's error, short and valid in any database encoding.
+func storable(text string) string {
+	quoted := strconv.QuoteToASCII(text[:min(len(text), 1000)])
+	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
+}

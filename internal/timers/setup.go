@@ -1,0 +1,272 @@
+package timers
+
+import (
+	"context"
+	_ "embed" // the schema
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/capture"
+	"waybill/internal/pg"
+)
+
+//go:embed schema.sql
+var schemaSQL string
+
+var component = pg.Component{Name: "timers", Steps: []string{schemaSQL}, Drop: `
+DROP VIEW waybill.topic_pending;
+DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id, waybill.hold_topic;
+DROP TABLE waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
+  waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;
+DROP SEQUENCE waybill.message_number`}
+
+const (
+	// leaves is how many tables an outbox rotates through. schema.sql relies on it.
+	leaves = 4
+
+	// lockClass is the first half of the advisory locks. The second is a topic's number, or 0 for set-up.
+	lockClass = 1463900508
+
+	// slotPatience bounds set-up's wait for the open transactions that hold up a new slot.
+	slotPatience = 10 * time.Second
+)
+
+// outbox is a topic as one shard knows it.
+type outbox struct {
+	number   int
+	id       string
+	shard    int
+	database uint32
+	open     bool // send accepts the topic
+}
+
+func (o outbox) leaf(turn int) string { return fmt.Sprintf("waybill.outbox_%d_%d", o.number, turn) }
+func (o outbox) turn() string         { return fmt.Sprintf("waybill.topic_turn_%d", o.number) }
+func (o outbox) publication() string  { return fmt.Sprintf("waybill_topic_%d", o.number) }
+
+func (o outbox) leaves() []string {
+	names := make([]string, leaves)
+	for turn := range names {
+		names[turn] = o.leaf(turn)
+	}
+	return names
+}
+
+// slot is unique in the cluster, even among copies of the database.
+func (o outbox) slot() string { return fmt.Sprintf("waybill_topic_%s_%d", o.id[:8], o.database) }
+
+// rows is a FROM clause for all of the topic's leaves.
+func (o outbox) rows() string {
+	return fmt.Sprintf("waybill.outbox WHERE leaf BETWEEN %d AND %d", leaves*o.number, leaves*o.number+leaves-1)
+}
+
+// prefix is where the topic's objects are in its store. The id keeps databases that share a store apart.
+func (o outbox) prefix(name string) string { return name + "-" + o.id[:8] + "/" }
+
+// ErrNotSetUp reports that a database does not have a topic.
+var ErrNotSetUp = errors.New("it is not set up; run waybill topic setup")
+
+func findOutbox(ctx context.Context, q pg.Querier, name string) (o outbox, err error) {
+	if version, err := pg.Version(ctx, q, component); err != nil {
+		return o, err
+	} else if version == 0 {
+		return o, ErrNotSetUp
+	}
+	err = q.QueryRow(ctx, `SELECT number, id::text, shard, senders IS NOT NULL,
+		(SELECT oid FROM pg_database WHERE datname = current_database()) FROM waybill.topic WHERE name = $1`, name).
+		Scan(&o.number, &o.id, &o.shard, &o.open, &o.database)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return o, ErrNotSetUp
+	}
+	return o, err
+}
+
+// Setup installs a topic on every shard of its site, or brings its senders and
+// limits up to date. From then on waybill.send accepts the topic, node or no node.
+func Setup(ctx context.Context, spec Spec) error {
+	if err := spec.Validate(); err != nil {
+		return err
+	}
+	spec = spec.withDefaults()
+	var home *outbox
+	for _, shard := range spec.Site.Shards {
+		err := shard.With(ctx, func(conn *pgx.Conn) error {
+			if err := checkServer(ctx, conn, shard); err != nil {
+				return err
+			}
+			o, err := install(ctx, conn, spec, home)
+			if home == nil {
+				home = &o
+			}
+			return err
+		})
+		if err != nil {
+			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)
+		}
+	}
+	return nil
+}
+
+func checkServer(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint) error {
+	var logical, unbounded bool
+	err := conn.QueryRow(ctx, "SELECT current_setting('wal_level') = 'logical', current_setting('max_slot_wal_keep_size') = '-1'").Scan(&logical, &unbounded)
+	switch {
+	case err != nil:
+		return err
+	case !logical:
+		return &pg.UserError{What: "wal_level is not logical", Next: "run ALTER SYSTEM SET wal_level = logical, and restart the server"}
+	case unbounded:
+		slog.Warn("while no node runs, a topic's slot keeps WAL without limit; set max_slot_wal_keep_size, which loses no message", "shard", shard.Name)
+	}
+	return nil
+}
+
+// install sets up one shard. home is nil if that shard is the home.
+func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o outbox, err error) {
+	senders, err := findSenders(ctx, conn, spec.Senders)
+	if err != nil {
+		return o, err
+	}
+	if err := pg.Migrate(ctx, conn, component); err != nil {
+		return o, err
+	}
+	err = withSetupLock(ctx, conn, func(tx pgx.Tx) error {
+		if o, err = findOutbox(ctx, tx, spec.Name); errors.Is(err, ErrNotSetUp) {
+			o, err = createOutbox(ctx, tx, spec, home)
+		}
+		if err != nil {
+			return err
+		}
+		if err := o.checkPlace(home); err != nil {
+			return err
+		}
+		return o.publish(ctx, tx)
+	})
+	if err == nil && !o.open {
+		err = o.createFirstSlot(ctx, conn)
+	}
+	if err != nil {
+		return o, err
+	}
+	return o, withSetupLock(ctx, conn, func(tx pgx.Tx) error { return o.admit(ctx, tx, spec, senders) })
+}
+
+func withSetupLock(ctx context.Context, conn *pgx.Conn, work func(pgx.Tx) error) error {
+	return pg.WithShortLocks(ctx, conn, "change a topic", func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, "SELECT pg_advisory_xact_lock($1, 0)", lockClass); err != nil {
+			return err
+		}
+		return work(tx)
+	})
+}
+
+// findSenders returns the roles' names as SQL, with Waybill's own first.
+func findSenders(ctx context.Context, q pg.Querier, names []string) (senders []string, err error) {
+	var unknown []string
+	err = q.QueryRow(ctx, `SELECT array_prepend(quote_ident(current_user), array_agg(quote_ident(name))),
+		array_agg(name) FILTER (WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname = name)) FROM unnest($1::text[]) name`, names).Scan(&senders, &unknown)
+	if err == nil && len(unknown) > 0 {
+		return nil, &pg.UserError{What: "there is no role " + pg.Ident(unknown[0]), Next: "create it, or take it out of the topic's senders"}
+	}
+	return senders, err
+}
+
+func (o outbox) checkPlace(home *outbox) error {
+	switch {
+	case home == nil && o.shard != 0:
+		return &pg.UserError{What: "this shard was not the site's first when the topic was set up", Next: "put the shards back in their order"}
+	case home != nil && (o.shard == 0 || o.id != home.id):
+		return &pg.UserError{What: "this shard has a topic of that name that belongs to another site", Next: "drop that topic, or choose another name"}
+	}
+	return nil
+}
+
+func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, home *outbox) (o outbox, err error) {
+	if err := tx.QueryRow(ctx, "SELECT coalesce(max(number), 0) + 1, gen_random_uuid()::text FROM waybill.topic").Scan(&o.number, &o.id); err != nil {
+		return o, err
+	}
+	if home != nil {
+		o.id = home.id
+		err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
+			return conn.QueryRow(ctx, "UPDATE waybill.topic_state SET last_shard = last_shard + 1 WHERE topic = $1 RETURNING last_shard", home.number).Scan(&o.shard)
+		})
+		if err != nil {
+			return o, fmt.Errorf("number the shard: %w", err)
+		}
+	}
+	if _, err := tx.Exec(ctx, o.createSQL(spec.Name)); err != nil {
+		return o, err
+	}
+	if err := pg.RevokeDefaults(ctx, tx); err != nil {
+		return o, err
+	}
+	return findOutbox(ctx, tx, spec.Name)
+}
+
+func (o outbox) createSQL(name string) string {
+	var sql strings.Builder
+	for turn := range leaves {
+		// Attaching takes no lock that a sender needs. Autovacuum would only get in TRUNCATE's way.
+		fmt.Fprintf(&sql, `CREATE TABLE %[1]s (LIKE waybill.outbox) WITH (autovacuum_enabled = off, toast.autovacuum_enabled = off);
+			ALTER TABLE waybill.outbox ATTACH PARTITION %[1]s FOR VALUES IN (%[2]d);`, o.leaf(turn), leaves*o.number+turn)
+	}
+	fmt.Fprintf(&sql, `CREATE SEQUENCE %[1]s MINVALUE 0 MAXVALUE %[2]d;
+		INSERT INTO waybill.topic VALUES (%[3]d, %[4]s, %[5]s, %[6]d, '%[1]s');
+		INSERT INTO waybill.topic_pulse VALUES (%[3]d);`, o.turn(), leaves-1, o.number, pg.Literal(name), pg.Literal(o.id), o.shard)
+	if o.shard == 0 {
+		fmt.Fprintf(&sql, "INSERT INTO waybill.topic_state VALUES (%d)", o.number)
+	}
+	return sql.String()
+}
+
+// published reports whether the publication is there, with all of its tables.
+func (o outbox) published(ctx context.Context, q pg.Querier) (whole bool, err error) {
+	err = q.QueryRow(ctx, `SELECT count(*) = $2 FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+		WHERE p.pubname = $1 AND p.pubinsert AND p.pubupdate`, o.publication(), leaves+1).Scan(&whole)
+	return whole, err
+}
+
+func (o outbox) publish(ctx context.Context, tx pgx.Tx) error {
+	if whole, err := o.published(ctx, tx); whole || err != nil {
+		return err
+	}
+	tables := strings.Join(append(o.leaves(), "waybill.topic_pulse"), ", ")
+	_, err := tx.Exec(ctx, fmt.Sprintf(`DROP PUBLICATION IF EXISTS %[1]s;
+		CREATE PUBLICATION %[1]s FOR TABLE %[2]s WITH (publish = 'insert, update')`, o.publication(), tables))
+	return err
+}
+
+// createFirstSlot comes before the first send, so that even that is taken in
+// commit order. If it must wait too long, a node makes the slot later.
+func (o outbox) createFirstSlot(ctx context.Context, conn *pgx.Conn) error {
+	patient, cancel := context.WithTimeout(ctx, slotPatience)
+	defer cancel()
+	err := capture.CreateSlot(patient, conn, o.slot())
+	switch code := pg.Code(err); {
+	case err == nil || code == pg.DuplicateObject:
+		return nil
+	case ctx.Err() == nil && patient.Err() != nil:
+		slog.Warn("an open transaction holds up the topic's slot; until a node has made it, messages are taken in the order of their ids")
+		return nil
+	case code == pg.InsufficientPrivilege:
+		return &pg.UserError{What: "cannot make a slot", Next: "run ALTER ROLE " + pg.Ident(conn.Config().User) + " REPLICATION", Err: err}
+	case code == "53400":
+		return &pg.UserError{What: "cannot make a slot", Next: "raise max_replication_slots, or drop a slot that is not in use", Err: err}
+	}
+	return err
+}
+
+// admit opens the topic to exactly these senders.
+func (o outbox) admit(ctx context.Context, tx pgx.Tx, spec Spec, senders []string) error {
+	tag, err := tx.Exec(ctx, `UPDATE waybill.topic SET senders = $2::text[]::regrole[], max_payload = $3
+		WHERE number = $1 AND (senders IS DISTINCT FROM $2::text[]::regrole[] OR max_payload <> $3)`, o.number, senders, spec.MaxPayload)
+	if err == nil && tag.RowsAffected() > 0 && len(senders) > 1 {
+		_, err = tx.Exec(ctx, "GRANT USAGE ON SCHEMA waybill TO "+strings.Join(senders[1:], ", "))
+	}
+	return err
+}

@@ -1,0 +1,241 @@
+package timers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/capture"
+	"waybill/internal/pg"
+)
+
+// State sums a topic up.
+type State string
+
+// The states of a topic. Any but Delivering comes with a reason.
+const (
+	Delivering  State = "delivering"
+	Impaired    State = "impaired" // a node has it, and something is wrong
+	Stopped     State = "stopped"  // no node has it
+	NotSetUp    State = "not set up"
+	Unavailable State = "unavailable"
+)
+
+// Status describes a topic, as its owner last stored it.
+type Status struct {
+	Name     string   `json:"name"`
+	Site     string   `json:"site"`
+	State    State    `json:"state"`
+	Reason   string   `json:"reason,omitempty"`
+	Problems []string `json:"problems,omitempty"` // Reason is the first
+	Owner    string   `json:"owner,omitempty"`
+
+	Ledgers        int   `json:"ledgers"`
+	FirstLedger    int64 `json:"first_ledger"` // with no ledgers, the number of the next
+	LedgerBytes    int64 `json:"ledger_bytes"`
+	DamagedLedgers int   `json:"damaged_ledgers"`
+
+	OutboxRows       int64 `json:"outbox_rows"` // some may be in a ledger already
+	RetainedWALBytes int64 `json:"retained_wal_bytes"`
+
+	Subscriptions []SubscriptionStatus `json:"subscriptions"`
+}
+
+// SubscriptionStatus describes a subscription. Each message that has reached a
+// ledger is in exactly one of DelayedMessages, DeadLetters, Delivered,
+// Cancelled, Expired and Cleared.
+type SubscriptionStatus struct {
+	Name   string `json:"name"`
+	Target string `json:"target"` // "" if the subscription is no longer in the file
+
+	DelayedMessages int64 `json:"delayed_messages"`
+	Retrying        int64 `json:"retrying"` // the delayed messages that have failed before
+	DeadLetters     int64 `json:"dead_letters"`
+	Counters
+
+	// Due spreads DelayedMessages over time. The sum is exact, and the split an estimate.
+	Due []DueSpan `json:"due"`
+}
+
+// Counters are a subscription's stored figures.
+type Counters struct {
+	Delivered int64 `json:"delivered"`
+	Cancelled int64 `json:"cancelled"`
+	Expired   int64 `json:"expired"`
+	Cleared   int64 `json:"cleared"`
+
+	FailedAttempts int64  `json:"failed_attempts"`
+	LastError      string `json:"last_error,omitempty"` // of the latest attempt that failed
+
+	LoadedMessages int64 `json:"loaded_messages"` // tracker entries in the owner's memory
+	Buckets        int   `json:"buckets"`
+	BucketsTrimmed int64 `json:"buckets_trimmed"`
+	BucketsMerged  int64 `json:"buckets_merged"`
+	BucketsRebuilt int64 `json:"buckets_rebuilt"`
+}
+
+// DueSpan counts the messages that are due within a time from now, and not within the span before.
+type DueSpan struct {
+	Within   string `json:"within"` // overdue, 1m, 1h, 1d, 7d, 30d or later
+	Messages int64  `json:"messages"`
+}
+
+const statusPatience = 5 * time.Second
+
+// GetStatus reads a topic's status, whether or not a node is running. It
+// changes nothing. Even with an error, the status has a name, a state and a reason.
+func GetStatus(ctx context.Context, spec Spec) (Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusPatience)
+	defer cancel()
+	status := Status{Name: spec.Name, Site: spec.Site.Name}
+	c := &catalog{}
+	now := time.Now()
+	err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
+		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
+			stored, err := status.readHome(ctx, tx)
+			if err == nil {
+				c = stored
+			}
+			return err
+		})
+	})
+	status.describeLedgers(c)
+	status.describeSubscriptions(spec, c, now)
+	switch {
+	case errors.Is(err, ErrNotSetUp):
+		status.State, status.Reason = NotSetUp, "run waybill topic setup"
+		return status, nil
+	case err != nil:
+		status.State, status.Reason = Unavailable, err.Error()
+		return status, fmt.Errorf("topic %s: %w", spec.Name, err)
+	}
+	for _, shard := range spec.Site.Shards[1:] {
+		if err := shard.With(ctx, func(conn *pgx.Conn) error { _, err := status.readShard(ctx, conn); return err }); err != nil {
+			status.Problems = append(status.Problems, fmt.Sprintf("shard %s: %v", shard.Name, err))
+		}
+	}
+	status.judge()
+	return status, nil
+}
+
+func (s *Status) readShard(ctx context.Context, q pg.Querier) (outbox, error) {
+	o, err := findOutbox(ctx, q, s.Name)
+	if err != nil {
+		return o, err
+	}
+	var rows int64
+	if err := q.QueryRow(ctx, "SELECT count(*) FROM "+o.rows()).Scan(&rows); err != nil {
+		return o, err
+	}
+	slot, err := capture.ReadSlot(ctx, q, o.slot())
+	s.OutboxRows, s.RetainedWALBytes = s.OutboxRows+rows, max(s.RetainedWALBytes, slot.Retained)
+	return o, err
+}
+
+func (s *Status) readHome(ctx context.Context, tx pgx.Tx) (*catalog, error) {
+	o, err := s.readShard(ctx, tx)
+	if err == nil {
+		err = o.checkPlace(nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	err = tx.QueryRow(ctx, `SELECT problems, CASE WHEN EXISTS (SELECT FROM pg_locks
+			WHERE locktype = 'advisory' AND classid = $2::int::oid AND objid = $1::int::oid AND objsubid = 2 AND granted
+			AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) THEN owner ELSE '' END
+		FROM waybill.topic_state WHERE topic = $1`, o.number, lockClass).Scan(&s.Problems, &s.Owner)
+	if err != nil {
+		return nil, err
+	}
+	return loadCatalog(ctx, tx, o.number)
+}
+
+func (s *Status) describeLedgers(c *catalog) {
+	s.Ledgers, s.FirstLedger = len(c.ledgers), int64(c.first())
+	var damage []string
+	for _, id := range c.ids() {
+		r := c.ledgers[id]
+		if s.LedgerBytes += r.bytes; r.damage != "" {
+			damage = append(damage, r.damage+"; its messages wait until you restore it, or clear the topic")
+		}
+	}
+	s.DamagedLedgers = len(damage)
+	s.Problems = append(damage[:min(len(damage), 5)], s.Problems...)
+}
+
+func (s *Status) describeSubscriptions(spec Spec, c *catalog, now time.Time) {
+	unlisted := maps.Clone(c.subscriptions)
+	for _, sub := range spec.Subscriptions {
+		stored := c.subscriptions[sub.Name]
+		if delete(unlisted, sub.Name); stored == nil {
+			stored = newSubscriber(sub.Name)
+		}
+		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(c, stored, sub.Target.String(), now))
+	}
+	for _, name := range slices.Sorted(maps.Keys(unlisted)) {
+		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(c, unlisted[name], "", now))
+		s.Problems = append(s.Problems, fmt.Sprintf("subscription %[1]s is not in the file, and its messages are kept; "+
+			"put it back, or run waybill topic clear %[2]s %[1]s", name, s.Name))
+	}
+}
+
+func (s *Status) describeSubscription(c *catalog, sub *subscriber, target string, now time.Time) SubscriptionStatus {
+	status := SubscriptionStatus{Name: sub.name, Target: target, Counters: sub.totals.Counters}
+	if s.Owner == "" {
+		status.LoadedMessages = 0
+	}
+	for _, a := range sub.accounts {
+		status.DelayedMessages += count(a.pending)
+		status.DeadLetters += count(a.dead)
+		status.Retrying += int64(len(a.failures))
+	}
+	var counted int64
+	for _, span := range dueSpans {
+		var within int64
+		for id, a := range sub.accounts {
+			if n := c.ledgers[id].dueBy(now.Add(span.length).UnixMicro()); n > 0 {
+				within += int64(a.pending.Rank(n - 1))
+			}
+		}
+		status.Due, counted = append(status.Due, DueSpan{span.name, within - counted}), within
+	}
+	status.Due = append(status.Due, DueSpan{"later", status.DelayedMessages - counted})
+	return status
+}
+
+var dueSpans = []struct {
+	name   string
+	length time.Duration
+}{{"overdue", 0}, {"1m", time.Minute}, {"1h", time.Hour}, {"1d", 24 * time.Hour}, {"7d", 7 * 24 * time.Hour}, {"30d", 30 * 24 * time.Hour}}
+
+// dueBy estimates how many of the ledger's messages, which are in order, are due by a time.
+func (r *ledgerRecord) dueBy(when int64) uint32 {
+	after, _ := slices.BinarySearch(r.dues, when+1)
+	switch after {
+	case 0:
+		return 0
+	case len(r.dues):
+		return uint32(r.messages)
+	}
+	from, to := (after-1)*(r.messages-1)/dueSteps, after*(r.messages-1)/dueSteps
+	share := float64(when-r.dues[after-1]) / float64(r.dues[after]-r.dues[after-1])
+	return uint32(from + 1 + int(share*float64(to-from)))
+}
+
+func (s *Status) judge() {
+	switch {
+	case len(s.Problems) > 0 && s.Owner != "":
+		s.State, s.Reason = Impaired, s.Problems[0]
+	case len(s.Problems) > 0:
+		s.State, s.Reason = Stopped, s.Problems[0]
+	case s.Owner == "":
+		s.State, s.Reason = Stopped, "no node is running it; messages wait until one does"
+	default:
+		s.State = Delivering
+	}
+}
