@@ -1,0 +1,261 @@
+package schema
+
+import (
+	"maps"
+	"slices"
+
+	"waybill/internal/change"
+)
+
+// want notes what the source now has.
+func (s *state) want(o *object) {
+	if s.wanted.get(o.key).equal(o) {
+		return
+	}
+	if have := s.applied.get(o.key); have != nil && (have.kind != o.kind || have.get("shape") != o.get("shape")) {
+		s.rekey(have, s.retiredKey(have.key)) // no ALTER makes the one into the other
+	}
+	s.wanted.put(o)
+	s.touch(o.key)
+	s.setProblem(o.key, problem{})
+}
+
+// retiredKey is an unused key that no source object can have, so whatever is applied under it gets dropped.
+func (s *state) retiredKey(k key) key {
+	const beyondCatalogs = 1 << 20
+	for k.catalog += beyondCatalogs; s.applied.get(k) != nil; {
+		k.catalog += beyondCatalogs
+	}
+	return k
+}
+
+func (s *state) rekey(have *object, k key) {
+	s.applied.remove(have.key)
+	s.touch(have.key)
+	renamed := *have
+	renamed.key = k
+	s.record(&renamed)
+	for _, part := range s.applied.sorted(s.applied.within[have.key]) {
+		s.rekey(part.at(k, part.name), s.retiredKey(part.key))
+	}
+}
+
+// absorbEvent takes in one command. It returns false if the event speaks of a
+// table or type that no event has described.
+func (s *state) absorbEvent(e Event) (understood bool) {
+	for _, dropped := range e.dropped {
+		s.removeTree(s.wanted, s.resolve(dropped))
+	}
+	described := map[key]bool{}
+	reselects := len(e.dropped) > 0
+	for _, o := range e.objects {
+		s.want(o)
+		described[o.key] = true
+		reselects = reselects || o.is(kindTable, kindSchema, kindView, kindMatview, kindForeignTable)
+	}
+	understood = true
+	for _, o := range e.objects {
+		understood = understood && (o.parent == key{} || s.wanted.get(o.parent) != nil)
+		// PostgreSQL reports no drop for what ALTER COLUMN TYPE rebuilds, nor for DROP IDENTITY.
+		var replaced []*object
+		switch {
+		case o.is(kindIndex, kindCheck, kindForeignKey, kindTrigger, kindStatistics, kindIdentity):
+			replaced = slices.DeleteFunc(s.wanted.parts(o.parent, o.kind), func(old *object) bool {
+				return described[old.key] || old.name != o.name && o.kind != kindIdentity
+			})
+		case o.is(kindColumn) && !o.has("is_identity"):
+			replaced = s.wanted.parts(o.key, kindIdentity)
+		}
+		for _, old := range replaced {
+			s.removeTree(s.wanted, old.key)
+		}
+	}
+	s.unset(relationKey(e.refreshed), "contents")
+	if reselects && !s.selection.all() {
+		s.review()
+	}
+	return understood
+}
+
+func (s *state) resolve(dropped droppedObject) key {
+	if s.wanted.get(dropped.key) != nil || dropped.index.Name == "" {
+		return dropped.key
+	}
+	for k, o := range s.wanted.byKey {
+		if o.kind == kindIndex && o.name == dropped.index.Name && s.wanted.name(o) == dropped.index {
+			return k
+		}
+	}
+	return dropped.key
+}
+
+// absorbCatalog takes in everything that the source has.
+func (s *state) absorbCatalog(catalog *objects) {
+	for k := range s.wanted.byKey {
+		if catalog.get(k) == nil {
+			s.wanted.remove(k)
+			s.touch(k)
+		}
+	}
+	for _, o := range catalog.byKey {
+		s.want(o)
+	}
+	s.review()
+}
+
+// disturbed lists the tables whose rows may differ after unseen DDL took the
+// source from one catalog to the next: their values changed under old xmins, or
+// rows that were streamed meanwhile went to columns of the same name but another meaning.
+func disturbed(before, after *objects) []change.OID {
+	changed := map[key]bool{}
+	for k, o := range after.byKey {
+		old := before.get(k)
+		if old.equal(o) {
+			continue
+		}
+		switch o.kind {
+		case kindTable:
+			changed[k] = changed[k] || old != nil && old.get("unlogged") != o.get("unlogged")
+		case kindLabel:
+			changed[o.parent] = changed[o.parent] || old != nil && old.name != o.name
+		case kindColumn:
+			changed[o.parent] = changed[o.parent] || columnDisturbs(before, after, o)
+		}
+	}
+	for k, old := range before.byKey {
+		if old.kind == kindColumn && after.get(k) == nil && after.get(old.parent).is(kindComposite) {
+			changed[old.parent] = true
+		}
+	}
+	maps.DeleteFunc(changed, func(_ key, is bool) bool { return !is })
+	spreadToUsers(after, changed)
+	var tables []change.OID
+	for k := range changed {
+		if after.get(k).is(kindTable) {
+			tables = append(tables, k.oid)
+		}
+	}
+	return tables
+}
+
+func columnDisturbs(before, after *objects, column *object) bool {
+	old, oldTable, table := before.get(column.key), before.get(column.parent), after.get(column.parent)
+	if oldTable == nil {
+		return false
+	}
+	namesake := before.named(column.parent, column)
+	// TRUNCATE and VACUUM FULL give a new file too, but only ALTER TABLE also writes to a column's catalog row.
+	rewritten := oldTable.get("filenode") != table.get("filenode") && old.get("version") != column.get("version")
+	return rewritten || namesake != nil && namesake.key != column.key || old == nil && table.is(kindComposite) ||
+		old != nil && (old.stamp("type") != column.stamp("type") || old.stamp("generated") != column.stamp("generated"))
+}
+
+// spreadToUsers adds the types and tables that are built from those in changed.
+func spreadToUsers(all *objects, changed map[key]bool) {
+	for size := 0; size < len(changed); {
+		size = len(changed)
+		for k, o := range all.byKey {
+			if !changed[o.ref("uses")] {
+				continue
+			}
+			if o.kind == kindColumn {
+				k = o.parent
+			}
+			changed[k] = true
+		}
+	}
+}
+
+// rebind matches each index or foreign key that the source has rebuilt with
+// the one that the target has, which spares the target the same work.
+func (s *state) rebind() {
+	for _, k := range slices.Collect(maps.Keys(s.unsettled)) {
+		have := s.applied.get(k)
+		if !have.is(kindIndex, kindForeignKey) || s.wanted.get(k) != nil {
+			continue
+		}
+		twin := s.wanted.named(have.parent, have)
+		if twin == nil || s.applied.get(twin.key) != nil || s.losesColumn(have.parent) {
+			continue
+		}
+		differs := func(name string) bool { return have.get(name) != twin.get(name) }
+		if !slices.ContainsFunc([]string{"shape", "definition", "constraint"}, differs) && (twin.has("valid") || !have.has("valid")) {
+			s.rekey(have, twin.key)
+		}
+	}
+}
+
+func (s *state) losesColumn(table key) bool {
+	return slices.ContainsFunc(s.applied.parts(table, kindColumn), func(c *object) bool { return s.wanted.get(c.key) == nil })
+}
+
+// rebase takes in a catalog whose OIDs say nothing about the earlier ones, by
+// matching names. It returns the tables whose rows may differ for that reason.
+func (s *state) rebase(catalog *objects) (stale []change.OID) {
+	old, addresses := s.applied, catalog.byAddress()
+	for k := range s.wanted.byKey {
+		s.touch(k)
+	}
+	stale = disturbed(s.wanted, catalog)
+	s.wanted, s.applied = newObjects(), newObjects()
+	keys, taken := map[key]key{}, map[key]bool{}
+	for k, have := range old.byKey {
+		if twin := addresses[old.address(have)]; twin != nil && sameDefinition(have, twin) {
+			keys[k] = twin.key
+			continue
+		}
+		retired := s.retiredKey(k)
+		for taken[retired] || old.get(retired) != nil {
+			retired = s.retiredKey(retired)
+		}
+		keys[k], taken[retired] = retired, true
+	}
+	for k, have := range old.byKey {
+		s.touch(k)
+		s.record(rebased(have, catalog.get(keys[k]), keys).with("kept", keptMark(old, have, catalog.get(keys[k]))))
+		if have.is(kindTable) && keys[k] != k {
+			stale = append(stale, keys[k].oid)
+		}
+	}
+	s.absorbCatalog(catalog)
+	return stale
+}
+
+// keptMark marks a table or column that the source lacks: it may hold the only copy of its rows.
+func keptMark(old *objects, have, twin *object) string {
+	if twin == nil && old.carriesRows(have) {
+		return "t"
+	}
+	return ""
+}
+
+func sameDefinition(have, twin *object) bool {
+	if !have.is(kindIndex, kindCheck, kindForeignKey, kindPolicy, kindStatistics, kindEventTrigger) {
+		return true
+	}
+	return have.get("definition") == twin.get("definition") && have.get("unique") == twin.get("unique")
+}
+
+// rebased is an applied object under the new keys. twin is the source's namesake, or nil.
+func rebased(have, twin *object, keys map[key]key) *object {
+	o := have.at(keys[have.parent], have.name)
+	o.key = keys[have.key]
+	for _, tie := range []string{"partition_of", "inherits", "of_type", "owned_by", "attached_to"} {
+		var refs []key
+		for _, k := range have.refs(tie) {
+			refs = append(refs, keys[k])
+		}
+		o = o.with(tie, joinKeys(refs))
+	}
+	if twin == nil {
+		return o
+	}
+	for _, s := range settings {
+		if s.stamped && have.text(s.name) == twin.text(s.name) && o.get(s.companion) == twin.get(s.companion) {
+			o = o.with(s.name, twin.get(s.name))
+		} else if s.stamped && have.has(s.name) {
+			o = o.with(s.name, "? "+have.text(s.name))
+		}
+	}
+	return o.with("shape", twin.get("shape")).with("arguments", twin.get("arguments"))
+}

@@ -1,0 +1,317 @@
+package schema
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+// Published is the state in which Publish left a publication.
+type Published struct {
+	Created bool         // it did not exist, or had been set to leave out some operations
+	Added   []change.OID // the users' tables that were not safely in it before
+
+	// Polled lists the selected tables that cannot be published, with the reason.
+	Polled map[change.OID]string
+
+	// Membership gives each published user table's pg_publication_rel OID,
+	// which changes if the table is taken out and put back.
+	Membership map[change.OID]change.OID
+
+	Binary bool // every published column can travel in binary
+}
+
+// tablesPerTransaction keeps a transaction's locks well within the server's lock table.
+const tablesPerTransaction = 200
+
+var candidatesSQL = loadSQL("candidates", "{{identity}}", identitySQL)
+
+type candidate struct {
+	oid           change.OID
+	name, root    pg.Name
+	own           bool
+	membership    change.OID // 0 if it is not published
+	lacksIdentity bool
+	obstacle      string
+}
+
+type publisher struct {
+	conn   *pgx.Conn
+	name   string
+	sel    Selection
+	always []pg.Name
+}
+
+// Publish makes a publication list the selected tables that hold rows, Waybill's
+// tables in always, and LogTable. It returns only when every transaction that
+// wrote to a table before it was added has ended: a snapshot taken afterwards
+// and the stream then miss nothing between them.
+func Publish(ctx context.Context, conn *pgx.Conn, publication string, sel Selection, always []pg.Name) (Published, error) {
+	p := publisher{conn: conn, name: publication, sel: sel, always: append(slices.Clone(always), LogTable)}
+	published, err := p.publish(ctx)
+	if pg.Code(err) == pg.InsufficientPrivilege {
+		return Published{}, &pg.UserError{What: "cannot publish the source's tables", Err: err,
+			Next: "connect as a role that owns them and has CREATE on the database; waybill check lists what is missing"}
+	}
+	if err != nil {
+		return Published{}, fmt.Errorf("publish the source's tables: %w", err)
+	}
+	return published, nil
+}
+
+func (p publisher) publish(ctx context.Context) (Published, error) {
+	created, err := p.create(ctx)
+	if err != nil {
+		return Published{}, err
+	}
+	for {
+		tables, err := p.candidates(ctx, p.conn, nil)
+		if err != nil {
+			return Published{}, err
+		}
+		amiss := slices.DeleteFunc(slices.Clone(tables), p.inOrder)
+		if len(amiss) == 0 {
+			return p.conclude(ctx, tables, created)
+		}
+		// A table that was renamed or dropped meanwhile fails its turn, and the next listing has it right.
+		if err := p.mendAll(ctx, amiss); err != nil && !pg.Missing(err) {
+			return Published{}, err
+		}
+	}
+}
+
+func (p publisher) create(ctx context.Context) (created bool, err error) {
+	options := "publish = 'insert, update, delete, truncate', publish_via_partition_root = false"
+	if pg.Major(p.conn.PgConn()) >= 18 {
+		options += ", publish_generated_columns = stored" // or a generated column in an identity fails every update
+	}
+	statement := func(q pg.Querier) (sql string, err error) {
+		err = q.QueryRow(ctx, `SELECT coalesce((SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot
+			AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN '' ELSE 'ALTER PUBLICATION %s SET (%s)' END
+			FROM pg_publication p WHERE pubname = $1), 'CREATE PUBLICATION %s WITH (%s)')`, p.name).Scan(&sql)
+		return sql, err
+	}
+	if sql, err := statement(p.conn); err != nil || sql == "" {
+		return false, err
+	}
+	return true, pg.WithShortLocks(ctx, p.conn, "create the publication", func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, sourceLock); err != nil {
+			return err
+		}
+		sql, err := statement(tx)
+		if err == nil && sql != "" {
+			_, err = tx.Exec(ctx, fmt.Sprintf(sql, pg.Ident(p.name), options))
+		}
+		return err
+	})
+}
+
+func (p publisher) candidates(ctx context.Context, q pg.Querier, only []change.OID) ([]candidate, error) {
+	rows, _ := q.Query(ctx, candidatesSQL, p.name, only) // CollectRows reports the error
+	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (c candidate, err error) {
+		err = row.Scan(&c.oid, &c.name.Schema, &c.name.Name, &c.root.Schema, &c.root.Name, &c.own, &c.membership, &c.lacksIdentity, &c.obstacle)
+		return c, err
+	})
+}
+
+func (p publisher) wants(c candidate) bool {
+	if c.own {
+		return slices.Contains(p.always, c.name) // an obstacle here must be an error
+	}
+	return c.obstacle == "" && p.sel.Includes(c.name, c.root)
+}
+
+func (p publisher) inOrder(c candidate) bool {
+	if p.wants(c) {
+		return c.membership != 0 && !c.lacksIdentity
+	}
+	return c.membership == 0
+}
+
+func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
+	// LogTable goes first: by it the event trigger knows the publications that it must look after.
+	var own, keyed []candidate
+	var groups [][]candidate
+	for _, c := range amiss {
+		switch {
+		case c.own:
+			own = append(own, c)
+		case c.lacksIdentity: // needs an exclusive lock, which must not be held while waiting for another
+			groups = append(groups, []candidate{c})
+		default:
+			keyed = append(keyed, c)
+		}
+	}
+	for _, group := range slices.Concat([][]candidate{own}, groups, slices.Collect(slices.Chunk(keyed, tablesPerTransaction))) {
+		if len(group) == 0 {
+			continue
+		}
+		err := pg.WithShortLocks(ctx, p.conn, "publish "+group[0].name.String(), func(tx pgx.Tx) error { return p.mend(ctx, tx, group) })
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// mend decides under the tables' locks, so that none is published after losing its key.
+func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error {
+	sql := []string{sourceLock}
+	var oids []change.OID
+	for _, c := range group {
+		if oids = append(oids, c.oid); p.wants(c) {
+			sql = append(sql, "LOCK ONLY "+c.name.SQL()+" IN SHARE UPDATE EXCLUSIVE MODE")
+		}
+	}
+	if _, err := tx.Exec(ctx, strings.Join(sql, ";")); err != nil {
+		return err
+	}
+	group, err := p.candidates(ctx, tx, oids)
+	if err != nil {
+		return err
+	}
+	var add, drop []string
+	sql = nil
+	for _, c := range slices.DeleteFunc(group, p.inOrder) {
+		if !p.wants(c) {
+			drop = append(drop, "ONLY "+c.name.SQL())
+			continue
+		}
+		if c.lacksIdentity {
+			sql = append(sql, fmt.Sprintf(`INSERT INTO waybill.full_identity SELECT oid, relreplident FROM pg_class WHERE oid = %d
+				ON CONFLICT DO NOTHING; ALTER TABLE ONLY %s REPLICA IDENTITY FULL`, c.oid, c.name.SQL()))
+		}
+		if c.membership == 0 {
+			add = append(add, "ONLY "+c.name.SQL())
+			sql = append(sql, fmt.Sprintf("INSERT INTO waybill.publishing VALUES (%s, %d::oid) ON CONFLICT DO NOTHING", pg.Literal(p.name), c.oid))
+		}
+	}
+	if len(add) > 0 {
+		sql = append(sql, "ALTER PUBLICATION "+pg.Ident(p.name)+" ADD TABLE "+strings.Join(add, ", "))
+	}
+	if len(drop) > 0 {
+		sql = append(sql, "ALTER PUBLICATION "+pg.Ident(p.name)+" DROP TABLE "+strings.Join(drop, ", "))
+	}
+	_, err = tx.Exec(ctx, strings.Join(sql, ";"))
+	return err
+}
+
+func (p publisher) conclude(ctx context.Context, tables []candidate, created bool) (Published, error) {
+	added, err := p.awaitWriters(ctx)
+	if err != nil {
+		return Published{}, err
+	}
+	published := Published{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}, Binary: true}
+	var names []pg.Name
+	for _, c := range tables {
+		switch {
+		case c.own || !p.sel.Includes(c.name, c.root):
+		case c.obstacle != "":
+			published.Polled[c.oid] = c.obstacle
+		default:
+			published.Membership[c.oid] = c.membership
+			names = append(names, c.name)
+			if _, found := slices.BinarySearch(added, c.oid); found {
+				published.Added = append(published.Added, c.oid)
+			}
+		}
+	}
+	described, err := pg.LoadTables(ctx, p.conn, names...)
+	for _, table := range described {
+		published.Binary = published.Binary && table.Binary()
+	}
+	return published, err
+}
+
+// awaitWriters waits out the transactions that have written to newly published
+// tables, and returns those tables in order. It watches their locks and takes
+// none, so nobody queues behind it. The list is stored, so a crash cannot skip the wait.
+func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
+	var tables []change.OID
+	err := p.conn.QueryRow(ctx, `SELECT array_agg(relation::oid ORDER BY relation::oid)
+		FROM waybill.publishing WHERE publication = $1`, p.name).Scan(&tables)
+	if err != nil || len(tables) == 0 {
+		return nil, err
+	}
+	// By transaction id, which outlasts PREPARE TRANSACTION. A writer with no id yet has written nothing.
+	const writers = `WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+		SELECT ARRAY(SELECT x.transactionid::text FROM locks x WHERE x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'
+			AND (x.transactionid::text = ANY ($2) OR x.virtualtransaction IN (
+				SELECT virtualtransaction FROM locks WHERE relation = ANY ($1) AND mode = 'RowExclusiveLock'
+				AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))`
+	var running []string
+	for attempt, watched := 0, tables; ; attempt, watched = attempt+1, nil {
+		if err := p.conn.QueryRow(ctx, writers, watched, running).Scan(&running); err != nil {
+			return nil, err
+		}
+		if len(running) == 0 {
+			break
+		}
+		if attempt%60 == 10 {
+			slog.Info("waiting for transactions that wrote to a table before it was published", "transactions", running)
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 5*time.Millisecond, 500*time.Millisecond)); err != nil {
+			return nil, err
+		}
+	}
+	_, err = p.conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1 AND relation::oid = ANY ($2)", p.name, tables)
+	return tables, err
+}
+
+// Unpublish drops a publication, and gives tables back the replica identity
+// that they had before Waybill, unless another publication needs the full one.
+func Unpublish(ctx context.Context, conn *pgx.Conn, publication string) error {
+	err := pg.WithShortLocks(ctx, conn, "drop the publication", func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, sourceLock+"; DROP PUBLICATION IF EXISTS "+pg.Ident(publication))
+		return err
+	})
+	if err == nil {
+		err = restoreIdentities(ctx, conn, publication)
+	}
+	if err != nil {
+		return fmt.Errorf("remove publication %s: %w", publication, err)
+	}
+	return nil
+}
+
+func restoreIdentities(ctx context.Context, conn *pgx.Conn, publication string) error {
+	if version, err := pg.Version(ctx, conn, sourceComponent); err != nil || version == 0 {
+		return err
+	}
+	if _, err := conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1", publication); err != nil {
+		return err
+	}
+	const unneeded = `WITH published AS MATERIALIZED (SELECT format('%I.%I', t.schemaname, t.tablename) AS name
+			FROM pg_publication_tables t JOIN pg_publication p USING (pubname) WHERE p.pubupdate OR p.pubdelete)
+		SELECT format('DELETE FROM waybill.full_identity WHERE relation::oid = %s;', f.relation::oid) || coalesce((
+			SELECT format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', f.relation, CASE f.previous WHEN 'n' THEN 'NOTHING' ELSE 'DEFAULT' END)
+			FROM pg_class c WHERE c.oid = f.relation AND c.relreplident = 'f' AND pg_has_role(c.relowner, 'USAGE')), '')
+		FROM waybill.full_identity f WHERE f.relation::text NOT IN (TABLE published) AND NOT EXISTS (
+			SELECT FROM pg_partition_ancestors(f.relation) a WHERE a.relid::text IN (TABLE published)) LIMIT 1`
+	for done := false; !done; {
+		err := pg.WithShortLocks(ctx, conn, "restore a replica identity", func(tx pgx.Tx) error {
+			if _, err := tx.Exec(ctx, sourceLock); err != nil {
+				return err
+			}
+			var sql string
+			if err := tx.QueryRow(ctx, "SELECT coalesce(("+unneeded+"), '')").Scan(&sql); err != nil {
+				return err
+			}
+			done = sql == ""
+			_, err := tx.Exec(ctx, sql)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

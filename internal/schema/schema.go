@@ -1,0 +1,31 @@
+// Package schema copies a database's structure and follows its changes.
+//
+// One set of catalog queries describes every object by its source OID. An event
+// trigger logs those descriptions in stream order, Describe reads them all from
+// a snapshot, and a Mirror derives the target's DDL from how they differ from
+// what it has applied. Statement text is never replayed.
+//
+// Invariant: a Mirror's record of what it has applied commits with the DDL
+// itself. Whatever is wanted and not applied is retried, and named by
+// NotFollowed; a table whose rows the DDL may have left unequal is reported stale.
+package schema
+
+import (
+	"embed"
+	"strings"
+
+	"waybill/internal/pg"
+)
+
+//go:embed sql/*.sql
+var sqlFiles embed.FS
+
+// loadSQL returns an embedded file, with each {{name}} replaced as the pairs say.
+func loadSQL(name string, pairs ...string) string {
+	text, err := sqlFiles.ReadFile("sql/" + name + ".sql")
+	if err != nil {
+		panic(err) // every call is made at start-up, with a constant name
+	}
+	sql := strings.NewReplacer(pairs...).Replace(string(text))
+	return strings.ReplaceAll(sql, "{{user_schemas}}", pg.UserSchemas)
+}

@@ -1,0 +1,234 @@
+package schema
+
+import (
+	"context"
+	"fmt"
+	"math/big"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+)
+
+// Sequence is a sequence's position.
+type Sequence struct {
+	Name      pg.Name `json:"name"`
+	Last      int64   `json:"last"`
+	Called    bool    `json:"called"` // Last has been handed out; otherwise it comes next
+	Increment int64   `json:"increment"`
+	Cycle     bool    `json:"cycle"`
+
+	min, max int64
+	extreme  string // a query for the furthest value in its owning column, or ""
+}
+
+// Behind is a sequence that would hand out a value which the source has used.
+type Behind struct {
+	Name   pg.Name
+	Detail string
+}
+
+var sequencesSQL = loadSQL("sequences")
+
+// before reports whether s has yet to reach other.
+func (s Sequence) before(other Sequence) bool {
+	if s.Last == other.Last {
+		return !s.Called && other.Called
+	}
+	return s.Last < other.Last == (other.Increment > 0)
+}
+
+// ReadSequences reads every sequence but those that serve only unselected
+// tables. Sequences ignore snapshots, so the positions are the present ones.
+func ReadSequences(ctx context.Context, q pg.Querier, sel Selection) ([]Sequence, error) {
+	return readSequences(ctx, q, func(_ pg.Name, owned bool, tables []string) bool {
+		for t := range slices.Chunk(tables, 4) {
+			if sel.Includes(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
+				return true
+			}
+		}
+		return !owned
+	})
+}
+
+func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, owned bool, tables []string) bool) ([]Sequence, error) {
+	rows, _ := q.Query(ctx, sequencesSQL) // ForEachRow reports the error
+	var sequences []Sequence
+	var s Sequence
+	var owned bool
+	var tables []string
+	_, err := pgx.ForEachRow(rows, []any{&s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
+		if keep(s.Name, owned, tables) {
+			sequences = append(sequences, s)
+		}
+		return nil
+	})
+	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
+		if err == nil {
+			err = readPositions(ctx, q, chunk)
+		}
+	}
+	if pg.Missing(err) {
+		err = fmt.Errorf("%w: %w", ErrChanged, err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read sequences: %w", err)
+	}
+	return sequences, nil
+}
+
+func readPositions(ctx context.Context, q pg.Querier, sequences []Sequence) error {
+	selects := make([]string, len(sequences))
+	for i, s := range sequences {
+		selects[i] = fmt.Sprintf("SELECT %d, last_value, is_called FROM %s", i, s.Name.SQL())
+	}
+	rows, _ := q.Query(ctx, strings.Join(selects, " UNION ALL "), pgx.QueryExecModeExec) // ForEachRow reports the error
+	var i int
+	var position Sequence
+	_, err := pgx.ForEachRow(rows, []any{&i, &position.Last, &position.Called}, func() error {
+		sequences[i].Last, sequences[i].Called = position.Last, position.Called
+		return nil
+	})
+	return err
+}
+
+// readNamesakes reads those of the given sequences that q's database has.
+func readNamesakes(ctx context.Context, q pg.Querier, sequences []Sequence) (map[pg.Name]Sequence, error) {
+	if len(sequences) == 0 {
+		return map[pg.Name]Sequence{}, nil
+	}
+	wanted := sequencesByName(sequences)
+	found, err := readSequences(ctx, q, func(name pg.Name, _ bool, _ []string) bool {
+		_, ok := wanted[name]
+		return ok
+	})
+	return sequencesByName(found), err
+}
+
+func sequencesByName(sequences []Sequence) map[pg.Name]Sequence {
+	byName := make(map[pg.Name]Sequence, len(sequences))
+	for _, s := range sequences {
+		byName[s.Name] = s
+	}
+	return byName
+}
+
+// Furthest merges two shards' sequences, taking the further position of each.
+func Furthest(a, b []Sequence) []Sequence {
+	merged, others := slices.Clone(a), sequencesByName(b)
+	for i, s := range merged {
+		if other, ok := others[s.Name]; ok && s.before(other) {
+			merged[i] = other
+		}
+		delete(others, s.Name)
+	}
+	for _, s := range b {
+		if _, ok := others[s.Name]; ok {
+			merged = append(merged, s)
+		}
+	}
+	return merged
+}
+
+// SetSequences gives sequences the positions read elsewhere. Unless exact, only
+// one that cycles may move back. It passes over a sequence that is missing or
+// whose bounds exclude the position, as happens until the DDL for that arrives.
+func SetSequences(ctx context.Context, q pg.Querier, sequences []Sequence, exact bool) error {
+	present, err := readNamesakes(ctx, q, sequences)
+	if err != nil {
+		return err
+	}
+	return setPositions(ctx, q, slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool {
+		now, exists := present[s.Name]
+		return !exists || s.Last < now.min || s.Last > now.max || !now.before(s) && (!s.before(now) || !exact && !s.Cycle)
+	}))
+}
+
+func setPositions(ctx context.Context, q pg.Querier, sequences []Sequence) error {
+	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
+		calls := make([]string, len(chunk))
+		for i, s := range chunk {
+			calls[i] = fmt.Sprintf("setval(%s, '%d', %t)", pg.Literal(s.Name.SQL()), s.Last, s.Called)
+		}
+		if _, err := q.Exec(ctx, "SELECT "+strings.Join(calls, ", ")); err != nil {
+			return fmt.Errorf("set sequences: %w", err)
+		}
+	}
+	return nil
+}
+
+// AdvanceSequences moves each sequence margin past the furthest value seen, in
+// it or in its owning column, by whole increments. Where its bounds leave less
+// room than that, it takes half of the room, so that it can still be used.
+func AdvanceSequences(ctx context.Context, q pg.Querier, sel Selection, margin int64) error {
+	sequences, err := ReadSequences(ctx, q, sel)
+	if err != nil {
+		return err
+	}
+	for i, s := range sequences {
+		seen := s.Last
+		if s.extreme != "" {
+			err := q.QueryRow(ctx, fmt.Sprintf("SELECT coalesce((%s), '%d'::int8)", s.extreme, s.Last), pgx.QueryExecModeExec).Scan(&seen)
+			if err != nil {
+				return fmt.Errorf("find the furthest value from sequence %s: %w", s.Name, err)
+			}
+		}
+		sequences[i].Last, sequences[i].Called = s.advanced(seen, margin), true
+	}
+	return setPositions(ctx, q, sequences)
+}
+
+func (s Sequence) advanced(seen, margin int64) int64 {
+	limit := s.max
+	if s.Increment < 0 {
+		limit = s.min
+	}
+	// In increments from Last, rounded up or down. The distances can exceed an int64.
+	last, increment := big.NewInt(s.Last), big.NewInt(s.Increment)
+	steps := func(from *big.Int, to int64, up bool) *big.Int {
+		n, remainder := new(big.Int).QuoRem(new(big.Int).Sub(big.NewInt(to), from), increment, new(big.Int))
+		if up && remainder.Sign() == increment.Sign() {
+			n.Add(n, big.NewInt(1))
+		}
+		return n
+	}
+	used, most := steps(last, seen, true), steps(last, limit, false)
+	if used.Sign() < 0 {
+		used.SetInt64(0)
+	}
+	if used.Cmp(most) >= 0 {
+		return limit
+	}
+	n := steps(new(big.Int), margin*int64(increment.Sign()), true)
+	if room := most.Sub(most, used); n.Cmp(room) >= 0 {
+		n.Rsh(room, 1)
+	}
+	return n.Add(n, used).Mul(n, increment).Add(n, last).Int64()
+}
+
+// SequencesBehind lists the source's sequences that q's database lacks, or has at an earlier position.
+func SequencesBehind(ctx context.Context, q pg.Querier, source []Sequence) ([]Behind, error) {
+	present, err := readNamesakes(ctx, q, source)
+	if err != nil {
+		return nil, err
+	}
+	var behind []Behind
+	for _, s := range source {
+		switch now, exists := present[s.Name]; {
+		case !exists:
+			behind = append(behind, Behind{s.Name, "it is missing"})
+		case now.before(s) && !s.Cycle:
+			behind = append(behind, Behind{s.Name, fmt.Sprintf("it is at %s, and the source's at %s", now.position(), s.position())})
+		}
+	}
+	return behind, nil
+}
+
+func (s Sequence) position() string {
+	if s.Called {
+		return fmt.Sprint(s.Last)
+	}
+	return fmt.Sprintf("%d (not yet used)", s.Last)
+}

@@ -1,0 +1,16 @@
+-- Every table that holds rows, and its place in publication $1.
+SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.relname, c.relname),
+  n.nspname = 'waybill', coalesce(member.oid, 0), lacks.identity,
+  CASE WHEN c.relpersistence = 'u' THEN 'it is unlogged'
+    WHEN virtual.identity THEN 'it has a virtual generated column and no usable key'
+    WHEN (member.oid IS NULL OR lacks.identity) AND NOT pg_has_role(c.relowner, 'USAGE')
+      THEN format('role %I does not own it', current_user)
+    ELSE '' END
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
+LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
+LEFT JOIN pg_publication_rel member ON member.prrelid = c.oid AND member.prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1)
+{{identity}}
+WHERE c.relkind = 'r' AND (n.nspname = 'waybill' OR {{user_schemas}}) AND ($2::oid[] IS NULL OR c.oid = ANY ($2))
+  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
+ORDER BY c.oid

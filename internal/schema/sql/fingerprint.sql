@@ -1,0 +1,31 @@
+-- Any change to a catalog row gives it a new xmin. Temporary relations and Waybill's own are left out.
+WITH schemas AS (SELECT n.oid, n.xmin FROM pg_namespace n WHERE {{user_schemas}}),
+relations AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
+SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextended(version, salt))), 0) FROM (
+  SELECT 1, oid, xmin::text FROM schemas
+  UNION ALL SELECT 2, oid, xmin::text FROM relations
+  UNION ALL SELECT 100 + attnum, attrelid, xmin::text FROM pg_attribute
+    WHERE attrelid >= 16384 AND attnum > 0 AND attrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 3, indexrelid, xmin::text FROM pg_index WHERE indexrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 4, inhrelid, xmin::text FROM pg_inherits WHERE inhrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 5, seqrelid, xmin::text FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 6, oid, xmin::text FROM pg_attrdef WHERE adrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 7, oid, xmin::text FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 8, oid, xmin::text FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM relations)
+  UNION ALL SELECT 9, oid, xmin::text FROM pg_constraint WHERE oid >= 16384 AND connamespace IN (SELECT oid FROM schemas)
+  UNION ALL SELECT 10, oid, xmin::text FROM pg_type WHERE oid >= 16384 AND typnamespace IN (SELECT oid FROM schemas)
+  UNION ALL SELECT 11, oid, xmin::text FROM pg_proc WHERE oid >= 16384 AND pronamespace IN (SELECT oid FROM schemas)
+  UNION ALL SELECT 12, objoid, xmin::text FROM pg_description WHERE objoid >= 16384 OR objoid = 2200
+  UNION ALL SELECT 13, oid, xmin::text FROM pg_enum
+  UNION ALL SELECT 14, oid, xmin::text FROM pg_policy
+  UNION ALL SELECT 15, oid, xmin::text FROM pg_statistic_ext
+  UNION ALL SELECT 16, oid, xmin::text FROM pg_extension
+  UNION ALL SELECT 17, oid, xmin::text FROM pg_collation WHERE oid >= 16384
+  UNION ALL SELECT 18, oid, xmin::text FROM pg_event_trigger
+  UNION ALL SELECT 19, oid, xmin::text FROM pg_default_acl
+  UNION ALL SELECT 20, ftrelid, xmin::text FROM pg_foreign_table
+  UNION ALL SELECT 21, oid, xmin::text FROM pg_publication
+  UNION ALL SELECT 22, oid, xmin::text FROM pg_publication_rel
+  UNION ALL SELECT 23, oid, rolname::text FROM pg_roles
+  UNION ALL SELECT 24, id, concat(owner, pg_identify_object(catalog, id, 0)) FROM ({{others}}) other(catalog, id, owner)
+) catalog_row(salt, id, version)

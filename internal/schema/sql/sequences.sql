@@ -1,0 +1,20 @@
+-- Every user sequence, with the tables that it serves (schema, name, root schema, root name) and its owning column.
+SELECT n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, owner.attname IS NOT NULL,
+  ARRAY(
+    SELECT unnest(ARRAY[tn.nspname, t.relname, coalesce(rn.nspname, tn.nspname), coalesce(r.relname, t.relname)]::text[])
+    FROM pg_class t JOIN pg_namespace tn ON tn.oid = t.relnamespace
+    LEFT JOIN pg_class r ON r.oid = CASE WHEN t.relispartition THEN pg_partition_root(t.oid)::oid END
+    LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
+    WHERE t.oid = ANY (owner.attrelid || ARRAY(
+      SELECT f.adrelid FROM pg_depend u JOIN pg_attrdef f ON f.oid = u.objid
+      WHERE u.refclassid = 1259 AND u.refobjid = c.oid AND u.classid = 2604))),
+  CASE WHEN owner.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype)
+    THEN format('SELECT %s(%I) FROM %s WHERE %2$I BETWEEN %4$s AND %5$s',
+      CASE WHEN s.seqincrement > 0 THEN 'max' ELSE 'min' END, owner.attname, owner.attrelid::regclass, s.seqmin, s.seqmax)
+    ELSE '' END
+FROM pg_sequence s JOIN pg_class c ON c.oid = s.seqrelid JOIN pg_namespace n ON n.oid = c.relnamespace
+LEFT JOIN pg_depend d ON d.classid = 1259 AND d.objid = c.oid AND d.refclassid = 1259 AND d.deptype IN ('a', 'i')
+LEFT JOIN pg_attribute owner ON owner.attrelid = d.refobjid AND owner.attnum = d.refobjsubid
+WHERE {{user_schemas}}
+  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
+ORDER BY 1, 2

@@ -1,0 +1,16 @@
+CREATE TABLE crate (id int PRIMARY KEY, width int NOT NULL, area int GENERATED ALWAYS AS (width * width) STORED);
+INSERT INTO crate VALUES (1, 2);
+CREATE TABLE stack (id int GENERATED ALWAYS AS IDENTITY, zone int NOT NULL) PARTITION BY LIST (zone);
+
+ALTER TABLE crate ADD half int GENERATED ALWAYS AS (width / 2) VIRTUAL, ADD label text DEFAULT 'x';
+ALTER TABLE crate ADD CONSTRAINT labelled NOT NULL label;
+ALTER TABLE crate RENAME CONSTRAINT crate_width_not_null TO wide;
+ALTER TABLE crate RENAME TO box;
+GRANT MAINTAIN ON box TO clerk;
+CREATE TABLE stack_1 PARTITION OF stack FOR VALUES IN (1);
+-- stale: stack_1
+
+ALTER TABLE box ALTER area SET EXPRESSION AS (width * 3);
+ALTER TABLE box DROP CONSTRAINT wide, ADD CONSTRAINT lax CHECK (width > 9) NOT ENFORCED;
+ALTER TABLE stack ALTER id DROP IDENTITY;
+-- stale: box
