@@ -137,6 +137,8 @@ func (o Options) Validate() error {
 // A group's name is part of paths, so it is held to what is safe in all of them.
 var namePattern = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,62}$`)
 
+var s3Pattern = regexp.MustCompile(`^s3://[^@]+$`)
+
 // Validate checks what can be checked without a connection.
 func (s Spec) Validate() error {
 	problem := s.problem()
@@ -207,6 +209,8 @@ func (s Spec) stageProblem(i int) string {
 		return "needs either a site or a store"
 	case stage.Cold() && !last:
 		return "is a store, which only the last stage can be"
+	case strings.Contains(stage.Store, "://") && !s3Pattern.MatchString(stage.Store):
+		return "needs a directory or s3://bucket/prefix as its store, with no credentials in it"
 	case !stage.Segment.Valid():
 		return "needs a segment length of whole minutes or more, such as segment: 1d"
 	case stage.TTL < 0 || stage.TTL == 0 && !last:
@@ -234,16 +238,16 @@ func (s Spec) schedule() (cron.Schedule, error) {
 		return nil, nil
 	}
 	if strings.Contains(s.Schedule, "TZ=") {
-		return nil, errZoneInSchedule
+		return nil, errors.New("the time zone belongs in time_zone")
 	}
 	schedule, err := cron.ParseStandard(s.Schedule)
 	if fields, ok := schedule.(*cron.SpecSchedule); ok {
-		fields.Location = s.zone()
+		if fields.Location = s.zone(); fields.Next(time.Now()).IsZero() {
+			return nil, errors.New("that date never comes")
+		}
 	}
 	return schedule, err
 }
-
-var errZoneInSchedule = errors.New("the time zone belongs in time_zone")
 
 func (s Spec) zone() *time.Location {
 	if s.Zone == nil {

@@ -9,6 +9,7 @@ import (
 )
 
 const (
+	int32Digits  = 9
 	int64Digits  = 18
 	int128Digits = 38
 	int128Bytes  = 16
@@ -22,34 +23,46 @@ func decimal(precision, scale int) (form, bool) {
 	if precision < 1 || precision > int128Digits || scale < 0 || scale > precision {
 		return form{}, false
 	}
-	if precision <= int64Digits {
-		return form{
-			wireType: "text",
-			node:     delta(parquet.Decimal(scale, precision, parquet.Int64Type)),
-			store: func(wire []byte) (parquet.Value, bool) {
-				n, err := strconv.ParseInt(withoutPoint(wire), 10, 64)
-				return parquet.Int64Value(n), err == nil // NaN is the only other text
-			},
-			load: func(wire []byte, v parquet.Value) []byte {
-				return appendWithPoint(wire, strconv.FormatInt(v.Int64(), 10), scale)
-			},
-		}, true
+	f := form{wireType: "text", load: func(wire []byte, v parquet.Value) []byte { return appendWithPoint(wire, unscaled(v), scale) }}
+	switch {
+	case precision <= int32Digits:
+		f.node, f.store = delta(parquet.Decimal(scale, precision, parquet.Int32Type)), storeInt32Digits
+	case precision <= int64Digits:
+		f.node, f.store = delta(parquet.Decimal(scale, precision, parquet.Int64Type)), storeInt64Digits
+	default:
+		f.node, f.store = parquet.Decimal(scale, precision, parquet.FixedLenByteArrayType(int128Bytes)), storeInt128Digits
 	}
-	return form{
-		wireType: "text",
-		node:     parquet.Decimal(scale, precision, parquet.FixedLenByteArrayType(int128Bytes)),
-		store:    storeInt128,
-		load: func(wire []byte, v parquet.Value) []byte {
-			n := new(big.Int).SetBytes(v.ByteArray())
-			if n.BitLen() == 8*int128Bytes {
-				n.Sub(n, twoTo128)
-			}
-			return appendWithPoint(wire, n.String(), scale)
-		},
-	}, true
+	return f, true
 }
 
-func storeInt128(wire []byte) (parquet.Value, bool) {
+func unscaled(v parquet.Value) string {
+	switch v.Kind() {
+	case parquet.Int32:
+		return strconv.Itoa(int(v.Int32()))
+	case parquet.Int64:
+		return strconv.FormatInt(v.Int64(), 10)
+	default:
+		n := new(big.Int).SetBytes(v.ByteArray())
+		if n.BitLen() == 8*int128Bytes {
+			n.Sub(n, twoTo128)
+		}
+		return n.String()
+	}
+}
+
+// NaN is the one value that fits none of these.
+
+func storeInt32Digits(wire []byte) (parquet.Value, bool) {
+	n, err := strconv.ParseInt(withoutPoint(wire), 10, 32)
+	return parquet.Int32Value(int32(n)), err == nil
+}
+
+func storeInt64Digits(wire []byte) (parquet.Value, bool) {
+	n, err := strconv.ParseInt(withoutPoint(wire), 10, 64)
+	return parquet.Int64Value(n), err == nil
+}
+
+func storeInt128Digits(wire []byte) (parquet.Value, bool) {
 	n, ok := new(big.Int).SetString(withoutPoint(wire), 10)
 	if !ok || n.BitLen() >= 8*int128Bytes {
 		return parquet.Value{}, false

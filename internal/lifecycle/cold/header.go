@@ -74,7 +74,7 @@ func choose(column pg.Column, field pgconn.FieldDescription) Column {
 		c.textual = true
 	case pgtype.TextArrayOID, pgtype.VarcharArrayOID:
 		c.List = true
-	case pgtype.JSONOID, pgtype.JSONBOID:
+	case pgtype.JSONBOID: // type json admits escapes that Parquet's readers refuse, so it stays text
 		c.Form = jsonForm
 	case pgtype.NumericOID:
 		modifier := int(field.TypeModifier) - 4

@@ -1,0 +1,208 @@
+package lifecycle
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"waybill/internal/pgtest"
+)
+
+const addDefault = "CREATE TABLE rest PARTITION OF samples DEFAULT;"
+
+// Each run dies one step later than the last, so every step is both cut short and resumed.
+func TestAKillAtAnyStepLosesAndDoublesNothing(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1).withCold()
+	w.hot.Exec(deleteDisk + ";" + addDefault + "DROP TABLE day2; INSERT INTO samples SELECT '2020-06-02', name, 1 FROM unnest('{cpu,cpu,disk}'::text[]) name")
+	kept := rowsOf(w.hots, "samples WHERE metric = 'cpu'")
+	var report *Report
+	kills := 0
+	for steps := 1; report == nil || len(report.Errors) > 0; kills++ {
+		settled := "SELECT count(*) FROM waybill.lifecycle_settled"
+		before, _ := w.hot.TryQuery(settled) // the table is not there before the first run
+		w.at("", steps, w.kill)
+		if report = Run(t.Context(), w.Spec); len(report.Errors) > 0 {
+			contains(t, report.Errors[0], errKilled.Error())
+		}
+		if steps++; len(before) > 0 && before[0] != w.hot.Value(settled) {
+			steps = 1
+		}
+	}
+	if kills < 14 {
+		t.Fatalf("only %d runs were killed", kills)
+	}
+	w.expectOrphans(report, counts{"disk": 13})
+	equal(t, "archived rows", w.archivedRows(), 13)
+	equal(t, "rows left", len(rowsOf(append(w.hots, w.warm), "samples")), 0)
+	w.restore(Wanted{})
+	pgtest.SameLines(t, kept, rowsOf(w.warms, "samples"))
+}
+
+func TestWritesDuringAMoveAreNeverLost(t *testing.T) {
+	writes := map[string]string{
+		"insert": "INSERT INTO % VALUES ('2020-06-01 00:00:01', 'cpu', 1, 'late', 1); INSERT INTO % SELECT * FROM % WHERE value = 0.5",
+		"update": "UPDATE % SET host = 'changed' WHERE value = 0.5",
+		"delete": "DELETE FROM % WHERE value = 0.5",
+	}
+	for name, write := range writes {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := metrics(t, 1)
+			w.hot.Exec("CREATE TABLE mirror (LIKE samples)") // takes the same writes, and never moves
+			for _, layout := range []string{"SELECT", addDefault + samplesRows} {
+				w.hot.Exec(layout + "; INSERT INTO mirror TABLE samples")
+				w.execAt("copied", 1, w.hot, strings.ReplaceAll(write, "%", "samples")+";"+strings.ReplaceAll(write, "%", "mirror"))
+				w.run()
+				pgtest.SameLines(t, rowsOf(w.hots, "mirror"), rowsOf(append(w.hots, w.warm), "samples"))
+				w.run()
+				pgtest.SameLines(t, rowsOf(w.hots, "mirror"), rowsOf(w.warms, "samples"))
+				w.hot.Exec("TRUNCATE mirror")
+				w.warm.Exec("TRUNCATE samples")
+			}
+		})
+	}
+}
+
+func TestARedoTakesBackOnlyItsOwnRows(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.hot.Exec(addDefault)
+	want := rowsOf(w.hots, "samples")
+	w.run()
+	w.hot.Exec(samplesRows) // the very same rows again, late
+	w.killAt("copied", 1)
+	w.hot.Exec("INSERT INTO samples VALUES ('2020-06-01', 'cpu', 1)")
+	want = append(want, rowsOf(w.hots, "samples")...)
+	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 49})
+	pgtest.SameLines(t, want, rowsOf(w.warms, "samples"))
+}
+
+func TestALoadIsNotRepeatedUnlessItWasDamaged(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	want := rowsOf(w.hots, "samples")
+	w.killAt("copied", 1)
+	load := w.warm.Value("SELECT DISTINCT xmin::text FROM samples")
+	w.killAt("copied", 1)
+	w.warm.Expect("SELECT DISTINCT xmin::text FROM samples", load)
+
+	w.warm.Exec("UPDATE samples SET host = 'edited' WHERE value = 0.5")
+	w.fail("cannot tell which rows", "2 rows")
+	w.hot.Expect(partitionsSQL, "day1 day2 future")
+
+	w.warm.Exec("DELETE FROM samples WHERE host = 'edited'")
+	w.run()
+	pgtest.SameLines(t, want, rowsOf(w.warms, "samples"))
+}
+
+func TestACopyThatReadsBackWrongIsNotKept(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.killAt("snapshot", 1)
+	w.warm.Exec(`CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.value := round(NEW.value); RETURN NEW; END $$;
+		CREATE TRIGGER spoil BEFORE INSERT ON samples FOR EACH ROW EXECUTE FUNCTION spoil()`)
+	w.fail("did not read back")
+	w.hot.Expect("SELECT count(*) FROM samples", "48")
+	w.warm.Expect("SELECT count(*) FROM samples", "0")
+}
+
+func TestALateGapPutsADetachedPartitionBack(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.hot.Exec(addDefault)
+	w.execAt("detached", 1, w.hot, "INSERT INTO day1 VALUES ('2020-06-01', 'cpu', 77); INSERT INTO samples VALUES ('2020-06-01', 'cpu', 1)")
+	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 49, SegmentsDeleted: 1, SegmentsRetained: 1, SeriesGapRows: 1})
+	w.hot.Expect("SELECT tableoid::regclass, series_id FROM samples", "day1|77")
+	w.warm.Expect("SELECT count(*) FROM samples", "49")
+}
+
+func TestASegmentThatCannotLeaveStaysReadableAndStopsNoOther(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1).withCold()
+	w.View = true
+	want := rowsOf(w.hots, "samples")
+	w.hot.Exec("CREATE VIEW in_the_way AS TABLE day1")
+	report := w.fail("seg-20200601", "depend")
+	w.hot.Expect(partitionsSQL, "day1 future")
+	pgtest.SameLines(t, want, rowsOf(w.hots, "waybill.samples_all"))
+	// Its copy may yet be taken back, so that must not move on.
+	contains(t, report.Segments[2].Reason, "still arriving from seg-20200601")
+	equal(t, "cold files", w.files("cold"), nil)
+}
+
+func TestAStoreOutageKeepsTheRows(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1).withCold()
+	blocker := filepath.Join(w.dir, "cold")
+	pgtest.Must(t, os.WriteFile(blocker, nil, 0o600))
+	w.fail("stage warm", "not a directory")
+	w.warm.Expect("SELECT count(*) FROM samples", "48")
+	pgtest.Must(t, os.Remove(blocker))
+	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48, SegmentsDeleted: 1})
+}
+
+func TestASecondPassRemovesColdFilesThatItNoLongerNeeds(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1).withCold()
+	w.Stages[2].Segment = days(1)
+	w.killAt("copied", 3)
+	equal(t, "cold files", len(w.files("cold")), 2)
+	w.warm.Exec("DELETE FROM samples WHERE ts < '2020-06-02'")
+	w.run()
+	equal(t, "cold files", len(w.files("cold")), 1)
+}
+
+func TestASecondRunWaitsForTheFirst(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	second, spec := make(chan *Report, 1), w.Spec
+	w.at("copied", 1, func() error {
+		go func() { second <- Run(context.WithoutCancel(t.Context()), spec) }()
+		w.hot.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'advisory' AND application_name = 'waybill'", "1")
+		status, err := GetStatus(t.Context(), spec)
+		equal(t, "running", status.Running, true)
+		return err
+	})
+	equal(t, "rows moved", w.run().Summary.RowsMoved, 48)
+	report := <-second
+	equal(t, "the second run", []any{report.Errors, report.Summary}, []any{[]string{}, Summary{}})
+}
+
+func TestOverlappingStagesAndGroupsAreRefused(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	warm := w.Stages[1].Site.Shards[0]
+	w.Stages[1].Site.Shards[0] = w.hot.Endpoint("again")
+	w.fail("are one database")
+	w.Name, w.Stages[1].Site.Shards[0] = "other", warm
+	w.fail("belongs to group metrics")
+	w.hot.Expect("SELECT count(*) FROM samples", "48")
+}
+
+func TestAWriterQueuesOnlyBrieflyBehindADetach(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	reader := w.hot.Session()
+	reader.Exec("BEGIN; SELECT FROM samples")
+	done := make(chan *Report)
+	go func() { done <- Run(t.Context(), w.Spec) }()
+	w.hot.Await("SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'", "t")
+	w.hot.Exec("INSERT INTO samples VALUES ('2020-06-01', 'cpu', 1)") // would wait for the reader if the detach did
+	reader.Exec("COMMIT")
+	equal(t, "summary", (<-done).Summary, Summary{RowsMoved: 49, SegmentsDeleted: 2})
+}
+
+func TestRowsMoveOutWithoutTheApplicationsTriggersOrCascades(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.hot.Exec("DROP TABLE day1, day2;" + addDefault + samplesRows + `; ALTER TABLE samples ADD PRIMARY KEY (ts, metric);
+		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fired'; END $$;
+		CREATE TRIGGER refuse BEFORE DELETE ON samples FOR EACH ROW EXECUTE FUNCTION refuse();
+		CREATE TABLE notes (ts timestamptz, metric text, FOREIGN KEY (ts, metric) REFERENCES samples ON DELETE CASCADE)`)
+	w.fail("a foreign key of public.notes")
+	w.hot.Exec("DROP TABLE notes")
+	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48})
+}
