@@ -1,0 +1,131 @@
+// Package preflight finds everything that stands in the way of a link, in one
+// run, each with the SQL or setting that removes it.
+//
+// Invariant: a check changes nothing, and what it could not read is an
+// obstacle, never a pass.
+package preflight
+
+import (
+	"context"
+	"sync"
+
+	"waybill/internal/localpg"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+)
+
+// Input is the link to check.
+type Input struct {
+	From, To  site.Site
+	Selection schema.Selection
+	Atomic    bool
+	Linked    bool // the link exists already: its target may hold rows, and its slot exists
+}
+
+// check is one run of Check. A shard that could not be read is in neither list.
+type check struct {
+	Input
+	Report
+
+	sources, targets []*shard
+	home             *shard  // the source's home, or nil if it could not be read
+	tables           []table // the home's selected tables
+	dump             localpg.Install
+}
+
+// Check examines both sites. It runs before every first sync, so it asks all
+// shards at once and makes few round trips.
+func Check(ctx context.Context, in Input) *Report {
+	c := &check{Input: in, Report: Report{Plan: []string{}, Findings: []Finding{}}}
+	if err := in.Selection.Validate(); err != nil {
+		c.failure(Obstacle, "", err)
+		return &c.Report
+	}
+	c.visit(ctx)
+	defer c.leave()
+
+	var work sync.WaitGroup
+	var dumpErr error
+	if c.home != nil && !in.Linked {
+		work.Go(func() { c.dump, dumpErr = schema.FindDump(ctx, c.home.major()) })
+	}
+	if c.home != nil {
+		for _, target := range c.targets {
+			work.Go(func() { target.readLacks(ctx, c.home.needs(c.tables), in.Linked) })
+		}
+	}
+	work.Wait()
+
+	c.judgeIdentity()
+	for _, source := range c.sources {
+		c.judgeSource(source)
+	}
+	c.judgePatterns()
+	for _, target := range c.targets {
+		c.judgeTarget(target)
+	}
+	if dumpErr != nil {
+		c.failure(Obstacle, "", dumpErr)
+	}
+	c.judgePlacements(ctx)
+	c.plan()
+	c.sort()
+	return &c.Report
+}
+
+// visit connects to every shard and reads its facts.
+func (c *check) visit(ctx context.Context) {
+	var shards []*shard
+	for _, endpoint := range c.From.Shards {
+		shards = append(shards, &shard{Endpoint: endpoint, isSource: true})
+	}
+	for _, endpoint := range c.To.Shards {
+		shards = append(shards, &shard{Endpoint: endpoint})
+	}
+	var work sync.WaitGroup
+	for _, s := range shards {
+		work.Go(func() { s.err = s.read(ctx) })
+		if s.isSource {
+			work.Go(func() { s.replicationErr = s.tryReplication(ctx) })
+		}
+	}
+	work.Wait()
+
+	for i, s := range shards {
+		switch {
+		case s.err != nil:
+			c.failure(Obstacle, s.Name, s.err)
+			s.close()
+		case s.isSource:
+			c.sources = append(c.sources, s)
+			if i == 0 {
+				c.home, c.tables = s, s.selected(c.Selection)
+			}
+		default:
+			c.targets = append(c.targets, s)
+		}
+	}
+}
+
+func (c *check) leave() {
+	for _, s := range c.shards() {
+		s.close()
+	}
+}
+
+func (c *check) shards() []*shard {
+	return append(c.sources[:len(c.sources):len(c.sources)], c.targets...)
+}
+
+func (c *check) judgePlacements(ctx context.Context) {
+	if len(c.From.Placements)+len(c.To.Placements) == 0 || len(c.shards()) < len(c.From.Shards)+len(c.To.Shards) {
+		return
+	}
+	obstacles, err := site.Obstacles(ctx, c.From, c.To)
+	if err != nil {
+		c.failure(Obstacle, "", err)
+	}
+	for _, o := range obstacles {
+		c.add(Obstacle, "", o.What, o.Fix)
+	}
+}
