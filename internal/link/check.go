@@ -1,0 +1,23 @@
+package link
+
+import (
+	"context"
+
+	"waybill/internal/preflight"
+)
+
+// Check lists what a sync would do and what stands in its way. It changes nothing.
+func Check(ctx context.Context, spec Spec) *preflight.Report {
+	l, err := find(ctx, spec)
+	if err != nil {
+		// The checks themselves report a side that cannot be read.
+		return newLink(spec, stored{}, nil).check(ctx, false)
+	}
+	return l.check(ctx, true)
+}
+
+func (l *link) check(ctx context.Context, linked bool) *preflight.Report {
+	return preflight.Check(ctx, preflight.Input{
+		From: l.From, To: l.To, Selection: l.selection(), Atomic: l.Consistency == Atomic, Linked: linked,
+	})
+}

@@ -1,0 +1,212 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"golang.org/x/sync/errgroup"
+
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+var errAnswered = errors.New("the command has its answer")
+
+// Once applies everything that was committed before the call: rows, schema and
+// sequences. It creates the link if need be, and leaves the work to a node if one is running.
+func Once(ctx context.Context, spec Spec) error {
+	l, err := findOrCreate(ctx, spec)
+	if err != nil {
+		return err
+	}
+	_, err = l.command(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true })
+	return err
+}
+
+// Wait returns once a node has done what Once does. The node may have yet to start, and the link to exist.
+func Wait(ctx context.Context, spec Spec) error {
+	reached := false
+	for {
+		l, err := find(ctx, spec)
+		switch {
+		case err == nil && !slices.Contains(l.keys, ""):
+			_, err = l.askAll(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true }, always)
+			return err
+		case err == nil || errors.Is(err, errNoLink):
+			reached = true
+		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && pg.Code(err)[:2] != "57"):
+			return err // a wrong name or password, which no node will mend
+		}
+		if err := pg.Sleep(ctx, requestPoll); err != nil {
+			return err
+		}
+	}
+}
+
+// ResyncOptions limit a resync.
+type ResyncOptions struct {
+	Tables []string  `json:"tables"` // patterns; none means all
+	Since  time.Time `json:"since"`  // only rows changed since then; zero means all
+}
+
+// Resync makes the target equal to the source, first saving the rows that it overwrites.
+func Resync(ctx context.Context, spec Spec, options ResyncOptions) (total reconcile.Outcome, err error) {
+	if err := (schema.Selection{Tables: options.Tables}).Validate(); err != nil {
+		return total, err
+	}
+	l, err := findWhole(ctx, spec)
+	if err != nil {
+		return total, err
+	}
+	answers, err := l.command(ctx, func(int, int) (question, bool) { return question{Kind: askResync, Resync: options}, true })
+	for _, a := range answers {
+		total.Add(a.Outcome)
+	}
+	return total, err
+}
+
+// Skipped is a transaction that was saved instead of applied.
+type Skipped struct {
+	From    string `json:"from"`
+	To      string `json:"to"`
+	File    string `json:"file"` // on the node that owns the lane
+	Changes int64  `json:"changes"`
+}
+
+// Skip saves and passes the transaction that blocks each blocked lane.
+func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
+	l, err := findWhole(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	blocked := make([]map[int]question, len(spec.To.Shards))
+	err = errors.Join(glance(ctx, spec.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
+		blocked[target] = map[int]question{}
+		for source := range l.keys {
+			_, r, _, err := readPosition(ctx, conn, l.lane(source))
+			if err != nil {
+				return err
+			}
+			if r.Blocked != "" {
+				blocked[target][source] = question{Kind: askSkip, At: r.CarefulUntil}
+			}
+		}
+		return nil
+	})...)
+	if err != nil {
+		return nil, err
+	}
+	if !slices.ContainsFunc(blocked, func(lanes map[int]question) bool { return len(lanes) > 0 }) {
+		return nil, &pg.UserError{What: "no transaction blocks this link", Next: "see waybill status"}
+	}
+	answers, err := l.command(ctx, func(source, target int) (question, bool) {
+		q, ok := blocked[target][source]
+		return q, ok
+	})
+	var skipped []Skipped
+	for _, a := range answers {
+		if a.Skipped != nil {
+			skipped = append(skipped, *a.Skipped)
+		}
+	}
+	return skipped, err
+}
+
+// findWhole is find for commands that need every source shard to have joined.
+func findWhole(ctx context.Context, spec Spec) (*link, error) {
+	l, err := find(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	if i := slices.Index(l.keys, ""); i >= 0 {
+		return nil, &pg.UserError{What: spec.From.Shards[i].String() + " is not part of the link yet", Next: "run waybill sync first"}
+	}
+	return l, nil
+}
+
+// command asks the lanes, and runs the link's readers until they have answered.
+// If a node is running, those only stand by.
+func (l *link) command(ctx context.Context, questions func(source, target int) (question, bool)) ([]answer, error) {
+	for _, shard := range l.To.Shards {
+		if err := shard.With(ctx, func(conn *pgx.Conn) error { return l.store(ctx, conn) }); err != nil {
+			return nil, err
+		}
+	}
+	ctx, finish := context.WithCancelCause(ctx)
+	var reading sync.WaitGroup
+	defer reading.Wait()
+	defer finish(errAnswered)
+	reading.Go(func() {
+		err := runReaders(ctx, l.Spec, true)
+		// An answer given just before the failure still counts.
+		_ = pg.Sleep(ctx, 2*requestPoll)
+		finish(err)
+	})
+	return l.askAll(ctx, questions, whileWorking)
+}
+
+func (l *link) askAll(ctx context.Context, questions func(source, target int) (question, bool), p patience) ([]answer, error) {
+	answers := make([]answer, len(l.keys)*len(l.To.Shards))
+	asking, ctx := errgroup.WithContext(ctx)
+	for i := range answers {
+		source, target := i/len(l.To.Shards), i%len(l.To.Shards)
+		if q, ok := questions(source, target); ok {
+			asking.Go(func() (err error) {
+				answers[i], err = l.ask(ctx, source, target, q, p)
+				return err
+			})
+		}
+	}
+	return answers, asking.Wait()
+}
+
+// Pause stops a link's apply. When it returns, nothing more will be written until Resume.
+func Pause(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, true) }
+
+// Resume lets a paused link go on.
+func Resume(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, false) }
+
+func setPaused(ctx context.Context, spec Spec, paused bool) error {
+	l, err := find(ctx, spec)
+	if err != nil {
+		return err
+	}
+	var failures []error
+	for _, shard := range spec.To.Shards {
+		failures = append(failures, shard.With(ctx, func(conn *pgx.Conn) error {
+			if err := l.store(ctx, conn); err != nil {
+				return err
+			}
+			tag, err := conn.Exec(ctx, "UPDATE waybill.link SET paused = $2 WHERE id = $1 AND paused <> $2", l.ID, paused)
+			if err == nil && (paused || tag.RowsAffected() > 0) {
+				err = l.interrupt(ctx, conn)
+			}
+			return err
+		}))
+	}
+	return errors.Join(failures...)
+}
+
+// interrupt starts a new epoch for every lane into one target shard. Their owners
+// can commit nothing more, and start again from what is stored.
+func (l *link) interrupt(ctx context.Context, conn *pgx.Conn) error {
+	for _, source := range l.Sources {
+		key := laneKey{l.ID, source.Key}
+		if err := settleInDoubt(ctx, conn, l.To.Home(), key); err != nil && pg.Code(err) != pg.UndefinedObject {
+			return err
+		}
+		if _, err := conn.Exec(ctx, "UPDATE waybill.cursor SET epoch = epoch + 1 WHERE link = $1 AND source = $2", key.link, key.source); err != nil {
+			return fmt.Errorf("interrupt the lane from %s: %w", source.Name, err)
+		}
+		if err := evict(ctx, conn, writerLock, key); err != nil {
+			return err
+		}
+	}
+	return nil
+}

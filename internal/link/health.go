@@ -1,0 +1,155 @@
+package link
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// maxHealthyLag is the lag at which a link is lagging.
+const maxHealthyLag = 10 * time.Second
+
+// Worst first.
+var (
+	stateOrder  = []State{Blocked, Paused, Stopped, Copying, Recovering, Waiting, Streaming}
+	healthOrder = []Health{Diverged, Unavailable, Lagging, Unverified, Healthy}
+)
+
+// assess judges a link by its worst lane. It does no I/O.
+func assess(lanes []laneFacts, paused bool, verifyEvery time.Duration) Status {
+	status := Status{State: Streaming, Health: Healthy}
+	var stateReason, healthReason string
+	var shipTimes, verifyTimes []*time.Time
+	recoveries := map[string]int64{}
+	for _, f := range lanes {
+		lane := f.status(paused)
+		health, why := f.health(verifyEvery)
+		if len(lanes) > 1 {
+			why = fmt.Sprintf("%s to %s: %s", f.from, f.to, why)
+		}
+		if slices.Index(stateOrder, lane.State) < slices.Index(stateOrder, status.State) {
+			status.State, stateReason = lane.State, lane.Reason
+		}
+		if slices.Index(healthOrder, health) < slices.Index(healthOrder, status.Health) {
+			status.Health, healthReason = health, why
+		}
+		// A lane that cannot be read is left out of the lag, but never out of the safe time.
+		if lag, known := f.lag(); known && (status.LagSeconds == nil || lag.Seconds() > *status.LagSeconds) {
+			status.LagSeconds = new(lag.Round(time.Millisecond).Seconds())
+		}
+		shipTimes, verifyTimes = append(shipTimes, lane.LastShipTime), append(verifyTimes, lane.VerifiedAt)
+		if f.recoveryDue() != "" {
+			status.RecoveriesPending++
+		}
+		// One lost slot is one recovery, however many lanes it feeds.
+		recoveries[f.from] = max(recoveries[f.from], f.record.Recoveries)
+		status.RowsRecovered += f.record.RowsRecovered
+		status.RowsApplied += f.cursor.rowsApplied
+		status.RowsSaved += f.record.RowsSaved
+		status.RowsDiscarded += f.record.RowsDiscarded
+		status.RowsDrifted += f.record.RowsDrifted
+		status.Lanes = append(status.Lanes, lane)
+	}
+	for _, n := range recoveries {
+		status.Recoveries += n
+	}
+	status.SafeTime, status.VerifiedAt = oldest(shipTimes), oldest(verifyTimes)
+	status.Reason = cmp.Or(healthReason, stateReason)
+	if healthReason != "" && stateReason != "" && status.Health != Unavailable {
+		status.Reason = stateReason + "; " + healthReason
+	}
+	return status
+}
+
+// oldest is nil if any time is unknown.
+func oldest(times []*time.Time) *time.Time {
+	if len(times) == 0 || slices.Contains(times, nil) {
+		return nil
+	}
+	return slices.MinFunc(times, func(a, b *time.Time) int { return a.Compare(*b) })
+}
+
+func (f *laneFacts) outage() error { return cmp.Or(f.err, f.source.err) }
+
+func (f *laneFacts) lag() (time.Duration, bool) {
+	if f.outage() != nil || f.cursor.shipTime.IsZero() {
+		return 0, false
+	}
+	return max(0, f.source.now.Sub(f.cursor.shipTime)), true
+}
+
+// recoveryDue is why the lane must recover, even if no node has noticed yet.
+func (f *laneFacts) recoveryDue() string {
+	switch slot := f.source.slot; {
+	case f.record.Recovery != "" || f.outage() != nil || f.record.Phase != phaseReady:
+		return f.record.Recovery
+	case !slot.Usable:
+		return "the slot is gone"
+	case slot.Confirmed > f.cursor.last.LSN && !f.owned: // a running lane moves between the two reads
+		return "the slot starts after the last transaction shipped"
+	}
+	return ""
+}
+
+func (f *laneFacts) status(paused bool) LaneStatus {
+	lane := LaneStatus{
+		From: f.from, To: f.to, Available: f.outage() == nil, Cursor: f.cursor.last.LSN, RowsApplied: f.cursor.rowsApplied,
+		State: Stopped, Reason: "no node is running",
+	}
+	if !f.cursor.shipTime.IsZero() {
+		lane.LastShipTime = new(f.cursor.shipTime.UTC())
+	}
+	if f.verdict != nil {
+		lane.VerifiedAt, lane.Differences = new(f.verdict.VerifiedAt.UTC()), f.verdict.Differences
+	}
+	alive := f.owned && f.report != nil && f.report.Silence < ownerSilence.Seconds()
+	if alive {
+		lane.Owner, lane.InQueue = f.report.Owner, f.report.InQueue
+	}
+	switch {
+	case paused:
+		lane.State, lane.Reason = Paused, "paused; waybill resume lets it go on"
+	case f.record.Blocked != "":
+		lane.State, lane.Reason = Blocked, f.record.Blocked
+	case f.outage() != nil:
+		lane.Reason, lane.InQueue = f.outage().Error(), 0
+	case alive:
+		lane.State, lane.Reason = f.report.State, f.report.Reason
+	case f.owned:
+		lane.Reason = "its node has stopped reporting"
+	case f.report != nil && f.report.State == Stopped && f.report.Reason != "":
+		lane.Reason = f.report.Reason
+	}
+	return lane
+}
+
+// health is healthy only on the evidence of a recent, clean verification that nothing has outdated.
+func (f *laneFacts) health(verifyEvery time.Duration) (Health, string) {
+	var driftSeen int64
+	if f.verdict != nil {
+		driftSeen = f.verdict.RowsDrifted
+	}
+	lag, shipped := f.lag()
+	switch {
+	case f.verdict != nil && len(f.verdict.Differences) > 0:
+		return Diverged, f.verdict.Differences[0].Table + " differs; waybill verify --repair mends it"
+	case f.record.RowsDrifted > driftSeen:
+		return Diverged, fmt.Sprintf("%d changes found no row or were skipped since the last verification; run waybill verify --repair", f.record.RowsDrifted-driftSeen)
+	case f.outage() != nil:
+		return Unavailable, f.outage().Error()
+	case !shipped:
+		return Lagging, "the first copy is not complete"
+	case lag >= maxHealthyLag:
+		return Lagging, fmt.Sprintf("the target is %s behind", lag.Round(time.Second))
+	case f.recoveryDue() != "":
+		return Unverified, "a recovery is due: " + f.recoveryDue()
+	case f.verdict == nil:
+		return Unverified, "it has not been verified yet"
+	case f.verdict.Recoveries != f.record.Recoveries:
+		return Unverified, "it has not been verified since its last recovery"
+	case f.verdict.Age > 2*verifyEvery.Seconds():
+		return Unverified, "its last verification is older than twice verify_every"
+	}
+	return Healthy, ""
+}

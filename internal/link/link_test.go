@@ -1,0 +1,183 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"waybill/internal/pgtest"
+)
+
+const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
+	INSERT INTO accounts (balance) SELECT i FROM generate_series(1, 200) i;`
+
+func TestOnceCopiesFollowsAndDrops(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.source.Exec("UPDATE accounts SET balance = -balance WHERE id % 3 = 0; DELETE FROM accounts WHERE id < 9; INSERT INTO accounts (balance) VALUES (1)")
+	p.once()
+	p.target.Expect("SELECT nextval('accounts_id_seq')", "202")
+	if s := GetStatus(t.Context(), p.spec); s.Recoveries != 0 || s.State != Stopped || s.SafeTime == nil {
+		t.Errorf("status is %s", asJSON(s))
+	}
+
+	dropped, err := Drop(t.Context(), p.spec)
+	if err != nil || len(dropped.Left) > 0 {
+		t.Fatal(dropped, err)
+	}
+	for _, db := range []*pgtest.DB{p.source, p.target} {
+		db.Expect(`SELECT to_regnamespace('waybill'), (SELECT count(*) FROM pg_publication),
+			(SELECT count(*) FROM pg_replication_slots WHERE database = current_database())`, "NULL|0|0")
+	}
+	pgtest.Equal(t, p.source, p.target)
+}
+
+func TestATableTakenOutOfThePublicationIsReconciled(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	publication := p.source.Value("SELECT pubname FROM pg_publication")
+	p.source.Exec("ALTER PUBLICATION " + publication + " DROP TABLE accounts")
+	p.source.Exec("UPDATE accounts SET note = 'unsent'")
+	p.source.Exec("ALTER PUBLICATION " + publication + " ADD TABLE accounts")
+	p.once()
+}
+
+func TestDriftIsMendedAndShownUntilVerified(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.target.Exec("DELETE FROM accounts WHERE id = 7")
+	p.source.Exec("UPDATE accounts SET balance = 0 WHERE id IN (7, 8)")
+	p.once()
+	if s := GetStatus(t.Context(), p.spec); s.Health != Diverged || s.RowsDrifted != 1 {
+		t.Fatalf("status is %s", asJSON(s))
+	}
+	if report, err := Verify(t.Context(), p.spec, VerifyOptions{}); err != nil || !report.Equal() {
+		t.Fatal(report, err)
+	}
+	if s := GetStatus(t.Context(), p.spec); s.Health == Diverged {
+		t.Fatalf("status is %s", asJSON(s))
+	}
+}
+
+func TestABlockedLaneShipsWhatCameBeforeAndGoesOnWhenMended(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.target.Exec("ALTER TABLE accounts ADD CONSTRAINT modest CHECK (balance < 1000)")
+	for _, change := range []string{"0 WHERE id = 1", "5000 WHERE id = 2", "0 WHERE id = 3"} {
+		p.source.Exec("UPDATE accounts SET balance = " + change)
+	}
+	startNode(t, p.spec)
+	s := awaitStatus(t, p.spec, func(s Status) bool { return s.State == Blocked })
+	for _, part := range []string{"public.accounts", "(2)", "modest"} {
+		if !strings.Contains(s.Reason, part) {
+			t.Errorf("the reason lacks %s: %s", part, s.Reason)
+		}
+	}
+	p.target.Expect("SELECT balance FROM accounts WHERE id <= 3 ORDER BY id", "0\n2\n3")
+	p.target.Exec("ALTER TABLE accounts DROP CONSTRAINT modest")
+	p.wait()
+}
+
+func TestVerifyWithNoNodeTellsUnappliedFromLost(t *testing.T) {
+	p := newPair(t, accounts+"CREATE TABLE quiet AS SELECT 1 AS n")
+	p.once()
+	p.source.Exec("UPDATE accounts SET balance = 0 WHERE id = 1")
+	for _, repair := range []bool{false, true} {
+		if report, err := Verify(t.Context(), p.spec, VerifyOptions{Repair: repair}); err == nil || !strings.Contains(err.Error(), "public.accounts") {
+			t.Fatal(report, err)
+		}
+	}
+	p.target.Expect("SELECT balance FROM accounts WHERE id = 1", "1")
+
+	p.target.Exec("UPDATE quiet SET n = 2")
+	report, err := Verify(t.Context(), p.spec, VerifyOptions{})
+	if err != nil || len(report.Tables) != 1 || report.Tables[0].Table.Name != "quiet" {
+		t.Fatal(report, err)
+	}
+}
+
+func TestAnOldEpochCannotCommit(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	l, err := find(t.Context(), p.spec)
+	pgtest.Must(t, err)
+	lanes, err := newSession(newReader(p.spec, 0, true), l).claim(t.Context(), []int{0}, false)
+	pgtest.Must(t, err)
+	defer lanes[0].close(nil)
+	pgtest.Must(t, lanes[0].save(t.Context()))
+	p.target.Exec("UPDATE waybill.cursor SET epoch = epoch + 1")
+	if err := lanes[0].save(t.Context()); err == nil || !strings.Contains(err.Error(), notOwner) {
+		t.Fatalf("a stale owner committed: %v", err)
+	}
+}
+
+// A commit that waits for a synchronous standby is streamed while snapshots cannot see it.
+func TestNoSyncPointWhileAShippedCommitIsInvisible(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t), "synchronous_standby_names=absent", "synchronous_commit=local")
+	p := pairOf(t, pgtest.NewDB(t, server), pgtest.Target(t), accounts)
+	startNode(t, p.spec)
+	awaitStatus(t, p.spec, func(s Status) bool { return s.Health == Healthy })
+
+	committed := make(chan error)
+	go func() {
+		committed <- p.source.Session().Try("SET synchronous_commit = on; UPDATE accounts SET balance = 0 WHERE id = 1")
+	}()
+	p.target.Await("SELECT balance FROM accounts WHERE id = 1", "0")
+	p.source.Expect("SELECT balance FROM accounts WHERE id = 1", "1")
+
+	verified := make(chan error, 1)
+	go func() {
+		report, err := Verify(patient(t), p.spec, VerifyOptions{Repair: true})
+		if err == nil && (!report.Equal() || report.Repaired.Rows() > 0) {
+			err = errors.New("a false alarm: " + asJSON(report))
+		}
+		verified <- err
+	}()
+	// Each attempt at a sync point writes a heartbeat.
+	p.target.Await("SELECT count(*) FROM waybill.request WHERE question::text LIKE '%verify%'", "1")
+	beats := p.source.Value("SELECT count(*) FROM waybill.heartbeat")
+	p.source.Await("SELECT count(*) > "+beats+" + 4 FROM waybill.heartbeat", "t")
+	p.source.Exec("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+	pgtest.Must(t, errors.Join(<-committed, <-verified))
+	pgtest.Equal(t, p.source, p.target)
+}
+
+func TestANodeLeavesADroppedLinkDropped(t *testing.T) {
+	p := newPair(t, accounts)
+	ctx, cancel := context.WithCancel(patient(t))
+	defer cancel()
+	ended := make(chan error)
+	go func() { ended <- Run(ctx, p.spec) }()
+	p.wait()
+	_, err := Drop(ctx, p.spec)
+	pgtest.Must(t, err)
+	if err := <-ended; !errors.Is(err, errDropped) {
+		t.Fatal(err)
+	}
+	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+}
+
+func TestATargetMadeAnewReplacesItsOldSlot(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.target.Exec("DROP SCHEMA waybill CASCADE; DROP TABLE accounts")
+	p.once()
+	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "1")
+}
+
+func TestALostRecordFallsBackOnTheGlobalHorizon(t *testing.T) {
+	for _, table := range []string{"lane", "cursor"} {
+		t.Run(table, func(t *testing.T) {
+			p := newPair(t, accounts)
+			p.once()
+			p.target.Exec("DELETE FROM waybill." + table)
+			p.source.Exec("UPDATE accounts SET balance = 0 WHERE id = 1; DELETE FROM accounts WHERE id = 2")
+			p.once()
+			if s := GetStatus(t.Context(), p.spec); s.Recoveries != 1 || s.RowsRecovered != 2 || s.RowsSaved != 0 {
+				t.Errorf("status is %s", asJSON(s))
+			}
+		})
+	}
+}

@@ -1,0 +1,111 @@
+package link
+
+import (
+	"sync"
+
+	"waybill/internal/change"
+)
+
+// pins records how much of the slot's WAL each of a reader's lanes still needs.
+type pins struct {
+	mu        sync.Mutex
+	lanes     []pin
+	handedOut change.LSN // the furthest position that the slot may have been told
+}
+
+type pin struct {
+	at       change.LSN // 0 until the lane's cursor has been read: it may need everything
+	landmark landmark
+	fed      bool // a stream is feeding the lane
+	givenUp  bool // the WAL budget has overruled the pin, so the lane will recover
+}
+
+func newPins(lanes int) *pins { return &pins{lanes: make([]pin, lanes)} }
+
+// confirmable is how far the slot may move.
+func (p *pins) confirmable() change.LSN {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var lowest change.LSN
+	first := true
+	for _, lane := range p.lanes {
+		if !lane.givenUp && (first || lane.at < lowest) {
+			lowest, first = lane.at, false
+		}
+	}
+	p.handedOut = max(p.handedOut, lowest)
+	return lowest
+}
+
+// holdSlot pins a lane where the slot stands, counting a confirmation still on its way.
+func (p *pins) holdSlot(lane int, confirmed change.LSN) change.LSN {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	at := max(confirmed, p.handedOut)
+	p.lanes[lane].at, p.lanes[lane].givenUp = at, false
+	return at
+}
+
+// move records a position that is durable on the lane's target.
+func (p *pins) move(lane int, at change.LSN, mark landmark) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lanes[lane].at, p.lanes[lane].landmark = max(at, p.lanes[lane].at), mark
+}
+
+func (p *pins) setFed(lane int, fed bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lanes[lane].fed = fed
+}
+
+func (p *pins) allFed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, lane := range p.lanes {
+		if !lane.fed && !lane.givenUp {
+			return false
+		}
+	}
+	return true
+}
+
+// giveUpUnfed frees the WAL that only absent lanes need. It reports false if
+// there are none, or if no lane would be left to move the slot.
+func (p *pins) giveUpUnfed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var fed, freed bool
+	for _, lane := range p.lanes {
+		fed = fed || lane.fed
+	}
+	for i := range p.lanes {
+		if lane := &p.lanes[i]; fed && !lane.fed && !lane.givenUp {
+			lane.givenUp, freed = true, true
+		}
+	}
+	return freed
+}
+
+// global is the oldest landmark of all lanes, given one lane's newest. It reports false while any is unknown.
+func (p *pins) global(lane int, own landmark) (landmark, bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for i, other := range p.lanes {
+		if i != lane && other.landmark.Horizon < own.Horizon {
+			own = other.landmark
+		}
+	}
+	return own, own.Horizon != 0
+}
+
+func (p *pins) heartbeats() (ids []string, allKnown bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	allKnown = true
+	for _, lane := range p.lanes {
+		ids = append(ids, lane.landmark.Heartbeat)
+		allKnown = allKnown && lane.landmark.Heartbeat != ""
+	}
+	return ids, allKnown
+}

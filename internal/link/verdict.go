@@ -1,0 +1,82 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// verify compares a lane's two sides, repairs them if asked, and stores the verdict.
+func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, workers int) (*reconcile.Report, error) {
+	wanted := func(leaf schema.Leaf) bool { return options.Only.Includes(leaf.Name, leaf.Root) }
+	first, err := l.examine(ctx, e, wanted, options, workers)
+	if err != nil {
+		return nil, err
+	}
+	report := first.report
+	// A row can change its key between the comparison and the repair, so look again.
+	for round := 0; options.Repair && !report.Equal() && round < 3; round++ {
+		outcome, err := l.repair(ctx, e, report, first.leaves)
+		if err != nil {
+			return nil, errors.Join(err, l.storeVerdict(ctx, first, report))
+		}
+		again, err := l.examine(ctx, e, func(leaf schema.Leaf) bool {
+			return len(report.Objects) > 0 && wanted(leaf) || slices.ContainsFunc(report.Tables, func(t reconcile.TableReport) bool { return t.Table == leaf.Name })
+		}, options, workers)
+		if err != nil {
+			return nil, err
+		}
+		report.Repaired.Add(outcome)
+		report.Tables, report.Objects, first.doubts = again.report.Tables, again.report.Objects, append(first.doubts, again.doubts...)
+	}
+	if len(first.doubts) > 0 && report.Equal() {
+		slices.Sort(first.doubts)
+		doubts := slices.Compact(first.doubts)
+		return nil, &pg.UserError{
+			What:  "no verdict on " + strings.Join(doubts[:min(5, len(doubts))], ", "),
+			Cause: "the source has changes that " + l.target.Name + " has not applied, and no node is applying them",
+			Next:  "run waybill sync --once, or start a node, and verify again",
+		}
+	}
+	if options.partial() && report.Equal() {
+		return report, nil
+	}
+	return report, l.storeVerdict(ctx, first, report)
+}
+
+func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.Report) error {
+	return l.attendant.with(ctx, func(conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6)
+			ON CONFLICT (link, source) DO UPDATE SET verified_at = excluded.verified_at, differences = $4, recoveries = $5, rows_drifted = $6`,
+			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(summarise(report)), f.standing.recoveries, f.standing.rowsDrifted)
+		if err != nil {
+			return fmt.Errorf("store the verdict on %s: %w", l.target.Name, err)
+		}
+		return nil
+	})
+}
+
+func summarise(report *reconcile.Report) []Difference {
+	const keysKept = 10
+	var differences []Difference
+	for _, t := range report.Tables {
+		d := Difference{Table: t.Table.String(), Missing: t.Missing, Extra: t.Extra, Changed: t.Changed}
+		for _, row := range t.Rows[:min(keysKept, len(t.Rows))] {
+			d.Keys = append(d.Keys, printable(strings.Join(row.Key, ", ")+row.Row))
+		}
+		differences = append(differences, d)
+	}
+	for _, o := range report.Objects {
+		differences = append(differences, Difference{Table: o.Name.String(), Detail: o.Kind + ": " + o.Detail})
+	}
+	return differences
+}
