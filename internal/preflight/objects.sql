@@ -1,5 +1,7 @@
 -- What a source holds besides tables, and what that needs on a target.
 SELECT json_build_object(
+  'topics', EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname = 'waybill' AND c.relname = 'topic_pending'),
   'large_objects', EXISTS (SELECT FROM pg_largeobject_metadata),
   'extensions', ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
   'collations', ARRAY(SELECT c.collname FROM pg_collation c

@@ -61,6 +61,7 @@ func Check(ctx context.Context, in Input) *Report {
 		c.judgeSource(source)
 	}
 	c.judgePatterns()
+	c.judgeTopics()
 	for _, target := range c.targets {
 		c.judgeTarget(target)
 	}

@@ -33,7 +33,8 @@ type shard struct {
 	objects objects // only of a source
 	lacks   lacks   // only of a target
 
-	replicationErr error // why a source refused a replication connection
+	pending        map[string]int64 // a source's undelivered messages, by topic
+	replicationErr error            // why a source refused a replication connection
 }
 
 type server struct {
@@ -73,6 +74,7 @@ type table struct {
 func (t table) String() string { return t.name.String() }
 
 type objects struct {
+	Topics       bool     `json:"topics"`
 	LargeObjects bool     `json:"large_objects"`
 	Extensions   []string `json:"extensions"`
 	Collations   []string `json:"collations"`
@@ -96,6 +98,11 @@ func (s *shard) read(ctx context.Context) (err error) {
 	}
 	if err := s.conn.SendBatch(ctx, &batch).Close(); err != nil {
 		return fmt.Errorf("read the catalogs: %w", err)
+	}
+	if s.objects.Topics && s.server.ForeignOwner == "" {
+		if s.pending, err = pg.PendingTopics(ctx, s.conn); err != nil {
+			return err
+		}
 	}
 	return s.probeRights(ctx)
 }

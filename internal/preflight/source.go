@@ -127,3 +127,15 @@ func (c *check) judgePatterns() {
 		}
 	}
 }
+
+func (c *check) judgeTopics() {
+	pending := map[string]int64{}
+	for _, s := range c.sources {
+		for topic, n := range s.pending {
+			pending[topic] += n
+		}
+	}
+	if len(pending) > 0 {
+		c.add(Warning, "", pg.TopicsStay(c.From.Name, pending), "")
+	}
+}
