@@ -85,6 +85,8 @@ func syntaxFix(text string, line int, message string) string {
 	lines := strings.Split(text, "\n")
 	content := lines[min(max(line, 1), len(lines))-1]
 	switch {
+	case strings.HasPrefix(strings.TrimSpace(content), "```"):
+		return "remove the lines of backticks, which belong to Markdown"
 	case strings.Contains(message, "quoted text"):
 		return "close the quotation mark"
 	case strings.Contains(message, "escape"):

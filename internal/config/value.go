@@ -152,7 +152,9 @@ func (f fields) has(key string) bool {
 
 func (f fields) require(key string) value {
 	v := f.get(key)
-	if !v.present() {
+	if !v.present() && f.has(key) {
+		v.fail(key+" has no value", "write one after the colon, or indented below it")
+	} else if !v.present() {
 		v.fail(f.label()+" has no "+key, fmt.Sprintf(`add "%s:" and its value, and check their indentation`, key))
 	}
 	return v
