@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"waybill/internal/link"
+	"waybill/internal/schema"
 )
 
 func (f *File) readLinks(section value) {
@@ -36,8 +37,8 @@ func (f *File) readLink(v value) link.Spec {
 		Name:             v.name(),
 		From:             f.site(keys.require("from")),
 		To:               f.site(keys.require("to")),
-		Tables:           tables.texts(),
-		ExcludeTables:    keys.get("exclude_tables").texts(),
+		Tables:           tables.patterns(),
+		ExcludeTables:    keys.get("exclude_tables").patterns(),
 		Consistency:      link.Consistency(keys.get("consistency").oneOf(string(link.PerShard), string(link.Atomic))),
 		MaxRetainedWAL:   keys.get("max_retained_wal").size(),
 		QueueLimit:       keys.get("queue_limit").size(),
@@ -47,6 +48,12 @@ func (f *File) readLink(v value) link.Spec {
 		DataDir:          f.DataDir,
 		Node:             f.Node,
 	}
+}
+
+func (v value) patterns() []string {
+	patterns := v.texts()
+	v.check(schema.Selection{Tables: patterns}.Validate())
+	return patterns
 }
 
 // Select returns the item that a command's argument names, or all of them if

@@ -3,6 +3,7 @@ package config
 import (
 	"fmt"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -22,7 +23,7 @@ func checkApart(v value, a, b link.Spec) {
 	}
 	for _, p := range included(a) {
 		for _, q := range included(b) {
-			if intersect([]rune(p), []rune(q)) && !excluded(p, b) && !excluded(q, a) {
+			if intersect(widened(p), widened(q)) && !excluded(p, b) && !excluded(q, a) {
 				v.fail(fmt.Sprintf("links %s and %s could both write the same tables in %s", a.Name, b.Name, target),
 					"give each its own tables, with tables and exclude_tables")
 			}
@@ -58,6 +59,13 @@ func qualified(pattern string) string {
 		return pattern
 	}
 	return "*." + pattern
+}
+
+var characterClass = regexp.MustCompile(`\[[^]]*]`)
+
+// widened drops case, quotes and character classes, and so matches at least what pattern does.
+func widened(pattern string) []rune {
+	return []rune(characterClass.ReplaceAllString(strings.ToLower(strings.ReplaceAll(pattern, `"`, "")), "?"))
 }
 
 // excluded reports that the link leaves out every table that pattern matches.

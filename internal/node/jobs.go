@@ -1,0 +1,36 @@
+package node
+
+import (
+	"context"
+
+	"waybill/internal/config"
+	"waybill/internal/lifecycle"
+	"waybill/internal/link"
+	"waybill/internal/pg"
+	"waybill/internal/timers"
+)
+
+// jobsOf lists a file's jobs. Their ids are what nodes agree on in etcd.
+func jobsOf(file *config.File, node string) []*job {
+	var jobs []*job
+	for _, spec := range file.Links {
+		spec.Node = node
+		for _, shard := range spec.From.Shards {
+			jobs = append(jobs, newJob("reader/"+spec.Name+"/"+shard.Name, func(ctx context.Context) error {
+				return link.RunReader(ctx, spec, shard.Name)
+			}))
+		}
+	}
+	for _, spec := range file.Groups {
+		jobs = append(jobs, newJob("group/"+spec.Name, func(ctx context.Context) error { return lifecycle.Serve(ctx, spec) }))
+	}
+	for _, spec := range file.Topics {
+		spec.Node = node
+		jobs = append(jobs, newJob("topic/"+spec.Name, func(ctx context.Context) error { return timers.Run(ctx, spec) }))
+	}
+	return jobs
+}
+
+func errNoJobs(file *config.File) error {
+	return &pg.UserError{What: file.Path + " has nothing to run", Next: "add a link, a group or a topic"}
+}
