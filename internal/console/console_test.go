@@ -1,0 +1,123 @@
+package console
+
+import (
+	"context"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"waybill/internal/config"
+	"waybill/internal/lease/leasetest"
+	"waybill/internal/link"
+)
+
+func TestOnlyItsOwnHostNamesAndOnlyReads(t *testing.T) {
+	url, _ := serve(t, config.Console{Hosts: []string{"Waybill.example.com"}}, troubled())
+	for host, want := range map[string]int{
+		"": 200, "localhost:9": 200, "[::1]:7480": 200, "waybill.example.com:443": 200,
+		"other.example.com": 403, "localhost.example.com": 403, "127.0.0.1.example.com": 403, "192.0.2.1": 403,
+	} {
+		for _, path := range []string{"/", "/main.js", "/api/status", "/api/history", "/metrics", "/healthz"} {
+			if got, _ := (request{url: url + path, host: host}).send(t); got != want {
+				t.Errorf("%s with Host %q: got %d, want %d", path, host, got, want)
+			}
+		}
+	}
+	if got, _ := (request{method: http.MethodPost, url: url + "/api/status"}).send(t); got != http.StatusMethodNotAllowed {
+		t.Errorf("POST: got %d", got)
+	}
+}
+
+func TestTokenOverTLS(t *testing.T) {
+	certificate := leasetest.NewCertificate(t)
+	url, _ := serve(t, config.Console{Token: "s3cret", CertFile: certificate.CertFile, KeyFile: certificate.KeyFile}, troubled())
+	if !strings.HasPrefix(url, "https://") {
+		t.Fatalf("it serves %s", url)
+	}
+	basic := func(pair string) string { return "Basic " + base64.StdEncoding.EncodeToString([]byte(pair)) }
+	for authorization, want := range map[string]int{
+		"Bearer s3cret": 200, basic("anyone:s3cret"): 200, "": 401, "Bearer ": 401, "Bearer s3cre": 401, basic("s3cret:"): 401,
+	} {
+		for _, path := range []string{"/", "/api/status", "/metrics"} {
+			got, body := request{url: url + path, authorization: authorization, tls: certificate.Client}.send(t)
+			if got != want || strings.Contains(body, "s3cret") {
+				t.Errorf("%s with %q: got %d, want %d", path, authorization, got, want)
+			}
+		}
+	}
+	if got, body := (request{url: url + "/healthz", tls: certificate.Client}).send(t); got != 200 || body != "ok\n" {
+		t.Errorf("a probe got %d %q", got, body)
+	}
+}
+
+func TestListenExplainsARefusal(t *testing.T) {
+	url, _ := serve(t, config.Console{}, troubled())
+	taken := strings.TrimPrefix(url, "http://")
+	_, port, _ := strings.Cut(taken, ":")
+	if _, err := listen(config.Console{Listen: taken}, sources{}); !errors.Is(err, syscall.EADDRINUSE) || !strings.Contains(err.Error(), "--listen") {
+		t.Errorf("a taken address: %v", err)
+	}
+	// The port is taken, so nothing would listen off loopback even if the check were lost.
+	for _, address := range []string{":" + port, "0.0.0.0:" + port} {
+		if _, err := listen(config.Console{Listen: address}, sources{}); !strings.Contains(fmt.Sprint(err), "needs a token") {
+			t.Errorf("%s without a token: %v", address, err)
+		}
+	}
+}
+
+func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
+	for _, c := range []struct {
+		state  link.State
+		health link.Health
+		want   string
+	}{
+		{link.Streaming, link.Healthy, "[]"},
+		{link.Streaming, link.Unverified, "[{link dr is unverified false}]"},
+		{link.Paused, link.Healthy, "[{link dr is paused false}]"},
+		{link.Blocked, link.Lagging, "[{link dr is blocked true}]"},
+		{link.Recovering, link.Diverged, "[{link dr is diverged true}]"},
+	} {
+		if got := fmt.Sprint(concernsOf(Status{Links: []link.Status{{Name: "dr", State: c.state, Health: c.health}}})); got != c.want {
+			t.Errorf("%s and %s: got %s, want %s", c.state, c.health, got, c.want)
+		}
+	}
+}
+
+func TestHistoryKeepsAnHourAndShowsAnOutageAsAGap(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		began, reads := time.Now(), 0
+		w := newWatcher(sources{node: quietNode, links: []func(context.Context) link.Status{func(context.Context) link.Status {
+			reads++
+			if since := time.Since(began); since < 90*time.Minute || since >= 91*time.Minute {
+				return link.Status{Name: "dr", RowsApplied: 100 * int64(since.Seconds())}
+			}
+			return link.Status{Name: "dr", Health: link.Unavailable}
+		}}})
+		for range 10 {
+			w.status(t.Context())
+		}
+		if reads != 1 {
+			t.Errorf("ten requests at once asked the database %d times", reads)
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Hour+time.Second)
+		defer cancel()
+		w.sample(ctx)
+		rates := map[string]int{}
+		for _, s := range w.history.all()["dr"] {
+			if s.RowsPerSecond == nil {
+				rates["unknown"]++
+			} else {
+				rates[fmt.Sprint(*s.RowsPerSecond)]++
+			}
+		}
+		if got := fmt.Sprint(rates); got != "map[100:708 unknown:13]" {
+			t.Errorf("samples by rate: %s", got)
+		}
+	})
+}

@@ -1,0 +1,127 @@
+package console
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"net/http"
+	"sync"
+	"testing"
+	"time"
+
+	"waybill/internal/config"
+	"waybill/internal/lifecycle"
+	"waybill/internal/link"
+	"waybill/internal/node"
+	"waybill/internal/pgtest"
+	"waybill/internal/site"
+	"waybill/internal/timers"
+)
+
+// markup is a name that a database's user may give to anything.
+const markup = `<img src=x onerror="document.title='run'">`
+
+func fixed[T any](values ...T) (readers []func(context.Context) T) {
+	for _, value := range values {
+		readers = append(readers, func(context.Context) T { return value })
+	}
+	return readers
+}
+
+func quietNode() node.Status {
+	return node.Status{Name: "alpha", StartedAt: time.Now(), Coordination: node.Locks,
+		Jobs: []node.JobStatus{{ID: "reader/dr/e1", State: node.Running}}}
+}
+
+func healthyLink() link.Status {
+	now := time.Now()
+	l := link.Status{Name: "dr", From: "east", To: "west", State: link.Streaming, Health: link.Healthy,
+		LagSeconds: new(0.02), SafeTime: &now, VerifiedAt: &now, RetainedWALBytes: 81920, Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}
+	for _, from := range []string{"e1", "e2"} {
+		for _, to := range []string{"w1", "w2", "w3"} {
+			l.Lanes = append(l.Lanes, link.LaneStatus{From: from, To: to, State: link.Streaming, Available: true,
+				Owner: "alpha", Cursor: 0x1A2B3C8, LastShipTime: &now, VerifiedAt: &now})
+		}
+	}
+	return l
+}
+
+// troubled has something wrong, or under way, in every part.
+func troubled() sources {
+	now := time.Now()
+	diverged := healthyLink()
+	diverged.Health, diverged.Reason, diverged.NotFollowed = link.Diverged, "3 rows differ in "+markup, []string{markup}
+	diverged.Lanes[1].Differences = []link.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}}}
+	diverged.Lanes[5].State, diverged.Lanes[5].VerifiedAt, diverged.Lanes[5].Reason = link.Waiting, nil, "waits for e1 to close epoch 3"
+	away := link.Status{Name: "away", From: "west", To: "attic", State: link.Stopped, Health: link.Unavailable, Reason: "cannot connect to attic",
+		Lanes: []link.LaneStatus{{From: "w1", To: "attic", State: link.Stopped}}}
+
+	west := Site{Name: "west", MapVersion: 4, Shards: []Shard{{Name: "w1"}, {Name: "w2"}, {Name: "w3"}},
+		Placements: []Placement{{Name: "readings", Key: "range (k1 asc)", Ranges: []Range{
+			{ID: 1, Start: "min", End: "[100]", Shard: "w1", Move: &site.Move{From: "w1", To: "w3", Phase: site.Copying}},
+			{ID: 2, Start: "[100]", End: "[200]", Shard: "w2"}, {ID: 3, Start: "[200]", End: "max", Shard: "w3"}}}}}
+
+	metrics := lifecycle.Status{Name: "metrics", Catalog: lifecycle.Measure, Schedule: "@daily", LastRun: &now, NextRun: new(now.Add(9 * time.Hour)),
+		RowsMoved: 86400, OrphanRows: 1234, Orphans: map[string]int64{markup: 1234}, SegmentsRetained: 1, SeriesGapRows: 5,
+		Stages: []lifecycle.StageStatus{
+			{Name: "hot", Location: "east", TTL: "7d", Segments: []lifecycle.SegmentStatus{
+				{Name: "seg-20260601", State: lifecycle.Gone, Orphans: 1234},
+				{Name: "seg-20260602", State: lifecycle.Retained, Reason: "5 rows have no series", Parts: 2, Rows: 5, Bytes: 8192},
+				{Name: "seg-20260603", State: lifecycle.Live, Parts: 2, Rows: 86400, Bytes: 9 << 20}}},
+			{Name: "cold", Location: "./cold", Cold: true}}}
+
+	reminders := timers.Status{Name: "reminders", Site: "east", State: timers.Delivering, Owner: "alpha", Ledgers: 12, LedgerBytes: 80 << 20,
+		Subscriptions: []timers.SubscriptionStatus{{Name: "mailer", DelayedMessages: 5_000_000, Retrying: 3, DeadLetters: 1,
+			Counters: timers.Counters{LoadedMessages: 61000, Delivered: 812, LastError: markup},
+			Due:      []timers.DueSpan{{Within: "overdue", Messages: 12}, {Within: "1h", Messages: 999_988}, {Within: "later", Messages: 4_000_000}}}}}
+
+	return sources{
+		node: func() node.Status {
+			n := quietNode()
+			n.Coordination = node.EtcdAway
+			n.Jobs = append(n.Jobs, node.JobStatus{ID: "reader/away/w1", State: node.Retrying, Restarts: 3, Error: "cannot connect to attic"})
+			return n
+		},
+		links:  fixed(diverged, away),
+		sites:  fixed(west),
+		groups: fixed(Group{Status: metrics}, Group{Status: lifecycle.Status{Name: "logs"}, Error: "cannot connect to attic"}),
+		topics: fixed(reminders),
+	}
+}
+
+// serve runs a console on loopback, and returns its URL and a way to stop it early.
+func serve(t *testing.T, settings config.Console, s sources) (url string, stop func()) {
+	t.Helper()
+	settings.Listen = "127.0.0.1:0"
+	c, err := listen(settings, s)
+	pgtest.Must(t, err)
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	running.Go(func() {
+		if err := c.Run(ctx); ctx.Err() == nil {
+			t.Errorf("the console ended: %v", err)
+		}
+	})
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return c.URL(), stop
+}
+
+type request struct {
+	method, url, host, authorization string
+	tls                              *tls.Config
+}
+
+func (r request) send(t *testing.T) (status int, body string) {
+	t.Helper()
+	out, err := http.NewRequestWithContext(t.Context(), r.method, r.url, nil)
+	pgtest.Must(t, err)
+	out.Host = r.host
+	out.Header.Set("Authorization", r.authorization)
+	response, err := (&http.Transport{TLSClientConfig: r.tls, DisableKeepAlives: true}).RoundTrip(out)
+	pgtest.Must(t, err)
+	defer response.Body.Close()
+	data, err := io.ReadAll(response.Body)
+	pgtest.Must(t, err)
+	return response.StatusCode, string(data)
+}
