@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime/pprof"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -58,7 +59,7 @@ func Main(arguments []string) int {
 	a := &app{stdout: os.Stdout, stderr: &screen{out: os.Stderr}}
 	root := a.rootCommand()
 	root.SetArgs(arguments)
-	err := root.ExecuteContext(ctx)
+	err := profiled(func() error { return root.ExecuteContext(ctx) })
 	a.stderr.close()
 	switch {
 	case err == nil:
@@ -112,10 +113,28 @@ func (a *app) load() (*config.File, error) {
 }
 
 // untilStopped is the result of a command that runs until a signal stops it.
-func untilStopped(ctx context.Context, err error) error {
-	if ctx.Err() != nil {
-		slog.Info("stopped")
-		return nil
+func (a *app) untilStopped(ctx context.Context, err error) error {
+	if ctx.Err() == nil {
+		return err
 	}
-	return err
+	slog.Info("stopped")
+	return a.print(map[string]bool{"stopped": true}, func(io.Writer) {})
+}
+
+// profiled runs work, under the CPU profiler if WAYBILL_CPUPROFILE names a file for it.
+func profiled(work func() error) (err error) {
+	path := os.Getenv("WAYBILL_CPUPROFILE")
+	if path == "" {
+		return work()
+	}
+	file, err := os.Create(path)
+	if err != nil {
+		return fmt.Errorf("WAYBILL_CPUPROFILE: %w", err)
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
+	if err := pprof.StartCPUProfile(file); err != nil {
+		return fmt.Errorf("WAYBILL_CPUPROFILE: %w", err)
+	}
+	defer pprof.StopCPUProfile()
+	return work()
 }

@@ -1,0 +1,191 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"waybill/internal/config"
+	"waybill/internal/link"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+)
+
+// linkFlags names the links that a command works on: one by its two URLs, or
+// those of a file. A flag that is set overrides the file.
+type linkFlags struct {
+	app *app
+	cmd *cobra.Command
+
+	from, to      string
+	dataDir, node string
+
+	tables, excludeTables []string
+
+	maxRetainedWAL, queueLimit, maxRowsPerSecond int64
+	verifyEvery                                  time.Duration
+	autoRepair                                   bool
+}
+
+// linkCommand completes cmd as a command on links, and returns its flags for more to be added.
+func (a *app) linkCommand(cmd *cobra.Command, run func(*cobra.Command, []link.Spec) error) *linkFlags {
+	f := &linkFlags{app: a, cmd: cmd}
+	cmd.Use += " [--from URL --to URL | -c FILE [LINK]]"
+	cmd.GroupID = groupLink
+	cmd.Args = func(_ *cobra.Command, arguments []string) error {
+		if len(arguments) > 1 {
+			return fmt.Errorf("%s takes at most one link's name; give URLs with --from and --to, and put quotes around patterns", cmd.Name())
+		}
+		return nil
+	}
+	cmd.RunE = func(cmd *cobra.Command, arguments []string) error {
+		specs, err := f.specs(arguments)
+		if err != nil {
+			return err
+		}
+		return run(cmd, specs)
+	}
+	cmd.Flags().SortFlags = false
+	cmd.Flags().StringVar(&f.from, "from", "", "the source database's `URL`, or anything else that libpq accepts")
+	cmd.Flags().StringVar(&f.to, "to", "", "the target database's `URL`")
+	cmd.Flags().StringVar(&f.dataDir, "data-dir", "", "keep the spool and saved rows in `DIR` (default ./"+config.DefaultDataDir+")")
+	return f
+}
+
+func (f *linkFlags) withTables() *linkFlags {
+	flags := f.cmd.Flags()
+	flags.StringArrayVar(&f.tables, "table", nil, "only the tables that match `PATTERN`, such as 'public.order*'; can be repeated")
+	flags.StringArrayVar(&f.excludeTables, "exclude-table", nil, "leave out the tables that match `PATTERN`; can be repeated")
+	return f
+}
+
+func (f *linkFlags) withLimits() *linkFlags {
+	flags := f.cmd.Flags()
+	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseSize), "max-retained-wal",
+		"give up the source's WAL past this `SIZE`, and recover from its tables (default 8GiB)")
+	flags.Var(parsedFlag(&f.queueLimit, config.ParseSize), "queue-limit", "hold at most this `SIZE` of changes for each lane (default 64MiB)")
+	flags.Var(parsedFlag(&f.maxRowsPerSecond, config.ParseCount), "max-rows-per-second", "write at most `N` rows a second (default 0: unlimited)")
+	flags.Var(parsedFlag(&f.verifyEvery, config.ParseDuration), "verify-every", "verify in the background after each `DURATION` (default 1h)")
+	flags.BoolVar(&f.autoRepair, "auto-repair", false, "repair what a background verification finds")
+	flags.StringVar(&f.node, "node", "", "this process's `NAME` in status (default host:pid)")
+	return f
+}
+
+func (f *linkFlags) specs(arguments []string) ([]link.Spec, error) {
+	specs, err := f.named(arguments)
+	if err != nil {
+		return nil, err
+	}
+	if len(specs) > 1 && len(f.tables)+len(f.excludeTables) > 0 {
+		return nil, errors.New("--table and --exclude-table apply to one link; name it after the file")
+	}
+	for i := range specs {
+		if err := f.override(&specs[i]); err != nil {
+			return nil, err
+		}
+	}
+	return upstreamFirst(specs), nil
+}
+
+func (f *linkFlags) named(arguments []string) ([]link.Spec, error) {
+	if f.cmd.Flags().Changed("from") || f.cmd.Flags().Changed("to") {
+		if f.app.configPath != "" || len(arguments) > 0 {
+			return nil, errors.New("name a link either by --from and --to, or by -c FILE [LINK], not both")
+		}
+		spec, err := f.fromURLs()
+		return []link.Spec{spec}, err
+	}
+	file, err := f.app.load()
+	if f.app.configPath == "" && errors.Is(err, fs.ErrNotExist) {
+		return nil, errors.New("no link is named; give --from URL --to URL, or -c FILE (waybill init writes one)")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return config.Select(file, "link", file.Links, func(spec link.Spec) string { return spec.Name }, arguments)
+}
+
+func (f *linkFlags) fromURLs() (link.Spec, error) {
+	// To libpq an empty URL is the local default database, which an unset variable must not select.
+	if f.from == "" || f.to == "" {
+		return link.Spec{}, errors.New("a link needs both --from URL and --to URL, and neither may be empty")
+	}
+	source, err := pg.ParseEndpoint("source", f.from)
+	if err != nil {
+		return link.Spec{}, err
+	}
+	target, err := pg.ParseEndpoint("target", f.to)
+	if err != nil {
+		return link.Spec{}, err
+	}
+	return link.Spec{From: site.Plain(source), To: site.Plain(target), DataDir: config.DefaultDataDir}, nil
+}
+
+func (f *linkFlags) override(spec *link.Spec) (err error) {
+	if len(f.tables) > 0 {
+		spec.Tables = f.tables
+	}
+	spec.ExcludeTables = slices.Concat(spec.ExcludeTables, f.excludeTables)
+	spec.MaxRetainedWAL = cmp.Or(f.maxRetainedWAL, spec.MaxRetainedWAL)
+	spec.QueueLimit = cmp.Or(f.queueLimit, spec.QueueLimit)
+	spec.VerifyEvery = cmp.Or(f.verifyEvery, spec.VerifyEvery)
+	if f.cmd.Flags().Changed("max-rows-per-second") {
+		spec.MaxRowsPerSecond = f.maxRowsPerSecond
+	}
+	if f.cmd.Flags().Changed("auto-repair") {
+		spec.AutoRepair = f.autoRepair
+	}
+	spec.Node = cmp.Or(f.node, spec.Node, processName())
+	if spec.DataDir, err = filepath.Abs(cmp.Or(f.dataDir, spec.DataDir)); err != nil {
+		return fmt.Errorf("find the data folder: %w", err)
+	}
+	return schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables}.Validate()
+}
+
+func processName() string {
+	host, err := os.Hostname()
+	if err != nil {
+		host = "localhost"
+	}
+	return fmt.Sprintf("%s:%d", host, os.Getpid())
+}
+
+// upstreamFirst orders a chain from its start, so that one pass carries a row to its end.
+func upstreamFirst(specs []link.Spec) []link.Spec {
+	var ordered []link.Spec
+	for rest := slices.Clone(specs); len(rest) > 0; {
+		next := max(0, slices.IndexFunc(rest, func(spec link.Spec) bool {
+			return !slices.ContainsFunc(rest, func(other link.Spec) bool { return other.To.Name == spec.From.Name })
+		}))
+		ordered = append(ordered, rest[next])
+		rest = slices.Delete(rest, next, next+1)
+	}
+	return ordered
+}
+
+type flagValue[T any] struct {
+	into  *T
+	parse func(string) (T, error)
+}
+
+// parsedFlag reads a flag's value as the file's is read.
+func parsedFlag[T any](into *T, parse func(string) (T, error)) pflag.Value {
+	return flagValue[T]{into, parse}
+}
+
+func (flagValue[T]) String() string { return "" }
+func (flagValue[T]) Type() string   { return "value" }
+
+func (v flagValue[T]) Set(text string) (err error) {
+	*v.into, err = v.parse(text)
+	return err
+}
