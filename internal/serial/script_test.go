@@ -92,8 +92,12 @@ func (s *script) run(words []string) string {
 			s.queues[lane] = append(s.queues[lane], s.parse(word))
 		}
 	case "resume":
+		view := View{Owned: everywhere("owned"), Ended: everywhere("ended")}
+		if slices.Contains(words, "forked") {
+			s.reached = s.reached.Rewind(lane, view)
+		}
 		var effect Effect
-		s.reached, effect = s.reached.Resume(lane, View{Owned: everywhere("owned"), Ended: everywhere("ended")})
+		s.reached, effect = s.reached.Resume(lane, view)
 		return fmt.Sprintf("reconcile=%t evict=%v", len(effect.Reconcile) > 0, effect.Evict)
 	case "offer":
 		at := slices.IndexFunc(s.queues[lane], func(e queued) bool { return e.at == s.number(words[2]) })

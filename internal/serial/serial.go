@@ -165,6 +165,18 @@ func (r Reached) Resume(lane string, view View) (Reached, Effect) {
 	return next, effect
 }
 
+// Rewind prepares Resume for a shard whose history has forked. Its epochs may have
+// gone back, and what the target knows of later ones must not silence the lane.
+func (r Reached) Rewind(lane string, view View) Reached {
+	r.Finished = keyspace.Combine(r.Finished, view.Owned, func(finished, owned int64) int64 {
+		if owned == 0 {
+			return finished
+		}
+		return min(finished, owned-1)
+	})
+	return r.with(lane, Lane{})
+}
+
 // claim ends, for the keys that a lane has gained, every epoch before its own.
 func (r Reached) claim(lane string, l Lane, gained keyspace.Set) (Reached, Effect) {
 	earlier := keyspace.Combine(l.Held, gained, func(held int64, gained bool) int64 {

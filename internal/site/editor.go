@@ -12,8 +12,8 @@ import (
 
 // The advisory locks of package site. The second is shared by waybill.assert_owner.
 const (
-	lockMapSQL      = "SELECT pg_advisory_lock(1463900502, 0)"
-	awaitAssertsSQL = "SELECT pg_advisory_xact_lock(1463900502, 1)"
+	lockMapSQL      = "SELECT pg_advisory_lock(1463900530, 0)"
+	awaitAssertsSQL = "SELECT pg_advisory_xact_lock(1463900530, 1)"
 )
 
 // Editor is the sole right to change a site's map. It holds a lock on every
@@ -54,6 +54,10 @@ func (e *Editor) lock(ctx context.Context) error {
 			return &pg.UserError{What: fmt.Sprintf("shards %s and %s are the same database", other, name), Next: "give each shard a database of its own"}
 		}
 		identities[identity] = name
+		// A former source of a link lets only replica mode change its tables' triggers.
+		if _, err := pg.EnterReplicaMode(ctx, conn); err != nil {
+			return err
+		}
 		if _, err := conn.Exec(ctx, lockMapSQL); err != nil {
 			return fmt.Errorf("lock the shard map on %s: %w", name, err)
 		}

@@ -36,35 +36,57 @@ func (s Site) FenceShard(ctx context.Context, shard pg.Endpoint) error {
 		return nil
 	}
 	return shard.With(ctx, func(conn *pgx.Conn) error {
+		m, err := ReadMap(ctx, conn, s)
+		if err != nil {
+			return err
+		}
+		if missing, err := m.missingFences(ctx, conn, shard.Name); err != nil || len(missing) == 0 {
+			return err // and without waiting for a move that holds the map
+		}
 		if _, err := conn.Exec(ctx, lockMapSQL); err != nil {
 			return fmt.Errorf("lock the shard map on %s: %w", shard.Name, err)
 		}
-		m, err := ReadMap(ctx, conn, s)
-		if err != nil {
+		if m, err = ReadMap(ctx, conn, s); err != nil {
 			return err
 		}
 		return m.fenceShard(ctx, conn, shard.Name)
 	})
 }
 
-func (m *Map) fenceShard(ctx context.Context, conn *pgx.Conn, shard string) error {
+// missingFences lists the shard's tables whose fence is absent, disabled or out of date.
+func (m *Map) missingFences(ctx context.Context, q pg.Querier, shard string) ([]pg.Name, error) {
+	var missing []pg.Name
 	for _, p := range m.Placements() {
 		for _, table := range p.Tables {
 			var stale bool
-			err := conn.QueryRow(ctx, `SELECT to_regclass($1) IS NOT NULL AND 3 > (SELECT count(*) FROM pg_trigger
+			err := q.QueryRow(ctx, `SELECT to_regclass($1) IS NOT NULL AND 3 > (SELECT count(*) FROM pg_trigger
 				WHERE tgrelid = to_regclass($1) AND tgname ~ '^waybill_range_' AND tgenabled = 'O' AND position($2::text::bytea IN tgargs) > 0)`,
 				table.SQL(), p.fenceDigest(shard)).Scan(&stale)
-			if err == nil && stale {
-				err = pg.WithShortLocks(ctx, conn, "fence "+table.String(), func(tx pgx.Tx) error {
-					if err := OutlastVacuum(ctx, tx, table); err != nil {
-						return err
-					}
-					return m.FenceTables(ctx, tx, p, shard, table)
-				})
-			}
 			if err != nil {
-				return fmt.Errorf("fence %s on %s: %w", table, shard, err)
+				return nil, fmt.Errorf("read the fence of %s on %s: %w", table, shard, err)
 			}
+			if stale {
+				missing = append(missing, table)
+			}
+		}
+	}
+	return missing, nil
+}
+
+func (m *Map) fenceShard(ctx context.Context, conn *pgx.Conn, shard string) error {
+	missing, err := m.missingFences(ctx, conn, shard)
+	if err != nil {
+		return err
+	}
+	for _, table := range missing {
+		err := pg.WithShortLocks(ctx, conn, "fence "+table.String(), func(tx pgx.Tx) error {
+			if err := OutlastVacuum(ctx, tx, table); err != nil {
+				return err
+			}
+			return m.FenceTables(ctx, tx, m.Placed(table), shard, table)
+		})
+		if err != nil {
+			return fmt.Errorf("fence %s on %s: %w", table, shard, err)
 		}
 	}
 	return nil
