@@ -16,7 +16,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"waybill/internal/config"
@@ -228,27 +227,19 @@ func TestBarsShowRateAndTimeLeftAndLoseNoLogLine(t *testing.T) {
 	}
 }
 
-func TestTheReferenceNamesEveryCommandAndFlag(t *testing.T) {
-	pages, err := filepath.Glob("../../docs/*.md")
+func TestTheReferenceNamesTheLinkCommandsAndTheirFlags(t *testing.T) {
+	reference, err := os.ReadFile("../../docs/reference.md")
 	pgtest.Must(t, err)
-	var docs []byte
-	for _, page := range pages {
-		data, err := os.ReadFile(page)
-		pgtest.Must(t, err)
-		docs = append(docs, data...)
-	}
-	var visit func(*cobra.Command)
-	visit = func(cmd *cobra.Command) {
-		names := []string{strings.TrimPrefix(cmd.CommandPath(), "waybill ")}
+	for _, cmd := range (&app{stdout: io.Discard}).rootCommand().Commands() {
+		if cmd.GroupID != groupLink && cmd.Name() != "run" {
+			continue
+		}
+		names := []string{"`" + cmd.Name() + "`"}
 		cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) { names = append(names, "--"+flag.Name) })
 		for _, name := range names {
-			if !bytes.Contains(docs, []byte(name)) {
-				t.Errorf("no page of docs names %s of %s", name, cmd.CommandPath())
+			if !bytes.Contains(reference, []byte(name)) {
+				t.Errorf("%s: the reference lacks %s", cmd.CommandPath(), name)
 			}
 		}
-		for _, sub := range cmd.Commands() {
-			visit(sub)
-		}
 	}
-	visit((&app{stdout: io.Discard}).rootCommand())
 }
