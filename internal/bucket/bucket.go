@@ -5,8 +5,12 @@ import (
 	"slices"
 )
 
-// Never is the due time of nothing: later than any entry's.
-const Never = math.MaxInt64
+const (
+	// Never is the due time of nothing: later than any entry's.
+	Never = math.MaxInt64
+
+	longAgo = math.MinInt64
+)
 
 // bucket is a sealed bucket. Until its snapshot is written, head has all of its entries.
 type bucket struct {
@@ -15,7 +19,7 @@ type bucket struct {
 	head        []Entry  // the earliest of those, in order
 
 	snapshot *snapshot
-	next     int // the segment after head's
+	next     int // the first page that can hold entries after head's
 }
 
 // due is a time before which the bucket yields nothing.
@@ -23,18 +27,30 @@ func (b *bucket) due() int64 {
 	switch {
 	case len(b.head) > 0:
 		return b.head[0].Due
-	case b.snapshot != nil && b.next < len(b.snapshot.segments):
-		return b.snapshot.segments[b.next].firstDue
+	case b.snapshot != nil && b.next < len(b.snapshot.pages):
+		return b.snapshot.pages[b.next].firstDue
 	}
-	return math.MinInt64
+	return longAgo
 }
 
-// seek empties head and goes to the first segment that can hold an entry due at or after a time.
+// seek empties head and goes to the first page that can hold an entry due at or after a time.
 func (b *bucket) seek(due int64) {
 	b.head, b.next = nil, 0
-	for b.next < len(b.snapshot.segments) && b.snapshot.segments[b.next].lastDue < due {
+	for b.next < len(b.snapshot.pages) && b.snapshot.pages[b.next].lastDue < due {
 		b.next++
 	}
+}
+
+// takeSegment makes head the earliest segment that the bucket holds in its next
+// page. Segments that are due by now count as one.
+func (b *bucket) takeSegment(page []Entry, now, span int64) {
+	held := slices.DeleteFunc(page, func(e Entry) bool { return !b.held.has(e) })
+	end := slices.IndexFunc(held, func(e Entry) bool { return e.Due > now && e.Due-held[0].Due >= span })
+	if end < 0 {
+		b.head, b.next = held, b.next+1
+		return
+	}
+	b.head = slices.Clone(held[:end])
 }
 
 // mutable is the bucket that takes new entries: a binary heap.

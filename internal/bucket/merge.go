@@ -11,12 +11,12 @@ import (
 
 // input is a merge's own view of a bucket, which goes on delivering meanwhile.
 type input struct {
-	of       *bucket
-	held     holdings
-	head     []Entry
-	segments []segment // those after head
-	reader   io.ReaderAt
-	damage   error
+	of     *bucket
+	held   holdings
+	head   []Entry
+	pages  []page // those after head
+	reader io.ReaderAt
+	damage error
 }
 
 // merge replaces the smallest run of neighbours with one bucket. Their
@@ -55,7 +55,7 @@ func (t *Tracker) merge(ctx context.Context) error {
 		merged.seek(due)
 		t.insert(merged)
 	})
-	return t.load(ctx, merged)
+	return t.load(ctx, merged, longAgo)
 }
 
 // chooseInputs picks the neighbours that hold the fewest entries. Under a high
@@ -82,14 +82,14 @@ func (t *Tracker) chooseInputs(ctx context.Context) []*input {
 	inputs := make([]*input, width)
 	for i, b := range stored[best : best+width] {
 		inputs[i] = &input{
-			of: b, held: holdings{}.addAll(b.held), head: b.head,
-			segments: b.snapshot.segments[b.next:], reader: t.storage.Reader(ctx, b.snapshot.name),
+			of: b, held: holdings{}.addAll(b.held), reader: t.storage.Reader(ctx, b.snapshot.name),
+			pages: b.snapshot.pages[max(b.next-1, 0):], // from head's page, or the one before
 		}
 	}
 	return inputs
 }
 
-// interleave writes the inputs' entries in order, with one segment of each in memory.
+// interleave writes the inputs' entries in order, with one page of each in memory.
 func interleave(ctx context.Context, w *snapshotWriter, inputs []*input) error {
 	for len(inputs) > 0 {
 		earliest := 0
@@ -106,7 +106,7 @@ func interleave(ctx context.Context, w *snapshotWriter, inputs []*input) error {
 		case len(in.head) > 0:
 			w.add(in.head[0])
 			in.head = in.head[1:]
-		case len(in.segments) == 0:
+		case len(in.pages) == 0:
 			inputs = slices.Delete(inputs, earliest, earliest+1)
 		default:
 			if err := errors.Join(ctx.Err(), in.advance()); err != nil {
@@ -118,11 +118,11 @@ func interleave(ctx context.Context, w *snapshotWriter, inputs []*input) error {
 }
 
 func (in *input) advance() error {
-	entries, err := in.segments[0].read(in.reader)
+	entries, err := in.pages[0].read(in.reader)
 	if errors.Is(err, frame.ErrDamaged) {
 		in.damage = err
 	}
 	in.head = slices.DeleteFunc(entries, func(e Entry) bool { return !in.held.has(e) })
-	in.segments = in.segments[1:]
+	in.pages = in.pages[1:]
 	return err
 }

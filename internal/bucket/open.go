@@ -56,7 +56,7 @@ func Open(ctx context.Context, storage Storage, options Options, pending map[Led
 	var group errgroup.Group
 	group.SetLimit(parallelReads)
 	for _, b := range t.stored() {
-		group.Go(func() error { return t.load(ctx, b) })
+		group.Go(func() error { return t.load(ctx, b, longAgo) })
 	}
 	return t, group.Wait()
 }
@@ -89,7 +89,7 @@ func (t *Tracker) readFooters(ctx context.Context) ([]*bucket, error) {
 func (t *Tracker) readFooter(ctx context.Context, b *bucket, size int64) error {
 	footer, err := snapshotFormat.Footer(t.storage.Reader(ctx, b.snapshot.name), size)
 	if err == nil {
-		b.held, b.snapshot.segments, err = decodeFooter(footer)
+		b.held, b.snapshot.pages, err = decodeFooter(footer)
 	}
 	if err != nil {
 		return fmt.Errorf("read bucket snapshot %s: %w", b.snapshot.name, err)

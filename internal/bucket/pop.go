@@ -26,7 +26,7 @@ func (t *Tracker) Pop(ctx context.Context, now int64, limit int) ([]Entry, error
 		case len(missing) > 0:
 			err = t.replay(ctx, missing)
 		case spent != nil:
-			err = t.load(ctx, spent)
+			err = t.load(ctx, spent, now)
 		default:
 			return due, nil
 		}
@@ -71,32 +71,31 @@ func (t *Tracker) popLoaded(due []Entry, now int64, limit int) ([]Entry, *bucket
 	return due, nil
 }
 
-// load gives a bucket whose head is empty its next entries, or retires it if it has none.
-func (t *Tracker) load(ctx context.Context, b *bucket) error {
+// load gives a bucket whose head is empty its next segment, or retires it if it has none.
+func (t *Tracker) load(ctx context.Context, b *bucket, now int64) error {
 	for {
-		s, next := t.nextSegment(b)
+		s, next := t.nextPage(b)
 		if s == nil {
 			return nil
 		}
-		entries, err := s.segments[next].read(t.storage.Reader(ctx, s.name))
+		entries, err := s.pages[next].read(t.storage.Reader(ctx, s.name))
 		if err != nil && !errors.Is(err, frame.ErrDamaged) {
 			return fmt.Errorf("read bucket snapshot %s: %w", s.name, err)
 		}
 		t.locked(func() {
 			switch {
-			case b.next != next: // another caller loaded it meanwhile
+			case b.next != next || len(b.head) > 0: // another caller loaded it meanwhile
 			case err != nil:
 				t.rebuild(b, err)
 			default:
-				b.head = slices.DeleteFunc(entries, func(e Entry) bool { return !b.held.has(e) })
-				b.next++
+				b.takeSegment(entries, now, t.options.SegmentSpan.Microseconds())
 			}
 		})
 	}
 }
 
-// nextSegment says which segment load must read, or returns nil if none.
-func (t *Tracker) nextSegment(b *bucket) (*snapshot, int) {
+// nextPage says which page load must read, or returns nil if none.
+func (t *Tracker) nextPage(b *bucket) (*snapshot, int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -104,7 +103,7 @@ func (t *Tracker) nextSegment(b *bucket) (*snapshot, int) {
 	case len(b.held) == 0:
 		t.remove(b)
 		t.discard(b.snapshot)
-	case b.next == len(b.snapshot.segments):
+	case b.next == len(b.snapshot.pages):
 		t.rebuild(b, errors.New("it lacks entries that it lists"))
 	default:
 		return b.snapshot, b.next

@@ -30,7 +30,7 @@ func (t *Tracker) Seal(ctx context.Context) error {
 			return err
 		}
 		t.locked(func() { t.adopt(b, s) })
-		if err := t.load(ctx, b); err != nil {
+		if err := t.load(ctx, b, longAgo); err != nil {
 			return err
 		}
 	}
@@ -84,7 +84,7 @@ func (t *Tracker) write(ctx context.Context, b *bucket, contents holdings, fill 
 			return err
 		}
 		err := w.finish(contents)
-		s.segments = w.segments
+		s.pages = w.pages
 		return err
 	})
 	if err != nil {

@@ -11,32 +11,33 @@ var snapshotFormat = frame.Format{Magic: "WBBS", Version: 1}
 
 // snapshot is the footer of a stored bucket. It is immutable.
 type snapshot struct {
-	name     string
-	segments []segment
+	name  string
+	pages []page
 }
 
-// segment is a run of entries in order, all of them after the previous segment's.
-type segment struct {
+// page is a stored run of entries in order, all of them after the previous
+// page's. It holds one full segment, or as many sparse ones as fit: else a bucket
+// that spans a year would need 100,000 footer rows, in memory, for a few entries each.
+type page struct {
 	frame.Section
 	firstDue, lastDue int64
 }
 
-// snapshotWriter cuts entries, which must come in order, into segments.
+// snapshotWriter cuts entries, which must come in order, into pages.
 type snapshotWriter struct {
 	out        *frame.Writer
 	maxEntries int
-	maxSpan    int64
 	open       []Entry
 	scratch    []byte
-	segments   []segment
+	pages      []page
 }
 
 func newSnapshotWriter(to io.Writer, options Options) *snapshotWriter {
-	return &snapshotWriter{out: frame.NewWriter(to), maxEntries: options.SegmentEntries, maxSpan: options.SegmentSpan.Microseconds()}
+	return &snapshotWriter{out: frame.NewWriter(to), maxEntries: options.SegmentEntries}
 }
 
 func (w *snapshotWriter) add(e Entry) {
-	if len(w.open) == w.maxEntries || len(w.open) > 0 && e.Due-w.open[0].Due >= w.maxSpan {
+	if len(w.open) == w.maxEntries {
 		w.cut()
 	}
 	w.open = append(w.open, e)
@@ -51,7 +52,7 @@ func (w *snapshotWriter) cut() {
 		raw = frame.AppendUints(raw, uint64(e.Ledger-e.Origin), uint64(e.Index))
 		previous = e
 	}
-	w.segments = append(w.segments, segment{w.out.Section(raw), w.open[0].Due, previous.Due})
+	w.pages = append(w.pages, page{w.out.Section(raw), w.open[0].Due, previous.Due})
 	w.open, w.scratch = w.open[:0], raw
 }
 
@@ -64,34 +65,34 @@ func (w *snapshotWriter) finish(contents holdings) error {
 	for _, ledger := range contents.ledgers() {
 		footer = frame.AppendSet(frame.AppendUints(footer, uint64(ledger)), contents[ledger])
 	}
-	footer = frame.AppendUints(footer, uint64(len(w.segments)))
-	for _, s := range w.segments {
+	footer = frame.AppendUints(footer, uint64(len(w.pages)))
+	for _, s := range w.pages {
 		footer = binary.AppendVarint(binary.AppendVarint(s.Append(footer), s.firstDue), s.lastDue)
 	}
 	return w.out.Finish(snapshotFormat, footer)
 }
 
-func decodeFooter(d *frame.Decoder) (holdings, []segment, error) {
+func decodeFooter(d *frame.Decoder) (holdings, []page, error) {
 	contents := holdings{}
 	for range d.Count() {
 		contents.add(LedgerID(d.Uint()), d.Set())
 	}
-	segments := make([]segment, d.Count())
-	for i := range segments {
-		segments[i] = segment{d.Section(), d.Int(), d.Int()}
+	pages := make([]page, d.Count())
+	for i := range pages {
+		pages[i] = page{d.Section(), d.Int(), d.Int()}
 	}
-	return contents, segments, d.Close()
+	return contents, pages, d.Close()
 }
 
-func (s segment) read(r io.ReaderAt) ([]Entry, error) {
+func (s page) read(r io.ReaderAt) ([]Entry, error) {
 	d, err := s.Read(r)
 	if err != nil {
 		return nil, err
 	}
-	return decodeSegment(d, s.firstDue)
+	return decodePage(d, s.firstDue)
 }
 
-func decodeSegment(d *frame.Decoder, firstDue int64) ([]Entry, error) {
+func decodePage(d *frame.Decoder, firstDue int64) ([]Entry, error) {
 	entries := make([]Entry, d.Count())
 	e := Entry{Due: firstDue}
 	for i := range entries {

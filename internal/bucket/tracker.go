@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"math"
 	"slices"
 	"sync"
 	"time"
@@ -144,7 +143,7 @@ func (t *Tracker) Earliest() int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.missing) > 0 {
-		return math.MinInt64
+		return longAgo
 	}
 	earliest := int64(Never)
 	if len(t.mutable.heap) > 0 {
