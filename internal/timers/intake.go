@@ -112,6 +112,8 @@ func (in *intake) serve(ctx context.Context, conn *pgx.Conn) (err error) {
 	}
 }
 
+func (in *intake) newHaul() haul { return haul{journal: in.s.journal, shard: in.o.shard} }
+
 func (in *intake) cursor() (cursor change.LSN) {
 	in.s.journal.at(in.o.shard, func(p *position) { cursor = p.Cursor })
 	return cursor

@@ -61,19 +61,45 @@ func (j *journal) at(shard int, step func(*position)) {
 	step(j.positions[shard])
 }
 
-// take appends an outbox row unless it is a repeat. It blocks while the ledger is full.
-func (j *journal) take(ctx context.Context, shard int, run int64, m ledger.Message) error {
-	var full bool
-	j.at(shard, func(p *position) {
-		if p.Taken.add(run, m.ID) {
-			j.open, j.bytes = append(j.open, m), j.bytes+m.Size()
+// haul is outbox rows on their way to the journal. They go in together, so
+// that a small transaction is not split between two ledgers.
+type haul struct {
+	journal *journal
+	shard   int
+	rows    []outboxRow
+	bytes   int
+}
+
+type outboxRow struct {
+	ledger.Message
+	run int64
+}
+
+func (h *haul) add(ctx context.Context, row outboxRow) error {
+	h.rows, h.bytes = append(h.rows, row), h.bytes+row.Size()
+	if len(h.rows) < maxLedgerMessages/10 && h.bytes < maxLedgerBytes/10 {
+		return nil
+	}
+	return h.flush(ctx)
+}
+
+// flush appends the rows that are not repeats. It blocks while the ledger is full.
+func (h *haul) flush(ctx context.Context) error {
+	j, soon := h.journal, time.Now().Add(dueSoon).UnixMicro()
+	var full, urgent bool
+	j.at(h.shard, func(p *position) {
+		for _, row := range h.rows {
+			if p.Taken.add(row.run, row.ID) {
+				j.open, j.bytes, urgent = append(j.open, row.Message), j.bytes+row.Size(), urgent || row.Due < soon
+			}
 		}
 		full = len(j.open) >= maxLedgerMessages || j.bytes >= maxLedgerBytes
 	})
-	if full {
+	clear(h.rows)
+	if h.rows, h.bytes = h.rows[:0], 0; full {
 		return j.seal(ctx)
 	}
-	if m.Due < time.Now().Add(dueSoon).UnixMicro() {
+	if urgent {
 		signal(j.urgent)
 	}
 	return nil

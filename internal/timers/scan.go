@@ -105,26 +105,25 @@ func (in *intake) scan(ctx context.Context, found rowSet) error {
 	}
 	// A held cursor keeps no snapshot and no lock, however long the store takes.
 	_, err := in.conn.Exec(ctx, "DECLARE scan NO SCROLL CURSOR WITH HOLD FOR SELECT id, run, due, sent, key, payload FROM "+in.o.rows()+" ORDER BY id")
+	h := in.newHaul()
 	for fetched := true; fetched && err == nil; {
 		fetched = false
 		rows, _ := in.conn.Query(ctx, "FETCH 5000 FROM scan", pgx.QueryExecModeDescribeExec) // eachRow reports the error
 		err = eachRow(func(row pgx.Row) error {
-			fetched = true
-			return in.takeRow(ctx, row)
+			var m ledger.Message
+			var run, due, sent time.Time
+			if err := row.Scan(&m.ID, &run, &due, &sent, &m.Key, &m.Payload); err != nil {
+				return err
+			}
+			fetched, m.Due, m.Sent = true, due.UnixMicro(), sent.UnixMicro()
+			return h.add(ctx, outboxRow{m, run.UnixMicro()})
 		})(rows)
 	}
 	if err == nil {
 		_, err = in.conn.Exec(ctx, "CLOSE scan")
 	}
-	return err
-}
-
-func (in *intake) takeRow(ctx context.Context, row pgx.Row) error {
-	var m ledger.Message
-	var run, due, sent time.Time
-	if err := row.Scan(&m.ID, &run, &due, &sent, &m.Key, &m.Payload); err != nil {
+	if err != nil {
 		return err
 	}
-	m.Due, m.Sent = due.UnixMicro(), sent.UnixMicro()
-	return in.s.journal.take(ctx, in.o.shard, run.UnixMicro(), m)
+	return h.flush(ctx)
 }

@@ -24,6 +24,7 @@ type stream struct {
 	*intake
 	ctx    context.Context // the session's
 	values []change.Value
+	haul   haul
 
 	awaited atomic.Int64 // a pulse's nonce
 	pulsed  chan struct{}
@@ -33,7 +34,7 @@ type stream struct {
 
 // follow streams, and empties the outbox behind the stream, until something fails.
 func (in *intake) follow(ctx context.Context) error {
-	st := &stream{intake: in, ctx: ctx, pulsed: make(chan struct{}, 1), ended: make(chan struct{})}
+	st := &stream{intake: in, ctx: ctx, haul: in.newHaul(), pulsed: make(chan struct{}, 1), ended: make(chan struct{})}
 	source := capture.Stream{
 		Source: in.shard, Slot: in.o.slot(), Publication: in.o.publication(), Binary: true,
 		SpoolDir:  filepath.Join(in.s.spec.DataDir, "spool"),
@@ -104,7 +105,7 @@ func (st *stream) Begin(txn change.Txn) error {
 	return nil
 }
 
-func (st *stream) Commit() error { return nil }
+func (st *stream) Commit() error { return st.haul.flush(st.ctx) }
 func (st *stream) Idle() error   { return nil }
 
 // The columns of waybill.outbox, and of waybill.topic_pulse.
@@ -133,8 +134,8 @@ func (st *stream) Change(c change.Change) error {
 	case c.Op != change.Insert || len(st.values) != outboxColumns:
 		return errGap
 	}
-	return st.s.journal.take(st.ctx, st.o.shard, number(columnRun)+postgresEpoch, ledger.Message{
+	return st.haul.add(st.ctx, outboxRow{run: number(columnRun) + postgresEpoch, Message: ledger.Message{
 		ID: number(columnID), Due: number(columnDue) + postgresEpoch, Sent: number(columnSent) + postgresEpoch,
 		Key: st.values[columnKey].Data, Payload: st.values[columnPayload].Data,
-	})
+	}})
 }
