@@ -8,10 +8,11 @@ import (
 
 // Check lists what a sync would do and what stands in its way. It changes nothing.
 func Check(ctx context.Context, spec Spec) *preflight.Report {
-	l, err := find(ctx, spec)
+	b := orient(ctx, spec)
+	l, err := find(ctx, b.Spec)
 	if err != nil {
 		// The checks themselves report a side that cannot be read.
-		return newLink(spec, stored{}, nil).check(ctx, false)
+		return newLink(b.Spec, stored{}, nil).check(ctx, b.last != nil)
 	}
 	return l.check(ctx, true)
 }

@@ -21,19 +21,29 @@ var errAnswered = errors.New("the command has its answer")
 // Once applies everything that was committed before the call: rows, schema and
 // sequences. It creates the link if need be, and leaves the work to a node if one is running.
 func Once(ctx context.Context, spec Spec) error {
-	l, err := findOrCreate(ctx, spec)
+	b := orient(ctx, spec)
+	if err := b.refuseStaleFlags(); err != nil {
+		return err
+	}
+	if err := b.rejoin(ctx); err != nil {
+		return err
+	}
+	l, err := findOrCreate(ctx, b.Spec)
 	if err != nil {
 		return err
 	}
 	_, err = l.command(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true })
-	return err
+	if err != nil {
+		return err
+	}
+	return b.refence(ctx)
 }
 
 // Wait returns once a node has done what Once does. The node may have yet to start, and the link to exist.
 func Wait(ctx context.Context, spec Spec) error {
 	reached := false
 	for {
-		l, err := find(ctx, spec)
+		l, err := findCurrent(ctx, spec)
 		switch {
 		case err == nil && !slices.Contains(l.keys, ""):
 			_, err = l.askAll(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true }, always)
@@ -85,8 +95,8 @@ func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
 	if err != nil {
 		return nil, err
 	}
-	blocked := make([]map[int]question, len(spec.To.Shards))
-	err = errors.Join(glance(ctx, spec.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
+	blocked := make([]map[int]question, len(l.To.Shards))
+	err = errors.Join(glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
 		blocked[target] = map[int]question{}
 		for source := range l.keys {
 			_, r, _, err := readPosition(ctx, conn, l.lane(source))
@@ -120,12 +130,12 @@ func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
 
 // findWhole is find for commands that need every source shard to have joined.
 func findWhole(ctx context.Context, spec Spec) (*link, error) {
-	l, err := find(ctx, spec)
+	l, err := findCurrent(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
 	if i := slices.Index(l.keys, ""); i >= 0 {
-		return nil, &pg.UserError{What: spec.From.Shards[i].String() + " is not part of the link yet", Next: "run waybill sync first"}
+		return nil, &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "run waybill sync first"}
 	}
 	return l, nil
 }
@@ -173,12 +183,12 @@ func Pause(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, t
 func Resume(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, false) }
 
 func setPaused(ctx context.Context, spec Spec, paused bool) error {
-	l, err := find(ctx, spec)
+	l, err := findCurrent(ctx, spec)
 	if err != nil {
 		return err
 	}
 	var failures []error
-	for _, shard := range spec.To.Shards {
+	for _, shard := range l.To.Shards {
 		failures = append(failures, shard.With(ctx, func(conn *pgx.Conn) error {
 			if err := l.store(ctx, conn); err != nil {
 				return err

@@ -23,11 +23,33 @@ type Dropped struct {
 // Drop removes a link's slots and objects from both sides, or from the one that can be reached. Users' rows stay.
 func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	d := &Dropped{Left: []string{}}
-	l, err := find(ctx, spec)
-	if err != nil {
-		err = d.withoutTarget(ctx, spec, err)
-		return *d, err
+	err := d.drop(ctx, orient(ctx, spec))
+	return *d, err
+}
+
+// drop removes last whatever an interrupted drop would need to find the rest: the handover, or else the link.
+func (d *Dropped) drop(ctx context.Context, b bearing) error {
+	l, err := find(ctx, b.Spec)
+	if b.last != nil {
+		if err == nil {
+			if err := d.dropLink(ctx, l); err != nil {
+				return err
+			}
+		}
+		next := successorID(b.last.Retired.ID)
+		return d.dropHandovers(ctx, b, b.last.Family, b.last.Retired.ID, next, successorID(next))
 	}
+	if err != nil {
+		return d.withoutTarget(ctx, b.Spec, err)
+	}
+	if err := d.dropHandovers(ctx, b, l.ID, successorID(l.ID)); err != nil {
+		return err
+	}
+	return d.dropLink(ctx, l)
+}
+
+func (d *Dropped) dropLink(ctx context.Context, l *link) error {
+	spec := l.Spec
 	const again = "run waybill drop again when it is back"
 	steps := []struct {
 		shards []pg.Endpoint
@@ -43,11 +65,11 @@ func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	for _, s := range steps {
 		for _, shard := range s.shards {
 			if err := d.visit(ctx, shard, s.left, s.step); err != nil {
-				return *d, err
+				return err
 			}
 		}
 	}
-	return *d, nil
+	return nil
 }
 
 // visit notes a shard that cannot be reached, and goes on.
@@ -76,7 +98,7 @@ func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) e
 				return &pg.UserError{What: "several links go to that target", Next: "name the one to drop with -c FILE LINK"}
 			}
 			for _, r := range readers {
-				found, err = true, errors.Join(err, unregister(ctx, conn, r.Link))
+				found, err = true, errors.Join(err, forgetHandovers(ctx, conn, r.Link, spec, []string{successorID(r.Link)}), unregister(ctx, conn, r.Link))
 			}
 			return err
 		})
@@ -145,6 +167,10 @@ func releaseSource(ctx context.Context, source pg.Endpoint, linkID string) error
 
 // unregister removes a link from one source shard, and Waybill's tables with the last link.
 func unregister(ctx context.Context, conn *pgx.Conn, linkID string) error {
+	// A command and a node can both get here. The lock ends with the connection.
+	if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock(1463900531, 0)"); err != nil {
+		return err
+	}
 	rows, _ := conn.Query(ctx, "SELECT slot_name FROM pg_replication_slots WHERE starts_with(slot_name, $1) AND database = current_database()",
 		publicationOf(linkID)+"_") // CollectRows reports the error
 	slots, err := pgx.CollectRows(rows, pgx.RowTo[string])

@@ -196,7 +196,15 @@ func findOrCreate(ctx context.Context, spec Spec) (*link, error) {
 }
 
 func propose(ctx context.Context, spec Spec) (*link, error) {
-	l := newLink(spec, stored{ID: strings.ToLower(rand.Text()[:12])}, make([]peer, len(spec.From.Shards)))
+	row := stored{ID: strings.ToLower(rand.Text()[:12])}
+	switch b := orient(ctx, spec); {
+	case b.turned:
+		return nil, refusal{b.handedOver()}
+	case b.last != nil:
+		row = b.last.successor() // to a database that has replaced the old source
+		row.Paused = false
+	}
+	l := newLink(spec, row, make([]peer, len(spec.From.Shards)))
 	if err := l.selection().Validate(); err != nil {
 		return nil, refusal{err}
 	}

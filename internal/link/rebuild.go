@@ -65,6 +65,9 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 			if l.record.Phase == phaseReady {
 				return l.recover(ctx, p, mark)
 			}
+			if s.adopting {
+				return l.adopt(ctx, p, mark)
+			}
 			return l.firstCopy(ctx, p, mark, script)
 		})...)
 	})

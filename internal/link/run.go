@@ -39,7 +39,9 @@ func (r refusal) Unwrap() error { return r.error }
 
 // Run keeps a link going until ctx ends. It returns early only with an error
 // that trying again cannot mend.
-func Run(ctx context.Context, spec Spec) error { return runReaders(ctx, spec, false) }
+func Run(ctx context.Context, spec Spec) error {
+	return runTurning(ctx, spec, func(int) bool { return true })
+}
 
 // RunReader is Run for one source shard, which is the unit that nodes share out.
 func RunReader(ctx context.Context, spec Spec, sourceShard string) error {
@@ -47,7 +49,7 @@ func RunReader(ctx context.Context, spec Spec, sourceShard string) error {
 	if i < 0 {
 		return fmt.Errorf("site %s has no shard %s", spec.From.Name, sourceShard)
 	}
-	return newReader(spec, i, false).run(ctx)
+	return runTurning(ctx, spec, func(shard int) bool { return shard == i })
 }
 
 func runReaders(ctx context.Context, spec Spec, forCommand bool) error {

@@ -38,6 +38,8 @@ type session struct {
 	events  bool        // the source logs its DDL
 	beats   *heartbeats
 
+	adopting bool // the targets already equal the source, so new lanes need no copy
+
 	publishing sync.Mutex
 	busy       atomic.Int32 // long jobs that a restart would cut short
 }

@@ -56,6 +56,23 @@ type verdict struct {
 
 // GetStatus describes a link from what its databases hold, whether or not a node is running.
 func GetStatus(ctx context.Context, spec Spec) Status {
+	// Most links run as they are written, so a shard that hangs need not be waited for twice.
+	guessCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	guess := make(chan Status, 1)
+	go func() { guess <- getStatus(guessCtx, spec) }()
+	b := orient(ctx, spec)
+	if b.turned {
+		cancel()
+	}
+	status := <-guess
+	if b.turned {
+		status = getStatus(ctx, b.Spec)
+	}
+	return b.annotate(status)
+}
+
+func getStatus(ctx context.Context, spec Spec) Status {
 	l, findErr := find(ctx, spec)
 	if findErr != nil {
 		l = newLink(spec, stored{}, make([]peer, len(spec.From.Shards)))

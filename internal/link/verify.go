@@ -28,6 +28,10 @@ func (o VerifyOptions) partial() bool { return len(o.Only.Tables)+len(o.Only.Exc
 // Verify compares a link's two sides. After a repair, the report lists what still differs.
 // An error means that there is no verdict.
 func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.Report, error) {
+	spec, err := current(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
 	l, err := find(ctx, spec)
 	linked := !errors.Is(err, errNoLink)
 	if linked && err != nil {

@@ -73,6 +73,14 @@ func (f Fence) Raised(ctx context.Context, q pg.Querier) (bool, error) {
 	return raised, err
 }
 
+// ListRaised returns the IDs of a database's fences that are up.
+func ListRaised(ctx context.Context, q pg.Querier) ([]string, error) {
+	rows, _ := q.Query(ctx, `SELECT substr(p.proname, 7) FROM pg_depend d JOIN pg_proc p ON p.oid = d.objid AND d.classid = 'pg_proc'::regclass
+		WHERE d.refclassid = 'pg_namespace'::regclass AND d.refobjid = to_regnamespace('waybill')
+			AND starts_with(p.proname, 'fence_') AND p.prorettype = 'trigger'::regtype AND p.prosrc <> $1`, lowered) // CollectRows reports the error
+	return pgx.CollectRows(rows, pgx.RowTo[string])
+}
+
 func (f Fence) state(ctx context.Context, q pg.Querier) (installed, raised bool, err error) {
 	err = q.QueryRow(ctx, `SELECT count(*) > 0, count(*) FILTER (WHERE prosrc <> $2) > 0 FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
 		WHERE n.nspname = 'waybill' AND p.proname = $1`, "fence_"+f.ID, lowered).Scan(&installed, &raised)

@@ -1,0 +1,125 @@
+package link
+
+import (
+	"compress/gzip"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"waybill/internal/pgtest"
+)
+
+func savedRows(t *testing.T, dataDir string) string {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(dataDir, "saved", "*.jsonl.gz"))
+	pgtest.Must(t, err)
+	var text strings.Builder
+	for _, path := range paths {
+		file, err := os.Open(path)
+		pgtest.Must(t, err)
+		reader, err := gzip.NewReader(file)
+		pgtest.Must(t, err)
+		_, err = io.Copy(&text, reader)
+		pgtest.Must(t, errors.Join(err, file.Close()))
+	}
+	return text.String()
+}
+
+func TestFailoverAndRejoin(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t))
+	p := pairOf(t, pgtest.NewDB(t, server), pgtest.Target(t), ledgerSchema+"; CREATE SEQUENCE small MAXVALUE 500; SELECT nextval('small')")
+	p.spec.Name = "dr"
+	began := time.Now()
+	p.once()
+	shipped := time.Now()
+	p.source.Exec("INSERT INTO entry (note) VALUES ('unshipped'); UPDATE entry SET note = 'changed too late' WHERE id = 1; DELETE FROM audit WHERE entry = 2")
+	file := p.source.Value("SELECT pg_relation_filenode('entry'), xmin FROM entry WHERE id = 3")
+	pgtest.Must(t, server.Stop())
+
+	for _, step := range []string{"decided", "stopped", "opened"} {
+		if _, err := Failover(killedAt(t, step), p.spec, 1000); !errors.Is(err, errKilled) {
+			t.Fatalf("%s: %v", step, err)
+		}
+	}
+	for range 2 { // it does not fail back to a source that has not rejoined
+		result, err := Failover(patient(t), p.spec, 1000)
+		pgtest.Must(t, err)
+		if result.To != "target" || result.Fenced || result.SafeTime == nil || result.SafeTime.Before(began) || result.SafeTime.After(shipped) {
+			t.Fatalf("got %s", asJSON(result))
+		}
+	}
+	back := p.turn()
+	back.source.Expect(addEntry+" RETURNING id BETWEEN 1020 AND 1022", "t")
+	back.source.Expect("SELECT nextval('small') BETWEEN 100 AND 500", "t")
+	back.source.Exec("ALTER TABLE entry ADD amount int; CREATE TABLE newcomer AS SELECT 1 AS n")
+	if status := GetStatus(t.Context(), p.spec); status.From != "target" || status.Health != Unavailable {
+		t.Fatalf("status is %s", asJSON(status))
+	}
+
+	pgtest.Must(t, server.Start(t.Context()))
+	p.source.Exec("INSERT INTO entry (note) VALUES ('split brain')")
+	for _, step := range []string{"forked", "started"} {
+		if err := Once(killedAt(t, step), p.spec); !errors.Is(err, errKilled) || !fenced(p.source) {
+			t.Fatalf("%s: %v", step, err)
+		}
+	}
+	back.follows()
+	saved := savedRows(t, p.spec.DataDir)
+	for _, lost := range []string{"unshipped", "changed too late", "split brain"} {
+		if !strings.Contains(saved, lost) {
+			t.Errorf("%q was not saved:\n%s", lost, saved)
+		}
+	}
+	p.source.Expect("SELECT pg_relation_filenode('entry'), xmin FROM entry WHERE id = 3", file)
+	back.switchOver().follows()
+}
+
+func TestRunningNodeBringsTheOldSourceBack(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t))
+	p := pairOf(t, pgtest.NewDB(t, server), pgtest.Target(t), ledgerSchema)
+	startNode(t, p.spec)
+	p.wait()
+	pgtest.Must(t, server.Stop())
+	_, err := Failover(patient(t), p.spec, 10)
+	pgtest.Must(t, err)
+	back := p.turn()
+	back.source.Exec(addEntry)
+	pgtest.Must(t, server.Start(t.Context()))
+	back.wait()
+	back.follows()
+}
+
+func TestFailoverFencesASourceThatAnswers(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.once()
+	if _, err := Switchover(killedAt(t, "prepared"), p.spec); !errors.Is(err, errKilled) {
+		t.Fatal(err)
+	}
+	result, err := Failover(patient(t), p.spec, 0)
+	if err != nil || !result.Fenced || !fenced(p.source) {
+		t.Fatalf("got %s, error %v", asJSON(result), err)
+	}
+	p.target.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+	p.dropLeavesNothing()
+}
+
+func TestReplacedSourceGetsAFirstCopy(t *testing.T) {
+	t.Parallel()
+	p := pairOf(t, pgtest.Target(t), pgtest.Target(t), ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	_, err := Failover(patient(t), p.spec, 0)
+	pgtest.Must(t, err)
+	admin := pgtest.Open(t, p.source.Server, "postgres")
+	admin.Exec("DROP DATABASE " + p.source.Name + " WITH (FORCE)")
+	admin.Exec("CREATE DATABASE " + p.source.Name + " TEMPLATE template0")
+	back := p.turn()
+	back.once()
+	back.switchOver().follows()
+}

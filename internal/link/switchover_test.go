@@ -1,0 +1,253 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+
+	"waybill/internal/link/fence"
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+	"waybill/internal/site"
+)
+
+const ledgerSchema = `CREATE TABLE entry (id serial PRIMARY KEY, note text);
+	CREATE TABLE audit (entry int REFERENCES entry);
+	CREATE FUNCTION record() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO public.audit VALUES (NEW.id); RETURN NULL; END $$;
+	CREATE TRIGGER record AFTER INSERT ON entry FOR EACH ROW EXECUTE FUNCTION record();
+	INSERT INTO entry (note) SELECT 'first' FROM generate_series(1, 20)`
+
+const addEntry = "INSERT INTO entry (note) VALUES ('later')"
+
+// turn is the pair after a reversal, named as its user would: the same way in a file, and otherwise swapped.
+func (p *pair) turn() *pair {
+	turned := &pair{t: p.t, source: p.target, target: p.source, spec: p.spec}
+	if p.spec.Name == "" {
+		turned.spec = p.spec.reversed()
+	}
+	return turned
+}
+
+func (p *pair) switchOver() *pair {
+	p.t.Helper()
+	_, err := Switchover(patient(p.t), p.spec)
+	pgtest.Must(p.t, err)
+	return p.turn()
+}
+
+func fenced(db *pgtest.DB) bool {
+	return pg.Code(db.Try("DELETE FROM entry WHERE false")) == fence.Code
+}
+
+// follows requires that the source takes writes, and that the target gets them and refuses its own.
+func (p *pair) follows() {
+	p.t.Helper()
+	p.source.Exec(addEntry + "; UPDATE audit SET entry = entry")
+	p.once()
+	p.source.Expect("SELECT (SELECT count(*) FROM entry) = (SELECT count(*) FROM audit)", "t")
+	if !fenced(p.target) {
+		p.t.Fatal("the old source takes writes")
+	}
+	p.target.Await("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+}
+
+func (p *pair) dropLeavesNothing() {
+	p.t.Helper()
+	_, err := Drop(patient(p.t), p.spec)
+	pgtest.Must(p.t, err)
+	for _, db := range []*pgtest.DB{p.source, p.target} {
+		db.Expect(`SELECT slot_name FROM pg_replication_slots WHERE database = current_database() UNION ALL SELECT pubname FROM pg_publication
+			UNION ALL SELECT tgname FROM pg_trigger WHERE tgname LIKE 'waybill%' UNION ALL SELECT evtname FROM pg_event_trigger
+			UNION ALL SELECT nspname FROM pg_namespace WHERE nspname = 'waybill'`, "")
+		db.Exec(addEntry)
+	}
+}
+
+func failsWith(t *testing.T, err error, text string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), text) {
+		t.Fatalf("got %v, want an error about %q", err, text)
+	}
+}
+
+func killedAt(t *testing.T, step string) context.Context {
+	return context.WithValue(patient(t), killPoint{}, step)
+}
+
+// clerk inserts entries until it is refused, and remembers those that were acknowledged.
+func clerk(db *pgtest.DB, acknowledged *[]string) error {
+	for {
+		ids, err := db.TryQuery(addEntry + " RETURNING id; SELECT currval('entry_id_seq'), pg_sleep(0.005)")
+		if err != nil {
+			return err
+		}
+		*acknowledged = append(*acknowledged, strings.TrimSuffix(ids[0], "|"))
+	}
+}
+
+func TestSwitchOverAndBackUnderLoad(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	startNode(t, p.spec)
+	acknowledged := make([][]string, 2)
+	for round := range 3 {
+		p.wait()
+		var clerks sync.WaitGroup
+		for i := range acknowledged {
+			session := p.source.Session()
+			clerks.Go(func() {
+				if err := clerk(session, &acknowledged[i]); pg.Code(err) != fence.Code {
+					t.Errorf("a writer stopped with %v", err)
+				}
+			})
+		}
+		p.source.Await(fmt.Sprint("SELECT count(*) > ", 40*(round+1), " FROM entry"), "t")
+		p = p.switchOver()
+		clerks.Wait()
+		// With no wait in between: the command has returned, so every commit is there.
+		all := strings.Join(append(acknowledged[0], acknowledged[1]...), ",")
+		p.source.Expect("SELECT count(*) FROM unnest('{"+all+"}'::int[]) id FULL JOIN (SELECT id FROM entry WHERE id > 20) e USING (id) WHERE e.id IS NULL", "0")
+		p.source.Expect("SELECT count(*) FROM audit", fmt.Sprint(20+len(acknowledged[0])+len(acknowledged[1])))
+	}
+	p.source.Exec("ALTER TABLE entry ADD amount int; CREATE TABLE newcomer AS SELECT 1 AS n")
+	p.wait()
+	p.follows()
+	if err := p.target.Try("DELETE FROM newcomer"); pg.Code(err) != fence.Code {
+		t.Errorf("a table made after the switchover is not fenced: %v", err)
+	}
+	status := GetStatus(t.Context(), p.spec)
+	if status.Name != "dr" || status.From != "target" || status.Recoveries != 0 || status.RowsDrifted != 0 {
+		t.Fatalf("status is %s", asJSON(status))
+	}
+}
+
+func TestSwitchoverWithoutAFile(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.once()
+	p.source.Exec(addEntry)
+	back := p.switchOver()
+	p.switchOver() // the same command again changes nothing
+	failsWith(t, Once(patient(t), p.spec), "swap --from and --to")
+	failsWith(t, Run(patient(t), p.spec), "swap --from and --to")
+	_, err := findOrCreate(patient(t), p.spec) // as a node would that had not heard
+	failsWith(t, err, "was reversed")
+	back.follows()
+	if status := GetStatus(t.Context(), back.spec); status.RowsApplied > 30 {
+		t.Fatalf("the reverse link copied rows: %s", asJSON(status))
+	}
+	back.switchOver().follows()
+	p.dropLeavesNothing()
+}
+
+func TestSwitchoverKilledAtEachStep(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	p = p.switchOver() // from now on the target has a fence too, which shows when it opens
+	p.follows()
+	// Each run gets one step further than the last.
+	for _, step := range []string{"prepared", "fenced", "drained", "seeded", "decided", "stopped", "opened", "started"} {
+		_ = p.source.Try(addEntry) // refused once the fence is up
+		if _, err := Switchover(killedAt(t, step), p.spec); !errors.Is(err, errKilled) {
+			t.Fatalf("%s: %v", step, err)
+		}
+		sourceOpen, targetOpen := !fenced(p.source), !fenced(p.target)
+		if sourceOpen != (step == "prepared") || targetOpen != (step == "opened" || step == "started") {
+			t.Fatalf("after %s the source is open: %v, and the target: %v", step, sourceOpen, targetOpen)
+		}
+		if reason := GetStatus(t.Context(), p.spec).Reason; !sourceOpen && !strings.Contains(reason, "cut short") {
+			t.Errorf("after %s status says %q", step, reason)
+		}
+		if targetOpen {
+			pgtest.Equal(t, p.source, p.target)
+		}
+	}
+	p.switchOver().follows()
+}
+
+func TestDropUndoesAKilledSwitchover(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.once()
+	if _, err := Switchover(killedAt(t, "seeded"), p.spec); !errors.Is(err, errKilled) {
+		t.Fatal(err)
+	}
+	p.dropLeavesNothing()
+}
+
+func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	refused := func(text string) {
+		t.Helper()
+		_, err := Switchover(patient(t), p.spec)
+		failsWith(t, err, text)
+		p.source.Exec(addEntry)
+		p.target.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+	}
+	refused("cannot find a link")
+	p.once()
+	p.target.Exec("UPDATE waybill.cursor SET ship_time = ship_time - interval '11 s'")
+	refused("behind")
+
+	p.once()
+	p.target.Exec("UPDATE entry SET note = 'damaged' WHERE id = 1")
+	_, err := Verify(patient(t), p.spec, VerifyOptions{})
+	pgtest.Must(t, err)
+	refused("diverged")
+	pgtest.Must(t, Once(patient(t), p.spec))
+	_, err = Verify(patient(t), p.spec, VerifyOptions{Repair: true})
+	pgtest.Must(t, err)
+
+	// A change that the target rejects is met only behind the fence.
+	p.once()
+	p.target.Exec("ALTER TABLE entry ADD CHECK (note <> 'bad')")
+	if _, err := Switchover(killedAt(t, "fenced"), p.spec); !errors.Is(err, errKilled) {
+		t.Fatal(err)
+	}
+	p.source.Exec("SET LOCAL session_replication_role = replica; UPDATE entry SET note = 'bad' WHERE id = 1")
+	refused("entry")
+}
+
+// A role without replica mode holds the target's triggers back, and must pass the fence by its marker.
+func TestSwitchoverWithoutSuperuser(t *testing.T) {
+	t.Parallel()
+	source, target := pgtest.Source(t), pgtest.Target(t)
+	p := &pair{t: t, source: source, target: target, spec: Spec{DataDir: t.TempDir()}}
+	role := source.Name + "_owner"
+	for _, side := range []struct {
+		db   *pgtest.DB
+		site *site.Site
+	}{{source, &p.spec.From}, {target, &p.spec.To}} {
+		side.db.Exec("CREATE ROLE " + role + " LOGIN REPLICATION; ALTER DATABASE " + side.db.Name + " OWNER TO " + role + "; ALTER SCHEMA public OWNER TO " + role)
+		endpoint, err := pg.ParseEndpoint(side.db.Name, side.db.URLAs(role))
+		pgtest.Must(t, err)
+		*side.site = site.Plain(endpoint)
+	}
+	source.Exec("SET LOCAL ROLE " + role + ";" + ledgerSchema)
+	p.once()
+	back := p.switchOver()
+	back.follows()
+	back.switchOver().follows()
+}
+
+func TestChainFollowsASwitchover(t *testing.T) {
+	ab := newPair(t, ledgerSchema)
+	ab.once()
+	bc, ad := pairOf(t, ab.target, pgtest.Target(t), ""), pairOf(t, ab.source, pgtest.Target(t), "")
+	bc.once()
+	ad.once()
+	ab.source.Exec(addEntry)
+	ba := ab.switchOver()
+	ba.source.Exec(addEntry)
+	for _, p := range []*pair{ba, bc, ad} {
+		p.once()
+	}
+	ad.target.Expect("SELECT count(*) FROM audit", "22")
+
+	// A would get B's rows and never pass them on.
+	_, err := Switchover(patient(t), ad.spec)
+	failsWith(t, err, "another link")
+}
