@@ -138,6 +138,9 @@ func (a *applier) accept(ctx context.Context, e entry) error {
 	if e.stop != nil {
 		return a.park(ctx, e.stop)
 	}
+	if e.barrier != nil {
+		return a.cross(ctx, e)
+	}
 	if err := a.feed.admit(ctx, len(e.changes)); err != nil {
 		return err
 	}

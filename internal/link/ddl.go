@@ -53,8 +53,7 @@ func (l *lane) lookUp(ctx context.Context, rel *change.Relation) (*apply.Table, 
 	if l.feed.binary && !target.Binary() {
 		return nil, fmt.Errorf("table %s: %w", leaf.Name, capture.ErrNeedsText)
 	}
-	supplied, _ := l.supplied(leaf.Root) // the router has left out what this shard does not supply
-	table, err := apply.Bind(rel, target, both(supplied, ""))
+	table, err := apply.Bind(rel, target, l.placed().truncated(leaf.Root, l.target.Name))
 	if _, mismatch := errors.AsType[*apply.MismatchError](err); mismatch {
 		l.log.Debug("a table no longer fits its stream", "to", l.target.Name, "reason", err)
 		return nil, nil

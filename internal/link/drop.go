@@ -149,7 +149,7 @@ func (l *link) forget(ctx context.Context, conn *pgx.Conn) error {
 		}
 	}
 	var sql string
-	for _, table := range []string{"request", "lane_status", "verdict", "global_horizon", "lane", "cursor"} {
+	for _, table := range []string{"request", "lane_status", "verdict", "global_horizon", "reached", "lane", "cursor"} {
 		sql += fmt.Sprintf("DELETE FROM waybill.%s WHERE link = %s;", table, pg.Literal(l.ID))
 	}
 	if _, err := conn.Exec(ctx, sql+"DELETE FROM waybill.link WHERE id = "+pg.Literal(l.ID)); err != nil {

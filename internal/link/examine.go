@@ -115,7 +115,7 @@ func (l *lane) examineOnce(ctx context.Context, e examiner, found *finding, only
 		Source: reconcile.Side{Endpoint: l.source, Snapshot: v.source}, Target: reconcile.Side{Endpoint: l.target, Snapshot: v.target},
 		Workers: workers,
 	}
-	moved, err := l.tolerantly(leaves, func(scopes []reconcile.Scope) error {
+	moved, err := l.holding(v.standing.owns).tolerantlyFor(l.target.Name, leaves, func(scopes []reconcile.Scope) error {
 		report, err := job.Compare(ctx, scopes, reconcile.CompareOptions{RowsOnly: options.RowsOnly, MaxKeys: listedKeys})
 		if err == nil && !report.Equal() {
 			err = v.learnUnapplied()
@@ -129,6 +129,9 @@ func (l *lane) examineOnce(ctx context.Context, e examiner, found *finding, only
 		return nil, err
 	}
 	leaves = slices.DeleteFunc(leaves, func(leaf schema.Leaf) bool { return slices.Contains(moved, leaf.OID) })
+	if err := l.addSourceStrays(ctx, v, leaves, found.report); err != nil {
+		return nil, err
+	}
 	return append(left, moved...), l.addStrays(ctx, job.Target, leaves, found.report)
 }
 

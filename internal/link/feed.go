@@ -16,6 +16,8 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/serial"
+	"waybill/internal/site"
 )
 
 const (
@@ -61,6 +63,8 @@ type dispatch struct {
 	first  bool   // no change of txn has been seen
 	echo   bool   // txn is Waybill's own, and must not be shipped
 	beat   string // the id of the link's heartbeat in txn
+
+	barrier *serial.Barrier // the one in txn
 }
 
 func newFeed(s *session, lanes []*lane, borrowed bool) *feed {
@@ -104,6 +108,7 @@ func (f *feed) run(ctx context.Context) error {
 	}
 	tasks.Go(func() error { return f.upkeep(feedCtx) })
 	tasks.Go(func() error { return f.runErrands(feedCtx) })
+	tasks.Go(func() error { return f.serveHolds(feedCtx) })
 	tasks.Go(func() error {
 		f.ctx = feedCtx
 		defer f.leaveTxn()
@@ -142,7 +147,7 @@ func (f *feed) lanes() []*lane {
 // Begin implements capture.Handler.
 func (f *feed) Begin(txn change.Txn) error {
 	f.gate.Lock()
-	f.txn, f.inTxn, f.first, f.echo, f.beat = txn, true, true, false, ""
+	f.txn, f.inTxn, f.first, f.echo, f.beat, f.barrier = txn, true, true, false, "", nil
 	f.count++
 	if f.meeting != nil {
 		f.meetBefore(txn)
@@ -171,6 +176,10 @@ func (f *feed) Change(c change.Change) error {
 			return err
 		}
 		f.beat = beat.id
+	case inserts(c, site.BarrierTable):
+		if err := f.noteBarrier(c); err != nil {
+			return err
+		}
 	case c.Op != change.Insert, f.echo && rel.Name == schema.LogTable.Name:
 		return nil
 	case rel.Name == schema.LogTable.Name:
@@ -212,7 +221,9 @@ func (f *feed) Commit() error {
 		wanted := a.collecting() || !a.resumed || f.count%cursorEvery == 0
 		if wanted && f.txn.LSN >= a.resumeAt {
 			a.resumed = f.txn.LSN >= a.resumedAt
-			if err := f.push(a, a.cutPiece(f.txn, true)); err != nil {
+			e := a.cutPiece(f.txn, true)
+			e.barrier = f.barrier
+			if err := f.push(a, e); err != nil {
 				return err
 			}
 		}

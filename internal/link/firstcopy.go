@@ -31,6 +31,13 @@ func (l *lane) firstCopy(ctx context.Context, p *picture, mark landmark, script 
 	} else if err := l.anchor(ctx, mark); err != nil {
 		return err
 	}
+	takeOver := l.takeOver
+	if whole {
+		takeOver = l.takeOverEmpty
+	}
+	if err := takeOver(ctx, p); err != nil {
+		return err
+	}
 	if l.record.Phase == phaseCopying {
 		complete, err := l.copyRows(ctx, p)
 		if err != nil {
@@ -98,8 +105,8 @@ func (l *lane) copyRows(ctx context.Context, p *picture) (complete bool, err err
 	l.attendant.set(Copying, "copying the rows")
 	leaves := l.mirror.Leaves()
 	// The tables were made for the schema of the first attempt.
-	if complete = l.record.Fingerprint == p.fingerprint && !l.record.Forked; complete {
-		copied, err := l.job(p.snapshot).Copy(ctx, l.key.copyID(), l.scopes(leaves, l.target.Name))
+	if complete = l.record.Fingerprint == p.fingerprint && !l.record.Forked && len(l.record.Stale) == 0; complete {
+		copied, err := l.job(p.snapshot).Copy(ctx, l.key.copyID(), l.placed().scopes(leaves, l.target.Name))
 		if complete = err == nil; err != nil && !errors.Is(err, reconcile.ErrRewritten) {
 			return false, err
 		}

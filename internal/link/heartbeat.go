@@ -14,6 +14,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 )
 
 const (
@@ -124,6 +125,9 @@ func (h *heartbeats) prune(ctx context.Context, lanes *pins) error {
 		WHERE id <> ALL ($2) AND (nth > 1 OR written_at < now() - interval '31 days')
 			AND written_at < greatest(oldest_in_use - interval '10 min', now() - interval '1 day'))`, h.link, inUse, allKnown)
 	if err != nil {
+		return err
+	}
+	if err := site.PruneBarriers(ctx, h.conn); err != nil {
 		return err
 	}
 	return schema.PruneLog(ctx, h.conn)

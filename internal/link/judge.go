@@ -26,6 +26,9 @@ func (s *session) judge(ctx context.Context, lanes []*lane) error {
 }
 
 func (l *lane) judge(ctx context.Context, source *pgx.Conn) error {
+	if err := l.loadOwnership(ctx); err != nil {
+		return err
+	}
 	slot, err := capture.ReadSlot(ctx, source, l.slot)
 	if err != nil {
 		return err

@@ -2,8 +2,9 @@ package link
 
 import (
 	"context"
-	"errors"
+	"slices"
 
+	"waybill/internal/keyspace"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -15,33 +16,44 @@ type placing struct {
 	from, to  *site.Map
 	shardName string
 	home      bool // it supplies the tables that are on every shard
+
+	// live stands in for from's ranges, by placement. It is nil where no lane's cursor says otherwise.
+	live map[string]keyspace.Set
 }
 
 // place reads both sites' maps, storing the first ones if need be.
 func (l *link) place(ctx context.Context, shard int, source pg.Querier) (p placing, err error) {
 	p = placing{shardName: l.From.Shards[shard].Name, home: shard == 0}
-	if p.from, err = loadOrInstall(ctx, l.From, source); err == nil {
-		p.to, err = loadOrInstall(ctx, l.To, source)
+	if p.from, err = l.From.Install(ctx, source); err == nil {
+		p.to, err = l.To.Install(ctx, source)
+	}
+	if err == nil && hasClosedRange(p.to) {
+		err = errTargetMoving
 	}
 	return p, err
-}
-
-// loadOrInstall needs every shard only the first time.
-func loadOrInstall(ctx context.Context, s site.Site, types pg.Querier) (*site.Map, error) {
-	m, err := s.Load(ctx)
-	if errors.Is(err, site.ErrNoMap) {
-		return s.Install(ctx, types)
-	}
-	return m, err
 }
 
 // supplied is the condition on the source shard's rows, "" for all. It reports
 // false for a table that another shard supplies.
 func (p placing) supplied(root pg.Name) (string, bool) {
-	if placed := p.from.Placed(root); placed != nil {
+	switch placed := p.from.Placed(root); {
+	case placed == nil:
+		return "", p.home
+	case p.live == nil:
 		return placed.Predicate(p.shardName), true
+	default:
+		return placed.Key.Predicate(p.live[placed.Name], ""), true
 	}
-	return "", p.home
+}
+
+// truncated is the condition on the rows that a TRUNCATE removes from a target shard. It spares
+// a range that is moving in, whose copy follows another shard's lane.
+func (p placing) truncated(root pg.Name, target string) string {
+	supplied, _ := p.supplied(root) // the router has left out what this shard does not supply
+	if placed := p.to.Placed(root); placed != nil && slices.ContainsFunc(placed.Ranges, func(r site.Range) bool { return r.Move != nil }) {
+		return both(supplied, placed.Predicate(target))
+	}
+	return both(supplied, "")
 }
 
 // owned is the condition on the rows that belong on a target shard, "" for all.

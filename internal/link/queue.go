@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"waybill/internal/change"
+	"waybill/internal/serial"
 )
 
 const (
@@ -34,6 +35,7 @@ type entry struct {
 	bytes   int
 	last    bool // the transaction ends here
 	stop    *stop
+	barrier *serial.Barrier // set if the transaction opens or closes an epoch
 }
 
 // queue carries entries in commit order, and is bounded in bytes. What an

@@ -14,6 +14,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 )
 
 // picture is the source as of one snapshot.
@@ -23,6 +24,7 @@ type picture struct {
 	published   schema.Published // as of just before the snapshot
 	fingerprint string
 	catalog     *schema.Catalog // nil until describe
+	ranges      *site.Map       // the source shard's own copy, for a copy or a recovery
 	after       heartbeat       // written after the snapshot, for a copy or a recovery
 }
 
@@ -83,6 +85,9 @@ func (s *session) photograph(ctx context.Context, p *picture, present *pgx.Conn)
 	if p.fingerprint, err = schema.Fingerprint(ctx, p.conn); err != nil {
 		return err
 	}
+	if p.ranges, err = site.ReadMap(ctx, p.conn, s.link.From); err != nil {
+		return err
+	}
 	return p.describe(ctx, present, s.link.selection())
 }
 
@@ -93,6 +98,14 @@ func (l *lane) recover(ctx context.Context, p *picture, mark landmark) error {
 	l.log.Info("recovering", "to", l.target.Name, "reason", l.record.Recovery)
 	if l.published == nil {
 		l.published = p.published.Membership // lost with the lane's record; the verification that follows covers the guess
+	}
+	if l.mirror.Phase() == schema.Empty { // a range move made this shard
+		if err := l.mirror.Adopt(ctx, p.catalog); err != nil {
+			return err
+		}
+	}
+	if err := l.takeOver(ctx, p); err != nil {
+		return err
 	}
 	outcome, err := l.mend(ctx, p, mark)
 	if err != nil {
@@ -182,7 +195,11 @@ func (l *lane) equalize(ctx context.Context, job reconcile.Job, leaves []schema.
 // were rewritten after the snapshot. Otherwise one table that is truncated every
 // minute would keep a long job from ever ending.
 func (l *lane) tolerantly(leaves []schema.Leaf, work func([]reconcile.Scope) error) ([]change.OID, error) {
-	scopes := l.scopes(leaves, l.target.Name)
+	return l.placed().tolerantlyFor(l.target.Name, leaves, work)
+}
+
+func (p placing) tolerantlyFor(target string, leaves []schema.Leaf, work func([]reconcile.Scope) error) ([]change.OID, error) {
+	scopes := p.scopes(leaves, target)
 	if len(scopes) == 0 {
 		return nil, nil
 	}
@@ -192,11 +209,11 @@ func (l *lane) tolerantly(leaves []schema.Leaf, work func([]reconcile.Scope) err
 	if len(leaves) == 1 {
 		return []change.OID{leaves[0].OID}, nil
 	}
-	first, err := l.tolerantly(leaves[:len(leaves)/2], work)
+	first, err := p.tolerantlyFor(target, leaves[:len(leaves)/2], work)
 	if err != nil {
 		return nil, err
 	}
-	second, err := l.tolerantly(leaves[len(leaves)/2:], work)
+	second, err := p.tolerantlyFor(target, leaves[len(leaves)/2:], work)
 	return append(first, second...), err
 }
 

@@ -19,7 +19,7 @@ func (l *lane) repair(ctx context.Context, e examiner, report *reconcile.Report,
 		err = e.mend(ctx, func(source pg.Export, doubtful func(change.OID) bool) error {
 			certain := slices.DeleteFunc(slices.Clone(leaves), func(leaf schema.Leaf) bool { return doubtful(leaf.OID) })
 			outcome, err = l.saving(l.job(source), "repair", func(job reconcile.Job) (reconcile.Outcome, error) {
-				return l.mendRows(ctx, job, report, certain)
+				return l.placed().mendRows(ctx, job, report, certain)
 			})
 			return errors.Join(err, l.save(ctx))
 		})

@@ -10,6 +10,8 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/schema"
+	"waybill/internal/serial"
+	"waybill/internal/site"
 )
 
 // durableEvery bounds how long the slot waits for a lane that meets no heartbeat.
@@ -38,6 +40,10 @@ type shipping struct {
 	tables map[*change.Relation]*apply.Table
 	ddl    []schema.Event // not yet applied; they precede any further row
 
+	owns       ownership
+	gate       serial.Gate
+	sourceKeys map[*change.Relation]*site.Router // only while some range is superseded
+
 	moved     bool // the cursor is ahead of the target's
 	dirty     bool // so is the record
 	boundary  bool // the batch must end with this transaction
@@ -57,13 +63,14 @@ type standing struct {
 	published   membership
 	recoveries  int64
 	rowsDrifted int64
+	owns        ownership
 }
 
 func (l *lane) share() {
 	r := &l.record
 	l.shared.Store(&standing{
 		owes: len(r.Stale)+len(r.Drift) > 0, fingerprint: r.Fingerprint, published: l.published,
-		recoveries: r.Recoveries, rowsDrifted: r.RowsDrifted,
+		recoveries: r.Recoveries, rowsDrifted: r.RowsDrifted, owns: l.owns,
 	})
 }
 
@@ -154,6 +161,11 @@ func (l *lane) add(ctx context.Context, c change.Change) error {
 		return err
 	case own:
 		return nil
+	case len(l.owns.superseded) > 0:
+		var keep bool
+		if c, keep = l.sift(c); !keep {
+			return nil
+		}
 	}
 	table, err := l.bind(ctx, c)
 	if table == nil {

@@ -50,9 +50,6 @@ func (r *reader) isRegistered(ctx context.Context) bool {
 	return err == nil && len(found) > 0
 }
 
-// ownTables are the tables of Waybill's that every publication carries.
-var ownTables = []pg.Name{heartbeatTable, pg.MarkerTable}
-
 // prepareSource leaves the source with its tables published and a usable slot.
 // A slot made here starts later than any cursor, which the trust decision sees.
 func (s *session) prepareSource(ctx context.Context, conn *pgx.Conn, lanes []*lane) (err error) {
@@ -63,7 +60,10 @@ func (s *session) prepareSource(ctx context.Context, conn *pgx.Conn, lanes []*la
 	if err != nil {
 		return err
 	}
-	if s.placing, err = s.link.place(ctx, s.shard, conn); err != nil {
+	if err := s.placeWhenOpen(ctx, conn, lanes); err != nil {
+		return err
+	}
+	if err := s.fenceSource(ctx); err != nil {
 		return err
 	}
 	if s.events, err = schema.Install(ctx, conn); err != nil {
@@ -157,7 +157,7 @@ func (s *session) dropOrphans(ctx context.Context, conn *pgx.Conn, l *lane) erro
 func (s *session) publish(ctx context.Context, conn *pgx.Conn) (schema.Published, error) {
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
-	published, err := schema.Publish(ctx, conn, s.link.publication(), s.link.selection(), ownTables)
+	published, err := schema.Publish(ctx, conn, s.link.publication(), s.link.selection(), s.link.ownTables())
 	if err == nil && published.Created && s.beats != nil {
 		err = capture.ErrPublicationGone
 	}

@@ -25,7 +25,7 @@ var (
 
 	targetComponent = pg.Component{Name: "link", Steps: []string{targetSQL}, Drop: `
 		DROP FUNCTION waybill.advance, waybill.guard;
-		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.verdict, waybill.lane_status, waybill.request`}
+		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict, waybill.lane_status, waybill.request`}
 	sourceComponent = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}
 )
 

@@ -64,6 +64,9 @@ CREATE TABLE waybill.global_horizon (
   PRIMARY KEY (link, source)
 );
 
+-- How far the lanes have come through the epochs of a source placement's ranges. See package serial.
+CREATE TABLE waybill.reached (link text, placement text, epochs jsonb NOT NULL, PRIMARY KEY (link, placement));
+
 -- The last verification. The counters are the lane's at its sync point: a later recovery or drift outdates it.
 CREATE TABLE waybill.verdict (
   link text,

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 	"waybill/internal/trust"
 )
 
@@ -33,6 +34,9 @@ func (l *link) verifyIdle(ctx context.Context, source, target int, options Verif
 		}
 		return err
 	})
+	if err == nil {
+		err = lanes[0].loadOwnership(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +120,7 @@ func (e idle) readAhead(ctx context.Context, v *view) error {
 		}
 		evidence.Listened, evidence.First = true, ahead.first
 		verdict, _ := trust.Decide(e.shipped(), evidence)
-		v.allUnapplied = verdict != trust.Trust || ahead.first == nil
+		v.allUnapplied = verdict != trust.Trust || ahead.first == nil || ahead.moved
 		return nil
 	})
 }
@@ -128,6 +132,7 @@ type lookahead struct {
 	loaded change.Snapshot
 	first  *change.Txn
 	counts bool
+	moved  bool // a range has come or gone, so the lane's share is not the source's
 }
 
 func (a *lookahead) Begin(txn change.Txn) error {
@@ -142,6 +147,8 @@ func (a *lookahead) Change(c change.Change) error {
 	switch rel := c.Relation; {
 	case rel.Schema != "waybill" && a.counts:
 		a.view.unapplied[rel.OID] = true
+	case a.counts && inserts(c, site.BarrierTable):
+		a.moved = true
 	case rel.Schema == "waybill" && rel.Name == pg.MarkerTable.Name:
 		a.counts = a.counts && !a.lane.isEcho(c)
 	}

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -17,7 +19,14 @@ import (
 	"waybill/route"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m) }
+func TestMain(m *testing.M) {
+	level := slog.LevelError + 1
+	if os.Getenv("WAYBILL_TEST_LOG") != "" {
+		level = slog.LevelDebug
+	}
+	slog.SetLogLoggerLevel(level)
+	pgtest.Main(m)
+}
 
 const (
 	customers = 200
@@ -53,7 +62,7 @@ func newShop(t *testing.T, hashed bool) *shop {
 	}
 	s := &shop{t: t, site: site.Site{Name: "east", Placements: []site.Placement{p}}, dbs: map[string]*pgtest.DB{}}
 	s.add("e1", pgtest.Source(t)).Exec(shopSQL)
-	s.add("e2", pgtest.Target(t)).Exec(shopSQL)
+	s.add("e2", pgtest.Source(t)).Exec(shopSQL)
 	_, err := Prepare(t.Context(), s.site, s.site.Home())
 	pgtest.Must(t, err)
 	for name, db := range s.dbs {

@@ -43,10 +43,10 @@ func (f *follower) start(ctx context.Context) error {
 	return err
 }
 
-func (f *follower) job(snapshot pg.Export) reconcile.Job {
+func (m *mover) job(snapshot pg.Export) reconcile.Job {
 	return reconcile.Job{
-		Source: reconcile.Side{Endpoint: f.from.Endpoint, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: f.to.Endpoint},
-		Origin: pg.OriginMove, Guard: f.guard(),
+		Source: reconcile.Side{Endpoint: m.from.Endpoint, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: m.to.Endpoint},
+		Origin: pg.OriginMove, Guard: m.guard(),
 	}
 }
 

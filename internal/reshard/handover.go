@@ -53,6 +53,11 @@ func (f *follower) fence(ctx context.Context, e *site.Editor) (since time.Time, 
 		if err := site.OutlastVacuum(ctx, tx, f.tables.roots...); err != nil {
 			return err
 		}
+		for _, e := range []end{f.from, f.to} {
+			if err := f.inbound(e.Endpoint).Hold(ctx, e.conn); err != nil {
+				return err
+			}
+		}
 		// Each attempt catches up first, since those before it may have waited long for their locks.
 		if err := f.catchUp(ctx); err != nil {
 			return err
@@ -77,6 +82,10 @@ func (f *follower) fence(ctx context.Context, e *site.Editor) (since time.Time, 
 
 // open copies the last changes, and starts the next epoch on the new shard. It locks no user's table.
 func (f *follower) open(ctx context.Context, e *site.Editor) error {
+	// The run that fenced may have died before it could end the lanes' writers.
+	if err := f.inbound(f.from.Endpoint).Evict(ctx, f.from.conn); err != nil {
+		return err
+	}
 	if err := patiently(ctx, func() error { return f.round(ctx, nil) }); err != nil {
 		return err
 	}
@@ -90,6 +99,13 @@ func (f *follower) open(ctx context.Context, e *site.Editor) error {
 	r.Shard, r.Epoch = f.to.Name, r.Epoch+1
 	err := f.commit(ctx, e, f.to.Name, r, func(tx pgx.Tx, _ *site.Map) error {
 		if err := f.requireShape(ctx, tx, f.to.Name, f.tables.toShape); err != nil {
+			return err
+		}
+		lanes := f.inbound(f.to.Endpoint)
+		if err := lanes.Interrupt(ctx, tx); err != nil {
+			return err
+		}
+		if err := lanes.Inherit(ctx, tx, f.from.conn); err != nil {
 			return err
 		}
 		return site.WriteBarrier(ctx, tx, f.barrier(serial.Open, r.Epoch, f.from.Name))

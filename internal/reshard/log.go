@@ -17,7 +17,8 @@ import (
 var Component = pg.Component{Name: "move", Steps: []string{`
 CREATE TABLE waybill.move_log (move int NOT NULL, leaf oid NOT NULL, key text[]);
 ALTER TABLE waybill.move_log REPLICA IDENTITY FULL; -- or a publication of all tables would forbid deletes
-`}, Drop: "DROP TABLE waybill.move_log"}
+CREATE TABLE waybill.new_shard (only_row boolean PRIMARY KEY DEFAULT true); -- has its row while the shard is being set up
+`}, Drop: "DROP TABLE waybill.move_log, waybill.new_shard"}
 
 // keyPart is one part of what the log names a row by.
 type keyPart struct {

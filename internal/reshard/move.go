@@ -113,13 +113,19 @@ func (m *mover) run(ctx context.Context, result *Moved) error {
 
 // begin records the move in the map, after which the new shard may hold rows that it does not own.
 func (m *mover) begin(ctx context.Context) error {
-	if m.r.Move == nil {
-		if err := m.requireRoom(ctx); err != nil {
+	for _, e := range []end{m.from, m.to} {
+		if err := pg.Migrate(ctx, e.conn, Component); err != nil {
 			return err
 		}
 	}
-	for _, e := range []end{m.from, m.to} {
-		if err := pg.Migrate(ctx, e.conn, Component); err != nil {
+	if m.r.Move == nil {
+		if _, err := m.site.Install(ctx, m.from.conn); err != nil { // a new shard has no map yet
+			return err
+		}
+		if err := m.furnish(ctx); err != nil {
+			return err
+		}
+		if err := m.requireRoom(ctx); err != nil {
 			return err
 		}
 	}

@@ -134,23 +134,28 @@ func (m *mover) edit(ctx context.Context, change func(*site.Editor) error) error
 	})
 }
 
-// commit stores on one shard a map in which the range is r. with runs in that transaction, and may be nil.
+// commit stores on one shard a map in which the range is r, and restarts the lanes into it.
+// with runs in that transaction, and may be nil.
 func (m *mover) commit(ctx context.Context, e *site.Editor, shard string, r site.Range, with func(pgx.Tx, *site.Map) error) error {
 	latest, err := e.Map()
 	if err != nil {
 		return err
 	}
 	next := latest.With(latest.Named(m.placed.Name).WithRange(r))
+	lanes := m.inbound(m.site.Shards[m.site.Index(shard)])
 	err = e.Commit(ctx, shard, next, func(tx pgx.Tx) error {
-		if with == nil {
-			return nil
+		if with != nil {
+			if err := with(tx, next); err != nil {
+				return err
+			}
 		}
-		return with(tx, next)
+		return lanes.Interrupt(ctx, tx)
 	})
-	if err == nil {
-		m.r = r
+	if err != nil {
+		return err
 	}
-	return err
+	m.r = r
+	return lanes.Evict(ctx, e.Conn(shard))
 }
 
 // in is the range in a phase of this move.

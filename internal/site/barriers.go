@@ -31,6 +31,9 @@ func WriteBarrier(ctx context.Context, tx pgx.Tx, b serial.Barrier) error {
 // PruneBarriers deletes the barriers that every slot of the database has passed.
 // Links read barriers from the log, so the rows are only a record for people.
 func PruneBarriers(ctx context.Context, q pg.Querier) error {
+	if version, err := pg.Version(ctx, q, Component); err != nil || version == 0 {
+		return err
+	}
 	_, err := q.Exec(ctx, `DELETE FROM waybill.barriers WHERE NOT EXISTS (SELECT FROM pg_replication_slots
 		WHERE database = current_database() AND wal_status <> 'lost' AND confirmed_flush_lsn <= written_at)`)
 	if err != nil {
