@@ -1,16 +1,18 @@
 package cold
 
 import (
+	"cmp"
 	"hash/maphash"
 	"io"
-	"slices"
 
 	"github.com/parquet-go/parquet-go"
+	"github.com/parquet-go/parquet-go/compress/zstd"
+	"golang.org/x/sync/errgroup"
 )
 
 // These bound memory, whatever the size of a part.
 const (
-	batchBytes      = 128 << 10
+	batchBytes      = 256 << 10
 	rowGroupBytes   = 32 << 20
 	dictionaryBytes = 256 << 10
 	pageBytes       = 128 << 10
@@ -27,33 +29,43 @@ const (
 	nullLength  = 0xffffffff
 )
 
-// tally summarises rows in order, as they are on the wire.
-type tally struct {
-	rows int64
-	sum  uint64
-}
+// The default level takes twice as long, for files that are hardly smaller.
+var compression = &zstd.Codec{Level: zstd.SpeedFastest}
 
-var tallySeed = maphash.MakeSeed()
+// checksum stands for one column's values in order, as they are on the wire.
+type checksum uint64
 
-func (t *tally) add(row [][]byte) {
+var checksumSeed = maphash.MakeSeed()
+
+func (c *checksum) add(value []byte) {
 	const multiplier = 0x9e3779b97f4a7c15
-	for _, value := range row {
-		t.sum *= multiplier
-		if value != nil {
-			t.sum += maphash.Bytes(tallySeed, value) + uint64(len(value)) + 1
-		}
+	if *c = (*c + 1) * multiplier; value != nil {
+		*c += checksum(maphash.Bytes(checksumSeed, value)) + checksum(len(value)) + 1
 	}
-	t.rows++
 }
 
-// encoder writes rows of wire values as Parquet.
-type encoder struct {
-	writer  *parquet.Writer
-	columns []columnEncoder
-	tally   tally
-	unfit   bool // some value did not fit, so the file is useless
+// batch is some rows' wire values, end to end.
+type batch struct {
+	data  []byte
+	spans []span // row by row
+}
 
-	arena      []byte // the batch's wire values, which its Parquet values alias
+type span struct{ start, end int } // start is -1 for NULL
+
+func (b *batch) bytes() int { return len(b.data) + len(b.spans) }
+
+// encoder writes rows of wire values as Parquet. It encodes one batch while it gathers the next.
+type encoder struct {
+	rows      int64
+	checksums []checksum
+
+	filling, encoding batch
+	worker            errgroup.Group
+
+	// The worker's.
+	writer     *parquet.Writer
+	columns    []columnEncoder
+	unfit      bool // some value did not fit, so the file is useless
 	groupBytes int
 }
 
@@ -61,12 +73,12 @@ type columnEncoder struct {
 	form
 	index       int
 	list, unfit bool
-	values      []parquet.Value
+	values      []parquet.Value // they alias the batch
 }
 
 func newEncoder(out io.Writer, columns []Column, header string) *encoder {
-	e := &encoder{writer: parquet.NewWriter(out, schemaOf(columns),
-		parquet.Compression(&parquet.Zstd), parquet.KeyValueMetadata(headerKey, header),
+	e := &encoder{checksums: make([]checksum, len(columns)), writer: parquet.NewWriter(out, schemaOf(columns),
+		parquet.Compression(compression), parquet.KeyValueMetadata(headerKey, header),
 		parquet.DictionaryMaxBytes(dictionaryBytes), parquet.PageBufferSize(pageBytes), parquet.DataPageStatistics(false))}
 	for i, c := range columns {
 		f, _ := c.form()
@@ -76,24 +88,71 @@ func newEncoder(out io.Writer, columns []Column, header string) *encoder {
 }
 
 func (e *encoder) add(row [][]byte) error {
-	e.tally.add(row)
+	b := &e.filling
 	for i, wire := range row {
-		c := &e.columns[i]
-		start := len(e.arena)
-		e.arena = append(append(e.arena, wire...), 0) // the extra byte makes nulls count towards a batch
-		switch {
-		case wire == nil:
-			c.values = append(c.values, parquet.NullValue().Level(0, 0, i))
-		case c.list:
-			c.addList(e.arena[start : start+len(wire)])
-		default:
-			c.add(e.arena[start:start+len(wire)], 0, 1)
+		e.checksums[i].add(wire)
+		start := len(b.data)
+		if wire == nil {
+			start = -1
 		}
+		b.data = append(b.data, wire...)
+		b.spans = append(b.spans, span{start, len(b.data)})
 	}
-	if len(e.arena) < batchBytes {
+	if e.rows++; b.bytes() < batchBytes {
 		return nil
 	}
-	return e.flush()
+	return e.handOver()
+}
+
+func (e *encoder) handOver() error {
+	if err := e.worker.Wait(); err != nil {
+		return err
+	}
+	e.filling, e.encoding = batch{e.encoding.data[:0], e.encoding.spans[:0]}, e.filling
+	e.worker.Go(func() error { return e.encode(&e.encoding) })
+	return nil
+}
+
+// close waits for the worker, and must be called even after an error.
+func (e *encoder) close() error {
+	if err := cmp.Or(e.handOver(), e.worker.Wait()); err != nil {
+		return err
+	}
+	if e.unfit {
+		return errUnfit
+	}
+	return e.writer.Close()
+}
+
+func (e *encoder) encode(b *batch) error {
+	for i, writer := range e.writer.ColumnWriters() {
+		c := &e.columns[i]
+		c.convert(b, len(e.columns))
+		if e.unfit = e.unfit || c.unfit; !e.unfit && len(c.values) > 0 {
+			if _, err := writer.WriteRowValues(c.values); err != nil {
+				return err
+			}
+		}
+	}
+	if e.groupBytes += b.bytes(); e.unfit || e.groupBytes < rowGroupBytes {
+		return nil
+	}
+	e.groupBytes = 0
+	return e.writer.Flush()
+}
+
+func (c *columnEncoder) convert(b *batch, columns int) {
+	c.values = c.values[:0]
+	for at := c.index; at < len(b.spans); at += columns {
+		switch s := b.spans[at]; {
+		case s.start < 0:
+			c.values = append(c.values, parquet.NullValue().Level(0, 0, c.index))
+		case c.list:
+			c.addList(b.data[s.start:s.end])
+		default:
+			c.add(b.data[s.start:s.end], 0, 1)
+		}
+	}
 }
 
 func (c *columnEncoder) add(wire []byte, repetition, definition int) {
@@ -122,34 +181,4 @@ func (c *columnEncoder) addList(wire []byte) {
 		c.add(rest[:length], repetition, element)
 		rest = rest[length:]
 	}
-}
-
-func (e *encoder) flush() error {
-	e.unfit = slices.ContainsFunc(e.columns, func(c columnEncoder) bool { return c.unfit })
-	for i, writer := range e.writer.ColumnWriters() {
-		c := &e.columns[i]
-		if !e.unfit && len(c.values) > 0 {
-			if _, err := writer.WriteRowValues(c.values); err != nil {
-				return err
-			}
-		}
-		c.values = c.values[:0]
-	}
-	e.groupBytes += len(e.arena)
-	e.arena = e.arena[:0]
-	if e.groupBytes < rowGroupBytes {
-		return nil
-	}
-	e.groupBytes = 0
-	return e.writer.Flush()
-}
-
-func (e *encoder) close() error {
-	if err := e.flush(); err != nil {
-		return err
-	}
-	if e.unfit {
-		return errUnfit
-	}
-	return e.writer.Close()
 }

@@ -9,14 +9,17 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/parquet-go/parquet-go"
+	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/blob"
 	"waybill/internal/pg"
 )
 
 const (
-	readBytes   = 256 << 10 // for each column; one request to S3
-	cursorBatch = 512
+	readBytes     = 256 << 10 // for each column; one request to S3
+	cursorBatch   = 512
+	columnReaders = 4
+	wireBytes     = 128 // a whole cache line or two, so that readers share none
 )
 
 // File is an open Parquet file.
@@ -70,34 +73,15 @@ func (f *File) Unpack(ctx context.Context, conn *pgx.Conn, table pg.Name) error 
 }
 
 // each passes every row as wire values, which last until the next call.
-func (f *File) each(visit func(row [][]byte) error) error {
-	for _, group := range f.file.RowGroups() {
-		if err := f.eachIn(group, visit); err != nil {
-			return err
-		}
+func (f *File) each(visit func(row [][]byte) error) (err error) {
+	cursors, row := make([]*cursor, len(f.Columns)), make([][]byte, len(f.Columns))
+	for i := range cursors {
+		cursors[i] = f.cursor(i)
+		defer func() { err = errors.Join(err, cursors[i].close()) }()
 	}
-	return nil
-}
-
-func (f *File) eachIn(group parquet.RowGroup, visit func(row [][]byte) error) (err error) {
-	cursors := make([]cursor, len(f.Columns))
-	for i, chunk := range group.ColumnChunks() {
-		form, _ := f.Columns[i].form()
-		cursors[i] = cursor{
-			form: form, list: f.Columns[i].List, pages: chunk.Pages(),
-			batch: make([]parquet.Value, cursorBatch), wire: make([]byte, 0, listHeader),
-		}
-	}
-	defer func() {
-		for _, c := range cursors {
-			parquet.Release(c.page)
-			err = errors.Join(err, c.pages.Close())
-		}
-	}()
-	row := make([][]byte, len(cursors))
-	for range group.NumRows() {
-		for i := range cursors {
-			if row[i], err = cursors[i].next(); err != nil {
+	for range f.Rows {
+		for i, c := range cursors {
+			if row[i], err = c.next(); err != nil {
 				return fmt.Errorf("read column %q: %w", f.Columns[i].Name, err)
 			}
 		}
@@ -108,11 +92,44 @@ func (f *File) eachIn(group parquet.RowGroup, visit func(row [][]byte) error) (e
 	return nil
 }
 
-// cursor reads one column of one row group.
+// checksums decodes every value, a few columns at a time.
+func (f *File) checksums() ([]checksum, error) {
+	sums := make([]checksum, len(f.Columns))
+	var readers errgroup.Group
+	readers.SetLimit(columnReaders)
+	for i := range sums {
+		readers.Go(func() error {
+			c := f.cursor(i)
+			var sum checksum
+			for range f.Rows {
+				value, err := c.next()
+				if err != nil {
+					return errors.Join(fmt.Errorf("read column %q: %w", f.Columns[i].Name, err), c.close())
+				}
+				sum.add(value)
+			}
+			sums[i] = sum
+			return c.close()
+		})
+	}
+	return sums, readers.Wait()
+}
+
+func (f *File) cursor(column int) *cursor {
+	form, _ := f.Columns[column].form()
+	c := &cursor{form: form, list: f.Columns[column].List, batch: make([]parquet.Value, cursorBatch), wire: make([]byte, 0, wireBytes)}
+	for _, group := range f.file.RowGroups() {
+		c.chunks = append(c.chunks, group.ColumnChunks()[column])
+	}
+	return c
+}
+
+// cursor reads one column.
 type cursor struct {
 	form
 	list bool
 
+	chunks  []parquet.ColumnChunk // not yet begun
 	pages   parquet.Pages
 	page    parquet.Page
 	values  parquet.ValueReader
@@ -121,16 +138,42 @@ type cursor struct {
 	wire    []byte // never nil, which would mean NULL
 }
 
+func (c *cursor) close() (err error) {
+	if parquet.Release(c.page); c.pages != nil {
+		err = c.pages.Close()
+	}
+	c.page, c.pages = nil, nil
+	return err
+}
+
+func (c *cursor) turnPage() (err error) {
+	for {
+		if c.pages == nil && len(c.chunks) == 0 {
+			return io.EOF
+		}
+		if c.pages == nil {
+			c.pages, c.chunks = c.chunks[0].Pages(), c.chunks[1:]
+		}
+		parquet.Release(c.page)
+		if c.page, err = c.pages.ReadPage(); err == nil {
+			c.values = c.page.Values()
+		}
+		if !errors.Is(err, io.EOF) {
+			return err
+		}
+		if err := c.close(); err != nil {
+			return err
+		}
+	}
+}
+
 // fill returns io.EOF if the column has no more values.
 func (c *cursor) fill() error {
 	for len(c.pending) == 0 {
 		if c.values == nil {
-			parquet.Release(c.page)
-			var err error
-			if c.page, err = c.pages.ReadPage(); err != nil {
+			if err := c.turnPage(); err != nil {
 				return err
 			}
-			c.values = c.page.Values()
 		}
 		n, err := c.values.ReadValues(c.batch)
 		if c.pending = c.batch[:n]; errors.Is(err, io.EOF) {

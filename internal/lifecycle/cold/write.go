@@ -1,11 +1,13 @@
 package cold
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -43,7 +45,7 @@ func (x Export) Write(ctx context.Context, store blob.Store, key string) (int64,
 	if err != nil {
 		return 0, err
 	}
-	var sent tally
+	var sent *encoder
 	for err = errUnfit; errors.Is(err, errUnfit); {
 		err = blob.Stream(ctx, store, key, func(out io.Writer) (err error) {
 			sent, err = x.encode(ctx, out, columns)
@@ -53,14 +55,13 @@ func (x Export) Write(ctx context.Context, store blob.Store, key string) (int64,
 	if err != nil {
 		return 0, err
 	}
-	var stored tally
-	err = With(ctx, store, key, func(f *File) error {
-		return f.each(func(row [][]byte) error { stored.add(row); return nil })
+	return sent.rows, With(ctx, store, key, func(f *File) error {
+		stored, err := f.checksums()
+		if err == nil && (f.Rows != sent.rows || !slices.Equal(stored, sent.checksums)) {
+			err = fmt.Errorf("%s did not read back as it was written (%d rows sent, %d read)", key, sent.rows, f.Rows)
+		}
+		return err
 	})
-	if err == nil && stored != sent {
-		err = fmt.Errorf("%s did not read back as it was written (%d rows sent, %d read)", key, sent.rows, stored.rows)
-	}
-	return sent.rows, err
 }
 
 func (x Export) chooseForms(ctx context.Context) ([]Column, error) {
@@ -80,33 +81,31 @@ func (x Export) chooseForms(ctx context.Context) ([]Column, error) {
 }
 
 // encode widens, in place, each column that had a value which did not fit.
-func (x Export) encode(ctx context.Context, out io.Writer, columns []Column) (tally, error) {
+func (x Export) encode(ctx context.Context, out io.Writer, columns []Column) (*encoder, error) {
 	header, err := json.Marshal(Header{
 		Version: formatVersion, Group: x.Group, Table: x.Table,
 		From: x.Segment.From.Unix(), To: x.Segment.To.Unix(), Columns: columns,
 	})
 	if err != nil {
-		return tally{}, err
+		return nil, err
 	}
 	e := newEncoder(out, columns, string(header))
 	result := x.Conn.PgConn().ExecParams(ctx, "SELECT "+selectList(columns)+" FROM "+x.From, nil, nil, nil, []int16{binaryFormat})
 	for err == nil && result.NextRow() {
-		if err = e.add(result.Values()); e.tally.rows%progressRows == 0 {
+		if err = e.add(result.Values()); e.rows%progressRows == 0 {
 			x.Progress.Add(progressRows)
 		}
 	}
-	x.Progress.Add(e.tally.rows % progressRows)
-	if _, closeErr := result.Close(); err != nil || closeErr != nil {
-		return tally{}, errors.Join(err, closeErr)
-	}
-	err = e.close()
+	x.Progress.Add(e.rows % progressRows)
+	_, readErr := result.Close()
+	err = cmp.Or(readErr, err, e.close())
 	for i, c := range e.columns {
 		if c.unfit {
 			columns[i] = columns[i].widen()
 		}
 	}
 	if errors.Is(err, errUnfit) {
-		x.Progress.Add(-e.tally.rows)
+		x.Progress.Add(-e.rows)
 	}
-	return e.tally, err
+	return e, err
 }
