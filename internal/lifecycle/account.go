@@ -86,6 +86,11 @@ func (s *session) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, v *
 	axis := p.table.Axis
 	var total int64
 	var keys []string
+	for _, key := range p.copies {
+		if err := blob.Tidy(to.store, key); err != nil {
+			return 0, err
+		}
+	}
 	for _, cell := range cells {
 		key := cold.Key(s.Name, p.table.Name, axis.Name(cell), p.id)
 		if err := p.announce(ctx, key); err != nil {
@@ -132,6 +137,9 @@ func (s *session) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *p
 		return err
 	}
 	file := archive.Part{Segment: p.segment, Shard: p.shard.index, ID: p.id}
+	if err := a.Tidy(file); err != nil {
+		return err
+	}
 	if v.orphaned == 0 {
 		return a.Withdraw(ctx, file)
 	}

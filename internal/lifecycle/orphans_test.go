@@ -162,6 +162,9 @@ func TestASecondPassJudgesAfresh(t *testing.T) {
 	w.warm.Expect("SELECT metric, count(*) FROM samples GROUP BY 1", "disk|12")
 	contains(t, w.read("measure/archive/metrics/seg-20200601/manifest.json"), `"measure": "cpu"`, `"total_rows": 12,`)
 
+	for _, folder := range []string{"seg-20200601", "seg-20200601/shard-0"} {
+		pgtest.Must(t, os.WriteFile(filepath.Join(w.dir, "measure/archive/metrics", folder, ".partial-1"), nil, 0o600))
+	}
 	w.hot.Exec("INSERT INTO metrics VALUES ('cpu')")
 	w.expectOrphans(w.run(), nil)
 	equal(t, "files", w.files("measure"), nil)

@@ -2,12 +2,15 @@ package lifecycle
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"waybill/internal/pgtest"
+	"waybill/internal/site"
 )
 
 const addDefault = "CREATE TABLE rest PARTITION OF samples DEFAULT;"
@@ -150,6 +153,7 @@ func TestASecondPassRemovesColdFilesThatItNoLongerNeeds(t *testing.T) {
 	w.Stages[2].Segment = days(1)
 	w.killAt("copied", 3)
 	equal(t, "cold files", len(w.files("cold")), 2)
+	pgtest.Must(t, os.WriteFile(filepath.Join(w.dir, "cold/metrics/public.samples/seg-20200602/.partial-1"), nil, 0o600))
 	w.warm.Exec("DELETE FROM samples WHERE ts < '2020-06-02'")
 	w.run()
 	equal(t, "cold files", len(w.files("cold")), 1)
@@ -205,4 +209,33 @@ func TestRowsMoveOutWithoutTheApplicationsTriggersOrCascades(t *testing.T) {
 	w.fail("a foreign key of public.notes")
 	w.hot.Exec("DROP TABLE notes")
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48})
+}
+
+// setMove marks the first range of a site as moving, or as at rest.
+func setMove(t *testing.T, s site.Site, move *site.Move) error {
+	editor, err := s.Edit(t.Context())
+	pgtest.Must(t, err)
+	defer editor.Close()
+	m, err := editor.Map()
+	pgtest.Must(t, err)
+	placed := *m.Placed(samples)
+	placed.Ranges = slices.Clone(placed.Ranges)
+	placed.Ranges[0].Move = move
+	return errors.Join(editor.Commit(t.Context(), s.Home().Name, m.With(&placed), nil), editor.Publish(t.Context()))
+}
+
+// During a range move some rows are on two shards, and would arrive twice.
+func TestSegmentsWaitForARangeMove(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2)
+	hot := w.Stages[0].Site
+	_, err := hot.Install(t.Context(), w.hot.Connect())
+	pgtest.Must(t, err)
+	w.at("copied", 1, func() error { return setMove(t, hot, &site.Move{From: "e0", To: "e1", Phase: site.Copying}) })
+	w.fail("shard map changed")
+	report := w.run()
+	equal(t, "summary", report.Summary, Summary{SegmentsRetained: 2})
+	contains(t, report.Segments[0].Reason, "moving between shards")
+	pgtest.Must(t, setMove(t, hot, nil))
+	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48, SegmentsDeleted: 2})
 }

@@ -81,6 +81,11 @@ func (a Archive) Write(ctx context.Context, p Part, stage string, l Layout, each
 	return err
 }
 
+// Tidy removes what a killed pass over a part left half written.
+func (a Archive) Tidy(p Part) error {
+	return errors.Join(blob.Tidy(a.Store, a.key(p)), blob.Tidy(a.Store, a.manifestKey(p.Segment)))
+}
+
 // Withdraw removes the file of an open part that turns out to have no orphans after all.
 func (a Archive) Withdraw(ctx context.Context, p Part) error { return a.Store.Delete(ctx, a.key(p)) }
 
