@@ -111,3 +111,55 @@ func TestLifecycleSurvivesKills(t *testing.T) {
 	w.Must("lifecycle", "restore", "--subject", "disk")
 	pgtest.SameLines(t, want, warm.Query("SELECT * FROM samples"))
 }
+
+func TestLinksFromBothStagesStayHealthy(t *testing.T) {
+	t.Parallel()
+	hot, warm := tieredSamples(t, 2), pgtest.Source(t)
+	hotCopy, warmCopy := pgtest.Target(t), pgtest.Target(t)
+	hot.Exec(`CREATE TABLE hosts (name text PRIMARY KEY); INSERT INTO hosts VALUES ('h0'), ('h1'), ('h2');
+		CREATE TABLE rest PARTITION OF samples DEFAULT;
+		INSERT INTO samples VALUES ('2020-06-02', 'cpu', 'unknown', 0), ('2020-01-01', 'cpu', 'h0', 0), (now(), 'cpu', 'h0', 0)`)
+	w := harness.Config(t, fmt.Sprintf(`
+listen: 127.0.0.1:0
+sites: {east: %q, attic: %q, west: %q, loft: %q}
+links:
+  dr: {from: east, to: west}
+  old: {from: attic, to: loft}
+groups:
+  metrics:
+    tables: [public.samples]
+    subject: {column: metric, registry: public.metrics, key: name}
+    series: {column: host, index: public.hosts, key: name}
+    premake: 2
+    view: true
+    stages: [{name: hot, site: east, segment: 1d, ttl: 7d}, {name: warm, site: attic, segment: 7d}]
+`, hot.URL(), warm.URL(), hotCopy.URL(), warmCopy.URL()))
+	node := w.Start("run")
+	w.Must("wait")
+	if got, want := tieredReport(t, w.Must("lifecycle", "run", "--json")).Summary,
+		(lifecycle.Summary{RowsMoved: 49, SegmentsDeleted: 1, SegmentsRetained: 1, SeriesGapRows: 1}); got != want {
+		t.Fatalf("got %+v, want %+v", got, want)
+	}
+	hot.Exec("INSERT INTO samples VALUES (now() + interval '1 day', 'cpu', 'h0', 1)")
+	w.Must("wait")
+	pgtest.Equal(t, hot, hotCopy)
+	pgtest.Equal(t, warm, warmCopy)
+	w.Must("verify")
+	node.Stop()
+
+	// A first copy leaves the view out, and with it the password in its user mapping.
+	fresh := pgtest.Target(t)
+	harness.Link(t, hot.URL(), fresh.URL()).Must("sync", "--once")
+	pgtest.Equal(t, hot, fresh)
+	fresh.Expect("SELECT count(*) FROM pg_foreign_server", "0")
+}
+
+func TestANodeRunsAGroupOnItsSchedule(t *testing.T) {
+	t.Parallel()
+	hot, warm := tieredSamples(t, 1), pgtest.Target(t)
+	w := harness.Config(t, fmt.Sprintf(tieredFile, hot.URL(), warm.URL())+"    schedule: \"@every 1s\"\n")
+	node := w.Start("run")
+	node.AwaitOutput("finished a lifecycle run")
+	hot.Expect("SELECT count(*) FROM samples", "0")
+	node.Stop()
+}
