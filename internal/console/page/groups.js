@@ -26,7 +26,7 @@ function stageStrip(view, group, stage) {
   const path = (segment) => ["segment", group.name, stage.name, segment.name];
   const opened = shown.filter((segment) => isOpen(view, ...path(segment)));
   return [
-    h("div.strip", h("div.name", stage.name, h("small", `${stage.location} · ${stage.ttl ? "keeps " + stage.ttl : "for ever"}`)),
+    h("div.strip", h("div.name", stage.name, h("small", { title: stage.location }, `${stage.location.replace(/^\/.*\//, "…/")} · ${stage.ttl ? "keeps " + stage.ttl : "for ever"}`)),
       h("div.cells.segments",
         stage.error ? notice("bad", stage.error) : !segments.length && h("span.muted", "No segments yet"),
         shown.length < segments.length && h("button.more", opener(view, "stage", group.name, stage.name), `${segments.length - shown.length} older`),

@@ -5,7 +5,7 @@ import { lanePicture, laneState } from "./lanes.js";
 import { card, isOpen, notice, opener, pill, stat, table, tone } from "./parts.js";
 import { verificationMap } from "./ranges.js";
 
-const lanesShownUnasked = 8;
+const lanesShownUnasked = 4;
 
 export function linkCard(view, link) {
   link = { ...link, lanes: link.lanes ?? [] };
@@ -39,10 +39,10 @@ function laneTable(view, link) {
   const many = link.lanes.length > lanesShownUnasked;
   const all = !many || isOpen(view, "lanes", link.name);
   const lanes = link.lanes.filter((lane) => all || laneState(lane) !== "streaming");
-  return h("div.block",
+  return h("div.block.lane-list",
     lanes.length > 0 && table(["Lane", "State", "Owner", "Cursor", "In queue", "Last shipped"], lanes.map((lane) => [
       h("b", `${lane.from} → ${lane.to}`),
-      [pill(laneState(lane)), lane.reason && lane.reason !== link.reason && h("small", lane.reason)],
+      [pill(laneState(lane)), lane.reason && !link.reason?.includes(lane.reason) && h("small", lane.reason)],
       lane.owner || "–", h("code", lane.cursor), count(lane.in_queue),
       lane.last_ship_time ? relative(lane.last_ship_time, view.status.generated_at) : "–",
     ])),

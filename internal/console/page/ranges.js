@@ -5,7 +5,13 @@ import { card, heading, isOpen, legend, notice, opener, pill, table, tone } from
 const phases = ["copying", "fenced", "cleaning"];
 
 const placementsOf = (view, name) => view.status.sites.find((site) => site.name === name)?.placements ?? [];
-const interval = (range) => `${range.start} … ${range.end}`;
+
+// Hashes mean little to a reader, so their interval is given as a share of all hashes.
+function interval({ start, end }) {
+  if (!start.startsWith("0x") && !end.startsWith("0x")) return `${start} … ${end}`;
+  const percent = (bound) => ({ min: 0, max: 100 })[bound] ?? +((100 * Number(bound)) / 2 ** 64).toFixed(2);
+  return `${percent(start)}% … ${percent(end)}%`;
+}
 
 // A verification's unit is the lane, so a range takes the worst of its shard's lanes.
 function verification(lanes) {
