@@ -30,7 +30,7 @@ const asWaybill = "WAYBILL_TEST_MAIN"
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asWaybill) != "" {
-		os.Exit(Main(os.Args[1:]))
+		os.Exit(Main(TakeArguments()))
 	}
 	pgtest.Main(m)
 }
@@ -83,6 +83,28 @@ func TestMistakesExitTwoWithAHintAndNoPassword(t *testing.T) {
 			t.Errorf("waybill %s: want %q, got %+v", line, want, got)
 		}
 	}
+}
+
+func TestAPasswordLeavesTheProcessListAndASignalStopsCleanly(t *testing.T) {
+	self, err := os.Executable()
+	pgtest.Must(t, err)
+	var output lockedBuffer
+	cmd := exec.CommandContext(t.Context(), self, "status", "--watch",
+		"--from=postgres://app:hunter2@127.0.0.1:1/shop", "--to", "host=127.0.0.1 port=1 password='hunter2 hunter2' dbname=copy")
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), asWaybill+"=1"), &output, &output
+	pgtest.Must(t, cmd.Start())
+	pgtest.Eventually(t, func() error {
+		if !strings.Contains(output.String(), "unavailable") {
+			return fmt.Errorf("it printed %q", output.String())
+		}
+		return nil
+	})
+	listed, err := exec.CommandContext(t.Context(), "ps", "-ww", "-o", "args=", "-p", fmt.Sprint(cmd.Process.Pid)).Output()
+	if err != nil || !bytes.Contains(listed, []byte("dbname=copy")) || bytes.Contains(listed, []byte("hunter2")) {
+		t.Errorf("ps shows %s (%v)", listed, err)
+	}
+	pgtest.Must(t, cmd.Process.Signal(os.Interrupt))
+	pgtest.Must(t, cmd.Wait())
 }
 
 func TestJSONEverywhere(t *testing.T) {

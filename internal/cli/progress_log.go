@@ -2,6 +2,7 @@ package cli
 
 import (
 	"log/slog"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,6 +33,9 @@ func (m *meter) amount(n int64) string {
 	if m.unit == progress.Bytes {
 		return byteSize(n)
 	}
+	if n == 1 {
+		return "1 " + strings.TrimSuffix(string(m.unit), "s")
+	}
 	return humanize.Comma(n) + " " + string(m.unit)
 }
 
@@ -61,8 +65,13 @@ func (m *meter) logProgress() {
 	slog.Info(m.name, attributes...)
 }
 
+// logEnd keeps brief tasks, of which there may be thousands, for --verbose.
 func (m *meter) logEnd() {
-	slog.Info(m.name, "done", m.amount(m.done.Load()), "took", time.Since(m.started).Round(time.Millisecond).String())
+	log, took := slog.Info, time.Since(m.started)
+	if took < time.Second {
+		log = slog.Debug
+	}
+	log(m.name, "done", m.amount(m.done.Load()), "took", took.Round(time.Millisecond).String())
 }
 
 // progressLog reports tasks as log lines, for when nobody watches a terminal.

@@ -23,11 +23,8 @@ func (a *app) skipCommand() *cobra.Command {
 	}, func(cmd *cobra.Command, specs []link.Spec) error {
 		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (result, error) {
 			skipped, err := link.Skip(ctx, spec)
-			return result{append([]link.Skipped{}, skipped...)}, err
+			return result{skipped}, err
 		}, func(w io.Writer, r result) {
-			if len(r.Skipped) == 0 {
-				fmt.Fprintln(w, "No lane is blocked.")
-			}
 			for _, s := range r.Skipped {
 				fmt.Fprintf(w, "Skipped a transaction on lane %s -> %s. Its changes (%d) are saved in %s\n", s.From, s.To, s.Changes, oneLine(s.File))
 			}

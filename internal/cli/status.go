@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"strings"
 	"sync"
 	"time"
 
@@ -112,7 +113,7 @@ func writeLinkStatus(w io.Writer, s link.Status) {
 		}
 	}
 	writeTable(w, rows)
-	writeLanes(w, s.Lanes)
+	writeLanes(w, s)
 }
 
 func describeDifference(d link.Difference) string {
@@ -122,17 +123,17 @@ func describeDifference(d link.Difference) string {
 	return fmt.Sprintf("%d missing, %d extra, %d changed", d.Missing, d.Extra, d.Changed)
 }
 
-func writeLanes(w io.Writer, lanes []link.LaneStatus) {
-	if len(lanes) == 0 {
+func writeLanes(w io.Writer, s link.Status) {
+	if len(s.Lanes) == 0 {
 		return
 	}
 	rows := [][]string{{"", "LANE", "OWNER", "CURSOR", "IN QUEUE", "STATE"}}
-	for _, lane := range lanes {
+	for _, lane := range s.Lanes {
 		state, owner := string(lane.State), lane.Owner
 		if !lane.Available {
 			state += ", unavailable"
 		}
-		if lane.Reason != "" && len(lanes) > 1 {
+		if !strings.Contains(s.Reason, lane.Reason) {
 			state += ": " + lane.Reason
 		}
 		if owner == "" {

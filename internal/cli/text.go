@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"regexp"
 	"strings"
 	"text/tabwriter"
 	"unicode"
@@ -55,16 +54,6 @@ func writeTable(w io.Writer, rows [][]string) {
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
 	_ = table.Flush() // w is print's buffer
-}
-
-var (
-	urlPassword     = regexp.MustCompile(`(://[^\s:/@]*:)\S*@`)
-	keywordPassword = regexp.MustCompile(`(?i)(password\s*=\s*)('(\\.|[^'])*'?|[^\s&"]+)`)
-)
-
-// maskPasswords covers the errors in which cobra repeats a misplaced argument.
-func maskPasswords(message string) string {
-	return keywordPassword.ReplaceAllString(urlPassword.ReplaceAllString(message, "${1}xxxxx@"), "${1}xxxxx")
 }
 
 func isTerminal(w io.Writer) bool {

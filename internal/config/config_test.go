@@ -98,6 +98,7 @@ func TestFaultsNameTheLineAndTheFix(t *testing.T) {
 		{"e2: " + url, url + ":", `:8: this key cannot be a name`},
 		{"127.0.0.1:7480", "http://localhost:7480", `:2: listen: this is not an address to listen on`},
 		{"http://127.0.0.1:2379", "http://me:hunter2@127.0.0.1:2379", `:3: an endpoint of etcd holds a user name`},
+		{"links:", "console: {token hunter2}\nlinks:", `:20: unknown key "token" in console`},
 		{"to: west", "to:", `:23: to has no value`},
 		{"data_dir", "```yaml\ndata_dir", `remove the lines of backticks`},
 		{"links:", "---\nlinks:", `:21: a second YAML document starts here`},

@@ -130,7 +130,9 @@ func (v value) fields(known ...string) fields {
 			if unspacedKey.MatchString(member.key) {
 				fix = "put a space after the colon"
 			}
-			member.fail(fmt.Sprintf("unknown key %s in %s", show(member.key, "on this line"), v.label()), fix)
+			// Where a colon is missing, the key runs on into its value, which may be a secret.
+			word, _, _ := strings.Cut(member.key, " ")
+			member.fail(fmt.Sprintf("unknown key %s in %s", show(word, "on this line"), v.label()), fix)
 		}
 	}
 	return fields{v}
