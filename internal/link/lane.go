@@ -132,13 +132,17 @@ func (l *lane) job(source pg.Export) reconcile.Job {
 		Source: reconcile.Side{Endpoint: l.source, Snapshot: source},
 		Target: reconcile.Side{Endpoint: l.target},
 		Origin: l.origin,
-		Guard: fmt.Sprintf("SELECT waybill.guard(%s, %s, %d, %d)",
-			pg.Literal(l.key.link), pg.Literal(l.key.source), l.cursor.epoch, l.key.lockKey()),
+		Guard:  l.guardSQL(l.cursor.epoch),
 	}
 	if l.throttle != nil {
 		job.Throttle = l.admit
 	}
 	return job
+}
+
+// guardSQL fails a transaction on another connection unless the lane is still in the given epoch.
+func (l *lane) guardSQL(epoch int64) string {
+	return fmt.Sprintf("SELECT waybill.guard(%s, %s, %d, %d)", pg.Literal(l.key.link), pg.Literal(l.key.source), epoch, l.key.lockKey())
 }
 
 // saving runs work with a job that first saves each row that it overwrites or deletes.
