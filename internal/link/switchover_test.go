@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -231,6 +233,64 @@ func TestSwitchoverWithoutSuperuser(t *testing.T) {
 	back := p.switchOver()
 	back.follows()
 	back.switchOver().follows()
+}
+
+// A node runs one reader for each source shard of its file, whichever way the link runs.
+func TestShardedSwitchover(t *testing.T) {
+	t.Parallel()
+	whole, left, right := pgtest.Source(t), pgtest.Target(t), pgtest.Target(t)
+	whole.Exec("CREATE TABLE entry (id int PRIMARY KEY, note text); INSERT INTO entry SELECT generate_series(1, 200)")
+	spec := Spec{Name: "split", DataDir: t.TempDir(), From: site.Plain(whole.Endpoint("whole")), To: site.Site{
+		Name: "halves", Shards: []pg.Endpoint{left.Endpoint("left"), right.Endpoint("right")},
+		Placements: []site.Placement{{
+			Name: "entries", Tables: []pg.Name{{Schema: "public", Name: "entry"}},
+			Range: []site.RangeColumn{{Name: "id"}}, Starts: map[string][]string{"left": nil, "right": {"100"}},
+		}},
+	}}
+	ctx, stop := context.WithCancel(t.Context())
+	var node sync.WaitGroup
+	defer node.Wait()
+	defer stop()
+	node.Go(func() {
+		if err := RunReader(ctx, spec, "whole"); ctx.Err() == nil {
+			t.Errorf("the node gave up: %v", err)
+		}
+	})
+	agree := func() {
+		t.Helper()
+		pgtest.Must(t, Wait(patient(t), spec))
+		pgtest.SameLines(t, whole.Query("TABLE entry"), append(left.Query("TABLE entry"), right.Query("TABLE entry")...))
+	}
+	for _, writers := range [][]*pgtest.DB{{left, right}, {whole}} {
+		agree()
+		_, err := Switchover(patient(t), spec)
+		pgtest.Must(t, err)
+		for _, db := range []*pgtest.DB{whole, left, right} {
+			if fenced(db) == slices.Contains(writers, db) {
+				t.Fatalf("%s is fenced: %v", db.Name, fenced(db))
+			}
+		}
+		for _, db := range writers {
+			db.Exec("UPDATE entry SET note = concat(note, 'x'); DELETE FROM entry WHERE id = (SELECT max(id) FROM entry)")
+		}
+	}
+	agree()
+	whole.Expect("SELECT note, count(*) FROM entry GROUP BY 1", "xx|197")
+}
+
+func TestHandoverOfFormat1(t *testing.T) {
+	p := newPair(t, "")
+	fixture, err := os.ReadFile("testdata/handover_v1.sql")
+	pgtest.Must(t, err)
+	pgtest.Must(t, pg.Migrate(t.Context(), p.target.Connect()))
+	p.target.Exec(strings.ReplaceAll(string(fixture), "east.example:5432/shop", p.spec.From.Home().Address()))
+	result, err := Failover(patient(t), p.spec, 0)
+	if err != nil || result.SafeTime == nil || result.SafeTime.Year() != 2026 {
+		t.Fatalf("got %s, error %v", asJSON(result), err)
+	}
+	if b := orient(t.Context(), p.spec); !b.turned || b.last.successor().ID != "d682ed4ca4d9" {
+		t.Fatalf("got %s", asJSON(b.last))
+	}
 }
 
 func TestChainFollowsASwitchover(t *testing.T) {

@@ -16,6 +16,13 @@ import (
 // through it. mode is session or transaction.
 func PgBouncer(t testing.TB, db *DB, mode string) string {
 	t.Helper()
+	url, _ := MovablePgBouncer(t, db, mode)
+	return url
+}
+
+// MovablePgBouncer is PgBouncer with a way to put another database in its file, for the next RELOAD.
+func MovablePgBouncer(t testing.TB, db *DB, mode string) (url string, pointAt func(*DB)) {
+	t.Helper()
 	program, err := exec.LookPath("pgbouncer")
 	if err != nil {
 		program, err = exec.LookPath("/usr/sbin/pgbouncer")
@@ -24,15 +31,19 @@ func PgBouncer(t testing.TB, db *DB, mode string) string {
 	port, err := localpg.FreePort()
 	Must(t, err)
 	file := filepath.Join(db.Server.Dir, fmt.Sprintf("pgbouncer-%d.ini", port))
-	Must(t, os.WriteFile(file, fmt.Appendf(nil, `[databases]
-%s = host=127.0.0.1 port=%d user=postgres
+	pointAt = func(behind *DB) {
+		Must(t, os.WriteFile(file, fmt.Appendf(nil, `[databases]
+%s = host=127.0.0.1 port=%d dbname=%s user=postgres
 [pgbouncer]
 listen_addr = 127.0.0.1
 listen_port = %d
 unix_socket_dir =
 auth_type = any
+admin_users = postgres
 pool_mode = %s
-`, db.Name, db.Server.Port, port, mode), 0o644))
+`, db.Name, behind.Server.Port, behind.Name, port, mode), 0o644))
+	}
+	pointAt(db)
 
 	ctx, stop := context.WithCancel(context.Background())
 	cmd := db.Server.Command(ctx, program, file)
@@ -49,5 +60,5 @@ pool_mode = %s
 		}
 		return conn.Close()
 	})
-	return fmt.Sprintf("postgres://postgres@%s/%s?sslmode=disable", address, db.Name)
+	return fmt.Sprintf("postgres://postgres@%s/%s?sslmode=disable", address, db.Name), pointAt
 }
