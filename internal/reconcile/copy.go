@@ -228,10 +228,7 @@ func (c *copier) remaining(p *pair, earlier *committed) []chunk {
 }
 
 func (c chunk) condition() string {
-	conditions := []string{"true"}
-	if c.first > 0 {
-		conditions = append(conditions, fmt.Sprintf("ctid >= '(%d,0)'", c.first))
-	}
+	conditions := []string{fmt.Sprintf("ctid >= '(%d,0)'", c.first)}
 	if c.end != endOfTable {
 		conditions = append(conditions, fmt.Sprintf("ctid < '(%d,0)'", c.end))
 	}
@@ -252,6 +249,10 @@ func (c *copier) commit(ctx context.Context, w *worker, chunks []chunk, task pro
 	var copied int64
 	err := w.holding(ctx, pairs, func() error {
 		if err := w.job.claim(ctx, w.target); err != nil {
+			return err
+		}
+		// A constraint's function may run queries of its own.
+		if err := w.target.exec(ctx, useIndexes); err != nil {
 			return err
 		}
 		// Left to itself, the planner reads the whole table for a range that is much of it.

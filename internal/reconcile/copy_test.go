@@ -138,4 +138,6 @@ func TestRelayReportsTheEndThatFailedFirst(t *testing.T) {
 	expect(t, pg.Code(relay("SELECT 1 / (i - 200000) FROM generate_series(1, 300000) i")), "22012", nil)
 	expect(t, pg.Code(relay("SELECT -generate_series(1, 2000000000)")), "23514", nil)
 	r.target.Expect("SELECT count(*) FROM a", "0")
+	pgtest.Must(t, relay("SELECT repeat('0', 3000000) || i FROM generate_series(1, 3) i")) // rows larger than every buffer together
+	r.target.Expect("SELECT * FROM a", "1\n2\n3")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 
 	"github.com/jackc/pgx/v5/pgconn"
 )
@@ -71,14 +72,19 @@ type pipe struct {
 
 // Write takes one COPY message, which is one row or the binary format's trailer.
 func (p *pipe) Write(message []byte) (int, error) {
-	p.filling = append(p.filling, message...)
 	if p.messages++; p.messages-p.reported > relayReportRows {
 		if err := p.report(relayReportRows); err != nil {
 			return 0, err
 		}
 	}
-	if len(p.filling) >= relayBufferBytes {
-		return len(message), p.flush()
+	// A huge row passes in pieces, so that the buffers never hold several.
+	for piece := range slices.Chunk(message, relayBufferBytes) {
+		if p.filling = append(p.filling, piece...); len(p.filling) < relayBufferBytes {
+			continue
+		}
+		if err := p.flush(); err != nil {
+			return 0, err
+		}
 	}
 	return len(message), nil
 }
@@ -113,7 +119,7 @@ func (p *pipe) flush() error {
 
 func (p *pipe) Read(into []byte) (int, error) {
 	for p.offset == len(p.draining) {
-		if p.draining != nil && cap(p.draining) <= 2*relayBufferBytes { // let a huge row's buffer go
+		if p.draining != nil {
 			p.free <- p.draining[:0]
 		}
 		var open bool

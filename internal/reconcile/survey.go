@@ -16,7 +16,7 @@ import (
 //go:embed survey.sql
 var surveySQL string
 
-// useIndexes lifts heapOnly for the rest of a unit, so that catalog queries are quick.
+// useIndexes lifts heapOnly for the rest of a unit.
 const useIndexes = "SET LOCAL enable_indexscan = on; SET LOCAL enable_indexonlyscan = on; SET LOCAL enable_sort = on"
 
 // table is one side's table, as its snapshot knows it.
