@@ -2,6 +2,7 @@ package capture
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -212,6 +213,9 @@ func (w *walsender) fill() error {
 	}
 	if behind {
 		if err := w.read(pace); !isTimeout(err) {
+			if err == nil {
+				w.gather()
+			}
 			return err
 		}
 		w.sentAt = time.Time{}
@@ -234,6 +238,20 @@ func (w *walsender) read(patience time.Duration) (err error) {
 		return io.ErrUnexpectedEOF
 	}
 	return err
+}
+
+// gather takes what else has arrived. A TLS read returns one record, which is one
+// message, and to pause after each would slow a backlog to a crawl.
+func (w *walsender) gather() {
+	if _, encrypted := w.socket.(*tls.Conn); !encrypted {
+		return
+	}
+	// The deadline ends the loop. Any other error comes again at the next read.
+	for err := w.socket.SetReadDeadline(time.Now().Add(time.Millisecond)); err == nil && w.end < len(w.buffer); {
+		var n int
+		n, err = w.socket.Read(w.buffer[w.end:])
+		w.end, w.lastRead = w.end+n, w.lastRead+n
+	}
 }
 
 func isTimeout(err error) bool {
