@@ -40,6 +40,7 @@ var scenes = []scene{
 	{"Follow a migration", migrate},
 	{"Recover from a lost slot, without a new copy", loseSlot},
 	{"Switch over, and lose nothing", switchOver},
+	{"Age old rows out to warm and to Parquet, and archive a deleted metric", ageOut},
 }
 
 // Result lists the scenes whose checks held.
