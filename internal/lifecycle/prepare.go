@@ -113,17 +113,17 @@ func (s *session) followAll(ctx context.Context, from, to *stage) error {
 func (s *session) follow(ctx context.Context, from *shard, to *stage, name pg.Name) error {
 	source := from.tables[name]
 	for _, sh := range to.shards {
+		if target := sh.tables[name]; target != nil && target.Time != source.Time {
+			return &pg.UserError{
+				What: fmt.Sprintf("table %s on %s is not partitioned by %s, as it is on %s", name, sh.Name, source.Axis.Column, from.Name),
+				Next: "give the time column one name in every stage",
+			}
+		}
 		if err := source.Follow(ctx, from.control, sh.work); err != nil {
 			return fmt.Errorf("prepare %s on %s: %w", name, sh.Name, err)
 		}
 		if err := s.readTable(ctx, sh, name); err != nil {
 			return err
-		}
-		if target := sh.tables[name]; target == nil || target.Time != source.Time {
-			return &pg.UserError{
-				What: fmt.Sprintf("table %s on %s is not partitioned by %s, as it is on %s", name, sh.Name, source.Axis.Column, from.Name),
-				Next: "give the time column one name in every stage",
-			}
 		}
 	}
 	return nil
