@@ -77,6 +77,14 @@ func (s *state) absorbEvent(e Event) (understood bool) {
 	return understood
 }
 
+// renames reports whether an event gives any known object another name.
+func (s *state) renames(e Event) bool {
+	return slices.ContainsFunc(e.objects, func(o *object) bool {
+		old := s.wanted.get(o.key)
+		return old != nil && (old.name != o.name || old.parent != o.parent)
+	})
+}
+
 func (s *state) resolve(dropped droppedObject) key {
 	if s.wanted.get(dropped.key) != nil || dropped.index.Name == "" {
 		return dropped.key

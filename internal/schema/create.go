@@ -136,6 +136,9 @@ func (r *run) createSQL(goal *object) (string, error) {
 	case kindSequence:
 		return create + " " + goal.get("parameters"), nil
 	case kindIdentity:
+		if !parent.has("not_null") || parent.has("default") {
+			return "", errNotYet
+		}
 		return fmt.Sprintf("%sALTER %s ADD GENERATED %s AS IDENTITY (SEQUENCE NAME %s %s)", s.alter(s.get(parent.parent)),
 			pg.Ident(parent.name), goal.get("generation"), s.sqlName(goal), goal.get("parameters")), nil
 	case kindTable, kindForeignTable:

@@ -25,7 +25,7 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 		entries = r.choose(script.entries, existing)
 		return err
 	})
-	for chunk := range slices.Chunk(entries, stepsPerTransaction) {
+	for chunk := range slices.Chunk(entries, m.budget) {
 		if err == nil {
 			_, err = m.transact(ctx, func(r *run) error { return r.restore(chunk) })
 		}

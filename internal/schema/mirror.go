@@ -77,6 +77,7 @@ type Mirror struct {
 	own     *state
 	peers   []*state // the link's other source shards
 	queue   []Event
+	budget  int  // statements in each transaction of its own
 	waiting bool // some DDL may be waiting for the peers
 	leaves  atomic.Pointer[map[change.OID]Leaf]
 }
@@ -87,7 +88,7 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 	if err := pg.Migrate(ctx, conn, mirrorComponent); err != nil {
 		return nil, err
 	}
-	m := &Mirror{conn: conn, options: options, own: newState(options.Source), waiting: len(options.Sources) > 1}
+	m := &Mirror{conn: conn, options: options, own: newState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
 	m.holding.all = options.Hold
 	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(pgx.Tx) error {
 		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user").Scan(&m.holding.forcedSecurity)
@@ -184,17 +185,19 @@ func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 // followQueue takes one command at a time, while the names in its description are the target's.
 func (r *run) followQueue() error {
 	var err error
+	var renamed bool
 	if r.m.waiting {
 		err = r.solve()
 	}
 	for err == nil && r.effects.Waiting == "" && len(r.m.queue) > 0 {
+		renamed = renamed || r.renames(r.m.queue[0])
 		understood := r.absorbEvent(r.m.queue[0])
 		r.effects.Doubt = r.effects.Doubt || !understood
 		r.m.queue = r.m.queue[1:]
 		err = r.solve()
 	}
 	// The stored text of whatever is not applied yet may now use an old name.
-	r.effects.Doubt = r.effects.Doubt || r.renamed && (len(r.problems) > 0 || r.holding.all || len(r.m.peers) > 0)
+	r.effects.Doubt = r.effects.Doubt || renamed && (len(r.unsettled) > 0 || r.holding.all || !r.selection.all())
 	return err
 }
 

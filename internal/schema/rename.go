@@ -156,7 +156,6 @@ func (r *run) moveAll(have *object, twins []twin, name string, done bool) error 
 			return err
 		}
 	}
-	r.renamed = true
 	r.recordName(have.key, name)
 	for _, t := range twins {
 		if t.have != nil {

@@ -28,7 +28,6 @@ type run struct {
 	ownTransaction bool
 	headChanged    bool
 	more           bool // the work goes on after a commit
-	renamed        bool
 
 	effects  Effects
 	stale    map[change.OID]bool
@@ -102,7 +101,7 @@ func (r *run) pass() {
 
 func (r *run) each(agenda []key, step func(key)) {
 	for _, k := range agenda {
-		if r.more = r.more || r.ownTransaction && r.executed >= stepsPerTransaction; r.more || r.fatal != nil {
+		if r.more = r.more || r.ownTransaction && r.executed >= r.m.budget; r.more || r.fatal != nil {
 			return
 		}
 		step(k)

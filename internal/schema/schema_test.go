@@ -2,9 +2,6 @@ package schema
 
 import (
 	"context"
-	"fmt"
-	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -12,9 +9,9 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/change"
-	"waybill/internal/localpg"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/schema/schematest"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }
@@ -151,15 +148,26 @@ func (l *lane) copyRows(oid change.OID) {
 	pgtest.Must(l.t, err)
 	from, err := pg.LoadTable(l.ctx, l.from, leaf.Name)
 	pgtest.Must(l.t, err)
-	name := leaf.Name.SQL()
-	if columns := slices.DeleteFunc(table.Stored(), func(c string) bool { return from.Column(c) == nil }); len(columns) > 0 {
-		name += " (" + pg.Idents(columns) + ")"
-	}
+	// Only rows that differ are written: an old one may break a check that is not valid.
+	columns := pg.Idents(slices.DeleteFunc(table.Stored(), func(c string) bool { return from.Column(c) == nil }))
+	expand := strings.NewReplacer("$table", leaf.Name.SQL(), "($columns)", listed(columns), "$columns", columns, "$row", "ROW("+columns+")::text").Replace
 	var rows strings.Builder
-	_, err = l.from.PgConn().CopyTo(l.ctx, &rows, "COPY "+name+" TO STDOUT")
+	_, err = l.from.PgConn().CopyTo(l.ctx, &rows, expand("COPY (SELECT $columns FROM ONLY $table) TO STDOUT"))
 	pgtest.Must(l.t, err)
-	_, err = l.to.PgConn().CopyFrom(l.ctx, strings.NewReader(rows.String()), "DELETE FROM ONLY "+leaf.Name.SQL()+"; COPY "+name+" FROM STDIN")
+	_, err = l.to.PgConn().CopyFrom(l.ctx, strings.NewReader(rows.String()), expand(`
+		CREATE TEMP TABLE incoming ON COMMIT DROP AS SELECT $columns FROM $table LIMIT 0; COPY incoming FROM STDIN;
+		CREATE TEMP TABLE differing ON COMMIT DROP AS SELECT r FROM (
+			SELECT $row, 1 FROM incoming UNION ALL SELECT $row, -1 FROM ONLY $table) x(r, n) GROUP BY r HAVING sum(n) <> 0;
+		DELETE FROM ONLY $table WHERE $row IN (TABLE differing);
+		INSERT INTO $table ($columns) OVERRIDING SYSTEM VALUE SELECT * FROM incoming WHERE $row IN (TABLE differing)`))
 	pgtest.Must(l.t, err)
+}
+
+func listed(columns string) string {
+	if columns == "" {
+		return ""
+	}
+	return "(" + columns + ")"
 }
 
 func (l *lane) staleNames(effects Effects) string {
@@ -186,48 +194,13 @@ func (l *lane) requireEqual() {
 	if problems := l.notFollowed(); problems != "" {
 		l.t.Fatalf("not followed:\n%s", problems)
 	}
-	sameVersion := pg.Major(l.from.PgConn()) == pg.Major(l.to.PgConn())
-	pgtest.SameLines(l.t, dumpOf(l.t, l.source, sameVersion), dumpOf(l.t, l.target, sameVersion))
+	schematest.Equal(l.t, l.source, l.target)
 	pgtest.Equal(l.t, l.source, l.target)
-}
-
-var (
-	dumpNoise   = regexp.MustCompile(`(?m)^(--|\\(un)?restrict|SET |SELECT pg_catalog.set_config).*$|(?s)(CREATE|ALTER) (EVENT TRIGGER|PUBLICATION) waybill_.*?;`)
-	notNullName = regexp.MustCompile(`CONSTRAINT \S+ NOT NULL`)
-	qualifier   = regexp.MustCompile(`\b\w+\.(\w+)`)
-)
-
-var newestDump = func() string {
-	installs := localpg.Find(context.Background(), "pg_dump")
-	return installs[len(installs)-1].Path("pg_dump")
-}()
-
-// dumpOf lists the statements of pg_dump --schema-only, without what two versions print differently.
-func dumpOf(t *testing.T, db *pgtest.DB, exact bool) []string {
-	t.Helper()
-	output, err := exec.CommandContext(t.Context(), newestDump, "--schema-only", "--exclude-schema=waybill", db.URL()).CombinedOutput()
-	if err != nil {
-		t.Fatalf("pg_dump: %v\n%s", err, output)
-	}
-	var statements []string
-	for statement := range strings.SplitSeq(dumpNoise.ReplaceAllString(string(output), ""), ";\n") {
-		statement = strings.Join(strings.Fields(statement), " ")
-		if !exact {
-			statement = notNullName.ReplaceAllString(statement, "NOT NULL")
-			if head, query, isView := strings.Cut(statement, " AS SELECT "); isView {
-				statement = head + " AS SELECT " + qualifier.ReplaceAllString(query, "$1")
-			}
-		}
-		if statement != "" {
-			statements = append(statements, statement)
-		}
-	}
-	return statements
 }
 
 // newRole makes a role, with a name of its own, on the servers of the given databases.
 func newRole(t *testing.T, options string, dbs ...*pgtest.DB) string {
-	role := "role_" + dbs[0].Name + fmt.Sprint("_", len(options))
+	role := "role_" + dbs[0].Name
 	for _, db := range dbs {
 		db.Exec("DO $$ BEGIN CREATE ROLE " + role + " " + options + "; EXCEPTION WHEN duplicate_object THEN END $$")
 	}

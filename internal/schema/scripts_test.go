@@ -85,11 +85,8 @@ func followScript(t *testing.T, source *pgtest.DB, paragraphs []paragraph) {
 		}
 		byEvents.reconcile(effects)
 		bySteps.reconcile(bySteps.converge())
-		if os.Getenv("WAYBILL_TEST_EVERY_STEP") != "" {
-			byEvents.requireEqual()
-			t.Log("by catalogs")
-			bySteps.requireEqual()
-		}
+		pgtest.Equal(t, source, byEvents.target)
+		pgtest.Equal(t, source, bySteps.target)
 	}
 	atEnd.reconcile(atEnd.converge())
 	fresh.start()

@@ -70,7 +70,7 @@ func init() {
 		{name: "identifies", consent: never, set: indexRole("identifies", "REPLICA IDENTITY USING INDEX ", "")},
 		{name: "clustered", consent: never, undone: true, set: indexRole("clustered", "CLUSTER ON ", "SET WITHOUT CLUSTER")},
 		{name: "row_security", set: toggle("row_security", "ENABLE ROW LEVEL SECURITY", "DISABLE ROW LEVEL SECURITY")},
-		{name: "force_row_security", consent: never, set: toggle("force_row_security", "FORCE ROW LEVEL SECURITY", "NO FORCE ROW LEVEL SECURITY")},
+		{name: "force_row_security", stage: afterObjects, consent: never, set: toggle("force_row_security", "FORCE ROW LEVEL SECURITY", "NO FORCE ROW LEVEL SECURITY")},
 		{name: "comment", set: (*run).setComment},
 		{name: "constraint_comment", set: (*run).setConstraintComment},
 		{name: "revoked", set: (*run).setRevoked},
@@ -199,7 +199,11 @@ func (r *run) change(s setting, have, goal *object) {
 	if s.consent == toChange || s.consent == toRestrict && goal.has(s.name) || s.consent == toReplace && have.has(s.name) {
 		twins = r.twins(have)
 		err = await(twins, func(t twin) bool {
-			return t.want == nil && (t.have != nil || s.consent != toChange) || t.want != nil && s.alike(t.want, goal)
+			if t.have != nil {
+				return t.want == nil || s.alike(t.want, goal)
+			}
+			// A shard that has yet to add the column sends rows without it, and then rows of its first type.
+			return s.consent == toReplace || s.consent == toRestrict && counterpart(r.applied, r.applied.get(have.parent), t.applied) == nil
 		})
 	}
 	if err == nil {

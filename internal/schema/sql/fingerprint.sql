@@ -10,18 +10,21 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 4, inhrelid, xmin::text FROM pg_inherits WHERE inhrelid IN (SELECT oid FROM relations)
   UNION ALL SELECT 5, seqrelid, xmin::text FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM relations)
   UNION ALL SELECT 6, oid, xmin::text FROM pg_attrdef WHERE adrelid IN (SELECT oid FROM relations)
-  UNION ALL SELECT 7, oid, xmin::text FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM relations)
+  UNION ALL SELECT 7, oid, xmin::text FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM relations) AND tgname !~ '^waybill_'
   UNION ALL SELECT 8, oid, xmin::text FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM relations)
   UNION ALL SELECT 9, oid, xmin::text FROM pg_constraint WHERE oid >= 16384 AND connamespace IN (SELECT oid FROM schemas)
   UNION ALL SELECT 10, oid, xmin::text FROM pg_type WHERE oid >= 16384 AND typnamespace IN (SELECT oid FROM schemas)
   UNION ALL SELECT 11, oid, xmin::text FROM pg_proc WHERE oid >= 16384 AND pronamespace IN (SELECT oid FROM schemas)
-  UNION ALL SELECT 12, objoid, xmin::text FROM pg_description WHERE objoid >= 16384 OR objoid = 2200
+  UNION ALL SELECT 12, objoid, xmin::text FROM pg_description
+    WHERE (objoid >= 16384 OR objoid = 2200) AND (classoid <> 1259 OR objoid IN (SELECT oid FROM relations))
+  UNION ALL SELECT 25, objid, xmin::text FROM pg_depend -- OWNED BY
+    WHERE classid = 1259 AND objid = ANY (ARRAY(SELECT seqrelid FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM relations)))
   UNION ALL SELECT 13, oid, xmin::text FROM pg_enum
   UNION ALL SELECT 14, oid, xmin::text FROM pg_policy
   UNION ALL SELECT 15, oid, xmin::text FROM pg_statistic_ext
   UNION ALL SELECT 16, oid, xmin::text FROM pg_extension
   UNION ALL SELECT 17, oid, xmin::text FROM pg_collation WHERE oid >= 16384
-  UNION ALL SELECT 18, oid, xmin::text FROM pg_event_trigger
+  UNION ALL SELECT 18, oid, xmin::text FROM pg_event_trigger WHERE evtname !~ '^waybill_'
   UNION ALL SELECT 19, oid, xmin::text FROM pg_default_acl
   UNION ALL SELECT 20, ftrelid, xmin::text FROM pg_foreign_table
   UNION ALL SELECT 21, oid, xmin::text FROM pg_publication

@@ -45,14 +45,15 @@ CREATE TABLE remark (id int, day date, FOREIGN KEY (id, day) REFERENCES log);
 -- stale: log_2021 remark
 
 CREATE TABLE ferry (decks int) INHERITS (barge);
+-- stale: ferry
+
 ALTER TABLE vehicle ADD wheels int DEFAULT 4;
 ALTER TABLE ONLY barge ALTER wheels SET DEFAULT 0;
 ALTER TABLE vehicle RENAME name TO label;
 ALTER TABLE vehicle ADD CONSTRAINT few CHECK (wheels < 9), ADD CONSTRAINT mine CHECK (id > 0) NO INHERIT;
--- stale: ferry
 
 ALTER TABLE vehicle RENAME CONSTRAINT few TO not_many;
-ALTER TABLE ONLY vehicle DROP wheels;
+ALTER TABLE ONLY vehicle DROP CONSTRAINT not_many, DROP wheels;
 ALTER TABLE ferry NO INHERIT barge;
 ALTER TABLE vehicle DROP label;
 

@@ -1,0 +1,75 @@
+// Package schematest makes random schema changes, and compares two databases'
+// schemas by pg_dump, which shares no code with Waybill.
+package schematest
+
+import (
+	"context"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"waybill/internal/localpg"
+	"waybill/internal/pgtest"
+)
+
+var (
+	noise = regexp.MustCompile(`(?m)^(--|\\(un)?restrict|SET |SELECT pg_catalog.set_config).*$`)
+	ours  = regexp.MustCompile(`^(CREATE|ALTER) (EVENT TRIGGER|PUBLICATION) "?waybill_`)
+
+	// What differs between versions: 18 names NOT NULL constraints, and 16 leaves out a view's needless qualifiers.
+	notNullName = regexp.MustCompile(`CONSTRAINT ("([^"]|"")*"|\S+) NOT NULL`)
+	qualifier   = regexp.MustCompile(`\b\w+\.(\w+)`)
+
+	installs = sync.OnceValue(func() []localpg.Install { return localpg.Find(context.Background(), "pg_dump") })
+)
+
+// Equal fails the test unless pg_dump --schema-only prints the same statements
+// for both databases, apart from Waybill's own objects.
+func Equal(t testing.TB, want, got *pgtest.DB) {
+	t.Helper()
+	equal(t, want, got, false)
+}
+
+// EqualButForColumnOrder is Equal for a target that did not see the order in
+// which columns were added to a parent and to its child.
+func EqualButForColumnOrder(t testing.TB, want, got *pgtest.DB) {
+	t.Helper()
+	equal(t, want, got, true)
+}
+
+func equal(t testing.TB, want, got *pgtest.DB, anyOrder bool) {
+	t.Helper()
+	const major = "SELECT current_setting('server_version_num')::int / 10000"
+	exact := want.Value(major) == got.Value(major)
+	pgtest.SameLines(t, dump(t, want, exact, anyOrder), dump(t, got, exact, anyOrder))
+}
+
+func dump(t testing.TB, db *pgtest.DB, exact, anyOrder bool) []string {
+	t.Helper()
+	newest := installs()[len(installs())-1]
+	output, err := exec.CommandContext(t.Context(), newest.Path("pg_dump"), "--schema-only", "--exclude-schema=waybill", db.URL()).CombinedOutput()
+	if err != nil {
+		t.Fatalf("pg_dump: %v\n%s", err, output)
+	}
+	var statements []string
+	for statement := range strings.SplitSeq(noise.ReplaceAllString(string(output), ""), ";\n") {
+		if lines := strings.Split(strings.TrimSpace(statement), "\n"); anyOrder && strings.HasPrefix(lines[0], "CREATE TABLE") {
+			slices.Sort(lines[1:])
+			statement = strings.ReplaceAll(strings.Join(lines, " "), ",", "")
+		}
+		statement = strings.Join(strings.Fields(statement), " ")
+		if !exact {
+			statement = notNullName.ReplaceAllString(statement, "NOT NULL")
+			if head, query, isView := strings.Cut(statement, " AS SELECT "); isView {
+				statement = head + " AS SELECT " + qualifier.ReplaceAllString(query, "$1")
+			}
+		}
+		if statement != "" && !ours.MatchString(statement) {
+			statements = append(statements, statement)
+		}
+	}
+	return statements
+}

@@ -1,0 +1,12 @@
+CREATE SCHEMA annex;
+CREATE TYPE mood AS ENUM ('low', 'high');
+CREATE DOMAIN amount AS int CHECK (VALUE > -5);
+CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+CREATE TABLE plain (id int PRIMARY KEY, a int, b text, m mood DEFAULT 'low');
+CREATE TABLE annex.keyless (a int, b text, n amount);
+CREATE TABLE split (id int PRIMARY KEY, a int, b text) PARTITION BY RANGE (id);
+CREATE TABLE split_low PARTITION OF split FOR VALUES FROM (0) TO (100);
+CREATE TABLE split_rest PARTITION OF split DEFAULT;
+INSERT INTO plain SELECT i, i, i FROM generate_series(1, 9) i;
+INSERT INTO annex.keyless SELECT i % 3, i % 2, i % 3 FROM generate_series(1, 9) i;
+INSERT INTO split SELECT i * 20, i, i FROM generate_series(1, 9) i;
