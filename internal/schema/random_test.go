@@ -53,7 +53,7 @@ func TestRandomDDL(t *testing.T) {
 			if problems := byCatalogs.notFollowed(); problems != "" {
 				t.Fatal(problems)
 			}
-			schematest.EqualButForColumnOrder(t, source, byCatalogs.target)
+			schematest.Alike(t, source, byCatalogs.target)
 			t.Log("by events")
 			byEvents.requireEqual()
 		})

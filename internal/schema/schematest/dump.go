@@ -33,21 +33,22 @@ func Equal(t testing.TB, want, got *pgtest.DB) {
 	equal(t, want, got, false)
 }
 
-// EqualButForColumnOrder is Equal for a target that did not see the order in
-// which columns were added to a parent and to its child.
-func EqualButForColumnOrder(t testing.TB, want, got *pgtest.DB) {
+// Alike is Equal for a target that followed by comparing catalogs, which do not
+// say whether a parent or its child got a column first. It also ignores REPLICA
+// IDENTITY FULL, which dropping a link takes back on the source alone.
+func Alike(t testing.TB, want, got *pgtest.DB) {
 	t.Helper()
 	equal(t, want, got, true)
 }
 
-func equal(t testing.TB, want, got *pgtest.DB, anyOrder bool) {
+func equal(t testing.TB, want, got *pgtest.DB, loose bool) {
 	t.Helper()
 	const major = "SELECT current_setting('server_version_num')::int / 10000"
 	exact := want.Value(major) == got.Value(major)
-	pgtest.SameLines(t, dump(t, want, exact, anyOrder), dump(t, got, exact, anyOrder))
+	pgtest.SameLines(t, dump(t, want, exact, loose), dump(t, got, exact, loose))
 }
 
-func dump(t testing.TB, db *pgtest.DB, exact, anyOrder bool) []string {
+func dump(t testing.TB, db *pgtest.DB, exact, loose bool) []string {
 	t.Helper()
 	newest := installs()[len(installs())-1]
 	output, err := exec.CommandContext(t.Context(), newest.Path("pg_dump"), "--schema-only", "--exclude-schema=waybill", db.URL()).CombinedOutput()
@@ -56,7 +57,7 @@ func dump(t testing.TB, db *pgtest.DB, exact, anyOrder bool) []string {
 	}
 	var statements []string
 	for statement := range strings.SplitSeq(noise.ReplaceAllString(string(output), ""), ";\n") {
-		if lines := strings.Split(strings.TrimSpace(statement), "\n"); anyOrder && strings.HasPrefix(lines[0], "CREATE TABLE") {
+		if lines := strings.Split(strings.TrimSpace(statement), "\n"); loose && strings.HasPrefix(lines[0], "CREATE TABLE") {
 			slices.Sort(lines[1:])
 			statement = strings.ReplaceAll(strings.Join(lines, " "), ",", "")
 		}
@@ -67,7 +68,7 @@ func dump(t testing.TB, db *pgtest.DB, exact, anyOrder bool) []string {
 				statement = head + " AS SELECT " + qualifier.ReplaceAllString(query, "$1")
 			}
 		}
-		if statement != "" && !ours.MatchString(statement) {
+		if statement != "" && !ours.MatchString(statement) && (!loose || !strings.HasSuffix(statement, "REPLICA IDENTITY FULL")) {
 			statements = append(statements, statement)
 		}
 	}
