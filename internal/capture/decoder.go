@@ -34,6 +34,10 @@ type decoder struct {
 	spoolDir string
 	spools   map[uint32]*spool // intents, by top-level transaction
 	spooling *spool            // set between a stream start and its stop
+
+	early    EarlyHandler // nil unless the handler is one, and the stream cannot start over
+	earlyXID uint32       // the transaction that bypasses its spool
+	inEarly  bool         // the present messages are its
 }
 
 func newDecoder(h Handler, spoolDir string) *decoder {
@@ -58,12 +62,12 @@ func (d *decoder) discard(xid uint32) {
 func (d *decoder) decode(message []byte) error {
 	f := fields{rest: message}
 	kind := f.byte()
-	if d.spooling == nil {
+	if !d.inSegment() {
 		return d.dispatch(kind, f.rest)
 	}
 	switch kind {
 	case 'E':
-		d.spooling = nil
+		d.spooling, d.inEarly = nil, false
 		return nil
 	case 'O':
 		return nil
@@ -72,8 +76,14 @@ func (d *decoder) decode(message []byte) error {
 	if f.err != nil {
 		return f.err
 	}
+	if d.inEarly {
+		return d.content(kind, f.rest)
+	}
 	return d.spooling.add(subtransaction, kind, f.rest)
 }
+
+// inSegment reports that the messages belong to a transaction whose commit has yet to come.
+func (d *decoder) inSegment() bool { return d.spooling != nil || d.inEarly }
 
 func (d *decoder) dispatch(kind byte, body []byte) error {
 	f := fields{rest: body}
@@ -159,6 +169,9 @@ func (d *decoder) emit(c change.Change, malformed error) error {
 	if malformed != nil {
 		return malformed
 	}
+	if d.inEarly {
+		return handled(d.early.ChangeEarly(c))
+	}
 	if !d.begun {
 		d.begun = true
 		if err := d.handler.Begin(d.txn); err != nil {
@@ -181,6 +194,9 @@ func (d *decoder) startIntents(f *fields) error {
 	if f.err != nil {
 		return f.err
 	}
+	if d.inEarly = xid == d.earlyXID && xid != 0; d.inEarly {
+		return nil
+	}
 	if first {
 		d.discard(xid)
 		d.spools[xid] = newSpool(d.spoolDir)
@@ -188,12 +204,27 @@ func (d *decoder) startIntents(f *fields) error {
 	if d.spooling = d.spools[xid]; d.spooling == nil {
 		return fmt.Errorf("the stream continues transaction %d without its start", xid)
 	}
-	return nil
+	return d.offerEarly(xid)
+}
+
+func (d *decoder) offerEarly(xid uint32) error {
+	s := d.spooling
+	if d.early == nil || d.earlyXID != 0 || s.size() == 0 {
+		return nil
+	}
+	if taken, err := d.early.BeginEarly(xid); err != nil || !taken {
+		return handled(err)
+	}
+	defer d.discard(xid)
+	d.spooling, d.earlyXID, d.inEarly = nil, xid, true
+	return s.replay(d.content)
 }
 
 func (d *decoder) abortIntents(f *fields) error {
 	xid, subtransaction := f.uint32(), f.uint32()
 	switch s := d.spools[xid]; {
+	case f.err == nil && xid == d.earlyXID:
+		return ErrTakenBack
 	case f.err != nil || s == nil:
 		return f.err
 	case xid != subtransaction:
@@ -208,12 +239,17 @@ func (d *decoder) commitIntents(f *fields) error {
 	if f.err != nil {
 		return f.err
 	}
+	txn := change.Txn{XID: xid, LSN: lsn, Time: at}
+	if xid == d.earlyXID && xid != 0 {
+		d.earlyXID, d.txn = 0, txn
+		return handled(d.early.CommitEarly(txn))
+	}
 	s := d.spools[xid]
 	if s == nil {
 		return fmt.Errorf("the stream commits transaction %d without its start", xid)
 	}
 	defer d.discard(xid)
-	d.txn = change.Txn{XID: xid, LSN: lsn, Time: at}
+	d.txn = txn
 	if err := s.replay(d.content); err != nil {
 		return err
 	}

@@ -29,11 +29,13 @@ type spool struct {
 
 func newSpool(dir string) *spool { return &spool{dir: dir, starts: map[uint32]int64{}} }
 
+func (s *spool) size() int64 { return s.written + int64(len(s.buffer)) }
+
 func (s *spool) add(subtransaction uint32, kind byte, body []byte) error {
 	if subtransaction != s.latest {
 		s.latest = subtransaction
 		if _, known := s.starts[subtransaction]; !known {
-			s.starts[subtransaction] = s.written + int64(len(s.buffer))
+			s.starts[subtransaction] = s.size()
 			s.order = append(s.order, subtransaction)
 		}
 	}

@@ -27,6 +27,19 @@ type Handler interface {
 	Idle() error
 }
 
+// EarlyHandler is a Handler that can take a large transaction while it is still
+// being decoded. Other transactions then come between its changes.
+type EarlyHandler interface {
+	Handler
+	// BeginEarly is asked again at each of the transaction's segments, until it accepts.
+	BeginEarly(xid uint32) (bool, error)
+	ChangeEarly(change.Change) error
+	CommitEarly(change.Txn) error
+}
+
+// ErrTakenBack reports that some changes that an EarlyHandler took were rolled back.
+var ErrTakenBack = errors.New("changes that were taken early have been rolled back")
+
 // ErrPublicationGone reports that the stream has a gap where its publication did not exist.
 var ErrPublicationGone = errors.New("the publication was dropped")
 

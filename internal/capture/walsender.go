@@ -58,6 +58,7 @@ func (r *reading) follow(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	r.decoder.early, _ = r.decoder.handler.(EarlyHandler)
 	w := &walsender{reading: r, socket: hijacked.Conn, buffer: make([]byte, readBuffer)}
 	defer w.socket.Close()
 	if err := w.send(&pgproto3.Query{String: r.startCommand(slot)}); err != nil {
@@ -207,7 +208,7 @@ func (w *walsender) next(n int) ([]byte, error) {
 }
 
 func (w *walsender) fill() error {
-	behind := w.decoder.spooling != nil || w.sentAt.Sub(w.decoder.txn.Time) > behindAfter
+	behind := w.decoder.inSegment() || w.sentAt.Sub(w.decoder.txn.Time) > behindAfter
 	if behind && w.lastRead < loopbackWindow/4 && onLoopback(w.socket) {
 		time.Sleep(pace) // lets the window close
 	}

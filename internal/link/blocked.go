@@ -30,6 +30,9 @@ func (l *lane) explain(ctx context.Context, err error) error {
 	if !byRow && !byShape && !byDDL || pg.Unavailable(err) || passing(err) || ctx.Err() != nil {
 		return err
 	}
+	if l.txn.LSN == unplaced {
+		return fmt.Errorf("%w: %w", errOverlapEnded, err)
+	}
 	if err := l.rewind(ctx); err != nil {
 		return err
 	}

@@ -100,6 +100,8 @@ func (f *feed) run(ctx context.Context) error {
 	}
 	stream.Bulk = !slices.ContainsFunc(lanes, func(l *lane) bool { return l.record.Blocked != "" })
 
+	handler := newOverlap(f)
+
 	tasks, feedCtx := errgroup.WithContext(ctx)
 	for _, a := range f.appliers {
 		var applierCtx context.Context
@@ -113,7 +115,7 @@ func (f *feed) run(ctx context.Context) error {
 		f.ctx = feedCtx
 		defer f.leaveTxn()
 		defer f.router.close()
-		return stream.Run(feedCtx, f)
+		return stream.Run(feedCtx, handler)
 	})
 	return tasks.Wait()
 }

@@ -93,6 +93,14 @@ func (h *heartbeats) write(ctx context.Context, id string) (heartbeat, error) {
 	return heartbeat{id: id, link: h.link, snapshot: snapshot}, err
 }
 
+// committed asks the source about a transaction that has ended.
+func (h *heartbeats) committed(ctx context.Context, xid change.XID) (committed bool, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	err = h.conn.QueryRow(ctx, "SELECT coalesce(pg_xact_status($1::int8::text::xid8) = 'committed', false)", xid).Scan(&committed)
+	return committed, err
+}
+
 func (h *heartbeats) run(ctx context.Context, lanes *pins) error {
 	var pruned time.Time
 	for {

@@ -151,6 +151,7 @@ func newLink(spec Spec, row stored, sources []peer) *link {
 			at := slices.IndexFunc(l.Sources, func(theirs peer) bool { return same(ours, theirs) && !slices.Contains(l.keys, theirs.Key) })
 			if l.keys[i] == "" && at >= 0 {
 				l.keys[i], l.Sources[at].Name, l.Sources[at].Address = l.Sources[at].Key, ours.Name, ours.Address
+				l.Sources[at].Identity = cmp.Or(ours.Identity, l.Sources[at].Identity)
 			}
 		}
 	}
@@ -256,5 +257,11 @@ func (l *link) verifyEvery() time.Duration { return time.Duration(l.VerifyEveryM
 func (l *link) publication() string        { return publicationOf(l.ID) }
 func (l *link) slot(source int) string     { return l.publication() + "_" + l.keys[source][:8] }
 func (l *link) lane(source int) laneKey    { return laneKey{l.ID, l.keys[source]} }
+
+// origin is a source shard's identity as last seen.
+func (l *link) origin(source int) pg.Origin {
+	i := slices.IndexFunc(l.Sources, func(p peer) bool { return p.Key == l.keys[source] })
+	return pg.Origin(l.Sources[i].Identity)
+}
 
 func publicationOf(linkID string) string { return "waybill_" + linkID }

@@ -73,6 +73,7 @@ func (l *lane) open(ctx context.Context) error {
 	}
 	l.mirror, err = schema.OpenMirror(ctx, l.conn, schema.MirrorOptions{
 		Link: l.key.link, Source: l.key.source, Sources: l.link.keys, Selection: l.link.selection(), Hold: !replica,
+		Head: l.link.origin(l.shard).MarkSQL() + "; " + l.guardSQL(l.cursor.epoch),
 	})
 	if err != nil {
 		return err

@@ -23,24 +23,10 @@ type picture struct {
 	snapshot    pg.Export
 	published   schema.Published // as of just before the snapshot
 	fingerprint string
-	catalog     *schema.Catalog // nil until describe
+	catalog     *schema.Catalog // nil if every lane's schema matches the fingerprint
 	ranges      *site.Map       // the source shard's own copy, for a copy or a recovery
 	after       heartbeat       // written after the snapshot, for a copy or a recovery
 }
-
-// describe reads the catalog. The functions that print definitions ignore the
-// snapshot, so the result counts only if no DDL has come since.
-func (p *picture) describe(ctx context.Context, present pg.Querier, selection schema.Selection) error {
-	catalog, describeErr := schema.Describe(ctx, p.conn, selection)
-	now, err := schema.Fingerprint(ctx, present)
-	if err == nil && now != p.fingerprint {
-		return errCatalogMoved
-	}
-	p.catalog = catalog
-	return errors.Join(describeErr, err)
-}
-
-var errCatalogMoved = errors.Join(errors.New("the source's schema changed while it was read"), errRestart)
 
 // rebuild loads the lanes that the stream alone cannot bring up to date, all
 // from one snapshot: by a first copy, or by a recovery.
@@ -53,7 +39,7 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 	defer s.busy.Add(-1)
 	return s.source.With(ctx, func(conn *pgx.Conn) error {
 		p := &picture{conn: conn}
-		if err := s.source.With(ctx, func(present *pgx.Conn) error { return s.photograph(ctx, p, present) }); err != nil {
+		if err := s.photograph(ctx, p); err != nil {
 			return err
 		}
 		// A history that has this heartbeat has everything in the snapshot.
@@ -75,8 +61,8 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 	})
 }
 
-func (s *session) photograph(ctx context.Context, p *picture, present *pgx.Conn) (err error) {
-	if p.published, err = s.publish(ctx, present); err != nil {
+func (s *session) photograph(ctx context.Context, p *picture) (err error) {
+	if p.published, err = s.publish(ctx, p.conn); err != nil {
 		return err
 	}
 	if p.snapshot, err = pg.ExportSnapshot(ctx, p.conn); err != nil {
@@ -88,7 +74,8 @@ func (s *session) photograph(ctx context.Context, p *picture, present *pgx.Conn)
 	if p.ranges, err = site.ReadMap(ctx, p.conn, s.link.From); err != nil {
 		return err
 	}
-	return p.describe(ctx, present, s.link.selection())
+	p.catalog, err = schema.Describe(ctx, p.conn, s.link.selection())
+	return err
 }
 
 // recover makes the target equal to the picture without the stream. It is

@@ -15,6 +15,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
+	"waybill/internal/schema"
 )
 
 const (
@@ -77,6 +78,8 @@ type reader struct {
 	standingBy atomic.Bool   // another node owns the reader
 	started    bool          // some session has reached both sides
 
+	overlapped atomic.Uint32 // the last transaction applied early, which gets no second try
+
 	link    atomic.Pointer[link]
 	session atomic.Pointer[session]
 }
@@ -138,8 +141,8 @@ func (r *reader) retry(ctx context.Context) error {
 // passing reports an error that is part of normal work: the next session knows better.
 func passing(err error) bool {
 	code := pg.Code(err)
-	return errors.Is(err, errRestart) || errors.Is(err, reconcile.ErrRewritten) ||
-		errors.Is(err, capture.ErrNeedsText) || errors.Is(err, capture.ErrPublicationGone) ||
+	return errors.Is(err, errRestart) || errors.Is(err, reconcile.ErrRewritten) || errors.Is(err, schema.ErrChanged) ||
+		errors.Is(err, capture.ErrTakenBack) || errors.Is(err, capture.ErrNeedsText) || errors.Is(err, capture.ErrPublicationGone) ||
 		code == notOwner || code == pg.DeadlockDetected || code == pg.LockNotAvailable || code == pg.ObjectInUse
 }
 

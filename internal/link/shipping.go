@@ -122,6 +122,7 @@ func (l *lane) ship(ctx context.Context, e entry, begins bool) error {
 	if !e.last {
 		return nil
 	}
+	l.txn = e.txn // one applied early has its position only now
 	return l.end(ctx)
 }
 

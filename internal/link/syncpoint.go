@@ -26,28 +26,26 @@ type syncPoint struct {
 func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work func(*syncPoint) error) error {
 	f.holding.Lock()
 	defer f.holding.Unlock()
-	return f.source.With(ctx, func(present *pgx.Conn) error {
-		for attempt := 0; ; attempt++ {
-			// Catching up first keeps the snapshot young.
-			if _, err := f.reach(ctx); err != nil {
-				return err
-			}
-			met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, present, poll, work)
-			if met || err != nil && !errors.Is(err, errCatalogMoved) {
-				return err
-			}
-			if _, err := conn.Exec(ctx, "ROLLBACK"); err != nil {
-				return err
-			}
-			if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, time.Second)); err != nil {
-				return err
-			}
+	for attempt := 0; ; attempt++ {
+		// Catching up first keeps the snapshot young.
+		if _, err := f.reach(ctx); err != nil {
+			return err
 		}
-	})
+		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, work)
+		if met || err != nil && !errors.Is(err, schema.ErrChanged) {
+			return err
+		}
+		if _, err := conn.Exec(ctx, "ROLLBACK"); err != nil {
+			return err
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, time.Second)); err != nil {
+			return err
+		}
+	}
 }
 
-func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, present *pgx.Conn, poll bool, work func(*syncPoint) error) (met bool, err error) {
-	if p.published, err = f.publish(ctx, present); err != nil {
+func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, work func(*syncPoint) error) (met bool, err error) {
+	if p.published, err = f.publish(ctx, p.conn); err != nil {
 		return false, err
 	}
 	m, err := f.snapshotBetweenTxns(ctx, p)
@@ -64,7 +62,7 @@ func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, present *pgx.Conn
 		return false, err
 	}
 	if slices.ContainsFunc(p.lanes, func(l *lane) bool { return l.record.Fingerprint != p.fingerprint || len(l.record.Stale) > 0 }) {
-		if err := p.describe(ctx, present, f.link.selection()); err != nil {
+		if p.catalog, err = schema.Describe(ctx, p.conn, f.link.selection()); err != nil {
 			return false, err
 		}
 	}
