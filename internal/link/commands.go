@@ -144,7 +144,7 @@ func findWhole(ctx context.Context, spec Spec) (*link, error) {
 // If a node is running, those only stand by.
 func (l *link) command(ctx context.Context, questions func(source, target int) (question, bool)) ([]answer, error) {
 	for _, shard := range l.To.Shards {
-		if err := shard.With(ctx, func(conn *pgx.Conn) error { return l.store(ctx, conn) }); err != nil {
+		if err := shard.Briefly(ctx, func(conn *pgx.Conn) error { return l.store(ctx, conn) }); err != nil {
 			return nil, err
 		}
 	}

@@ -58,7 +58,7 @@ type heartbeats struct {
 }
 
 func openHeartbeats(ctx context.Context, source pg.Endpoint, link string) (*heartbeats, error) {
-	conn, err := source.Connect(ctx)
+	conn, err := source.ConnectWith(ctx, source.Config()) // a spare's warm caches are of more use to others
 	if err != nil {
 		return nil, err
 	}

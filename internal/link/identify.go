@@ -87,7 +87,7 @@ func find(ctx context.Context, spec Spec) (*link, error) {
 	return nil, cmp.Or(errors.Join(failures...), spec.noLink())
 }
 
-// glance visits shards at once, and returns each one's error.
+// glance visits shards at once, and returns each one's error. A visit must leave nothing on its session.
 func glance(ctx context.Context, shards []pg.Endpoint, visit func(context.Context, int, *pgx.Conn) error) []error {
 	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
 	defer cancel()
@@ -95,7 +95,7 @@ func glance(ctx context.Context, shards []pg.Endpoint, visit func(context.Contex
 	var visits sync.WaitGroup
 	for i, shard := range shards {
 		visits.Go(func() {
-			failures[i] = shard.With(ctx, func(conn *pgx.Conn) error { return visit(ctx, i, conn) })
+			failures[i] = shard.Briefly(ctx, func(conn *pgx.Conn) error { return visit(ctx, i, conn) })
 		})
 	}
 	visits.Wait()

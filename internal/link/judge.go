@@ -15,7 +15,7 @@ import (
 
 // judge puts the slot to the trust decision for each lane, and pins the WAL that the lane needs.
 func (s *session) judge(ctx context.Context, lanes []*lane) error {
-	return s.source.With(ctx, func(conn *pgx.Conn) error {
+	return s.source.Briefly(ctx, func(conn *pgx.Conn) error {
 		for _, l := range lanes {
 			if err := l.judge(ctx, conn); err != nil {
 				return err

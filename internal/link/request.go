@@ -87,7 +87,7 @@ func askOn(ctx context.Context, conn *pgx.Conn, key laneKey, q question, p patie
 		return answer{}, fmt.Errorf("leave a request for the link's node: %w", err)
 	}
 	for began := time.Now(); ; {
-		if err := pg.Sleep(ctx, min(5*time.Millisecond+time.Since(began)/200, requestPoll)); err != nil {
+		if err := pg.Sleep(ctx, min(10*time.Millisecond+time.Since(began)/200, requestPoll)); err != nil {
 			return answer{}, err
 		}
 		var reply *answer

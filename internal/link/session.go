@@ -69,7 +69,7 @@ func (s *session) run(ctx context.Context) (err error) {
 	s.reader.session.Store(s)
 	defer s.reader.session.Store(nil)
 
-	if err := s.source.With(ctx, func(conn *pgx.Conn) error { return s.prepareSource(ctx, conn, lanes) }); err != nil {
+	if err := s.source.Briefly(ctx, func(conn *pgx.Conn) error { return s.prepareSource(ctx, conn, lanes) }); err != nil {
 		return err
 	}
 	if s.beats, err = openHeartbeats(ctx, s.source, s.link.ID); err != nil {

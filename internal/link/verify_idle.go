@@ -26,7 +26,7 @@ func (l *link) verifyIdle(ctx context.Context, source, target int, options Verif
 	}
 	defer lanes[0].close(nil)
 	lanes[0].attendant.set(Stopped, "no node is running, and a verification is")
-	err = s.source.With(ctx, func(conn *pgx.Conn) (err error) {
+	err = s.source.Briefly(ctx, func(conn *pgx.Conn) (err error) {
 		identity, err := pg.Identity(ctx, conn)
 		if err == nil {
 			s.origin, s.echoes = pg.Origin(identity), []pg.Origin{lanes[0].identity}

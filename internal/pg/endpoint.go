@@ -31,6 +31,7 @@ type Endpoint struct {
 	// Behind pointers, so that no formatting verb can print a password.
 	config     *pgx.ConnConfig
 	connString *string
+	spare      *spare
 }
 
 // ParseEndpoint accepts whatever libpq does: URLs, keyword strings, PG*
@@ -59,7 +60,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: cancelGrace}
 	}
-	return Endpoint{Name: name, config: config, connString: &connString}, nil
+	return Endpoint{Name: name, config: config, connString: &connString, spare: &spare{}}, nil
 }
 
 // Dialer notices within half a minute that a peer has vanished.
@@ -118,6 +119,9 @@ func (e Endpoint) Config() *pgx.ConnConfig { return e.config.Copy() }
 
 // Connect opens a connection with pinned settings.
 func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
+	if conn := e.spare.takeAlive(ctx); conn != nil {
+		return conn, nil
+	}
 	return e.ConnectWith(ctx, e.Config())
 }
 

@@ -1,9 +1,12 @@
 package pg_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
@@ -70,4 +73,26 @@ func TestMigrationsGoForwardOnly(t *testing.T) {
 	}
 	pgtest.Must(t, pg.Remove(t.Context(), conn, second))
 	db.Expect("SELECT to_regnamespace('waybill')", "NULL")
+}
+
+func TestASpareConnectionIsReusedOnlyWhileAlive(t *testing.T) {
+	db := pgtest.Source(t)
+	endpoint := db.Endpoint("source")
+	visit := func() (pid uint32) {
+		pgtest.Must(t, endpoint.Briefly(t.Context(), func(conn *pgx.Conn) error {
+			return conn.QueryRow(t.Context(), "SELECT pg_backend_pid()").Scan(&pid)
+		}))
+		return pid
+	}
+	pgtest.Eventually(t, func() error {
+		if first, second := visit(), visit(); first != second {
+			return errors.New("the connection was not reused")
+		}
+		return nil
+	})
+	killed := visit()
+	db.Exec(fmt.Sprintf("SELECT pg_terminate_backend(%d, 60000)", killed))
+	if visit() == killed {
+		t.Error("a dead connection was reused")
+	}
 }
