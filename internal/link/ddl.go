@@ -87,7 +87,7 @@ func (l *lane) applyDDL(ctx context.Context) error {
 	if err != nil {
 		return ddlError{err}
 	}
-	if effects.Doubt {
+	if effects.Doubt || effects.Unsettled {
 		l.record.Fingerprint = "" // so the catalogs are compared at the next chance
 	}
 	l.record.markStale(effects.Stale...)
