@@ -13,6 +13,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 )
 
 const (
@@ -83,20 +84,32 @@ func (r *reading) drainBacklog(ctx context.Context) error {
 	}
 	stop := r.keepAdvancing(ctx)
 	defer stop()
+	if err := r.readChunks(ctx, at); err != nil || r.Borrow {
+		return err
+	}
+	return r.handOver(ctx)
+}
+
+func (r *reading) readChunks(ctx context.Context, at place) (err error) {
+	task := progress.Start(ctx, "reading the backlog of "+r.Source.Name, int64(at.end-r.position), progress.Bytes)
+	defer task.Done()
 	for end := at.end; r.position < end && r.position-at.restart < maxChunkBytes; {
+		from := r.position
 		if at, err = r.readChunk(ctx, at); outOfRoom(err) && !r.decoder.begun {
 			break
 		} else if err != nil {
 			return err
 		}
+		task.Add(int64(r.position - from))
 		if at.end > r.position+minBacklogBytes {
 			end = at.end
 		}
 	}
-	if r.Borrow {
-		return nil
-	}
-	// The walsender reads from where the real slot stands, so let that catch up first.
+	return nil
+}
+
+// handOver lets the real slot catch up, since the walsender reads from where that stands.
+func (r *reading) handOver(ctx context.Context) error {
 	for deadline := time.Now().Add(handOverGrace); r.confirmed() < r.decoder.txn.LSN && time.Now().Before(deadline); {
 		if err := pg.Sleep(ctx, 10*time.Millisecond); err != nil {
 			return err

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	standByPoll = 250 * time.Millisecond
+	standByPoll = 500 * time.Millisecond
 	retryLimit  = 3 * time.Second
 
 	// A command that runs a reader for itself waits this long for a server to come back.
