@@ -1,0 +1,111 @@
+//go:build linux
+
+package chaos
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"waybill/internal/pgtest"
+)
+
+const readingsPerDay = 2000
+
+// archive feeds the lifecycle group with days that are long overdue.
+type archive struct {
+	hot, warm *pgtest.DB
+	days      int
+}
+
+func newArchive(hot, warm *pgtest.DB) *archive {
+	hot.Exec("CREATE TABLE reading (n int, at timestamptz, PRIMARY KEY (n, at)) PARTITION BY RANGE (at)")
+	return &archive{hot: hot, warm: warm}
+}
+
+func (a *archive) addDay() {
+	day := time.Date(2000, 1, 1+a.days, 0, 0, 0, 0, time.UTC)
+	a.hot.Exec(fmt.Sprintf(`CREATE TABLE reading_day_%d PARTITION OF reading FOR VALUES FROM ('%s') TO ('%s');
+		INSERT INTO reading SELECT %[1]d * %[4]d + i, '%[2]s'::timestamptz + i * interval '1 second' FROM generate_series(1, %[4]d) i`,
+		a.days, day.Format(time.RFC3339), day.AddDate(0, 0, 1).Format(time.RFC3339), readingsPerDay))
+	a.days++
+}
+
+// audit waits for the hot stage to empty. By then every reading must be in the warm one, once.
+func (a *archive) audit() {
+	a.hot.Await("SELECT count(*) FROM reading", "0")
+	a.warm.Expect("SELECT count(*), count(DISTINCT n), max(n) FROM reading", fmt.Sprintf("%d|%[1]d|%[1]d", a.days*readingsPerDay))
+}
+
+// mail sends delayed messages, each in a transaction with a row that records it.
+type mail struct {
+	office   *pgtest.DB
+	receiver *httptest.Server
+	sent     atomic.Int64
+
+	mu        sync.Mutex
+	delivered map[string]bool
+}
+
+func newMail(t *testing.T, office *pgtest.DB) *mail {
+	office.Exec("CREATE TABLE letter (n int PRIMARY KEY)")
+	m := &mail{office: office, delivered: map[string]bool{}}
+	m.receiver = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var letter struct {
+			N   int
+			Due time.Time
+		}
+		if err := json.NewDecoder(r.Body).Decode(&letter); err != nil { // its sender was killed
+			w.WriteHeader(http.StatusBadRequest)
+			return
+		}
+		if early := time.Until(letter.Due); early > 0 {
+			t.Errorf("letter %d came %s early", letter.N, early)
+		}
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.delivered[strconv.Itoa(letter.N)] = true
+	}))
+	t.Cleanup(m.receiver.Close)
+	return m
+}
+
+// sender sends one letter each time it is called, and takes every fifth back before it commits.
+func (m *mail) sender() func() {
+	db, n := m.office.Session(), 0
+	return func() {
+		n++
+		sql := fmt.Sprintf(`WITH recorded AS (INSERT INTO letter VALUES (%d) RETURNING n, now() + n %% 20 * interval '100 ms' AS due)
+			SELECT waybill.send('letters', to_jsonb(recorded), deliver_at => due) FROM recorded`, n)
+		if n%5 == 0 {
+			sql += "; SELECT 1 / 0"
+		}
+		if db.Try(sql) == nil {
+			m.sent.Add(1)
+		}
+	}
+}
+
+// audit wants every committed letter delivered, and no other. Repeats are allowed.
+func (m *mail) audit(t *testing.T) {
+	committed := m.office.Query("SELECT n FROM letter")
+	pgtest.Eventually(t, func() error {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if i := slices.IndexFunc(committed, func(n string) bool { return !m.delivered[n] }); i >= 0 {
+			return fmt.Errorf("letter %s has not been delivered", committed[i])
+		}
+		return nil
+	})
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	pgtest.SameLines(t, committed, slices.Collect(maps.Keys(m.delivered)))
+}

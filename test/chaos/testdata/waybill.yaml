@@ -1,0 +1,36 @@
+listen: 127.0.0.1:0
+
+sites:
+  east:
+    shards: {e1: "${E1}", e2: "${E2}"}
+    placements:
+      branches:
+        tables: [public.account, public.entry, public.statement]
+        range: [branch asc]
+        starts: {e1: min, e2: [10]}
+  west:
+    shards: {w1: "${W1}", w2: "${W2}", w3: "${W3}"}
+    placements:
+      accounts:
+        tables: [public.account, public.entry, public.statement]
+        hash: [id]
+  office: ${OFFICE}
+  attic: ${ATTIC}
+
+links:
+  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m}
+
+groups:
+  readings:
+    catalog: stream
+    tables: [public.reading]
+    schedule: "@every 3s"
+    stages:
+      - {name: hot, site: office, segment: 1d, ttl: 7d}
+      - {name: warm, site: attic, segment: 7d}
+
+topics:
+  letters:
+    site: office
+    subscriptions:
+      reader: {webhook: "${HOOK}", secret: whsec_b25seSB0aGUgY2FtcGFpZ24gdXNlcyB0aGlz}

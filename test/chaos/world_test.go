@@ -1,0 +1,143 @@
+//go:build linux
+
+package chaos
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"waybill/internal/link"
+	"waybill/internal/localpg"
+	"waybill/internal/pgtest"
+	"waybill/test/harness"
+	"waybill/test/proxy"
+)
+
+// host is a server, and the route by which Waybill reaches it. The workloads and the audits go direct.
+type host struct {
+	name string
+	*localpg.Server
+	route *proxy.Proxy
+}
+
+type world struct {
+	t      *testing.T
+	random *rand.Rand
+
+	hosts      []*host // the first two hold one source shard each
+	east, west []*pgtest.DB
+	waybill    *harness.Waybill
+	nodes      [2]*harness.Process
+
+	writing sync.RWMutex // an audit holds it to pause the workloads
+	bank    *bank
+	archive *archive
+	mail    *mail
+}
+
+func newWorld(t *testing.T, random *rand.Rand) *world {
+	w := &world{t: t, random: random}
+	for i, install := range []localpg.Install{pgtest.SourceInstall(t), pgtest.SourceInstall(t), pgtest.TargetInstall(t), pgtest.TargetInstall(t)} {
+		// Large transactions stream, and so reach the spool, at a size that a test can afford.
+		h := &host{name: fmt.Sprint("server ", i+1), Server: pgtest.NewServer(t, install, "logical_decoding_work_mem=64kB")}
+		var err error
+		h.route, err = proxy.New(h.Port)
+		pgtest.Must(t, err)
+		t.Cleanup(h.route.Close)
+		w.hosts = append(w.hosts, h)
+	}
+	var env []string
+	database := func(variable string, h *host) *pgtest.DB {
+		db := pgtest.NewDB(t, h.Server)
+		env = append(env, variable+"="+h.route.Via(db.URL()))
+		return db
+	}
+	w.east = []*pgtest.DB{database("E1", w.hosts[0]), database("E2", w.hosts[1])}
+	w.west = []*pgtest.DB{database("W1", w.hosts[2]), database("W2", w.hosts[2]), database("W3", w.hosts[3])}
+	office, attic := database("OFFICE", w.hosts[2]), database("ATTIC", w.hosts[3])
+	w.bank, w.archive, w.mail = newBank(w), newArchive(office, attic), newMail(t, office)
+
+	config, err := os.ReadFile("testdata/waybill.yaml")
+	pgtest.Must(t, err)
+	w.waybill = harness.Config(t, string(config))
+	w.waybill.Env = append(env, "HOOK="+w.mail.receiver.URL)
+	w.waybill.Must("topic", "setup")
+	w.waybill.Must("sync", "--once")
+	for i := range w.nodes {
+		w.nodes[i] = w.waybill.Start("run")
+	}
+	w.repeat(10*time.Millisecond, w.bank.teller())
+	w.repeat(10*time.Millisecond, w.bank.teller())
+	w.repeat(100*time.Millisecond, w.bank.watchOrder())
+	w.repeat(50*time.Millisecond, w.mail.sender())
+	return w
+}
+
+// repeat runs a step of a workload until the test ends, but not during an audit.
+func (w *world) repeat(pause time.Duration, step func()) {
+	var loop sync.WaitGroup
+	loop.Go(func() {
+		for w.t.Context().Err() == nil {
+			w.writing.RLock()
+			step()
+			w.writing.RUnlock()
+			time.Sleep(pause)
+		}
+	})
+	w.t.Cleanup(loop.Wait)
+}
+
+// insist runs a command until it succeeds, as an operator would while the system mends itself.
+func (w *world) insist(args ...string) {
+	w.t.Helper()
+	pgtest.Eventually(w.t, func() error {
+		if result := w.waybill.Run(args...); result.Status != 0 {
+			time.Sleep(300 * time.Millisecond)
+			return fmt.Errorf("waybill %q exited %d:\n%s", args, result.Status, result.Output())
+		}
+		return nil
+	})
+}
+
+// audit first wants the link to catch up under load, and then compares at rest. It repairs nothing.
+func (w *world) audit() {
+	w.insist("wait", "--timeout", "30s")
+	w.writing.Lock()
+	defer w.writing.Unlock()
+	w.insist("wait", "--timeout", "30s")
+	w.bank.audit()
+	w.archive.audit()
+	w.mail.audit(w.t)
+	if w.t.Failed() {
+		w.t.FailNow()
+	}
+}
+
+func (w *world) finalAudit() {
+	w.waybill.Must("verify")
+	status := w.waybill.AwaitStatus(func(s link.Status) bool { return s.Health == link.Healthy })
+	w.t.Logf("%d transfers, %d readings and %d messages; %d recoveries wrote %d rows",
+		w.bank.transfers.Load(), w.archive.days*readingsPerDay, w.mail.sent.Load(), status.Recoveries, status.RowsRecovered)
+}
+
+// explain logs what a person needs in order to look into a failure.
+func (w *world) explain() {
+	w.t.Logf("the file is in %s, with %q\n%s", w.waybill.Dir, w.waybill.Env, w.waybill.Run("status").Output())
+	for i, node := range w.nodes {
+		pgtest.Must(w.t, os.WriteFile(filepath.Join(w.waybill.Dir, fmt.Sprintf("node-%d.log", i+1)), []byte(node.Output()), 0o600))
+	}
+}
+
+// gather is a query's rows from every shard.
+func gather(shards []*pgtest.DB, sql string) (rows []string) {
+	for _, db := range shards {
+		rows = slices.Concat(rows, db.Query(sql))
+	}
+	return rows
+}
