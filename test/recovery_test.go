@@ -63,7 +63,7 @@ func (s shipped) expectRecovered(recoveries, rows int64) {
 func (s shipped) expectStreaming() {
 	s.t.Helper()
 	before := s.Status()
-	s.source.Exec("INSERT INTO stock VALUES (9999)")
+	s.source.Exec("UPDATE stock SET n = n + 1 WHERE id = 6000")
 	s.expectRecovered(before.Recoveries, before.RowsRecovered)
 }
 
@@ -76,31 +76,24 @@ func dropSlot(db *pgtest.DB) {
 
 func TestAStreamWithAGapIsRecoveredFromTheHorizon(t *testing.T) {
 	t.Parallel()
-	for name, lose := range map[string]func(*pgtest.DB){
-		"slot dropped": dropSlot,
-		"slot made again": func(db *pgtest.DB) {
-			name := db.Value("SELECT slot_name" + ownSlots)
-			dropSlot(db)
-			db.Exec("SELECT pg_create_logical_replication_slot('" + name + "', 'pgoutput')")
-		},
-		"slot advanced": func(db *pgtest.DB) {
-			awaitIdleSlot(db)
-			db.Exec("SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn())" + ownSlots)
-		},
-		"publication dropped": func(db *pgtest.DB) { db.Exec("DROP PUBLICATION " + db.Value("SELECT pubname FROM pg_publication")) },
+	source := ownSource(t, pgtest.SourceInstall(t)) // another test's open transaction would hold up a new slot
+	s := ship(t, source, source.URL())
+	slot := source.Value("SELECT slot_name" + ownSlots)
+	for round, loss := range []string{
+		"SELECT pg_drop_replication_slot('$slot')",
+		"SELECT pg_drop_replication_slot('$slot'); SELECT pg_create_logical_replication_slot('$slot', 'pgoutput')",
+		"SELECT pg_replication_slot_advance('$slot', pg_current_wal_lsn())",
+		"DROP PUBLICATION " + source.Value("SELECT pubname FROM pg_publication"),
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			source := ownSource(t, pgtest.SourceInstall(t)) // another test's open transaction would hold up a new slot
-			s := ship(t, source, source.URL())
-			source.Exec(stockChanges)
-			lose(source)
-			s.expectRecovered(1, stockChangedRows)
-			s.expectStreaming()
-			if saved := harness.Saved(t, s.Waybill); saved != "" {
-				t.Fatalf("the history did not fork, yet rows were saved:\n%s", saved)
-			}
-		})
+		t.Log(loss)
+		source.Exec(fmt.Sprintf("UPDATE stock SET n = n + 1 WHERE id <= 8; DELETE FROM stock WHERE id = 100 + %d; INSERT INTO stock VALUES (9000 + %[1]d)", round))
+		awaitIdleSlot(source)
+		source.Exec(strings.ReplaceAll(loss, "$slot", slot))
+		s.expectRecovered(int64(round+1), int64(round+1)*10)
+		s.expectStreaming()
+	}
+	if saved := harness.Saved(t, s.Waybill); saved != "" {
+		t.Fatalf("the history did not fork, yet rows were saved:\n%s", saved)
 	}
 }
 
