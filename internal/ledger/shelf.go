@@ -155,6 +155,9 @@ func (s *Shelf) List(ctx context.Context) (map[Ref]int64, error) {
 	return sizes, nil
 }
 
+// Tidy removes what killed writers left half written. Nothing else may be writing.
+func (s *Shelf) Tidy() error { return blob.Tidy(s.store, s.prefix+rollName) }
+
 // Delete removes a ledger, if it exists.
 func (s *Shelf) Delete(ctx context.Context, ref Ref) error {
 	return s.failure(ref, s.store.Delete(ctx, s.key(ref)))

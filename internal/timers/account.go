@@ -47,8 +47,11 @@ func (a *account) encode() []byte {
 	if a.revived {
 		data[1] = 1
 	}
-	data = frame.AppendSet(frame.AppendSet(data, a.pending), a.dead)
-	data = frame.AppendUints(data, uint64(len(a.failures)))
+	return frame.AppendSet(frame.AppendSet(data, a.pending), a.dead)
+}
+
+func (a *account) encodeFailures() []byte {
+	data := frame.AppendUints(nil, uint64(len(a.failures)))
 	for _, index := range slices.Sorted(maps.Keys(a.failures)) {
 		f := a.failures[index]
 		data = binary.AppendVarint(frame.AppendUints(data, uint64(index), uint64(f.attempts)), f.retryAt)
@@ -56,15 +59,21 @@ func (a *account) encode() []byte {
 	return data
 }
 
-func decodeAccount(data []byte) (*account, error) {
-	d := frame.NewDecoder(data)
+// decodeAccount takes failures that may be nil, or older than messages.
+func decodeAccount(messages, failures []byte) (*account, error) {
+	d := frame.NewDecoder(messages)
 	if version := d.Uint(); version != accountVersion {
 		return nil, fmt.Errorf("it has version %d, and this program knows %d", version, accountVersion)
 	}
 	a := &account{revived: d.Uint() != 0, pending: d.Set(), dead: d.Set(), failures: map[uint32]failure{}}
+	if err := d.Close(); err != nil || failures == nil {
+		return a, err
+	}
+	d = frame.NewDecoder(failures)
 	for range d.Count() {
-		index := uint32(d.Uint())
-		a.failures[index] = failure{attempts: int(d.Uint()), retryAt: d.Int()}
+		if index, f := uint32(d.Uint()), (failure{attempts: int(d.Uint()), retryAt: d.Int()}); a.pending.Contains(index) {
+			a.failures[index] = f
+		}
 	}
 	return a, d.Close()
 }

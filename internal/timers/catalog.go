@@ -20,6 +20,7 @@ import (
 // given up. So to act on a change, make it, commit, and only then act.
 type catalog struct {
 	mu            sync.Mutex
+	restoredEpoch int64
 	next          ledger.ID
 	positions     []byte // a note
 	ledgers       map[ledger.ID]*ledgerRecord
@@ -27,7 +28,7 @@ type catalog struct {
 	problems      map[string]string // by the part that has them
 	garbage       []ledger.Ref      // out of the catalog, and still in the store
 
-	changed        bool // next, positions or problems
+	changed        bool // restoredEpoch, next, positions or problems
 	changedLedgers map[ledger.ID]bool
 	unsubscribed   []string
 }
@@ -69,6 +70,8 @@ type subscriber struct {
 
 	changed         bool // totals
 	changedAccounts map[ledger.ID]bool
+	changedFailures map[ledger.ID]bool
+	restUntil       time.Time // before which no failures are stored
 }
 
 // totals is what is stored about a subscription besides its accounts.
@@ -82,7 +85,7 @@ type totals struct {
 }
 
 func newSubscriber(name string) *subscriber {
-	return &subscriber{name: name, accounts: map[ledger.ID]*account{}, changedAccounts: map[ledger.ID]bool{}}
+	return &subscriber{name: name, accounts: map[ledger.ID]*account{}, changedAccounts: map[ledger.ID]bool{}, changedFailures: map[ledger.ID]bool{}}
 }
 
 // with runs a step that reads or changes the catalog. The methods below need it.

@@ -190,7 +190,7 @@ func (c *catalog) move(r *ledgerRecord, sources []ledger.ID, messages []moved) {
 			case old.pending.Contains(m.index):
 				s.open(r.ID).pending.Add(index)
 				if f, failed := old.failures[m.index]; failed {
-					s.accounts[r.ID].failures[index] = f
+					s.accounts[r.ID].failures[index], s.changedFailures[r.ID] = f, true
 				}
 			}
 		}

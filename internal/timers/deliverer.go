@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"waybill/internal/blob"
 	"waybill/internal/bucket"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
@@ -71,9 +72,13 @@ func newDeliverer(ctx context.Context, s *session, sub Subscription) (d *deliver
 		pending = s.catalog.forTracker(d.book)
 		d.tracked.Store(uint64(s.catalog.next))
 	})
+	snapshots := s.snapshots(sub.Name)
+	if err := blob.Tidy(s.store, snapshots.Prefix+"snapshot"); err != nil {
+		return nil, err
+	}
 	options := s.spec.Buckets
 	options.Tag = strconv.FormatInt(s.lease.epoch, 16)
-	d.tracker, err = bucket.Open(ctx, trackerStorage{s.snapshots(sub.Name), s}, options, pending)
+	d.tracker, err = bucket.Open(ctx, trackerStorage{snapshots, s}, options, pending)
 	return d, err
 }
 

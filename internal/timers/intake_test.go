@@ -247,7 +247,10 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 
 	f.locate(copied, other)
 	f.send(46, 50, "0") // with the ids that 41 to 45 had
+	mend := f.jam()     // an owner that fails before it has read the store must not hide those ledgers from the next
 	f.start()
+	f.awaitReason("starting")
+	mend()
 	f.awaitPayloads(f.inbox, 35)
 	if status := f.awaitHeld(15); status.DamagedLedgers > 0 {
 		t.Errorf("%+v", status)

@@ -21,14 +21,14 @@ const (
 	ownerSilence = 10 * time.Second
 
 	commitPatience = 30 * time.Second
+	restPerFailure = 200 * time.Microsecond
 )
 
 // lease is the ownership of a topic: a session on the home database that holds
 // the topic's lock, and the epoch that each of its transactions checks.
 type lease struct {
-	topic         int
-	epoch         int64
-	previousEpoch int64
+	topic int
+	epoch int64
 
 	mu   sync.Mutex
 	conn *pgx.Conn
@@ -49,9 +49,8 @@ func acquire(ctx context.Context, conn *pgx.Conn, topic int, node string) (*leas
 	}
 	// The clock keeps epochs rising on a promoted standby that missed the last one.
 	l := &lease{topic: topic, conn: conn}
-	err = conn.QueryRow(ctx, `UPDATE waybill.topic_state s
-		SET epoch = greatest(s.epoch + 1, extract(epoch FROM now()) * 1e6), owner = $2, problems = '{}'
-		FROM waybill.topic_state was WHERE s.topic = $1 AND was.topic = $1 RETURNING s.epoch, was.epoch`, topic, storable(node)).Scan(&l.epoch, &l.previousEpoch)
+	err = conn.QueryRow(ctx, `UPDATE waybill.topic_state SET epoch = greatest(epoch + 1, extract(epoch FROM now()) * 1e6), owner = $2
+		WHERE topic = $1 RETURNING epoch`, topic, storable(node)).Scan(&l.epoch)
 	return l, err
 }
 
@@ -84,8 +83,8 @@ func (l *lease) commit(c *catalog) error {
 
 func (c *catalog) queueChanges(batch *pgx.Batch, topic int) {
 	if c.changed {
-		batch.Queue("UPDATE waybill.topic_state SET next_ledger = $2, positions = $3, problems = coalesce($4::text[], '{}') WHERE topic = $1",
-			topic, c.next, c.positions, slices.Sorted(maps.Values(c.problems)))
+		batch.Queue(`UPDATE waybill.topic_state SET restored_epoch = $2, next_ledger = $3, positions = $4, problems = coalesce($5::text[], '{}')
+			WHERE topic = $1`, topic, c.restoredEpoch, c.next, c.positions, slices.Sorted(maps.Values(c.problems)))
 	}
 	for id := range c.changedLedgers {
 		if r := c.ledgers[id]; r == nil {
@@ -114,12 +113,12 @@ func (s *subscriber) queueChanges(batch *pgx.Batch, topic int) {
 			ON CONFLICT (topic, name) DO UPDATE SET totals = excluded.totals`, topic, s.name, s.totals)
 	}
 	var closed, ids, pending, dead []int64
-	var details [][]byte
+	var messages [][]byte
 	for id := range s.changedAccounts {
 		if a := s.accounts[id]; a == nil {
 			closed = append(closed, int64(id))
 		} else {
-			ids, details = append(ids, int64(id)), append(details, a.encode())
+			ids, messages = append(ids, int64(id)), append(messages, a.encode())
 			pending, dead = append(pending, count(a.pending)), append(dead, count(a.dead))
 		}
 	}
@@ -128,11 +127,28 @@ func (s *subscriber) queueChanges(batch *pgx.Batch, topic int) {
 	}
 	if len(ids) > 0 {
 		batch.Queue(`INSERT INTO waybill.topic_account SELECT $1, $2, * FROM unnest($3::int8[], $4::int8[], $5::int8[], $6::bytea[])
-			ON CONFLICT (topic, subscription, ledger) DO UPDATE SET pending = excluded.pending, dead = excluded.dead, detail = excluded.detail`,
-			topic, s.name, ids, pending, dead, details)
+			ON CONFLICT (topic, subscription, ledger) DO UPDATE SET pending = excluded.pending, dead = excluded.dead, messages = excluded.messages`,
+			topic, s.name, ids, pending, dead, messages)
 	}
 	s.changed = false
 	clear(s.changedAccounts)
+	s.queueFailures(batch, topic)
+}
+
+// queueFailures rests in proportion to what it writes, so that a receiver's
+// outage does not become a flood of WAL. A kill costs only some extra attempts.
+func (s *subscriber) queueFailures(batch *pgx.Batch, topic int) {
+	if len(s.changedFailures) == 0 || time.Now().Before(s.restUntil) {
+		return
+	}
+	s.restUntil = time.Now()
+	for id := range s.changedFailures {
+		if a := s.accounts[id]; a != nil {
+			batch.Queue("UPDATE waybill.topic_account SET failures = $4 WHERE topic = $1 AND subscription = $2 AND ledger = $3", topic, s.name, id, a.encodeFailures())
+			s.restUntil = s.restUntil.Add(time.Duration(len(a.failures)) * restPerFailure)
+		}
+	}
+	clear(s.changedFailures)
 }
 
 // loadCatalog reads a topic's catalog. Unless the caller owns the topic, q must be in one snapshot.
@@ -142,12 +158,12 @@ func loadCatalog(ctx context.Context, q querier, topic int) (*catalog, error) {
 		problems: map[string]string{}, changedLedgers: map[ledger.ID]bool{},
 	}
 	batch := &pgx.Batch{}
-	batch.Queue("SELECT next_ledger, positions FROM waybill.topic_state WHERE topic = $1", topic).
-		QueryRow(func(row pgx.Row) error { return row.Scan(&c.next, &c.positions) })
+	batch.Queue("SELECT restored_epoch, next_ledger, positions FROM waybill.topic_state WHERE topic = $1", topic).
+		QueryRow(func(row pgx.Row) error { return row.Scan(&c.restoredEpoch, &c.next, &c.positions) })
 	batch.Queue("SELECT id, epoch, sealed, messages, bytes, largest, keyed, dues, cancelled, damage FROM waybill.topic_ledger WHERE topic = $1", topic).
 		Query(eachRow(c.scanLedger))
 	batch.Queue("SELECT name, totals FROM waybill.topic_subscription WHERE topic = $1", topic).Query(eachRow(c.scanSubscription))
-	batch.Queue("SELECT subscription, ledger, detail FROM waybill.topic_account WHERE topic = $1", topic).Query(eachRow(c.scanAccount))
+	batch.Queue("SELECT subscription, ledger, messages, failures FROM waybill.topic_account WHERE topic = $1", topic).Query(eachRow(c.scanAccount))
 	if err := q.SendBatch(ctx, batch).Close(); err != nil {
 		return nil, fmt.Errorf("read the catalog: %w", err)
 	}
@@ -191,11 +207,11 @@ func (c *catalog) scanSubscription(row pgx.Row) error {
 func (c *catalog) scanAccount(row pgx.Row) error {
 	var name string
 	var id ledger.ID
-	var detail []byte
-	if err := row.Scan(&name, &id, &detail); err != nil {
+	var messages, failures []byte
+	if err := row.Scan(&name, &id, &messages, &failures); err != nil {
 		return err
 	}
-	a, err := decodeAccount(detail)
+	a, err := decodeAccount(messages, failures)
 	if err == nil && (c.subscriptions[name] == nil || c.ledgers[id] == nil) {
 		err = ledger.ErrDamaged
 	}

@@ -215,6 +215,7 @@ func (s *subscriber) revive() map[ledger.ID]*roaring.Bitmap {
 		if !a.dead.IsEmpty() {
 			s.open(id).pending.Or(a.dead)
 			dead[id], a.dead, a.revived = a.dead, roaring.New(), true
+			s.changedFailures[id], s.restUntil = true, time.Time{} // their old attempts must not come back
 		}
 	}
 	return dead

@@ -28,11 +28,11 @@ func (s *session) restore(ctx context.Context) error {
 			c.subscribe(sub.Name)
 		}
 	})
-	roll, err := s.readRoll(ctx)
+	stored, err := s.shelf.List(ctx)
 	if err != nil {
 		return err
 	}
-	stored, err := s.shelf.List(ctx)
+	roll, err := s.readRoll(ctx, len(stored))
 	if err != nil {
 		return err
 	}
@@ -52,6 +52,9 @@ func (s *session) restore(ctx context.Context) error {
 	if err := s.commit(); err != nil {
 		return err
 	}
+	if err := s.shelf.Tidy(); err != nil {
+		return err
+	}
 	if s.journal, err = newJournal(s); err != nil {
 		return err
 	}
@@ -66,7 +69,7 @@ func (s *session) restore(ctx context.Context) error {
 }
 
 // readRoll also refuses a store that is not the one which holds the ledgers.
-func (s *session) readRoll(ctx context.Context) (ledger.Roll, error) {
+func (s *session) readRoll(ctx context.Context, stored int) (ledger.Roll, error) {
 	roll, err := s.shelf.ReadRoll(ctx)
 	if errors.Is(err, ledger.ErrDamaged) {
 		slog.Warn("ignoring a damaged roll of ledgers", "topic", s.spec.Name, "cause", err)
@@ -75,11 +78,7 @@ func (s *session) readRoll(ctx context.Context) (ledger.Roll, error) {
 	if !errors.Is(err, blob.ErrNotFound) {
 		return roll, err
 	}
-	stored, err := s.shelf.List(ctx)
-	if err != nil {
-		return roll, err
-	}
-	if listed := len(s.catalog.ledgers); listed > 0 && len(stored) == 0 && s.errand != actionClear {
+	if listed := len(s.catalog.ledgers); listed > 0 && stored == 0 && s.errand != actionClear {
 		return roll, &pg.UserError{
 			What: fmt.Sprintf("its %d ledgers are missing from %s", listed, s.spec.Store),
 			Next: "use the store or data_dir that holds them, which all nodes must share; if they are lost, run waybill topic clear",
@@ -93,7 +92,7 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 	latest := map[ledger.ID]ledger.Ref{}
 	for ref := range stored {
 		// A lower epoch is a deposed owner's, whose commit was refused.
-		if ref.ID >= s.catalog.next && ref.Epoch >= max(s.lease.previousEpoch, latest[ref.ID].Epoch) && !roll.Retired(ref.ID) {
+		if ref.ID >= s.catalog.next && ref.Epoch >= max(s.catalog.restoredEpoch, latest[ref.ID].Epoch) && !roll.Retired(ref.ID) {
 			latest[ref.ID] = ref
 		}
 	}
@@ -123,7 +122,7 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 // square drops from the catalog what the store retired, flags what it lacks, and lists what it need not keep.
 func (s *session) square(stored map[ledger.Ref]int64, roll ledger.Roll) {
 	c := s.catalog
-	c.next, c.changed = max(c.next, roll.Next), true
+	c.restoredEpoch, c.next, c.changed = s.lease.epoch, max(c.next, roll.Next), true
 	for id, r := range c.ledgers {
 		if size, found := stored[r.Ref]; roll.Retired(id) {
 			slog.Warn("the home database has lost the commits that settled a ledger; its totals miss them", "topic", s.spec.Name, "ledger", id)

@@ -103,6 +103,7 @@ GRANT EXECUTE ON FUNCTION waybill.send, waybill.cancel TO PUBLIC;
 CREATE TABLE waybill.topic_state (
   topic int PRIMARY KEY REFERENCES waybill.topic ON DELETE CASCADE,
   epoch bigint NOT NULL DEFAULT 0,
+  restored_epoch bigint NOT NULL DEFAULT 0, -- of the last owner that squared this with the store
   owner text NOT NULL DEFAULT '',
   last_shard int NOT NULL DEFAULT 0,
   next_ledger bigint NOT NULL DEFAULT 1,
@@ -136,7 +137,8 @@ CREATE TABLE waybill.topic_account (
   ledger bigint,
   pending int NOT NULL CHECK (pending >= 0),
   dead int NOT NULL CHECK (dead >= 0),
-  detail bytea NOT NULL,     -- which messages, and their attempts
+  messages bytea NOT NULL,   -- which they are
+  failures bytea,            -- their attempts so far, which may be out of date
   PRIMARY KEY (topic, subscription, ledger)) WITH (fillfactor = 50);
 
 -- A command waiting for the topic's owner. It lapses with the session that made it.

@@ -137,6 +137,9 @@ func own(ctx context.Context, spec Spec, home outbox, l *lease, errand action) e
 		return err
 	})
 	err = group.Wait()
+	for _, sub := range s.catalog.subscriptions {
+		sub.restUntil = time.Time{}
+	}
 	if last := s.commit(); last != nil && !errors.Is(err, last) {
 		slog.Warn("some acknowledgements were not stored, so their messages will be delivered again", "topic", spec.Name, "cause", last)
 	}

@@ -42,7 +42,7 @@ func (d *deliverer) finish(done *delivery) {
 		if !d.book.takeBack(done.Entry) {
 			return
 		}
-		a, totals := d.book.open(done.Ledger), &d.book.totals
+		a, totals := d.book.accounts[done.Ledger], &d.book.totals
 		if d.book.changed = true; done.err != nil {
 			totals.FailedAttempts, totals.LastError = totals.FailedAttempts+1, storable(done.err.Error())
 		}
@@ -54,11 +54,11 @@ func (d *deliverer) finish(done *delivery) {
 		case f.attempts >= d.MaxAttempts:
 			a.dead.Add(done.Index)
 		default:
-			a.failures[done.Index] = f
+			a.failures[done.Index], d.book.changedFailures[done.Ledger] = f, true
 			heap.Push(&d.waiting, retry{done.Entry, f.retryAt})
 			return
 		}
-		a.pending.Remove(done.Index)
+		d.book.open(done.Ledger).pending.Remove(done.Index)
 		if delete(a.failures, done.Index); a.settled() {
 			d.book.close(done.Ledger)
 			d.s.catalog.retireIfSettled(done.Ledger)

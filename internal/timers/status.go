@@ -142,6 +142,9 @@ func (s *Status) readHome(ctx context.Context, tx pgx.Tx) (*catalog, error) {
 	if err == nil {
 		err = o.checkPlace(nil)
 	}
+	if err == nil && !o.open {
+		err = ErrNotSetUp
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -31,15 +31,7 @@ func (s Snapshots) List(ctx context.Context) (map[string]int64, error) {
 
 // Put implements bucket.Storage. It streams, since a merged snapshot can outgrow memory.
 func (s Snapshots) Put(ctx context.Context, name string, write func(io.Writer) error) error {
-	from, to := io.Pipe()
-	stored := make(chan error, 1)
-	go func() {
-		err := s.Store.Put(ctx, s.Prefix+name, from, -1)
-		from.CloseWithError(err)
-		stored <- err
-	}()
-	to.CloseWithError(write(to))
-	return <-stored
+	return blob.Stream(ctx, s.Store, s.Prefix+name, write)
 }
 
 // Reader implements bucket.Storage.

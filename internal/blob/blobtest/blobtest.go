@@ -73,6 +73,8 @@ func start(t testing.TB) (address string) {
 		port, grpcPort := freePort(t), freePort(t)
 		arguments = append(arguments, fmt.Sprintf("-%s.port=%d", service, port), fmt.Sprintf("-%s.port.grpc=%d", service, grpcPort))
 		address = fmt.Sprintf("127.0.0.1:%d", port)
+		socket := fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%d.sock", service, grpcPort) // no flag moves it
+		t.Cleanup(func() { os.Remove(socket) })
 	}
 	log, err := os.Create(filepath.Join(dir, "weed.log"))
 	pgtest.Must(t, err)
