@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"waybill/internal/bucket"
 	"waybill/internal/timers"
@@ -103,10 +102,10 @@ func readTarget(keys fields, kind, topic string) sink.Target {
 	address := keys.require(kind)
 	switch kind {
 	case "nats":
-		return sink.NATS{Servers: servers(address), Subject: cmp.Or(keys.get("subject").text(), topic), Credentials: keys.get("credentials").path()}
+		return sink.NATS{Servers: address.texts(), Subject: cmp.Or(keys.get("subject").text(), topic), Credentials: keys.get("credentials").path()}
 	case "kafka":
 		return sink.Kafka{
-			Brokers: servers(address), Topic: cmp.Or(keys.get("topic").text(), topic), TLS: keys.get("tls").boolean(),
+			Brokers: address.texts(), Topic: cmp.Or(keys.get("topic").text(), topic), TLS: keys.get("tls").boolean(),
 			SASL: keys.get("sasl").text(), User: keys.get("user").text(), Password: keys.get("password").text(),
 		}
 	}
@@ -115,9 +114,4 @@ func readTarget(keys fields, kind, topic string) sink.Target {
 		address.fail("the webhook's secret is empty", "set it, or remove the key to send unsigned requests")
 	}
 	return sink.Webhook{URL: address.text(), Secret: secret}
-}
-
-// servers reads a list, or one text with commas, which is how brokers are usually written.
-func servers(v value) []string {
-	return strings.FieldsFunc(strings.Join(v.texts(), ","), func(r rune) bool { return r == ',' || r == ' ' })
 }

@@ -41,6 +41,7 @@ var scenes = []scene{
 	{"Recover from a lost slot, without a new copy", loseSlot},
 	{"Switch over, and lose nothing", switchOver},
 	{"Age old rows out to warm and to Parquet, and archive a deleted metric", ageOut},
+	{"Deliver a message later, if its transaction commits", deliverLater},
 }
 
 // Result lists the scenes whose checks held.
