@@ -65,7 +65,7 @@ func surviveKills(t *testing.T, store string) {
 	defer hook.Close()
 	db := pgtest.Target(t)
 	w := harness.Config(t, fmt.Sprintf(`{listen: "127.0.0.1:0", sites: {east: %q}, topics: {reminders: {
-		site: east, store: %q, max_buckets: 2, bucket_entries: 100, segment_entries: 30, subscriptions: {mailer: {webhook: %q}}}}}`, db.URL(), store, hook.URL))
+site: east, store: %q, max_buckets: 2, bucket_entries: 100, segment_entries: 30, subscriptions: {mailer: {webhook: %q}}}}}`, db.URL(), store, hook.URL))
 	w.Must("topic", "setup")
 	db.Exec("CREATE TABLE sent (n int, id bigint)")
 
