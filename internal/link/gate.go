@@ -65,7 +65,7 @@ func (a *applier) cross(ctx context.Context, e entry) error {
 	if err != nil {
 		return err
 	}
-	return a.each(ctx, func(l *lane, ctx context.Context) error {
+	err = a.each(ctx, func(l *lane, ctx context.Context) error {
 		if l.treatment != repeated && l.treatment != covered {
 			if err := l.pass(ctx, *e.barrier); err != nil {
 				return err
@@ -76,6 +76,10 @@ func (a *applier) cross(ctx context.Context, e entry) error {
 		}
 		return l.commit(ctx)
 	})
+	if err != nil {
+		return err
+	}
+	return a.each(ctx, (*lane).afterCommit)
 }
 
 // awaitGate holds the lane, with no transaction open, until a barrier may pass.

@@ -104,6 +104,10 @@ func (l *lane) adopt(ctx context.Context, p *picture, mark landmark) error {
 	if err := l.mirror.Adopt(ctx, p.catalog); err != nil {
 		return err
 	}
+	if err := l.takeOver(ctx, p); err != nil {
+		return err
+	}
+	l.record.Stale = nil // the rows are there already
 	return l.resumeFrom(ctx, p, mark)
 }
 

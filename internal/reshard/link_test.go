@@ -148,6 +148,7 @@ func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 	l.purchase(5)
 	l.move(5, "e2")
 	l.purchase(6)
+	l.dbs["e1"].Expect("SELECT count(*) FROM waybill.barriers", "1") // the link has yet to pass it
 
 	// The live reader runs first.
 	l.read("e2")
@@ -168,6 +169,10 @@ func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 	}
 	// Neither the move's copy nor its clean-up came with them.
 	west.Expect("SELECT customer FROM audit.arrivals ORDER BY n", "5\n6")
+	conn := l.dbs["e1"].Connect()
+	pgtest.Eventually(t, func() error {
+		return errors.Join(site.PruneBarriers(t.Context(), conn), l.dbs["e1"].Try("SELECT 1 / (count(*) = 0)::int FROM waybill.barriers"))
+	})
 }
 
 func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {

@@ -125,7 +125,7 @@ func TestTheFenceBindsOldSnapshotsAndAsserts(t *testing.T) {
 		}
 	})
 	// The move must now wait, or the update below would match no row and succeed.
-	s.dbs["e1"].Await("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (1463900530, 1) AND NOT granted", "1")
+	s.dbs["e1"].Await("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (1463900580, 1) AND NOT granted", "1")
 	for session, sql := range map[*pgtest.DB]string{old: "INSERT INTO visits VALUES (7)", asserted: "UPDATE accounts SET balance = 1 WHERE customer = 7"} {
 		if err := session.Try(sql); !route.IsWrongShard(err) {
 			t.Errorf("%s: %v", sql, err)

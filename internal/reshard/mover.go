@@ -14,8 +14,8 @@ import (
 
 // The classes of a move's advisory locks. The second key is the move's id.
 const (
-	runnerLock = 1463900531 // held on both shards by the process that runs the move
-	writerLock = 1463900532 // shared by its other connections while they write
+	runnerLock = 1463900581 // held on both shards by the process that runs the move
+	writerLock = 1463900582 // shared by its other connections while they write
 )
 
 // mover is the sole right to work on one range's move. It writes through the

@@ -12,8 +12,8 @@ import (
 
 // The advisory locks of package site. The second is shared by waybill.assert_owner.
 const (
-	lockMapSQL      = "SELECT pg_advisory_lock(1463900530, 0)"
-	awaitAssertsSQL = "SELECT pg_advisory_xact_lock(1463900530, 1)"
+	lockMapSQL      = "SELECT pg_advisory_lock(1463900580, 0)"
+	awaitAssertsSQL = "SELECT pg_advisory_xact_lock(1463900580, 1)"
 )
 
 // Editor is the sole right to change a site's map. It holds a lock on every
@@ -77,7 +77,7 @@ func (e *Editor) Close() {
 }
 
 // Map is the newest map.
-func (e *Editor) Map() (*Map, error) { return e.site.bind(e.latest) }
+func (e *Editor) Map() (*Map, error) { return e.site.Bind(e.latest) }
 
 // Conn is the editor's connection to a shard.
 func (e *Editor) Conn(shard string) *pgx.Conn { return e.conns[shard] }

@@ -45,7 +45,7 @@ func (s Site) complete(ctx context.Context, m *Map, types pg.Querier) (*Map, err
 		}
 		m = m.With(&Placed{Name: p.Name, Key: key, Ranges: ranges})
 	}
-	return s.bind(m)
+	return s.Bind(m)
 }
 
 func (s Site) firstRanges(p Placement, key keyspace.Key) ([]Range, error) {

@@ -102,7 +102,7 @@ CREATE FUNCTION waybill.assert_owner(placement text, key jsonb) RETURNS void
 LANGUAGE plpgsql VOLATILE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' AS $$
 DECLARE holder waybill.ranges;
 BEGIN
-  PERFORM pg_advisory_xact_lock_shared(1463900530, 1);
+  PERFORM pg_advisory_xact_lock_shared(1463900580, 1);
   holder := waybill.range_for(placement, key);
   IF holder.closed OR holder.shard IS DISTINCT FROM (SELECT shard FROM waybill.shard_map) THEN
     RAISE SQLSTATE 'WB001' USING MESSAGE = format('this shard does not own key %s of placement %s', key, placement),

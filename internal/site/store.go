@@ -78,7 +78,7 @@ func (s Site) load(ctx context.Context) (m *Map, everywhere bool, err error) {
 	if unreachable := errors.Join(errs...); m.version == 0 && unreachable != nil {
 		return nil, false, unreachable // the shard that is down might have one
 	}
-	m, err = s.bind(m)
+	m, err = s.Bind(m)
 	return m, everywhere && err == nil, err
 }
 
@@ -101,7 +101,7 @@ func ReadMap(ctx context.Context, q pg.Querier, s Site) (*Map, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.bind(m)
+	return s.Bind(m)
 }
 
 // readCopy returns the stored map, or an empty one. Unless shard is "", the database must be that shard.
@@ -127,8 +127,8 @@ func readCopy(ctx context.Context, q pg.Querier, shard string) (*Map, error) {
 	return ParseMap(data)
 }
 
-// bind joins a stored map to the file, and refuses it if they disagree.
-func (s Site) bind(stored *Map) (*Map, error) {
+// Bind joins a stored map to the file, and refuses it if they disagree.
+func (s Site) Bind(stored *Map) (*Map, error) {
 	m := &Map{version: stored.version}
 	for _, p := range stored.placements {
 		m.placements = append(m.placements, &Placed{Name: p.Name, Key: p.Key, Ranges: p.Ranges, shards: s.ShardNames()})
