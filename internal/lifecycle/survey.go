@@ -39,13 +39,19 @@ type fingerprint struct {
 	columns int // ever added, so it sees a column whose values no row stores
 }
 
-// The versions' hashes are cut to 32 bits, so that their sum is a bigint.
-const versionSum = "coalesce(sum((hashtidextended(ctid, hash_record_extended(ROW(xmin), 0)) >> 32)::int4), 0)"
+// versionSum cuts the versions' hashes to 32 bits, so that their sum is a bigint.
+func versionSum(tx pgx.Tx) string {
+	xmin := "hashxid(xmin)"
+	if pg.Major(tx.Conn().PgConn()) < 18 { // where only a record can hash an xid
+		xmin = "hash_record_extended(ROW(xmin), 0)"
+	}
+	return "coalesce(sum((hashtidextended(ctid, " + xmin + ") >> 32)::int4), 0)"
+}
 
 const columnCountSQL = "SELECT relnatts FROM pg_class WHERE oid = $1"
 
-func (p *part) fingerprint(ctx context.Context, q pg.Querier) (f fingerprint, err error) {
-	err = q.QueryRow(ctx, "SELECT count(*), "+versionSum+", ("+columnCountSQL+") FROM "+p.rows(), p.OID).Scan(&f.rows, &f.sum, &f.columns)
+func (p *part) fingerprint(ctx context.Context, tx pgx.Tx) (f fingerprint, err error) {
+	err = tx.QueryRow(ctx, "SELECT count(*), "+versionSum(tx)+", ("+columnCountSQL+") FROM "+p.rows(), p.OID).Scan(&f.rows, &f.sum, &f.columns)
 	return f, err
 }
 
@@ -150,7 +156,7 @@ func (c *census) take(ctx context.Context, tx pgx.Tx, p *part, subjectSQL, serie
 		return f, err
 	}
 	rows, _ := tx.Query(ctx, fmt.Sprintf("SELECT %s, %s, count(*), %s, min(%s)::text, max(%[4]s)::text FROM %s GROUP BY 1, 2",
-		subjectSQL, seriesSQL, versionSum, p.table.Axis.Column, p.rows())) // ForEachRow reports the error
+		subjectSQL, seriesSQL, versionSum(tx), p.table.Axis.Column, p.rows())) // ForEachRow reports the error
 	var subject, series *string
 	var count, sum int64
 	var ends [2]string

@@ -63,7 +63,7 @@ type encoder struct {
 	worker            errgroup.Group
 
 	// The worker's.
-	writer     *parquet.Writer
+	writer     *parquet.GenericWriter[any] // written by column, so it has no row type
 	columns    []columnEncoder
 	unfit      bool // some value did not fit, so the file is useless
 	groupBytes int
@@ -77,7 +77,7 @@ type columnEncoder struct {
 }
 
 func newEncoder(out io.Writer, columns []Column, header string) *encoder {
-	e := &encoder{checksums: make([]checksum, len(columns)), writer: parquet.NewWriter(out, schemaOf(columns),
+	e := &encoder{checksums: make([]checksum, len(columns)), writer: parquet.NewGenericWriter[any](out, schemaOf(columns),
 		parquet.Compression(compression), parquet.KeyValueMetadata(headerKey, header),
 		parquet.DictionaryMaxBytes(dictionaryBytes), parquet.PageBufferSize(pageBytes), parquet.DataPageStatistics(false))}
 	for i, c := range columns {
