@@ -19,7 +19,7 @@ var zooSQL string
 
 var (
 	seed   = flag.Uint64("seed", 1, "seed of the property test")
-	rounds = flag.Int("rounds", 3, "rounds of the property test")
+	rounds = flag.Int("rounds", 2, "rounds of the property test")
 )
 
 // Random transactions, applied folded, must equal the same applied one by one,

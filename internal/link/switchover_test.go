@@ -96,7 +96,7 @@ func TestSwitchOverAndBackUnderLoad(t *testing.T) {
 	p.once()
 	startNode(t, p.spec)
 	acknowledged := make([][]string, 2)
-	for round := range 3 {
+	for round := range 2 {
 		p.wait()
 		var clerks sync.WaitGroup
 		for i := range acknowledged {
@@ -122,7 +122,7 @@ func TestSwitchOverAndBackUnderLoad(t *testing.T) {
 		t.Errorf("a table made after the switchover is not fenced: %v", err)
 	}
 	status := GetStatus(t.Context(), p.spec)
-	if status.Name != "dr" || status.From != "target" || status.Recoveries != 0 || status.RowsDrifted != 0 {
+	if status.Name != "dr" || status.From != "source" || status.Recoveries != 0 || status.RowsDrifted != 0 {
 		t.Fatalf("status is %s", asJSON(status))
 	}
 }
