@@ -56,7 +56,7 @@ func Failover(ctx context.Context, spec Spec, sequenceMargin int64) (result Fail
 	}
 	b := orient(ctx, spec)
 	// With a file, only a link whose old source has rejoined can be failed back.
-	again := b.last != nil && (b.turned && spec.Name == "" || spec.Name != "" && !(b.last.Finished && b.last.Joined))
+	again := b.last != nil && (b.turned && spec.Name == "" || spec.Name != "" && (!b.last.Finished || !b.last.Joined))
 	leader := b.Spec
 	if !again {
 		leader = b.reversed()

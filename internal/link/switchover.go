@@ -346,13 +346,14 @@ func (s *switchover) undo(ctx context.Context) error {
 // errKilled ends a command with no clean-up, as kill -9 would.
 var errKilled = errors.New("killed")
 
-type killPoint struct{}
+// stepHook is the context key of a func(step string) error, with which a test acts between steps.
+type stepHook struct{}
 
-// passed marks the end of a step. It fails only for a test that has put the step's name in ctx.
+// passed marks the end of a step.
 func passed(ctx context.Context, step string) error {
 	slog.Debug("handover", "step", step)
-	if ctx.Value(killPoint{}) == step {
-		return errKilled
+	if hook, ok := ctx.Value(stepHook{}).(func(string) error); ok {
+		return hook(step)
 	}
 	return nil
 }

@@ -75,8 +75,17 @@ func failsWith(t *testing.T, err error, text string) {
 	}
 }
 
+func after(t *testing.T, step string, act func() error) context.Context {
+	return context.WithValue(patient(t), stepHook{}, func(passed string) error {
+		if passed != step {
+			return nil
+		}
+		return act()
+	})
+}
+
 func killedAt(t *testing.T, step string) context.Context {
-	return context.WithValue(patient(t), killPoint{}, step)
+	return after(t, step, func() error { return errKilled })
 }
 
 // clerk inserts entries until it is refused, and remembers those that were acknowledged.
@@ -128,14 +137,17 @@ func TestSwitchOverAndBackUnderLoad(t *testing.T) {
 }
 
 func TestSwitchoverWithoutAFile(t *testing.T) {
-	p := newPair(t, ledgerSchema)
+	p := newPair(t, ledgerSchema+"; CREATE UNLOGGED TABLE scratch (n int)")
 	p.once()
-	p.source.Exec(addEntry)
-	back := p.switchOver()
+	// No stream carries the unlogged row, so only the drain behind the fence can.
+	_, err := Switchover(after(t, "prepared", func() error { return p.source.Try(addEntry + "; INSERT INTO scratch VALUES (1)") }), p.spec)
+	pgtest.Must(t, err)
+	pgtest.Equal(t, p.source, p.target)
+	back := p.turn()
 	p.switchOver() // the same command again changes nothing
 	failsWith(t, Once(patient(t), p.spec), "swap --from and --to")
 	failsWith(t, Run(patient(t), p.spec), "swap --from and --to")
-	_, err := findOrCreate(patient(t), p.spec) // as a node would that had not heard
+	_, err = findOrCreate(patient(t), p.spec) // as a node would that had not heard
 	failsWith(t, err, "was reversed")
 	back.follows()
 	if status := GetStatus(t.Context(), back.spec); status.RowsApplied > 30 {
