@@ -76,7 +76,8 @@ func (r *run) take(goal *object, oid string) error {
 			return errors.New("the target has a table of that name, with rows that Waybill did not put there")
 		}
 	}
-	if r.record(bare(goal)); kinds[goal.kind].family != "" {
+	// A constraint that came from its ancestor's is only as valid as that.
+	if r.record(bare(goal).with("valid", "")); kinds[goal.kind].family != "" {
 		r.readBack(goal, oid, false)
 	}
 	return nil
@@ -156,7 +157,7 @@ func (r *run) createSQL(goal *object) (string, error) {
 	case kindEventTrigger:
 		return create + " " + definition, nil
 	case kindOther:
-		return "", errors.New("this kind of object is copied once and not followed; create it by hand")
+		return "", errByHand
 	}
 	if goal.has("clone") {
 		return "", errNotYet

@@ -72,15 +72,16 @@ func (r *run) restart(catalog *objects, phase Phase) {
 	r.absorbCatalog(catalog)
 }
 
-// asItIs records an existing object so that nothing is done to it, but for
-// holding it back, and for the grants that a schema such as public lacks.
+var pristinePublic = []attr{{grantPrefix + "public", "USAGE"}, {"owner", "pg_database_owner"}}
+
+// asItIs records an existing object so that nothing is done to it but holding
+// it back. Schema public is always there, and counts only if someone has changed it.
 func (r *run) asItIs(wanted, actual *object) *object {
 	o := r.withoutStrangers(wanted)
-	for _, s := range settingsOf(wanted, wanted) {
-		if s.name == "enabled" || s.name == "force_row_security" || wanted.is(kindSchema) && strings.HasPrefix(s.name, grantPrefix) && !actual.has(s.name) {
-			o = s.copied(o, actual)
-		}
+	if r.phase == Empty && actual.is(kindSchema) && actual.name == "public" && slices.Equal(actual.with("comment", "").attrs, pristinePublic) {
+		return adopted(o, actual, false)
 	}
+	o = o.with("enabled", actual.get("enabled")).with("force_row_security", actual.get("force_row_security"))
 	if r.phase == Empty || len(r.m.options.Sources) > 1 {
 		o = o.with("contents", "") // this source's rows are still to come
 	}

@@ -16,8 +16,8 @@ var LogTable = pg.Name{Schema: "waybill", Name: "ddl_log"}
 
 const (
 	triggerFunctions = `waybill.ddl_log, waybill.ddl_dropped, waybill.ddl_ended, waybill.ddl_keep_updatable,
-		waybill.ddl_reach, waybill.ddl_describe, waybill.ddl_touched, waybill.ddl_wrote`
-	dropTriggers = `DROP EVENT TRIGGER IF EXISTS waybill_ddl_end, waybill_ddl_drop, waybill_ddl_rewrite;
+		waybill.ddl_allow_unlogged, waybill.ddl_reach, waybill.ddl_describe, waybill.ddl_touched, waybill.ddl_wrote`
+	dropTriggers = `DROP EVENT TRIGGER IF EXISTS waybill_ddl_start, waybill_ddl_end, waybill_ddl_drop, waybill_ddl_rewrite;
 		DROP FUNCTION IF EXISTS ` + triggerFunctions + ";\n"
 
 	// sourceLock serialises the changes that Waybill's processes make to one source.
@@ -83,7 +83,7 @@ func Install(ctx context.Context, conn *pgx.Conn) (events bool, err error) {
 }
 
 func triggersCurrent(ctx context.Context, q pg.Querier) (current bool, err error) {
-	err = q.QueryRow(ctx, `SELECT count(*) = 3 FROM pg_event_trigger
+	err = q.QueryRow(ctx, `SELECT count(*) = 4 FROM pg_event_trigger
 		WHERE evtname ~ '^waybill_ddl_' AND evtenabled = 'A' AND obj_description(evtfoid, 'pg_proc') = $1`, triggerRelease).Scan(&current)
 	if err != nil {
 		return false, fmt.Errorf("look for the DDL trigger: %w", err)

@@ -55,7 +55,7 @@ var kinds = map[kind]traits{
 	kindPolicy:  {rank: 14, keyword: "POLICY", late: true, lookup: "SELECT oid FROM pg_policy WHERE polname = %s AND polrelid = (%s)"},
 	kindStatistics: {rank: 14, keyword: "STATISTICS", inSchema: true, late: true,
 		lookup: "SELECT oid FROM pg_statistic_ext WHERE stxname = %s AND stxnamespace = (%s)"},
-	kindOther:         {rank: 15},
+	kindOther:         {rank: 15, family: rest},
 	kindDefaultGrants: {rank: 16, late: true},
 	kindEventTrigger:  {rank: 17, keyword: "EVENT TRIGGER", late: true, lookup: "SELECT oid FROM pg_event_trigger WHERE evtname = %[1]s"},
 }
@@ -95,6 +95,8 @@ func (s *objects) sqlName(o *object) string {
 func (s *objects) spec(o *object) string {
 	keyword, parent := kinds[o.kind].keyword, s.get(o.parent)
 	switch {
+	case o.get("class") == "user mapping":
+		return "USER MAPPING FOR " + strings.Replace(o.get("identity"), " on server ", " SERVER ", 1)
 	case o.kind == kindOther:
 		return strings.ReplaceAll(o.get("class"), "-", " ") + " " + o.get("identity")
 	case o.kind == kindColumn:

@@ -44,7 +44,7 @@ func TestUnseenDDLMakesOnlyTheAffectedTablesStale(t *testing.T) {
 }
 
 func TestWhatTheTargetRefusesIsNamedAndRetried(t *testing.T) {
-	l := started(t, "CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 1), (2, 2)")
+	l := started(t, "CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 1), (2, 2); CREATE TEXT SEARCH CONFIGURATION words (COPY = simple)")
 	role := newRole(t, "", l.source)
 	l.target.Exec("UPDATE item SET n = 1")
 	effects := l.apply("ALTER TABLE item OWNER TO "+role, "CREATE UNIQUE INDEX one_n ON item (n)", "ALTER TABLE item ADD m int")
@@ -54,8 +54,10 @@ func TestWhatTheTargetRefusesIsNamedAndRetried(t *testing.T) {
 	if !l.apply("CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int)").Doubt {
 		t.Fatal("an operator does not ask for a comparison")
 	}
-	l.converge()
-	requireContains(t, l.notFollowed(), "CREATE ROLE "+pg.Ident(role), "index public.one_n", "operator public.===")
+	const remap = "ALTER TEXT SEARCH CONFIGURATION words DROP MAPPING FOR url"
+	l.converge(remap)
+	requireContains(t, l.notFollowed(), "CREATE ROLE "+pg.Ident(role), "index public.one_n", "operator public.===", "public.words")
+	l.target.Exec(remap)
 
 	l.target.Exec("CREATE ROLE " + role + "; UPDATE item SET n = id; CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int)")
 	l.open()

@@ -32,7 +32,10 @@ type Published struct {
 // tablesPerTransaction keeps a transaction's locks well within the server's lock table.
 const tablesPerTransaction = 200
 
-var candidatesSQL = loadSQL("candidates", "{{identity}}", identitySQL)
+var (
+	allCandidatesSQL  = loadSQL("candidates", "{{identity}}", identitySQL, "{{which}}", "true")
+	someCandidatesSQL = loadSQL("candidates", "{{identity}}", identitySQL, "{{which}}", "c.oid = ANY ($2)")
+)
 
 type candidate struct {
 	oid           change.OID
@@ -73,7 +76,7 @@ func (p publisher) publish(ctx context.Context) (Published, error) {
 		return Published{}, err
 	}
 	for {
-		tables, err := p.candidates(ctx, p.conn, nil)
+		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, p.name))
 		if err != nil {
 			return Published{}, err
 		}
@@ -114,8 +117,7 @@ func (p publisher) create(ctx context.Context) (created bool, err error) {
 	})
 }
 
-func (p publisher) candidates(ctx context.Context, q pg.Querier, only []change.OID) ([]candidate, error) {
-	rows, _ := q.Query(ctx, candidatesSQL, p.name, only) // CollectRows reports the error
+func collectCandidates(rows pgx.Rows, _ error) ([]candidate, error) { // CollectRows reports the error
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (c candidate, err error) {
 		err = row.Scan(&c.oid, &c.name.Schema, &c.name.Name, &c.root.Schema, &c.root.Name, &c.own, &c.membership, &c.lacksIdentity, &c.obstacle)
 		return c, err
@@ -164,7 +166,8 @@ func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
 
 // mend decides under the tables' locks, so that none is published after losing its key.
 func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error {
-	sql := []string{sourceLock}
+	// Nothing relies on this commit until awaitWriters has made a later one.
+	sql := []string{sourceLock, "SET LOCAL synchronous_commit = off"}
 	var oids []change.OID
 	for _, c := range group {
 		if oids = append(oids, c.oid); p.wants(c) {
@@ -174,7 +177,7 @@ func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error
 	if _, err := tx.Exec(ctx, strings.Join(sql, ";")); err != nil {
 		return err
 	}
-	group, err := p.candidates(ctx, tx, oids)
+	group, err := collectCandidates(tx.Query(ctx, someCandidatesSQL, p.name, oids))
 	if err != nil {
 		return err
 	}
@@ -209,8 +212,7 @@ func (p publisher) conclude(ctx context.Context, tables []candidate, created boo
 	if err != nil {
 		return Published{}, err
 	}
-	published := Published{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}, Binary: true}
-	var names []pg.Name
+	published := Published{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}}
 	for _, c := range tables {
 		switch {
 		case c.own || !p.sel.Includes(c.name, c.root):
@@ -218,17 +220,33 @@ func (p publisher) conclude(ctx context.Context, tables []candidate, created boo
 			published.Polled[c.oid] = c.obstacle
 		default:
 			published.Membership[c.oid] = c.membership
-			names = append(names, c.name)
 			if _, found := slices.BinarySearch(added, c.oid); found {
 				published.Added = append(published.Added, c.oid)
 			}
 		}
 	}
-	described, err := pg.LoadTables(ctx, p.conn, names...)
-	for _, table := range described {
-		published.Binary = published.Binary && table.Binary()
-	}
+	published.Binary, err = p.binary(ctx)
 	return published, err
+}
+
+// binary looks at one table for each column type.
+func (p publisher) binary(ctx context.Context) (bool, error) {
+	rows, _ := p.conn.Query(ctx, `SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid IN (
+		SELECT min(a.attrelid) FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+		JOIN pg_attribute a ON a.attrelid = r.prrelid AND a.attnum > 0 AND NOT a.attisdropped
+		WHERE p.pubname = $1 AND r.prrelid NOT IN (SELECT oid FROM pg_class WHERE relnamespace = 'waybill'::regnamespace)
+		GROUP BY a.atttypid)`, p.name) // CollectRows reports the error
+	names, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pg.Name])
+	if err != nil {
+		return false, err
+	}
+	tables, err := pg.LoadTables(ctx, p.conn, names...)
+	for _, table := range tables {
+		if !table.Binary() {
+			return false, nil
+		}
+	}
+	return len(tables) == len(names), err // one that was just renamed is unknown, and text is always safe
 }
 
 // awaitWriters waits out the transactions that have written to newly published

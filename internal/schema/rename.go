@@ -2,7 +2,6 @@ package schema
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 
@@ -149,7 +148,7 @@ func (r *run) ready(goal *object) error {
 // moveAll renames an object on the target, unless that is done, and in every state that has it.
 func (r *run) moveAll(have *object, twins []twin, name string, done bool) error {
 	if have.is(kindOther) && !done {
-		return errors.New("this kind of object is not followed; make the same change by hand")
+		return errByHand
 	}
 	if !done {
 		if err := r.exec(r.applied.renameSQL(have, name)); err != nil {

@@ -2,6 +2,7 @@ package schema
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"strings"
 
@@ -163,6 +164,16 @@ func (r *run) setComment(have, goal *object) error {
 func (r *run) setConstraintComment(have, goal *object) error {
 	return r.exec("COMMENT ON CONSTRAINT " + pg.Ident(have.name) + " ON " + r.applied.sqlName(r.applied.get(have.parent)) +
 		" IS " + pg.Literal(goal.get("constraint_comment")))
+}
+
+var errByHand = errors.New("this kind of object is copied once and not followed; make the same change by hand")
+
+// checkDetails succeeds once someone has made the target's object like the source's.
+func (r *run) checkDetails(have, goal *object) error {
+	if actual, k := r.inspect(have, r.locate(have)); actual.get(k).get("details") != goal.get("details") {
+		return errByHand
+	}
+	return nil
 }
 
 func (r *run) setOwnedBy(have, goal *object) error {

@@ -74,6 +74,7 @@ func init() {
 		{name: "comment", set: (*run).setComment},
 		{name: "constraint_comment", set: (*run).setConstraintComment},
 		{name: "revoked", set: (*run).setRevoked},
+		{name: "details", set: (*run).checkDetails},
 		{name: "owned_by", stage: afterObjects, consent: never, undone: true, tie: true, set: (*run).setOwnedBy},
 		{name: "of_type", stage: afterObjects, consent: never, undone: true, tie: true, set: (*run).setOfType},
 		{name: "inherits", stage: afterObjects, consent: never, undone: true, tie: true, set: (*run).setInherits},

@@ -61,6 +61,11 @@ func TestPublishedTablesStayUpdatable(t *testing.T) {
 	}
 	l.source.Expect(publishedTables, "ddl_log deferred indexed keyless leaf marker mine rekeyed")
 
+	l.source.Exec(`ALTER TABLE ONLY "public".Rekeyed ADD z int, SET UNLOGGED; ALTER TABLE leaf SET UNLOGGED`)
+	if polled := l.publish().Polled; len(polled) != 3 {
+		t.Fatalf("polled: %v", polled)
+	}
+
 	l.source.Exec("CREATE PUBLICATION theirs FOR TABLE keyless")
 	pgtest.Must(t, Unpublish(l.ctx, l.from, "waybill_test"))
 	pgtest.Must(t, Uninstall(l.ctx, l.from))
@@ -170,7 +175,7 @@ func TestFingerprint(t *testing.T) {
 	}
 	before := fingerprint()
 	l.source.Exec(`CREATE TEMP TABLE t (id serial PRIMARY KEY, n text CHECK (n > '')); CREATE TABLE waybill.own (id serial PRIMARY KEY);
-		COMMENT ON TABLE t IS 'temporary'; INSERT INTO a DEFAULT VALUES`)
+		COMMENT ON TABLE t IS 'temporary'; INSERT INTO a DEFAULT VALUES; TRUNCATE a`)
 	l.source.Exec("VACUUM (FREEZE, ANALYZE) a, pg_class, pg_attribute")
 	if fingerprint() != before || len(l.events()) != 0 {
 		t.Fatal("temporary or Waybill's objects, rows or a vacuum count as a change")

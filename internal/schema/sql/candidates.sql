@@ -9,8 +9,9 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
 LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
-LEFT JOIN pg_publication_rel member ON member.prrelid = c.oid AND member.prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1)
+LEFT JOIN LATERAL (SELECT oid FROM pg_publication_rel
+  WHERE prrelid = c.oid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1) LIMIT 1) member ON true
 {{identity}}
-WHERE c.relkind = 'r' AND (n.nspname = 'waybill' OR {{user_schemas}}) AND ($2::oid[] IS NULL OR c.oid = ANY ($2))
+WHERE c.relkind = 'r' AND (n.nspname = 'waybill' OR {{user_schemas}}) AND {{which}}
   AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
 ORDER BY c.oid

@@ -19,7 +19,7 @@ WHERE a.oid = ANY ($1) AND (n.oid IS NULL OR {{user_schemas}})
 
 UNION ALL
 SELECT o.catalog, o.id, 0, NULL, 'object', i.type || ' ' || i.identity, o.owner, NULL, NULL, NULL, NULL, NULL,
-  ARRAY['class', i.type, 'identity', i.identity]
-FROM ({{others}}) o(catalog, id, owner), pg_identify_object(o.catalog, o.id, 0) i
+  ARRAY['class', i.type, 'identity', i.identity, 'details', o.details]
+FROM ({{others}}) o(catalog, id, owner, details), pg_identify_object(o.catalog, o.id, 0) i
 WHERE o.id = ANY ($1) AND coalesce(i.schema, '') !~ '^(pg_|information_schema$|waybill$)'
   AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype IN ('e', 'i') AND e.classid = o.catalog AND e.objid = o.id)

@@ -1,9 +1,14 @@
 -- Any change to a catalog row gives it a new xmin. Temporary relations and Waybill's own are left out.
+-- pg_class goes by its contents, so that TRUNCATE does not count. A rewrite by ALTER TABLE shows in pg_attribute.
 WITH schemas AS (SELECT n.oid, n.xmin FROM pg_namespace n WHERE {{user_schemas}}),
-relations AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
+relations AS (
+  SELECT oid, ROW(relname, relnamespace, relowner, relacl, reloptions, relam, relpersistence, relrowsecurity, relforcerowsecurity,
+    relreplident, relispartition, reloftype, relispopulated, CASE relkind WHEN 'm' THEN relfilenode END,
+    (SELECT reloptions FROM pg_class toast WHERE toast.oid = c.reltoastrelid))::text AS contents
+  FROM pg_class c WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
 SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextended(version, salt))), 0) FROM (
   SELECT 1, oid, xmin::text FROM schemas
-  UNION ALL SELECT 2, oid, xmin::text FROM relations
+  UNION ALL SELECT 2, oid, contents FROM relations
   UNION ALL SELECT 100 + attnum, attrelid, xmin::text FROM pg_attribute
     WHERE attrelid >= 16384 AND attnum > 0 AND attrelid IN (SELECT oid FROM relations)
   UNION ALL SELECT 3, indexrelid, xmin::text FROM pg_index WHERE indexrelid IN (SELECT oid FROM relations)
@@ -30,5 +35,5 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 21, oid, xmin::text FROM pg_publication
   UNION ALL SELECT 22, oid, xmin::text FROM pg_publication_rel
   UNION ALL SELECT 23, oid, rolname::text FROM pg_roles
-  UNION ALL SELECT 24, id, concat(owner, pg_identify_object(catalog, id, 0)) FROM ({{others}}) other(catalog, id, owner)
+  UNION ALL SELECT 24, id, concat(owner, md5, pg_identify_object(catalog, id, 0)) FROM ({{others}}) other
 ) catalog_row(salt, id, version)

@@ -6,4 +6,4 @@ SELECT
   ARRAY(SELECT oid FROM pg_proc WHERE oid >= 16384 AND pronamespace IN (TABLE schemas)),
   ARRAY(TABLE schemas UNION ALL SELECT oid FROM pg_extension UNION ALL SELECT oid FROM pg_collation WHERE oid >= 16384),
   ARRAY(SELECT oid FROM pg_event_trigger WHERE evtname !~ '^waybill_' UNION ALL SELECT oid FROM pg_default_acl
-    UNION ALL SELECT oid FROM ({{others}}) other)
+    UNION ALL SELECT id FROM ({{others}}) other)

@@ -64,6 +64,28 @@ BEGIN
   RETURN withdrawn;
 END $$;
 
+-- A published table cannot be made unlogged, and only the query's text can warn of that. A table that leaves
+-- by mistake is published again and reconciled, and nobody can make another's table leave.
+CREATE OR REPLACE FUNCTION waybill.ddl_allow_unlogged() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+  t record;
+BEGIN
+  FOR t IN
+    SELECT DISTINCT c.oid::regclass AS name, p.pubname
+    FROM regexp_matches(current_query(),
+      '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?((?:"[^"]*"|[[:alnum:]_.])+)\s[^;]*\mset\s+unlogged\M', 'gi') m,
+    parse_ident(m[1]) parts
+    JOIN pg_class c ON c.relname = parts[cardinality(parts)]::name JOIN pg_namespace n ON n.oid = c.relnamespace
+    JOIN pg_publication_rel member ON member.prrelid = c.oid
+    JOIN pg_publication_rel log ON log.prpubid = member.prpubid AND log.prrelid = 'waybill.ddl_log'::regclass
+    JOIN pg_publication p ON p.oid = member.prpubid
+    WHERE n.nspname = coalesce(parts[cardinality(parts) - 1], n.nspname) AND {{user_schemas}} AND pg_has_role(session_user, c.relowner, 'MEMBER')
+  LOOP
+    EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', t.pubname, t.name);
+  END LOOP;
+  RETURN FOUND;
+END $$;
+
 CREATE OR REPLACE FUNCTION waybill.ddl_ended(tag text, OUT event text[], OUT tables oid[]) LANGUAGE plpgsql AS $$
 DECLARE
   command record;
@@ -175,6 +197,10 @@ BEGIN
   BEGIN
     CASE TG_EVENT
     WHEN 'ddl_command_end' THEN SELECT * INTO logged, tables FROM waybill.ddl_ended(TG_TAG);
+    WHEN 'ddl_command_start' THEN
+      IF current_query() ~* 'unlogged' AND waybill.ddl_allow_unlogged() THEN
+        logged := '{doubt,t}';
+      END IF;
     WHEN 'sql_drop' THEN SELECT * INTO logged, tables FROM waybill.ddl_dropped();
     ELSE
       SELECT ARRAY['rewritten', c.oid::text] INTO logged FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -197,9 +223,11 @@ END $$;
 
 REVOKE ALL ON FUNCTION {{functions}} FROM PUBLIC;
 
+CREATE EVENT TRIGGER waybill_ddl_start ON ddl_command_start WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION waybill.ddl_log();
 CREATE EVENT TRIGGER waybill_ddl_end ON ddl_command_end EXECUTE FUNCTION waybill.ddl_log();
 CREATE EVENT TRIGGER waybill_ddl_drop ON sql_drop EXECUTE FUNCTION waybill.ddl_log();
 CREATE EVENT TRIGGER waybill_ddl_rewrite ON table_rewrite EXECUTE FUNCTION waybill.ddl_log();
+ALTER EVENT TRIGGER waybill_ddl_start ENABLE ALWAYS;
 ALTER EVENT TRIGGER waybill_ddl_end ENABLE ALWAYS;
 ALTER EVENT TRIGGER waybill_ddl_drop ENABLE ALWAYS;
 ALTER EVENT TRIGGER waybill_ddl_rewrite ENABLE ALWAYS;

@@ -7,7 +7,7 @@ ALTER TABLE part ALTER cost SET DEFAULT price();
 CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int);
 COMMENT ON OPERATOR === (int, int) IS 'very equal';
 CREATE TEXT SEARCH CONFIGURATION words (COPY = english);
-GRANT SELECT ON part TO auditor; GRANT CREATE ON SCHEMA public TO clerk;
+GRANT SELECT ON part TO auditor; GRANT CREATE ON SCHEMA public TO clerk, PUBLIC; ALTER SCHEMA public OWNER TO auditor;
 CREATE MATERIALIZED VIEW total AS SELECT count(*) AS n FROM part;
 CREATE UNIQUE INDEX ON total (n);
 
