@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -84,36 +85,40 @@ func TestApplyDoesNotWaitForAnotherLane(t *testing.T) {
 // One shard runs a whole series of migrations before the other begins.
 func TestRandomDDLFromTwoShards(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
-		a, b := twoShards(t, schematest.Start+"TRUNCATE plain, annex.keyless, split")
-		random := schematest.NewRandom(t, a.source, 100+seed)
-		for range 4 {
-			var statements []string
-			for range 8 {
-				statements = append(statements, random.DDL())
-			}
-			_, err := a.tryApply(a.events())
-			pgtest.Must(t, err)
-			for _, sql := range statements {
-				b.apply(sql)
-				a.poll()
-			}
-			for polls := 0; ; polls++ {
-				waiting := a.poll().Waiting + b.poll().Waiting
-				if waiting == "" {
-					break
-				}
-				if polls == 100 {
-					t.Fatalf("seed %d: %s", seed, waiting)
-				}
-			}
-		}
-		for _, l := range []*lane{a, b} {
-			l.converge()
-			l.reconcile(Effects{})
-		}
-		if problems := a.notFollowed(); problems != "" {
-			t.Fatalf("seed %d: %s", seed, problems)
-		}
-		schematest.Equal(t, a.source, a.target)
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { migrateTwoShards(t, seed) })
 	}
+}
+
+func migrateTwoShards(t *testing.T, seed uint64) {
+	a, b := twoShards(t, schematest.Start+"TRUNCATE plain, annex.keyless, split")
+	random := schematest.NewRandom(t, a.source, 100+seed)
+	for range 4 {
+		var statements []string
+		for range 8 {
+			statements = append(statements, random.DDL())
+		}
+		_, err := a.tryApply(a.events())
+		pgtest.Must(t, err)
+		for _, sql := range statements {
+			b.apply(sql)
+			a.poll()
+		}
+		for polls := 0; ; polls++ {
+			waiting := a.poll().Waiting + b.poll().Waiting
+			if waiting == "" {
+				break
+			}
+			if polls == 100 {
+				t.Fatal(waiting)
+			}
+		}
+	}
+	for _, l := range []*lane{a, b} {
+		l.converge()
+		l.reconcile(Effects{})
+	}
+	if problems := a.notFollowed(); problems != "" {
+		t.Fatal(problems)
+	}
+	schematest.Equal(t, a.source, a.target)
 }

@@ -8,6 +8,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/schema/schematest"
 )
 
 // A script in testdata/scripts is paragraphs of statements, one to a line. The
@@ -85,14 +86,18 @@ func followScript(t *testing.T, source *pgtest.DB, paragraphs []paragraph) {
 		}
 		byEvents.reconcile(effects)
 		bySteps.reconcile(bySteps.converge())
-		pgtest.Equal(t, source, byEvents.target)
-		pgtest.Equal(t, source, bySteps.target)
+		want := source.Contents()
+		pgtest.SameLines(t, want, byEvents.target.Contents())
+		pgtest.SameLines(t, want, bySteps.target.Contents())
 	}
 	atEnd.reconcile(atEnd.converge())
 	fresh.start()
-	for i, l := range lanes {
-		t.Log("target", i)
-		l.requireEqual()
+	schematest.Equal(t, source, byEvents.target, bySteps.target, atEnd.target, fresh.target)
+	for _, l := range lanes {
+		pgtest.Equal(t, source, l.target)
+		if problems := l.notFollowed(); problems != "" {
+			t.Fatal(problems)
+		}
 		l.open()
 		if effects := l.converge(); effects.Changed || len(effects.Stale) > 0 || effects.Unsettled {
 			t.Fatalf("a further comparison had effects: %+v", effects)

@@ -27,25 +27,30 @@ var (
 )
 
 // Equal fails the test unless pg_dump --schema-only prints the same statements
-// for both databases, apart from Waybill's own objects.
-func Equal(t testing.TB, want, got *pgtest.DB) {
+// for the source as for each target, apart from Waybill's own objects. The
+// targets must be of one version.
+func Equal(t testing.TB, source *pgtest.DB, targets ...*pgtest.DB) {
 	t.Helper()
-	equal(t, want, got, false)
+	equal(t, source, targets, false)
 }
 
 // Alike is Equal for a target that followed by comparing catalogs, which do not
 // say whether a parent or its child got a column first. It also ignores REPLICA
 // IDENTITY FULL, which dropping a link takes back on the source alone.
-func Alike(t testing.TB, want, got *pgtest.DB) {
+func Alike(t testing.TB, source *pgtest.DB, targets ...*pgtest.DB) {
 	t.Helper()
-	equal(t, want, got, true)
+	equal(t, source, targets, true)
 }
 
-func equal(t testing.TB, want, got *pgtest.DB, loose bool) {
+func equal(t testing.TB, source *pgtest.DB, targets []*pgtest.DB, loose bool) {
 	t.Helper()
 	const major = "SELECT current_setting('server_version_num')::int / 10000"
-	exact := want.Value(major) == got.Value(major)
-	pgtest.SameLines(t, dump(t, want, exact, loose), dump(t, got, exact, loose))
+	exact := source.Value(major) == targets[0].Value(major)
+	want := dump(t, source, exact, loose)
+	for _, target := range targets {
+		t.Log("comparing the schema of", target.Name)
+		pgtest.SameLines(t, want, dump(t, target, exact, loose))
+	}
 }
 
 func dump(t testing.TB, db *pgtest.DB, exact, loose bool) []string {
