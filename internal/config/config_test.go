@@ -3,6 +3,7 @@ package config_test
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strings"
@@ -172,10 +173,25 @@ func TestALargeFileIsRefused(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add(sampleFile(f))
 	f.Add("a: &x [*x, ${A:-b}]\n<<: *x\n? !!str b\n: |\n  c")
-	f.Fuzz(func(t *testing.T, text string) {
-		file, err := config.Parse("waybill.yaml", []byte(text))
-		if fault, located := errors.AsType[*config.Error](err); file == nil && (!located || fault.Line < 1) {
-			t.Errorf("a fault without a line: %v", err)
+	f.Fuzz(requireReadOrLocated)
+}
+
+func requireReadOrLocated(t *testing.T, text string) {
+	file, err := config.Parse("waybill.yaml", []byte(text))
+	if fault, located := errors.AsType[*config.Error](err); file == nil && (!located || fault.Line < 1) {
+		t.Errorf("a fault without a line: %v", err)
+	}
+}
+
+func TestSlipsOfTheKeyboardGetALine(t *testing.T) {
+	slips := []string{"", ":", ": ", "- ", "\n", "  ", "[", "]", "{", "}", ",", `"`, "'", "#", "&a ", "*a", "!", "!!", "|", ">", "? ", "<<: ", "${", "%", "\n---\n"}
+	sample, random := sampleFile(t), rand.New(rand.NewPCG(1, 2))
+	for range 1000 {
+		text := sample
+		for range 1 + random.IntN(3) {
+			at := random.IntN(len(text) - 8)
+			text = text[:at] + slips[random.IntN(len(slips))] + text[at+random.IntN(8):]
 		}
-	})
+		requireReadOrLocated(t, text)
+	}
 }

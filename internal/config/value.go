@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
 )
@@ -52,7 +53,7 @@ func (v value) label() string {
 	switch {
 	case v.key == "":
 		return "the file"
-	case harmless.MatchString(v.key):
+	case harmless(v.key):
 		return v.key
 	}
 	return "this key"
@@ -240,16 +241,21 @@ func urlScheme(text string) (scheme string, ok bool) {
 	return scheme, ok
 }
 
-var (
-	validName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,62}$`)
+const maxNameLength = 63
 
-	// harmless text is no part of a URL or of a keyword=value string.
-	harmless = regexp.MustCompile(`^[\pL\pM\pN _.,*+-]{0,63}$`)
+var (
+	nameForm  = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
+	plainForm = regexp.MustCompile(`^[\pL\pM\pN _.,*+-]*$`)
 )
+
+// harmless text is short, and no part of a URL or of a keyword=value string.
+func harmless(text string) bool {
+	return utf8.RuneCountInString(text) <= maxNameLength && plainForm.MatchString(text)
+}
 
 // name returns the value's key, which must be fit for paths, labels and commands.
 func (v value) name() string {
-	if !validName.MatchString(v.key) {
+	if !nameForm.MatchString(v.key) || utf8.RuneCountInString(v.key) > maxNameLength {
 		v.fail(show(v.key, "this key")+" cannot be a name", "use up to 63 letters, digits, _, - and .")
 	}
 	return v.key
@@ -257,7 +263,7 @@ func (v value) name() string {
 
 // show quotes the user's text, unless it could hold a password.
 func show(text, instead string) string {
-	if harmless.MatchString(text) {
+	if harmless(text) {
 		return `"` + text + `"`
 	}
 	return instead

@@ -128,7 +128,7 @@ func exportGroup(m series, g Group) {
 	m.gauge("series_gap_rows", "Rows that the last pass left because their series is not in the index.", g.SeriesGapRows)
 	m.gauge("holds", "Holds that keep restored rows from ageing out.", int64(len(g.Holds)))
 	m.counter("rows_moved", "Rows moved to a later stage.", g.RowsMoved)
-	m.counter("segments_deleted", "Segments dropped from a stage.", int64(g.SegmentsDeleted))
+	m.counter("segments_deleted", "Segments dropped from a stage.", g.SegmentsDeleted)
 	m.counter("orphan_rows", "Orphans archived or discarded.", g.OrphanRows)
 	for _, stage := range g.Stages {
 		if stage.Error == "" {
