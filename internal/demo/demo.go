@@ -40,6 +40,7 @@ var scenes = []scene{
 	{"Follow a migration", migrate},
 	{"Recover from a lost slot, without a new copy", loseSlot},
 	{"Switch over, and lose nothing", switchOver},
+	{"Move half of a table to a new shard, while writes go on", moveRange},
 	{"Age old rows out to warm and to Parquet, and archive a deleted metric", ageOut},
 	{"Deliver a message later, if its transaction commits", deliverLater},
 }

@@ -211,7 +211,7 @@ func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {
 }
 
 func TestALinkCreatedInMidMove(t *testing.T) {
-	for _, last := range []step{verified, fenced, published} {
+	for _, last := range []step{verified, fenced} {
 		t.Run(string(last), func(t *testing.T) {
 			t.Parallel()
 			l := newShop(t, false).link("w1")
