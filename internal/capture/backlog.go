@@ -96,7 +96,7 @@ func (r *reading) readChunks(ctx context.Context, at place) (err error) {
 	for end := at.end; r.position < end && r.position-at.restart < maxChunkBytes; {
 		from := r.position
 		if at, err = r.readChunk(ctx, at); outOfRoom(err) && !r.decoder.begun {
-			break
+			return r.dropCopy(ctx) // a borrower then makes a new one
 		} else if err != nil {
 			return err
 		}

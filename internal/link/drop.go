@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -166,11 +167,15 @@ func releaseSource(ctx context.Context, source pg.Endpoint, linkID string) error
 }
 
 // unregister removes a link from one source shard, and Waybill's tables with the last link.
-func unregister(ctx context.Context, conn *pgx.Conn, linkID string) error {
-	// A command and a node can both get here. The lock ends with the connection.
+func unregister(ctx context.Context, conn *pgx.Conn, linkID string) (err error) {
+	// A command and a node can both get here.
 	if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock(1463900531, 0)"); err != nil {
 		return err
 	}
+	defer func() {
+		_, unlockErr := conn.Exec(ctx, "SELECT pg_advisory_unlock(1463900531, 0)")
+		err = cmp.Or(err, unlockErr)
+	}()
 	rows, _ := conn.Query(ctx, "SELECT slot_name FROM pg_replication_slots WHERE starts_with(slot_name, $1) AND database = current_database()",
 		publicationOf(linkID)+"_") // CollectRows reports the error
 	slots, err := pgx.CollectRows(rows, pgx.RowTo[string])

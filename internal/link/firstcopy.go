@@ -45,7 +45,7 @@ func (l *lane) firstCopy(ctx context.Context, p *picture, mark landmark, script 
 		}
 		whole = whole && complete
 	}
-	if err := l.buildIndexes(ctx); err != nil {
+	if err := l.buildIndexes(ctx, p); err != nil {
 		return err
 	}
 	if !whole {
@@ -72,7 +72,10 @@ func (l *lane) createTables(ctx context.Context, p *picture, mark landmark, scri
 	interrupted := l.mirror.Phase() != schema.Empty
 	if !interrupted {
 		l.record.Fingerprint = p.fingerprint
-		if err := errors.Join(l.save(ctx), l.createSchema(ctx, p, script)); err != nil {
+		if err := l.save(ctx); err != nil {
+			return err
+		}
+		if err := l.createSchema(ctx, p, script); err != nil {
 			return err
 		}
 	}
@@ -85,7 +88,7 @@ func (l *lane) createTables(ctx context.Context, p *picture, mark landmark, scri
 
 func (l *lane) createSchema(ctx context.Context, p *picture, script func() (*schema.Script, error)) error {
 	if !l.home {
-		if err := l.awaitLanes(ctx, l.link.keys[:1], "the home shard to create the tables", phaseCopying, phaseCopied, phaseReady); err != nil {
+		if err := l.awaitLanes(ctx, p, l.link.keys[:1], "the home shard to create the tables", phaseCopying, phaseCopied, phaseReady); err != nil {
 			return err
 		}
 		return l.mirror.Adopt(ctx, p.catalog)
@@ -119,11 +122,11 @@ func (l *lane) copyRows(ctx context.Context, p *picture) (complete bool, err err
 	return complete, l.save(ctx, membershipStatement(l.key, l.published))
 }
 
-func (l *lane) buildIndexes(ctx context.Context) error {
+func (l *lane) buildIndexes(ctx context.Context, p *picture) error {
 	if !l.home {
-		return l.awaitLanes(ctx, l.link.keys[:1], "the home shard to build the indexes", phaseReady)
+		return l.awaitLanes(ctx, p, l.link.keys[:1], "the home shard to build the indexes", phaseReady)
 	}
-	if err := l.awaitLanes(ctx, l.link.keys, "the other source shards' rows", phaseCopied, phaseReady); err != nil {
+	if err := l.awaitLanes(ctx, p, l.link.keys, "the other source shards' rows", phaseCopied, phaseReady); err != nil {
 		return err
 	}
 	l.attendant.set(Copying, "building the indexes")
@@ -131,7 +134,7 @@ func (l *lane) buildIndexes(ctx context.Context) error {
 }
 
 // awaitLanes waits until other source shards' lanes into this target are in one of some phases.
-func (l *lane) awaitLanes(ctx context.Context, sources []string, what string, phases ...phase) error {
+func (l *lane) awaitLanes(ctx context.Context, p *picture, sources []string, what string, phases ...phase) error {
 	sources = slices.DeleteFunc(slices.Clone(sources), func(source string) bool { return source == l.key.source })
 	for attempt := 0; len(sources) > 0; attempt++ {
 		var arrived int
@@ -142,6 +145,10 @@ func (l *lane) awaitLanes(ctx context.Context, sources []string, what string, ph
 		}
 		if arrived == len(sources) {
 			break
+		}
+		// The other reader may in turn be waiting for the lane that failed, which cannot start again before this one ends.
+		if p.failed.Load() {
+			return fmt.Errorf("the lane to %s stopped waiting for %s, since another lane has failed", l.target.Name, what)
 		}
 		l.attendant.set(Copying, "waiting for "+what)
 		if err := pg.Sleep(ctx, pg.Backoff(attempt, 10*time.Millisecond, time.Second)); err != nil {

@@ -25,11 +25,13 @@ var errOverlapEnded = fmt.Errorf("a large transaction must wait for its commit a
 // none of them can have touched a row after the large one locked it, and the
 // target shows nothing until the batch ends at the large one's commit.
 //
-// Anything unusual ends the session, and the next one spools that transaction.
+// Anything unusual ends the session, and the next one spools the whole backlog.
+// Otherwise two large transactions could take turns at ending it, for ever.
 type overlap struct {
 	*feed
 	allowed bool
-	awaited []string // heartbeats that end the lanes' snapshots
+	awaited []string         // heartbeats that end the lanes' snapshots
+	tried   *change.Snapshot // what an earlier feed could have overlapped
 
 	refused      uint32 // the last transaction that turned out to have aborted
 	active       bool
@@ -42,7 +44,7 @@ type overlap struct {
 type marking struct{ first, echo bool }
 
 func newOverlap(f *feed) *overlap {
-	o := &overlap{feed: f, allowed: f.router.plain && len(f.link.keys) == 1}
+	o := &overlap{feed: f, allowed: f.router.plain && len(f.link.keys) == 1, tried: f.overlapped.Load()}
 	for _, l := range f.lanes() {
 		o.allowed = o.allowed && l.record.CarefulUntil == 0
 		if l.record.Snapshot != "" {
@@ -55,7 +57,7 @@ func newOverlap(f *feed) *overlap {
 // BeginEarly implements capture.EarlyHandler.
 func (o *overlap) BeginEarly(xid uint32) (bool, error) {
 	latest := o.beats.latest.Load()
-	if !o.allowed || len(o.awaited) > 0 || xid == o.refused || xid == o.overlapped.Load() || !latest.Sees(xid) ||
+	if !o.allowed || len(o.awaited) > 0 || xid == o.refused || o.tried != nil && o.tried.Sees(xid) || !latest.Sees(xid) ||
 		slices.ContainsFunc(o.appliers, func(a *applier) bool { return !a.resumed }) {
 		return false, nil
 	}
@@ -68,7 +70,7 @@ func (o *overlap) BeginEarly(xid uint32) (bool, error) {
 		o.gate.Unlock()
 		return false, nil
 	}
-	o.overlapped.Store(xid)
+	o.overlapped.Store(latest)
 	o.txn, o.inTxn = change.Txn{XID: xid, LSN: unplaced}, true
 	o.active, o.large, o.balance, o.met = true, marking{first: true}, 0, false
 	return true, nil

@@ -40,3 +40,21 @@ func TestLargeTransactionsInABacklog(t *testing.T) {
 	pgtest.Must(t, Once(patient(t), p.spec))
 	pgtest.Equal(t, p.source, p.target)
 }
+
+func TestLargeTransactionsCannotTakeTurnsAtEndingAnOverlap(t *testing.T) {
+	p := newPair(t, `CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT i, 0 FROM generate_series(1, 4000) i`)
+	p.source.Exec("ALTER DATABASE " + p.source.Name + " SET logical_decoding_work_mem = '64kB'")
+	p.once()
+	sessions := map[string]*pgtest.DB{"id <= 2000": p.source.Session(), "id > 2000": p.source.Session()}
+	for half, s := range sessions {
+		update := "UPDATE t SET n = n + 1 WHERE " + half + ";"
+		s.Exec("BEGIN;" + update + "SAVEPOINT s;" + update + "ROLLBACK TO s")
+	}
+	for half, s := range sessions {
+		s.Exec("SAVEPOINT s; UPDATE t SET n = 0 WHERE " + half + "; ROLLBACK TO s")
+	}
+	for _, s := range sessions {
+		s.Exec("COMMIT")
+	}
+	p.once()
+}

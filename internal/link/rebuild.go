@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
 
@@ -26,6 +27,7 @@ type picture struct {
 	catalog     *schema.Catalog // nil if every lane's schema matches the fingerprint
 	ranges      *site.Map       // the source shard's own copy, for a copy or a recovery
 	after       heartbeat       // written after the snapshot, for a copy or a recovery
+	failed      atomic.Bool     // loading some lane from it has failed
 }
 
 // rebuild loads the lanes that the stream alone cannot bring up to date, all
@@ -49,14 +51,19 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 		}
 		mark := landmark{Cluster: s.history.Cluster, Timeline: s.history.Timeline, Heartbeat: p.after.id, Horizon: p.snapshot.Xmin}
 		script := s.dumpOnce(ctx, p)
-		return errors.Join(eachLane(lanes, func(l *lane) error {
-			if l.record.Phase == phaseReady {
-				return l.recover(ctx, p, mark)
+		return errors.Join(eachLane(lanes, func(l *lane) (err error) {
+			switch {
+			case l.record.Phase == phaseReady:
+				err = l.recover(ctx, p, mark)
+			case s.adopting:
+				err = l.adopt(ctx, p, mark)
+			default:
+				err = l.firstCopy(ctx, p, mark, script)
 			}
-			if s.adopting {
-				return l.adopt(ctx, p, mark)
+			if err != nil {
+				p.failed.Store(true)
 			}
-			return l.firstCopy(ctx, p, mark, script)
+			return err
 		})...)
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"waybill/internal/capture"
+	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -76,9 +77,10 @@ type reader struct {
 	textOnly   atomic.Bool   // a type with no safe binary form has turned up
 	linked     atomic.Bool   // the link is known to exist, so an outage is not a mistyped address
 	standingBy atomic.Bool   // another node owns the reader
-	started    bool          // some session has reached both sides
+	started    time.Time     // when a session last reached both sides
 
-	overlapped atomic.Uint32 // the last transaction applied early, which gets no second try
+	// overlapped is the source as of the last overlap. No later feed tries one on a transaction that had ended by then.
+	overlapped atomic.Pointer[change.Snapshot]
 
 	link    atomic.Pointer[link]
 	session atomic.Pointer[session]
@@ -114,7 +116,8 @@ func (r *reader) retry(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 		r.standingBy.Store(errors.Is(err, errOwned))
-		if time.Since(began) > 2*retryLimit {
+		// An attempt that only waited for a server to answer is no progress, however long it took.
+		if time.Since(began) > 2*retryLimit && (r.started.After(began) || !pg.Unavailable(err)) {
 			attempt, failingSince, reported = 0, time.Now(), ""
 		}
 		if r.givesUp(ctx, err, time.Since(failingSince)) {
@@ -154,7 +157,7 @@ func (r *reader) givesUp(ctx context.Context, err error, failingFor time.Duratio
 	case errors.Is(err, errOwned), errors.Is(err, errPaused):
 		return false
 	case r.forCommand:
-		return failingFor > commandPatience || !passing(err) && (!r.started || !pg.Unavailable(err))
+		return failingFor > commandPatience || !passing(err) && (r.started.IsZero() || !pg.Unavailable(err))
 	}
 	return !r.linked.Load() && !r.isRegistered(ctx)
 }

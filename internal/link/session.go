@@ -66,6 +66,7 @@ func (s *session) run(ctx context.Context) (err error) {
 			l.close(err)
 		}
 	}()
+	s.standingBy.Store(false)
 	s.reader.session.Store(s)
 	defer s.reader.session.Store(nil)
 
@@ -76,7 +77,7 @@ func (s *session) run(ctx context.Context) (err error) {
 		return err
 	}
 	defer s.beats.close()
-	s.started = true
+	s.started = time.Now()
 
 	tasks, tasksCtx := errgroup.WithContext(ctx)
 	s.tasks = tasks

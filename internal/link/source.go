@@ -79,7 +79,7 @@ func (s *session) prepareSource(ctx context.Context, conn *pgx.Conn, lanes []*la
 			s.textOnly.Store(true)
 		}
 	}
-	if s.forCommand && !s.started {
+	if s.forCommand && s.started.IsZero() {
 		if err := s.warnIfUnguarded(ctx, conn); err != nil {
 			return err
 		}

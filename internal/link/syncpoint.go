@@ -38,6 +38,9 @@ func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work 
 		if _, err := conn.Exec(ctx, "ROLLBACK"); err != nil {
 			return err
 		}
+		if attempt%60 == 15 {
+			f.log.Warn("still waiting for a snapshot that equals a position in the stream; a commit may be waiting for a synchronous standby")
+		}
 		if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, time.Second)); err != nil {
 			return err
 		}
