@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"slices"
 	"sync/atomic"
@@ -90,7 +91,9 @@ func (a *applier) run(ctx context.Context) (err error) {
 	defer a.queue.drop()
 	defer a.cancel(nil)
 	for _, l := range a.lanes {
-		a.feed.pins.setFed(l.index, true)
+		if !a.feed.pins.setFed(l.index, true) {
+			return fmt.Errorf("its WAL was given up since the lane was judged: %w", errRestart)
+		}
 		defer a.feed.pins.setFed(l.index, false)
 		if err := l.start(ctx); err != nil {
 			return err

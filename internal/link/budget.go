@@ -57,14 +57,20 @@ func (g *budgetGuard) enforce(ctx context.Context, conn *pgx.Conn) error {
 }
 
 func (g *budgetGuard) enforceOn(ctx context.Context, conn *pgx.Conn, name string) error {
-	// The margin covers what is written between two looks.
-	budget := cmp.Or(g.spec.MaxRetainedWAL, DefaultMaxRetainedWAL)
-	limit := budget - budget/8
+	s := g.session.Load()
+	if s == nil && g.forCommand {
+		return nil // a node may own the slot, with a larger budget than this command was told of
+	}
+	// The margin covers what is written between two looks. A standby leaves it to
+	// the owner, which can give up one lane instead of the whole slot.
+	limit := cmp.Or(g.spec.MaxRetainedWAL, DefaultMaxRetainedWAL)
+	if !g.standingBy.Load() {
+		limit -= limit / 8
+	}
 	slot, err := capture.ReadSlot(ctx, conn, name)
 	if err != nil || slot.Retained <= limit || time.Since(g.gaveUpAt) < budgetGrace {
 		return err
 	}
-	s := g.session.Load()
 	if s != nil && s.pins.giveUpUnfed() {
 		g.gaveUpAt = time.Now()
 		g.log.Warn("max_retained_wal is reached: lanes that are away will recover when they return")

@@ -69,6 +69,9 @@ func TestTheSlotWaitsForEveryLaneUntilOneIsGivenUp(t *testing.T) {
 	if !p.giveUpUnfed() || p.confirmable() != 900 {
 		t.Fatal("an absent lane still holds the slot")
 	}
+	if p.setFed(1, true) {
+		t.Error("a lane that was given up is fed without being judged again")
+	}
 	if got := p.holdSlot(1, 500); got != 900 {
 		t.Errorf("a returning lane was told that the slot is at %s, with 900 on its way", got)
 	}

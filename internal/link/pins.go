@@ -53,10 +53,12 @@ func (p *pins) move(lane int, at change.LSN, mark landmark) {
 	p.lanes[lane].at, p.lanes[lane].landmark = max(at, p.lanes[lane].at), mark
 }
 
-func (p *pins) setFed(lane int, fed bool) {
+// setFed reports false for a lane that was given up, since the slot may have passed what it needs.
+func (p *pins) setFed(lane int, fed bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.lanes[lane].fed = fed
+	p.lanes[lane].fed = fed && !p.lanes[lane].givenUp
+	return !p.lanes[lane].givenUp
 }
 
 func (p *pins) allFed() bool {
