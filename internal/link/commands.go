@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -32,7 +33,7 @@ func Once(ctx context.Context, spec Spec) error {
 	if err != nil {
 		return err
 	}
-	_, err = l.command(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true })
+	_, err = l.command(ctx, ofEveryLane(question{Kind: askSettle}))
 	if err != nil {
 		return err
 	}
@@ -46,11 +47,13 @@ func Wait(ctx context.Context, spec Spec) error {
 		l, err := findCurrent(ctx, spec)
 		switch {
 		case err == nil && !slices.Contains(l.keys, ""):
-			_, err = l.askAll(ctx, func(int, int) (question, bool) { return question{Kind: askSettle}, true }, always)
-			return err
+			// A target shard that has yet to store a new link looks the same as one that has dropped it.
+			if _, err = l.askAll(ctx, ofEveryLane(question{Kind: askSettle}), always); !errors.Is(err, errDropped) || l.Dropping {
+				return err
+			}
 		case err == nil || errors.Is(err, errNoLink):
 			reached = true
-		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && pg.Code(err)[:2] != "57"):
+		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && !strings.HasPrefix(pg.Code(err), "57")):
 			return err // a wrong name or password, which no node will mend
 		}
 		if err := pg.Sleep(ctx, requestPoll); err != nil {
@@ -74,7 +77,7 @@ func Resync(ctx context.Context, spec Spec, options ResyncOptions) (total reconc
 	if err != nil {
 		return total, err
 	}
-	answers, err := l.command(ctx, func(int, int) (question, bool) { return question{Kind: askResync, Resync: options}, true })
+	answers, err := l.command(ctx, ofEveryLane(question{Kind: askResync, Resync: options}))
 	for _, a := range answers {
 		total.Add(a.Outcome)
 	}
@@ -137,14 +140,25 @@ func findWhole(ctx context.Context, spec Spec) (*link, error) {
 	if i := slices.Index(l.keys, ""); i >= 0 {
 		return nil, &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "run waybill sync first"}
 	}
+	l.keepSelection()
 	return l, nil
+}
+
+func ofEveryLane(q question) func(source, target int) (question, bool) {
+	return func(int, int) (question, bool) { return q, true }
 }
 
 // command asks the lanes, and runs the link's readers until they have answered.
 // If a node is running, those only stand by.
 func (l *link) command(ctx context.Context, questions func(source, target int) (question, bool)) ([]answer, error) {
 	for _, shard := range l.To.Shards {
-		if err := shard.Briefly(ctx, func(conn *pgx.Conn) error { return l.store(ctx, conn) }); err != nil {
+		err := shard.Briefly(ctx, func(conn *pgx.Conn) error {
+			if err := l.refuseOtherTables(ctx, conn); err != nil {
+				return err
+			}
+			return l.store(ctx, conn)
+		})
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -159,6 +173,21 @@ func (l *link) command(ctx context.Context, questions func(source, target int) (
 		finish(err)
 	})
 	return l.askAll(ctx, questions, whileWorking)
+}
+
+// refuseOtherTables keeps a running node from answering for its own tables, when the command means others.
+func (l *link) refuseOtherTables(ctx context.Context, conn *pgx.Conn) error {
+	if !l.reselects() {
+		return nil
+	}
+	for source := range l.keys {
+		if owned, err := isOwned(ctx, conn, l.lane(source)); err != nil {
+			return err
+		} else if owned {
+			return &pg.UserError{What: "a node is running this link with other table patterns", Next: "restart it with the new ones"}
+		}
+	}
+	return nil
 }
 
 func (l *link) askAll(ctx context.Context, questions func(source, target int) (question, bool), p patience) ([]answer, error) {
@@ -187,6 +216,7 @@ func setPaused(ctx context.Context, spec Spec, paused bool) error {
 	if err != nil {
 		return err
 	}
+	l.keepSelection()
 	var failures []error
 	for _, shard := range l.To.Shards {
 		failures = append(failures, shard.With(ctx, func(conn *pgx.Conn) error {
@@ -208,10 +238,7 @@ func setPaused(ctx context.Context, spec Spec, paused bool) error {
 func (l *link) interrupt(ctx context.Context, conn *pgx.Conn) error {
 	for _, source := range l.Sources {
 		key := laneKey{l.ID, source.Key}
-		if err := settleInDoubt(ctx, conn, l.To.Home(), key); err != nil && pg.Code(err) != pg.UndefinedObject {
-			return err
-		}
-		if _, err := conn.Exec(ctx, "UPDATE waybill.cursor SET epoch = epoch + 1 WHERE link = $1 AND source = $2", key.link, key.source); err != nil {
+		if err := l.endEpoch(ctx, conn, key); err != nil {
 			return fmt.Errorf("interrupt the lane from %s: %w", source.Name, err)
 		}
 		if err := evict(ctx, conn, writerLock, key); err != nil {
@@ -219,4 +246,18 @@ func (l *link) interrupt(ctx context.Context, conn *pgx.Conn) error {
 		}
 	}
 	return nil
+}
+
+// endEpoch never waits long for the cursor: the owner may have just left it locked by a prepared transaction.
+func (l *link) endEpoch(ctx context.Context, conn *pgx.Conn, key laneKey) error {
+	for {
+		if err := settleInDoubt(ctx, conn, l.To.Home(), key); err != nil && pg.Code(err) != pg.UndefinedObject {
+			return err
+		}
+		_, err := conn.Exec(ctx, fmt.Sprintf("SET LOCAL lock_timeout = '1s'; UPDATE waybill.cursor SET epoch = epoch + 1 WHERE link = %s AND source = %s",
+			pg.Literal(key.link), pg.Literal(key.source)))
+		if pg.Code(err) != pg.LockNotAvailable {
+			return err
+		}
+	}
 }

@@ -191,6 +191,7 @@ func findOrCreate(ctx context.Context, spec Spec) (*link, error) {
 		if err := l.enrolSources(ctx); err != nil {
 			return err
 		}
+		l.storedSelection = l.selection()
 		return l.store(ctx, conn)
 	})
 	return l, err
@@ -251,6 +252,17 @@ func (l *link) store(ctx context.Context, conn *pgx.Conn) error {
 
 func (l *link) selection() schema.Selection {
 	return schema.Selection{Tables: l.Included, Exclude: l.Excluded}
+}
+
+// reselects reports that the Spec chooses other tables than the link has so far.
+func (l *link) reselects() bool {
+	return !slices.Equal(l.Included, l.storedSelection.Tables) || !slices.Equal(l.Excluded, l.storedSelection.Exclude)
+}
+
+// keepSelection is for commands other than sync, whose patterns must not become the link's.
+func (l *link) keepSelection() {
+	l.Included, l.Excluded = l.storedSelection.Tables, l.storedSelection.Exclude
+	l.Tables, l.ExcludeTables = l.Included, l.Excluded
 }
 
 func (l *link) verifyEvery() time.Duration { return time.Duration(l.VerifyEveryMS) * time.Millisecond }

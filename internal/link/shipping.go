@@ -206,7 +206,7 @@ func (l *lane) end(ctx context.Context) error {
 		}
 	}
 	l.cursor.last, l.moved = l.txn, true
-	if l.snapshot == nil && len(l.record.Stale) == 0 {
+	if l.snapshot == nil && len(l.record.Stale) == 0 && l.trouble == "" {
 		l.cursor.shipTime = l.txn.Time
 	}
 	if l.record.CarefulUntil != 0 {

@@ -27,7 +27,7 @@ func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, wo
 	for round := 0; options.Repair && !report.Equal() && round < 3; round++ {
 		outcome, err := l.repair(ctx, e, report, first.leaves)
 		if err != nil {
-			return nil, errors.Join(err, l.storeVerdict(ctx, first, report))
+			return nil, errors.Join(err, l.storeVerdict(ctx, first, report, options))
 		}
 		again, err := l.examine(ctx, e, func(leaf schema.Leaf) bool {
 			return len(report.Objects) > 0 && wanted(leaf) || slices.ContainsFunc(report.Tables, func(t reconcile.TableReport) bool { return t.Table == leaf.Name })
@@ -50,14 +50,27 @@ func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, wo
 	if options.partial() && report.Equal() {
 		return report, nil
 	}
-	return report, l.storeVerdict(ctx, first, report)
+	return report, l.storeVerdict(ctx, first, report, options)
 }
 
-func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.Report) error {
+// storeVerdict keeps the differences in indexes that an earlier verification found, unless this one checked them.
+func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.Report, options VerifyOptions) error {
 	return l.attendant.with(ctx, func(conn *pgx.Conn) error {
-		_, err := conn.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6)
+		var earlier []Difference
+		err := conn.QueryRow(ctx, "SELECT (SELECT differences FROM waybill.verdict WHERE link = $1 AND source = $2)",
+			l.key.link, l.key.source).Scan(&earlier)
+		if err != nil {
+			return fmt.Errorf("read the last verdict on %s: %w", l.target.Name, err)
+		}
+		differences := summarise(report)
+		for _, d := range earlier {
+			if options.RowsOnly && strings.HasPrefix(d.Detail, reconcile.KindIndex+":") {
+				differences = append(differences, d)
+			}
+		}
+		_, err = conn.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6)
 			ON CONFLICT (link, source) DO UPDATE SET verified_at = excluded.verified_at, differences = $4, recoveries = $5, rows_drifted = $6`,
-			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(summarise(report)), f.standing.recoveries, f.standing.rowsDrifted)
+			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(differences), f.standing.recoveries, f.standing.rowsDrifted)
 		if err != nil {
 			return fmt.Errorf("store the verdict on %s: %w", l.target.Name, err)
 		}

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -37,9 +37,12 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 	if linked && err != nil {
 		return nil, err
 	}
-	if linked && spec.Name == "" && !reflect.DeepEqual(l.selection(), l.storedSelection) {
-		// Patterns given to this command alone must not become the link's.
-		options.Only, l.Included, l.Excluded = l.selection(), l.storedSelection.Tables, l.storedSelection.Exclude
+	if linked && l.reselects() {
+		options.Only = l.selection()
+		l.keepSelection()
+		if err := l.checkCovered(ctx, options.Only); err != nil {
+			return nil, err
+		}
 	}
 	total := &reconcile.Report{}
 	for source := range spec.From.Shards {
@@ -59,6 +62,28 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 		}
 	}
 	return total, nil
+}
+
+// checkCovered refuses patterns for which "equal" would say less than was asked.
+func (l *link) checkCovered(ctx context.Context, asked schema.Selection) error {
+	if err := asked.Validate(); err != nil {
+		return err
+	}
+	return l.From.Home().Briefly(ctx, func(conn *pgx.Conn) error {
+		leaves, err := listLeaves(ctx, conn, asked)
+		if err != nil {
+			return err
+		}
+		covered := func(leaf schema.Leaf) bool { return l.selection().Includes(leaf.Name, leaf.Root) }
+		if !slices.ContainsFunc(leaves, covered) {
+			return &pg.UserError{What: "no table of this link matches the patterns", Next: "check --table and --exclude-table"}
+		}
+		// Exclusions alone, given as flags, only narrow the link's own choice.
+		if others := slices.DeleteFunc(leaves, covered); len(others) > 0 && (len(asked.Tables) > 0 || l.Name != "") {
+			return &pg.UserError{What: fmt.Sprintf("table %s is not part of the link", others[0].Name), Next: "leave it out, or add it with waybill sync"}
+		}
+		return nil
+	})
 }
 
 // verifyLane asks the lane's owner, or does the work itself if there is none.

@@ -10,6 +10,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
 // live examines a lane that a feed is applying. The lane is held only while the target's snapshot is taken.
@@ -19,10 +20,8 @@ type live struct {
 }
 
 func (e live) look(ctx context.Context, v *view) error {
-	if sequences := e.feed.sequences.Load(); sequences != nil {
-		v.sequences = *sequences
-	}
-	return e.feed.holdLane(ctx, e.lane, v.sourceConn, func(p *syncPoint) (err error) {
+	sequences := e.feed.sequences.Load()
+	err := e.feed.holdLane(ctx, e.lane, v.sourceConn, func(p *syncPoint) (err error) {
 		if e.lane.waiting != "" {
 			return errors.New("the lane is waiting: " + e.lane.waiting)
 		}
@@ -30,6 +29,10 @@ func (e live) look(ctx context.Context, v *view) error {
 		v.target, err = pg.ExportSnapshot(ctx, v.targetConn)
 		return err
 	})
+	if err == nil && sequences != nil {
+		v.sequences, err = schema.SurvivingSequences(ctx, v.sourceConn, *sequences)
+	}
+	return err
 }
 
 func (e live) mend(ctx context.Context, work func(pg.Export, func(change.OID) bool) error) error {

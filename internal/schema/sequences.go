@@ -20,6 +20,7 @@ type Sequence struct {
 	Increment int64   `json:"increment"`
 	Cycle     bool    `json:"cycle"`
 
+	oid      uint32
 	min, max int64
 	extreme  string // a query for the furthest value in its owning column, or ""
 }
@@ -59,7 +60,7 @@ func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, ow
 	var s Sequence
 	var owned bool
 	var tables []string
-	_, err := pgx.ForEachRow(rows, []any{&s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
+	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
 		if keep(s.Name, owned, tables) {
 			sequences = append(sequences, s)
 		}
@@ -206,6 +207,22 @@ func (s Sequence) advanced(seen, margin int64) int64 {
 		n.Rsh(room, 1)
 	}
 	return n.Add(n, used).Mul(n, increment).Add(n, last).Int64()
+}
+
+// SurvivingSequences leaves out those that were dropped or renamed after they were read from q's database.
+func SurvivingSequences(ctx context.Context, q pg.Querier, sequences []Sequence) ([]Sequence, error) {
+	rows, _ := q.Query(ctx, `SELECT c.oid, n.nspname, c.relname FROM pg_sequence s
+		JOIN pg_class c ON c.oid = s.seqrelid JOIN pg_namespace n ON n.oid = c.relnamespace`) // ForEachRow reports the error
+	names := map[uint32]pg.Name{}
+	var s Sequence
+	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name}, func() error {
+		names[s.oid] = s.Name
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list sequences: %w", err)
+	}
+	return slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool { return names[s.oid] != s.Name }), nil
 }
 
 // SequencesBehind lists the source's sequences that q's database lacks, or has at an earlier position.

@@ -1,5 +1,5 @@
 -- Every user sequence, with the tables that it serves (schema, name, root schema, root name) and its owning column.
-SELECT n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, owner.attname IS NOT NULL,
+SELECT c.oid, n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, owner.attname IS NOT NULL,
   ARRAY(
     SELECT unnest(ARRAY[tn.nspname, t.relname, coalesce(rn.nspname, tn.nspname), coalesce(r.relname, t.relname)]::text[])
     FROM pg_class t JOIN pg_namespace tn ON tn.oid = t.relnamespace

@@ -1,0 +1,55 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pgtest"
+)
+
+func TestANodeDoesNotAnswerForTablesThatItLacks(t *testing.T) {
+	p := newPair(t, accounts+"CREATE TABLE other AS SELECT 1 AS n")
+	p.spec.Tables = []string{"accounts"}
+	stop := startNode(t, p.spec)
+	pgtest.Must(t, Wait(patient(t), p.spec))
+	p.spec.Tables = []string{"accounts", "other"}
+	if err := Once(patient(t), p.spec); err == nil || !strings.Contains(err.Error(), "other table patterns") {
+		t.Fatal(err)
+	}
+	stop()
+	p.once()
+}
+
+func TestACommandThatOwnsNoLaneLeavesTheSlotAlone(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.source.Exec("UPDATE accounts SET balance = 0")
+	p.spec.MaxRetainedWAL = 1
+	for _, c := range []struct {
+		forCommand bool
+		slots      string
+	}{{true, "1"}, {false, "0"}} {
+		guard := &budgetGuard{reader: newReader(p.spec, 0, c.forCommand)}
+		pgtest.Must(t, guard.source.With(t.Context(), func(conn *pgx.Conn) error { return guard.enforce(t.Context(), conn) }))
+		p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", c.slots)
+	}
+}
+
+func TestALaneStopsWaitingForOthersOnceItsNeighbourHasFailed(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	l, err := find(t.Context(), p.spec)
+	pgtest.Must(t, err)
+	lanes, err := newSession(newReader(p.spec, 0, true), l).claim(t.Context(), []int{0}, false)
+	pgtest.Must(t, err)
+	defer lanes[0].close(nil)
+	var shared picture
+	shared.failed.Store(true)
+	if err := lanes[0].awaitLanes(patient(t), &shared, []string{"absent"}, "rows", phaseReady); err == nil || errors.Is(err, context.DeadlineExceeded) {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,55 @@
+package link
+
+import (
+	"strings"
+	"testing"
+
+	"waybill/internal/pgtest"
+)
+
+func (p *pair) verify(options VerifyOptions, wantEqual bool) {
+	p.t.Helper()
+	if report, err := Verify(patient(p.t), p.spec, options); err != nil || report.Equal() != wantEqual {
+		p.t.Fatal(asJSON(report), err)
+	}
+}
+
+func TestComparingOnlyRowsDoesNotClearABadIndex(t *testing.T) {
+	p := newPair(t, accounts+"CREATE INDEX bad ON accounts (balance)")
+	p.once()
+	p.target.Exec("UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'bad'::regclass")
+	p.verify(VerifyOptions{}, false)
+	p.verify(VerifyOptions{RowsOnly: true}, true)
+	if s := GetStatus(t.Context(), p.spec); s.Health != Diverged {
+		t.Fatalf("status is %s", asJSON(s))
+	}
+	p.verify(VerifyOptions{Repair: true}, true)
+	if s := GetStatus(t.Context(), p.spec); s.Health == Diverged {
+		t.Fatalf("status is %s", asJSON(s))
+	}
+}
+
+func TestOnlySyncChangesALinksTables(t *testing.T) {
+	p := newPair(t, accounts+"CREATE TABLE kept (); CREATE TABLE other ()")
+	p.spec.Name, p.spec.ExcludeTables = "named", []string{"other"}
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.spec.ExcludeTables = nil
+	for pattern, want := range map[string]string{"account": "no table", "*": "public.other is not part"} {
+		p.spec.Tables = []string{pattern}
+		if report, err := Verify(patient(t), p.spec, VerifyOptions{}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Fatal(report, err)
+		}
+	}
+	p.spec.Tables = []string{"kept"}
+	p.verify(VerifyOptions{}, true)
+	pgtest.Must(t, Pause(t.Context(), p.spec))
+	p.target.Expect("SELECT tables, exclude_tables, (SELECT count(*) FROM waybill.verdict) FROM waybill.link", "NULL|{other}|0")
+}
+
+func TestASequenceThatWasJustReplacedIsNoDifference(t *testing.T) {
+	p := newPair(t, accounts+"CREATE SEQUENCE spare")
+	startNode(t, p.spec)
+	p.wait()
+	p.source.Exec("DROP SEQUENCE spare; DROP TABLE accounts; CREATE TABLE accounts (id serial PRIMARY KEY)")
+	p.verify(VerifyOptions{}, true)
+}
