@@ -20,9 +20,12 @@ func (s *state) want(o *object) {
 	s.setProblem(o.key, problem{})
 }
 
+const beyondCatalogs = 1 << 20
+
+func (k key) retired() bool { return k.catalog >= beyondCatalogs }
+
 // retiredKey is an unused key that no source object can have, so whatever is applied under it gets dropped.
 func (s *state) retiredKey(k key) key {
-	const beyondCatalogs = 1 << 20
 	for k.catalog += beyondCatalogs; s.applied.get(k) != nil; {
 		k.catalog += beyondCatalogs
 	}

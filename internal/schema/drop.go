@@ -51,7 +51,7 @@ func (r *run) tryDrop(have *object, twins []twin) error {
 		return nil // it is there exactly as long as what it comes from
 	}
 	if !have.restricts() {
-		if err := await(twins, func(t twin) bool { return t.want == nil }); err != nil {
+		if err := r.awaitDrop(have, twins); err != nil {
 			return err
 		}
 	}
@@ -156,7 +156,7 @@ func (r *run) expendable(have *object) bool {
 	if !r.applied.carriesRows(have) {
 		return true
 	}
-	return r.goal(have.key) == nil && !have.has("kept") && await(r.twins(have), func(t twin) bool { return t.want == nil }) == nil
+	return r.goal(have.key) == nil && !have.has("kept") && r.awaitDrop(have, r.twins(have)) == nil
 }
 
 // survey describes the target as it is in this transaction.

@@ -80,3 +80,50 @@ func await(twins []twin, agrees func(twin) bool) error {
 func (o *object) restricts() bool {
 	return o.is(kindCheck, kindForeignKey) || o.is(kindIndex) && (o.has("unique") || o.has("constraint"))
 }
+
+// awaitDrop returns an *awaitedError while a peer needs an object. One that has
+// yet to add a column will: it must not find a later column of that name in its place.
+func (r *run) awaitDrop(have *object, twins []twin) error {
+	return await(twins, func(t twin) bool {
+		return t.want == nil && (t.have != nil || !have.is(kindColumn) || have.key.retired())
+	})
+}
+
+// takeOver lets an object that the source has dropped and created again stay
+// on the target, if the peers have it as it now is. A peer that is ahead may
+// have done both before this source first had it, and would be awaited for ever.
+func (r *run) takeOver() {
+	if len(r.m.peers) == 0 {
+		return
+	}
+	for _, k := range r.agenda() {
+		have := r.applied.get(k)
+		if have == nil || r.wanted.get(k) != nil || have.is(kindColumn, kindLabel) || have.restricts() {
+			continue
+		}
+		next := counterpart(r.applied, have, r.wanted)
+		if next == nil || r.applied.get(next.key) != nil {
+			continue
+		}
+		users := slices.DeleteFunc(r.twins(have), func(t twin) bool { return t.want == nil })
+		outline := r.wanted.outline(next)
+		if len(users) == 0 || slices.ContainsFunc(users, func(t twin) bool { return !slices.Equal(t.wanted.outline(t.want), outline) }) {
+			continue
+		}
+		r.rekey(have.with("shape", next.get("shape")), next.key)
+		for _, part := range r.applied.sorted(r.applied.within[next.key]) {
+			if part.is(kindColumn, kindLabel) && r.wanted.named(next.key, part) != nil {
+				r.forget(part.key) // to be found again under its new key
+			}
+		}
+	}
+}
+
+// outline is what two databases' objects share if one can stand for the other.
+func (s *objects) outline(o *object) []string {
+	outline := []string{o.get("definition"), o.get("partition_key"), o.text("body"), o.text("fixed_body")}
+	for _, part := range slices.Concat(s.parts(o.key, kindColumn), s.labels(o.key)) {
+		outline = append(outline, part.name, part.text("type"), part.text("generated"))
+	}
+	return outline
+}

@@ -69,6 +69,22 @@ func TestAdditionsApplyAtFirstArrivalAndTheRestAtTheLast(t *testing.T) {
 	}
 }
 
+func TestAShardFarAheadReusesNames(t *testing.T) {
+	a, b := twoShards(t, "CREATE TABLE item (id int PRIMARY KEY)")
+	const scratch = "CREATE TABLE scratch (id serial PRIMARY KEY, n int); CREATE INDEX ON scratch (n); CREATE VIEW v AS SELECT n FROM scratch"
+	migration := []string{scratch, "DROP TABLE scratch CASCADE", scratch,
+		"ALTER TABLE item ADD x int", "ALTER TABLE item DROP x", "ALTER TABLE item ADD x date"}
+	a.apply(migration...)
+	for _, sql := range migration {
+		b.apply(sql)
+		a.poll()
+	}
+	if waiting := b.poll().Waiting + a.poll().Waiting; waiting != "" {
+		t.Fatal(waiting)
+	}
+	a.requireEqual()
+}
+
 func TestApplyDoesNotWaitForAnotherLane(t *testing.T) {
 	a, b := twoShards(t, "CREATE TABLE item (id int PRIMARY KEY)")
 	pgtest.Must(t, pgx.BeginFunc(a.ctx, a.to, func(pgx.Tx) error {

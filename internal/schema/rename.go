@@ -74,9 +74,12 @@ func (r *run) namesRows(o *object) bool {
 }
 
 func (r *run) awaitMove(have, goal *object, twins []twin) error {
+	if goal == nil {
+		return r.awaitDrop(have, twins)
+	}
 	return await(twins, func(t twin) bool {
-		if goal == nil || t.want == nil {
-			return t.want == nil && (t.have != nil || goal == nil)
+		if t.want == nil {
+			return t.have != nil
 		}
 		moves := r.applied.get(have.parent).is(kindSchema)
 		return t.want.name == goal.name && (!moves || t.wanted.name(t.want) == r.wanted.name(goal) && t.applied.get(t.want.parent) != nil)

@@ -62,6 +62,7 @@ func (m *Mirror) newRun(ctx context.Context) *run {
 
 func (r *run) solve() error {
 	r.rebind()
+	r.takeOver()
 	clear(r.futile)
 	clear(r.swept)
 	for r.fatal == nil && !r.more {
