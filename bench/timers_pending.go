@@ -48,10 +48,20 @@ func (a *arrivals) during(ctx context.Context, span time.Duration) (lateness []t
 	return lateness, a.first, err
 }
 
+// awaitCalm waits out the messages that were overdue when they were sent.
+func (a *arrivals) awaitCalm(ctx context.Context) error {
+	for range 120 {
+		if lateness, _, err := a.during(ctx, time.Second); err != nil || percentile(lateness, 100) < time.Second {
+			return err
+		}
+	}
+	return errors.New("delivery does not catch up")
+}
+
 // timersPending shuffles the due times, so that every second's messages come from all ledgers and all buckets.
 func timersPending(ctx context.Context, e *env) error {
 	wanted := e.scaled(5_000_000)
-	messages := wanted + wanted/10 + 40*duePerSecond // the surplus falls due during the run
+	messages := wanted + wanted/10 + 60*duePerSecond // the surplus falls due during the run
 	return e.withTimersRig(ctx, func(r *timersRig) error {
 		var a arrivals
 		var ours int64
@@ -64,6 +74,9 @@ func timersPending(ctx context.Context, e *env) error {
 			err = r.send(d, messages, fmt.Sprintf("to_timestamp(%d + n * %d %% %d / %d.0)", time.Now().Unix(), prime, messages, duePerSecond))
 			if err == nil {
 				err = d.await(ctx, "SELECT NOT EXISTS (SELECT FROM waybill.outbox)")
+			}
+			if err == nil {
+				err = a.awaitCalm(ctx)
 			}
 			if err == nil {
 				err = r.measureLateness(&a, spec, wanted)

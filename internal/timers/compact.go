@@ -18,7 +18,7 @@ import (
 const (
 	// A ledger is pinned when at most one in pinnedRatio of its messages is left, and they are dead or distant.
 	pinnedRatio = 4
-	distant     = time.Minute
+	distant     = 30 * time.Second
 
 	// A trickle of messages makes many small ledgers. Joining smallCrowd of
 	// like size at a time rewrites each message only a few times.

@@ -15,9 +15,8 @@ import (
 )
 
 const (
-	// A cancel is looked for at most this long before an attempt starts, for this many messages at once.
+	// A cancel is looked for at most this long before an attempt starts.
 	cancelFreshness = 10 * time.Millisecond
-	cancelBatch     = 512
 
 	// Waking at most this often lets neighbouring messages share their reads.
 	minWait = 2 * time.Millisecond
@@ -44,6 +43,7 @@ type deliverer struct {
 	// The rest belongs to run.
 	window
 	inFlight int
+	pace     int // how many left the queue on the strength of the last look for cancels
 	work     chan *delivery
 	results  chan *delivery
 	logged   time.Time
@@ -164,11 +164,13 @@ func (d *deliverer) dispatch(ctx context.Context) error {
 	for d.inFlight < d.Concurrency && len(d.ready) > 0 {
 		next := d.ready[0]
 		if next.message.Key != nil && time.Since(next.checked) > cancelFreshness {
-			if err := d.checkCancels(ctx, d.ready[:min(len(d.ready), cancelBatch)]); err != nil {
+			// A look goes stale, so it covers only those that are likely to start in time.
+			if err := d.checkCancels(ctx, d.ready[:min(len(d.ready), 2*max(d.pace, d.Concurrency))]); err != nil {
 				return err
 			}
+			d.pace = 0
 		}
-		d.ready[0], d.ready = nil, d.ready[1:]
+		d.ready[0], d.ready, d.pace = nil, d.ready[1:], d.pace+1
 		if d.stillWanted(next) {
 			d.inFlight++
 			d.work <- next

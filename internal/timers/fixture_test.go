@@ -3,6 +3,7 @@ package timers
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -17,7 +18,13 @@ import (
 	"waybill/internal/timers/sink"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m) }
+func TestMain(m *testing.M) {
+	// These tests mostly wait for a node's next round, so more can run at once than there are cores.
+	if err := flag.Set("test.parallel", "6"); err != nil {
+		panic(err)
+	}
+	pgtest.Main(m)
+}
 
 // inbox is a sink that records what it accepts. Tests send payloads that are JSON numbers or strings.
 type inbox struct {
@@ -148,7 +155,7 @@ func numbers(first, last int) (texts []string) {
 func (f *topic) await(what string, holds func(s Status, main SubscriptionStatus) bool) (status Status) {
 	f.t.Helper()
 	pgtest.Eventually(f.t, func() (err error) {
-		time.Sleep(50 * time.Millisecond) // each look costs the server a new session
+		time.Sleep(100 * time.Millisecond) // each look costs the server a new session
 		if status, err = GetStatus(f.t.Context(), f.spec); err == nil && !holds(status, status.Subscriptions[0]) {
 			err = fmt.Errorf("still waiting for %s: %+v", what, status)
 		}

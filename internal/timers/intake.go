@@ -126,6 +126,10 @@ func (in *intake) setCursor(cursor change.LSN) {
 // trustSlot reports whether the slot's stream seems to follow on from the
 // cursor. If it does not after all, the next round finds the rows that it missed.
 func (in *intake) trustSlot(ctx context.Context) (bool, error) {
+	// An owner that was frozen must not take the slot back from its successor.
+	if err := in.s.poll(); err != nil {
+		return false, err
+	}
 	if err := capture.ReleaseSlot(ctx, in.conn, in.o.slot()); err != nil {
 		return false, err
 	}

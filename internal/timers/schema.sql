@@ -28,6 +28,7 @@ CREATE TABLE waybill.topic_cancel (
   id bigint NOT NULL,
   sent timestamptz NOT NULL);
 CREATE INDEX ON waybill.topic_cancel (topic, key);
+ALTER TABLE waybill.topic_cancel REPLICA IDENTITY FULL; -- or a publication FOR ALL TABLES would forbid deletes
 
 -- A row whose update, seen in the stream, shows that the stream has got that far.
 CREATE TABLE waybill.topic_pulse (
