@@ -15,7 +15,7 @@ var format = frame.Format{Magic: "WBLG", Version: 1}
 
 // blockBytes is the memory that a decoded block holds, or one message more.
 // Delivery keeps a block of each ledger that it is reading.
-const blockBytes = 24 << 10
+const blockBytes = 16 << 10
 
 // index is a ledger's footer.
 type index struct {

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	blockCacheBytes = 24 << 20
+	blockCacheBytes = 16 << 20
 	indexCacheBytes = 8 << 20
 )
 
