@@ -71,7 +71,6 @@ func TestBadGroupsAreRefused(t *testing.T) {
 		{"store: ./cold", "store: gs://bucket", "s3://"},
 		{"site: attic", "site: east", "overlaps stage"},
 		{"site: attic", "site: twin", "overlap in twin"},
-		{"site: attic", "site: split", "in no placement"},
 		{"to: split", "to: attic", "link dr and stage warm"},
 		{"groups:", other, "group other and stage warm"},
 	} {

@@ -32,7 +32,7 @@ func (s *session) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v 
 		return err
 	}
 	next := s.next(st)
-	if next == nil {
+	if next == nil || p.mirror {
 		return nil
 	}
 	cells, err := cellsOf(ctx, tx, p, v, next.Segment)

@@ -42,6 +42,9 @@ func (s *session) discover(ctx context.Context, st *stage) ([]*dueSegment, error
 				if err != nil {
 					return nil, fmt.Errorf("look through %s on %s: %w", name, sh.Name, err)
 				}
+				for _, p := range found {
+					p.mirror = st.mirrors(sh, name)
+				}
 				parts = append(parts, found...)
 			}
 		}

@@ -90,7 +90,7 @@ func Release(ctx context.Context, spec Spec, id int64, keep bool) (Released, err
 	released := Released{Group: s.Name, Hold: s.holds[at].public()}
 	for _, st := range s.stages {
 		for _, sh := range st.shards {
-			rows, err := s.takeBackHold(ctx, sh, s.holds[at], keep)
+			rows, err := s.takeBackHold(ctx, st, sh, s.holds[at], keep)
 			if err != nil {
 				return released, fmt.Errorf("%s: %w", sh.Name, err)
 			}
@@ -101,7 +101,7 @@ func Release(ctx context.Context, spec Spec, id int64, keep bool) (Released, err
 	return released, err
 }
 
-func (s *session) takeBackHold(ctx context.Context, sh *shard, h hold, keep bool) (removed int64, err error) {
+func (s *session) takeBackHold(ctx context.Context, st *stage, sh *shard, h hold, keep bool) (removed int64, err error) {
 	rows, _ := sh.work.Query(ctx, receiptsSQL+"starts_with(load, $2) ORDER BY xid DESC", s.Name, h.loadPrefix()) // CollectRows reports the error
 	receipts, err := pgx.CollectRows(rows, pgx.RowToStructByPos[receipt])
 	if err != nil || len(receipts) == 0 {
@@ -122,7 +122,9 @@ func (s *session) takeBackHold(ctx context.Context, sh *shard, h hold, keep bool
 			if err != nil {
 				return err
 			}
-			removed += rows
+			if !st.mirrors(sh, name) {
+				removed += rows
+			}
 		}
 		return nil
 	})

@@ -38,9 +38,9 @@ func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, er
 	var total int64
 	for _, sh := range to.shards {
 		d := delivery{shipment: ship, group: s.Name, shard: sh, target: sh.tables[ship.table]}
-		if placed := to.shardMap.Placed(ship.table); placed != nil {
-			d.rows += " AND (" + placed.Predicate(sh.Name) + ")"
-		} else if len(to.shards) > 1 {
+		if ranges := to.shardMap.Placed(ship.table); ranges != nil {
+			d.rows += " AND (" + ranges.Predicate(sh.Name) + ")"
+		} else if len(to.shards) > 1 && placed(to.Site, ship.table) {
 			return 0, fmt.Errorf("site %s has no shard map for %s", to.Site.Name, ship.table)
 		}
 		rows, err := d.deliver(ctx)
@@ -50,7 +50,9 @@ func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, er
 		if err != nil {
 			return 0, fmt.Errorf("load into %s: %w", sh.Name, err)
 		}
-		total += rows
+		if !to.mirrors(sh, ship.table) {
+			total += rows
+		}
 	}
 	return total, nil
 }
@@ -70,6 +72,16 @@ type delivery struct {
 type digest struct {
 	rows int64
 	sum  string
+}
+
+func rowHash(conn *pgx.Conn, columns *pg.Table) string {
+	return reconcile.RowHash(columns, conn.PgConn().ParameterStatus("server_encoding"))
+}
+
+// digestOf digests what follows FROM.
+func digestOf(ctx context.Context, conn *pgx.Conn, columns *pg.Table, rows string) (d digest, err error) {
+	err = conn.QueryRow(ctx, "SELECT count(*), coalesce(sum("+rowHash(conn, columns)+"), 0)::text FROM "+rows).Scan(&d.rows, &d.sum)
+	return d, err
 }
 
 func (d *delivery) deliver(ctx context.Context) (int64, error) {
@@ -172,17 +184,15 @@ func copyPrefix(sh *shard) string { return sh.Name + "/" }
 // compare digests the rows at their origin and, at the same time, those that
 // one transaction wrote here. It also counts the window's other rows.
 func (d *delivery) compare(ctx context.Context, xid string) (sent, held digest, others int64, err error) {
-	hash := func(conn *pgx.Conn) string {
-		return reconcile.RowHash(&d.written, conn.PgConn().ParameterStatus("server_encoding"))
-	}
 	var both errgroup.Group
-	both.Go(func() error {
-		return d.conn.QueryRow(ctx, "SELECT count(*), coalesce(sum("+hash(d.conn)+"), 0)::text FROM "+d.rows).Scan(&sent.rows, &sent.sum)
+	both.Go(func() (err error) {
+		sent, err = digestOf(ctx, d.conn, &d.written, d.rows)
+		return err
 	})
 	both.Go(func() error {
 		return d.shard.work.QueryRow(ctx, fmt.Sprintf(
 			"SELECT count(*) FILTER (WHERE %s), coalesce(sum(%s) FILTER (WHERE %[1]s), 0)::text, count(*) FROM %[3]s WHERE %s",
-			"xmin = "+pg.Literal(xid)+"::xid", hash(d.shard.work), d.table.SQL(), d.target.Axis.Where(segment.Between(d.window.Seconds())),
+			"xmin = "+pg.Literal(xid)+"::xid", rowHash(d.shard.work, &d.written), d.table.SQL(), d.target.Axis.Where(segment.Between(d.window.Seconds())),
 		)).Scan(&held.rows, &held.sum, &others)
 	})
 	err = both.Wait()

@@ -31,7 +31,13 @@ type move struct {
 // run accounts for every part, and only then drops any. A gap keeps the
 // partitions in place, so there the other rows are deleted one by one.
 func (m *move) run(ctx context.Context) error {
+	if err := m.removeMirrors(ctx); err != nil {
+		return err
+	}
 	for _, p := range m.seg.parts {
+		if p.mirror {
+			continue
+		}
 		if err := m.visit(ctx, p, !p.whole() || m.hasGaps()); err != nil {
 			return err
 		}
@@ -111,7 +117,7 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 		return m.visitOnce(ctx, p, true)
 	}
 	if sweep && p.id == 0 && v.moving+v.orphaned == 0 {
-		m.count(v)
+		m.count(p, v)
 		return nil
 	}
 	if err := m.account(ctx, tx, m.stage, p, v); err != nil {
@@ -144,14 +150,14 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 	case tag.RowsAffected() != v.moving+v.orphaned:
 		return fmt.Errorf("a trigger let only %d of %d rows be deleted", tag.RowsAffected(), v.moving+v.orphaned)
 	}
-	if err := settle(ctx, tx, p.id, m.moved(v), false); err != nil {
+	if err := settle(ctx, tx, p.id, m.moved(p, v), false); err != nil {
 		return err
 	}
 	if err := tx.Commit(ctx); err != nil {
 		return err
 	}
 	p.id = 0
-	m.count(v)
+	m.count(p, v)
 	return m.reached("settled")
 }
 
@@ -167,7 +173,7 @@ func (m *move) drop(ctx context.Context, p *part) error {
 	for range attempts {
 		err := pg.WithShortLocks(ctx, p.shard.work, "drop "+p.String(), func(tx pgx.Tx) error { return m.dropUnchanged(ctx, tx, p) })
 		if err == nil {
-			m.count(p.accounted)
+			m.count(p, p.accounted)
 			p.id, p.detached, p.accounted = 0, false, nil
 			m.tally.dropped = true
 			return m.reached("settled")
@@ -197,7 +203,7 @@ func (m *move) dropUnchanged(ctx context.Context, tx pgx.Tx, p *part) error {
 	if now != p.accounted.fingerprint {
 		return errChanged
 	}
-	if err := settle(ctx, tx, p.id, m.moved(p.accounted), true); err != nil {
+	if err := settle(ctx, tx, p.id, m.moved(p, p.accounted), true); err != nil {
 		return err
 	}
 	_, err = tx.Exec(ctx, "DROP TABLE "+p.Name.SQL())
@@ -262,17 +268,20 @@ func (m *move) abandon(ctx context.Context) error {
 }
 
 // moved is how many of a survey's rows go to another stage.
-func (m *move) moved(v *survey) int64 {
-	if m.next(m.stage) == nil {
+func (m *move) moved(p *part, v *survey) int64 {
+	if m.next(m.stage) == nil || p.mirror {
 		return 0
 	}
 	return v.moving
 }
 
 // count reports a part whose fate is final for this run.
-func (m *move) count(v *survey) {
-	m.tally.RowsMoved += m.moved(v)
-	m.tally.RowsExpired += v.moving - m.moved(v)
+func (m *move) count(p *part, v *survey) {
+	if p.mirror {
+		return
+	}
+	m.tally.RowsMoved += m.moved(p, v)
+	m.tally.RowsExpired += v.moving - m.moved(p, v)
 	m.tally.OrphanRows += v.orphaned
 	if m.tally.SeriesGapRows += v.gaps; v.gaps == 0 {
 		return
@@ -290,7 +299,7 @@ func (m *move) rehearse(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", p, err)
 		}
-		m.count(v)
+		m.count(p, v)
 		m.tally.dropped = m.tally.dropped || p.whole()
 		m.report.Orphans.add(m.Catalog, m.Name, v.orphans)
 	}

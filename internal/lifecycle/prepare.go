@@ -53,6 +53,14 @@ func (s *session) checkTables() error {
 			s.report.warn(s.Name, fmt.Sprintf("site %s has no table %s", first.Site.Name, name))
 		}
 	}
+	for _, column := range slices.Concat(s.Fields, s.Entity, []string{s.Version, s.ElementID}) {
+		if column != "" && !slices.ContainsFunc(s.Tables, func(name pg.Name) bool {
+			holder := first.holder(name)
+			return holder != nil && holder.tables[name].Column(column) != nil
+		}) {
+			s.report.warn(s.Name, fmt.Sprintf("no table has a column %s; check fields, entity, version and element_id", pg.Ident(column)))
+		}
+	}
 	return nil
 }
 

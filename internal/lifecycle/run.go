@@ -71,10 +71,10 @@ func (s *session) drain(ctx context.Context, st *stage) error {
 	return nil
 }
 
-// refused reports that a constraint or a dependency stands in one segment's way, and says nothing of the others.
+// refused reports that a constraint, a dependency or a shard's own rows stand in one segment's way, and says nothing of the others.
 func refused(err error) bool {
 	const dependentObjects = "2BP01"
-	return strings.HasPrefix(pg.Code(err), "23") || pg.Code(err) == dependentObjects
+	return strings.HasPrefix(pg.Code(err), "23") || pg.Code(err) == dependentObjects || errors.Is(err, errNotMirrored)
 }
 
 func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (err error) {

@@ -224,11 +224,6 @@ func (s Spec) stageProblem(i int) string {
 			return fmt.Sprintf("overlaps stage %q: both are on site %s", earlier.Name, stage.Site.Name)
 		}
 	}
-	for _, table := range s.Tables {
-		if len(stage.Site.Shards) > 1 && !placed(stage.Site, table) {
-			return fmt.Sprintf("has several shards, and %s is in no placement of site %s; add it to one", table, stage.Site.Name)
-		}
-	}
 	return ""
 }
 

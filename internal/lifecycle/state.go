@@ -30,6 +30,7 @@ type part struct {
 
 	id       int64
 	segment  string
+	mirror   bool // it repeats rows that another shard supplies
 	detached bool
 	archived bool
 	copies   []string

@@ -88,7 +88,7 @@ type seriesTally struct {
 
 const seriesBatch = 10_000
 
-// survey judges a part's rows. Rows that are leaving the last stage need no judging.
+// survey judges a part's rows. A mirror's need no judging, nor do those that are leaving the last stage.
 func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*survey, error) {
 	v := &survey{isOrphan: "false", isGap: "false", orphans: map[string]int64{}, first: segment.Max, last: segment.Min}
 	var err error
@@ -98,9 +98,12 @@ func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*s
 	if v.relation.OID != p.OID {
 		return nil, fmt.Errorf("%s was replaced by another table just now; run again", p)
 	}
-	if s.next(st) == nil {
+	if s.next(st) == nil || p.mirror {
 		v.fingerprint, err = p.fingerprint(ctx, tx)
 		v.moving = v.fingerprint.rows
+		if err == nil && s.next(st) != nil && v.moving > 0 {
+			err = p.requireMirrored(ctx, tx, st.holder(p.table.Name), v.relation)
+		}
 		return v, err
 	}
 	subject, series, err := s.identities(p, v.relation)

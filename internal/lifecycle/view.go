@@ -43,7 +43,7 @@ func (s *session) newView(table *partition.Table) *view {
 	shape := []string{table.Name.SQL(), v.columnDefinitions()}
 	for _, st := range s.stages {
 		for _, sh := range st.shards {
-			shape = append(shape, sh.Name, serverOptions(sh))
+			shape = append(shape, sh.Name, serverOptions(sh), fmt.Sprint(st.mirrors(sh, table.Name)))
 		}
 	}
 	v.version = v.family + shortHash(strings.Join(shape, "\x00")) + "_"
@@ -162,6 +162,9 @@ func (v *view) query() string {
 	for _, st := range v.session.stages {
 		var copies []string
 		for _, sh := range st.shards {
+			if st.mirrors(sh, v.table.Name) {
+				continue
+			}
 			rows, parts := "waybill."+v.remote(st, sh), "waybill."+v.remote(st, sh)+"_parts"
 			if sh == v.session.home() {
 				rows, parts = v.table.Name.SQL(), "waybill.lifecycle_open_parts"
