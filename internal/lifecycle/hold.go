@@ -107,6 +107,11 @@ func (s *session) takeBackHold(ctx context.Context, st *stage, sh *shard, h hold
 	if err != nil || len(receipts) == 0 {
 		return 0, err
 	}
+	for i := 0; i < len(receipts) && !keep; i++ {
+		if err := s.requireInPlace(ctx, st, receipts[i].Load); err != nil {
+			return 0, err
+		}
+	}
 	err = pgx.BeginTxFunc(ctx, sh.work, pgx.TxOptions{BeginQuery: "BEGIN; " + partition.Origin.MarkSQL()}, func(tx pgx.Tx) error {
 		for _, r := range receipts {
 			name, err := pg.ParseName(r.Table)

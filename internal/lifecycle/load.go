@@ -35,6 +35,9 @@ var errBehind = errors.New("the next stage's table does not have its columns")
 
 // load routes a shipment to a stage's shards, and returns how many of its rows they hold.
 func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, error) {
+	if err := s.requireInPlace(ctx, to, ship.id); err != nil {
+		return 0, err
+	}
 	var total int64
 	for _, sh := range to.shards {
 		d := delivery{shipment: ship, group: s.Name, shard: sh, target: sh.tables[ship.table]}

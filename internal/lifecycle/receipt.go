@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,12 +35,20 @@ func findReceipt(ctx context.Context, q pg.Querier, group, load string) (*receip
 	return r, err
 }
 
+func (r *receipt) where(table *partition.Table) string {
+	return table.Axis.Where(segment.Between(r.Starts, r.Ends))
+}
+
+// rows is the load's rows, as what follows FROM.
+func (r *receipt) rows(table *partition.Table) string {
+	return table.Name.SQL() + " WHERE " + r.where(table) + " AND xmin = " + pg.Literal(r.XID) + "::xid"
+}
+
 // takeBack deletes a receipt and exactly its rows, and returns their number.
 func (r *receipt) takeBack(ctx context.Context, tx pgx.Tx, table *partition.Table) (int64, error) {
-	where := table.Axis.Where(segment.Between(r.Starts, r.Ends))
-	tag, err := table.Quietly(ctx, tx, "DELETE FROM "+table.Name.SQL()+" WHERE "+where+" AND xmin = "+pg.Literal(r.XID)+"::xid")
+	tag, err := table.Quietly(ctx, tx, "DELETE FROM "+r.rows(table))
 	if err == nil && tag.RowsAffected() < r.Loaded {
-		err = r.checkVanished(ctx, tx, table.Name, where)
+		err = r.checkVanished(ctx, tx, table.Name, r.where(table))
 	}
 	if err != nil {
 		return 0, err
@@ -54,11 +63,11 @@ func (r *receipt) forget(ctx context.Context, q pg.Querier) error {
 
 // checkVanished makes sure that the rows which were not found are gone. An
 // update, or a dump and restore, would only have given them another xmin.
-func (r *receipt) checkVanished(ctx context.Context, tx pgx.Tx, table pg.Name, where string) error {
+func (r *receipt) checkVanished(ctx context.Context, q pg.Querier, table pg.Name, where string) error {
 	var strangers int64
-	err := tx.QueryRow(ctx, "SELECT count(*) FROM "+table.SQL()+" WHERE "+where+` AND NOT xmin = ANY (ARRAY(
-		SELECT later.xid::xid FROM waybill.lifecycle_receipts later, waybill.lifecycle_receipts this
-		WHERE (this.group_name, this.load) = ($1, $2) AND later.xid > this.xid))`, r.Group, r.Load).Scan(&strangers)
+	err := q.QueryRow(ctx, "SELECT count(*) FROM "+table.SQL()+" WHERE "+where+` AND NOT xmin = ANY (ARRAY(
+		SELECT xid::xid FROM waybill.lifecycle_receipts
+		WHERE xid >= coalesce((SELECT xid FROM waybill.lifecycle_receipts WHERE group_name = $1 AND load = $2), '0')))`, r.Group, r.Load).Scan(&strangers)
 	if err != nil || strangers <= r.Others {
 		return err
 	}
@@ -67,4 +76,53 @@ func (r *receipt) checkVanished(ctx context.Context, tx pgx.Tx, table pg.Name, w
 		Cause: fmt.Sprintf("%d rows were changed or added since they were loaded", strangers-r.Others),
 		Next:  "delete those rows, which are among the ones WHERE " + where + ", and run again",
 	}
+}
+
+// requireInPlace makes sure that rows which a load has lost on one shard are not
+// on another, where a range move would have put them under an unknown xmin.
+func (s *session) requireInPlace(ctx context.Context, st *stage, load string) error {
+	if len(st.shards) < 2 {
+		return nil
+	}
+	receipts := make([]*receipt, len(st.shards))
+	var short *receipt
+	var table *partition.Table
+	for i, sh := range st.shards {
+		r, err := findReceipt(ctx, sh.work, s.Name, load)
+		if err != nil {
+			return err
+		}
+		if receipts[i] = r; r == nil || short != nil {
+			continue
+		}
+		if table, err = r.shortIn(ctx, sh); err != nil {
+			return err
+		} else if table != nil {
+			short = r
+		}
+	}
+	if short == nil {
+		return nil
+	}
+	for i, sh := range st.shards {
+		r := cmp.Or(receipts[i], &receipt{Group: s.Name, Load: load})
+		if err := r.checkVanished(ctx, sh.work, table.Name, short.where(table)); err != nil {
+			return fmt.Errorf("%s: %w", sh.Name, err)
+		}
+	}
+	return nil
+}
+
+// shortIn returns the receipt's table if that has lost some of the load's rows, and otherwise nil.
+func (r *receipt) shortIn(ctx context.Context, sh *shard) (*partition.Table, error) {
+	name, err := pg.ParseName(r.Table)
+	table := sh.tables[name]
+	if err != nil || table == nil {
+		return nil, err
+	}
+	var held int64
+	if err := sh.work.QueryRow(ctx, "SELECT count(*) FROM "+r.rows(table)).Scan(&held); err != nil || held >= r.Loaded {
+		return nil, err
+	}
+	return table, nil
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
 )
@@ -238,4 +239,21 @@ func TestSegmentsWaitForARangeMove(t *testing.T) {
 	contains(t, report.Segments[0].Reason, "moving between shards")
 	pgtest.Must(t, setMove(t, hot, nil))
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48, SegmentsDeleted: 2})
+}
+
+func TestALoadThatChangedShardIsNotDoubled(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2)
+	all := rowsOf(w.hots, "samples")
+	w.killAt("copied", 1)
+	// What a range move leaves: the same rows on another shard, under another xmin.
+	for _, row := range rowsOf(w.warms[:1], "samples") {
+		w.warms[1].Exec("INSERT INTO samples SELECT (" + pg.Literal(row) + "::samples).*")
+	}
+	w.warms[0].Exec("DELETE FROM samples")
+
+	w.fail("a1: cannot tell which rows")
+	w.warms[1].Exec("DELETE FROM samples WHERE host = 'h0'")
+	w.run()
+	pgtest.SameLines(t, all, rowsOf(w.warms, "samples"))
 }

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 	_ "time/tzdata" // a group's time zone must not depend on the machine's files
+	"unicode/utf8"
 
 	"github.com/robfig/cron/v3"
 
@@ -135,7 +136,11 @@ func (o Options) Validate() error {
 }
 
 // A group's name is part of paths, so it is held to what is safe in all of them.
-var namePattern = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,62}$`)
+var namePattern = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
+
+func validName(name string) bool {
+	return namePattern.MatchString(name) && utf8.RuneCountInString(name) <= 63
+}
 
 var s3Pattern = regexp.MustCompile(`^s3://[^@]+$`)
 
@@ -153,7 +158,7 @@ func (s Spec) Validate() error {
 
 func (s Spec) problem() string {
 	switch {
-	case !namePattern.MatchString(s.Name):
+	case !validName(s.Name):
 		return "its name must be at most 63 letters, digits, and _ . - after the first"
 	case s.Catalog != Measure && s.Catalog != Stream:
 		return fmt.Sprintf("catalog is %q; write measure or stream", s.Catalog)
@@ -203,7 +208,7 @@ func (s Spec) stagesProblem() string {
 func (s Spec) stageProblem(i int) string {
 	stage, last := s.Stages[i], i == len(s.Stages)-1
 	switch {
-	case !namePattern.MatchString(stage.Name):
+	case !validName(stage.Name):
 		return "needs a name of letters, digits and _ . -"
 	case stage.Cold() == (len(stage.Site.Shards) > 0):
 		return "needs either a site or a store"
