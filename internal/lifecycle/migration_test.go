@@ -250,3 +250,12 @@ func TestServeRunsOnItsScheduleAndMakesUpAMissedRun(t *testing.T) {
 		UPDATE waybill.lifecycle_groups SET last_report = '{"generated_at": "2020-06-09T02:00:00Z"}'`)
 	serveUntil("@yearly", "1")
 }
+
+func TestPremakeLeavesPgPartmansTablesAlone(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.Premake = 1
+	w.hot.Exec("CREATE TABLE part_config AS SELECT 'public.samples' AS parent_table")
+	contains(t, fmt.Sprint(w.run().Warnings), "pg_partman")
+	w.hot.Expect(partitionsSQL, "future")
+}

@@ -85,7 +85,10 @@ func (s *session) premake(ctx context.Context) error {
 			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(s.now)
 			for range s.Premake + 1 {
 				cell := grid.Cell(point)
-				if err := table.Cover(ctx, sh.work, cell); err != nil {
+				if err := table.Cover(ctx, sh.work, cell); errors.Is(err, partition.ErrManaged) {
+					s.report.warn(s.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
+					break
+				} else if err != nil {
 					return fmt.Errorf("%s: %w", sh.Name, err)
 				}
 				point = cell.To

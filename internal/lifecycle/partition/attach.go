@@ -39,7 +39,10 @@ func (t *Table) Cover(ctx context.Context, conn *pgx.Conn, window segment.Window
 
 // create attaches a new table, where CREATE TABLE ... PARTITION OF would lock readers out of the parent.
 func (t *Table) create(ctx context.Context, tx pgx.Tx, p *Partition) error {
-	var err error
+	err := t.refuseManaged(ctx, tx)
+	if err != nil {
+		return err
+	}
 	if p.Name, err = t.freeName(ctx, tx, "_p"+t.Axis.Name(p.Window)); err != nil {
 		return err
 	}
