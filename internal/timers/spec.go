@@ -17,6 +17,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"time"
+	"unicode/utf8"
 
 	"waybill/internal/blob"
 	"waybill/internal/bucket"
@@ -71,12 +72,16 @@ type Subscription struct {
 }
 
 // Names go into paths, headers and subjects.
-var safeName = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.-]{0,99}$`)
+var namePattern = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.-]*$`)
+
+func safeName(name string) bool {
+	return namePattern.MatchString(name) && utf8.RuneCountInString(name) <= 100
+}
 
 // Validate checks what can be checked without connecting to anything.
 func (s Spec) Validate() error {
 	switch {
-	case !safeName.MatchString(s.Name):
+	case !safeName(s.Name):
 		return fmt.Errorf("%q cannot name a topic; use letters, digits, dots, dashes and underscores", s.Name)
 	case len(s.Site.Shards) == 0:
 		return fmt.Errorf("topic %s has no site", s.Name)
@@ -98,7 +103,7 @@ func (s Spec) Validate() error {
 func (s Subscription) Validate() error {
 	var err error
 	switch {
-	case !safeName.MatchString(s.Name):
+	case !safeName(s.Name):
 		return fmt.Errorf("%q cannot name a subscription; use letters, digits, dots, dashes and underscores", s.Name)
 	case s.Target == nil:
 		err = errors.New("it leads nowhere; give it a webhook, nats or kafka")
