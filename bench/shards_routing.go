@@ -30,7 +30,7 @@ func routing(_ context.Context, e *env) error {
 	table := &pg.Table{Name: pg.Name{Schema: rel.Schema, Name: rel.Name}}
 	for _, name := range []string{"k1", "k2", "v1"} {
 		rel.Columns = append(rel.Columns, change.Column{Name: name, Type: int4OID, TypeMod: -1, Key: name != "v1"})
-		table.Columns = append(table.Columns, pg.Column{Name: name, Type: "integer", BareType: "integer", TypeOID: int4OID, TypeMod: -1, ArrayOID: 1007, NotNull: true, Binary: true})
+		table.Columns = append(table.Columns, pg.Column{Name: name, Type: "integer", BareType: "integer", TypeOID: int4OID, BaseOID: int4OID, BaseType: "integer", Listable: true, TypeMod: -1, ArrayOID: 1007, NotNull: true, Binary: true})
 		if name != "v1" {
 			table.Key = append(table.Key, pg.KeyPart{Column: name, Equals: "="})
 		}
