@@ -50,7 +50,7 @@ func (r *reading) locate(ctx context.Context) (place, error) {
 		return place{}, err
 	}
 	if len(results[0].Rows) == 0 {
-		return place{}, errors.New("the slot is gone")
+		return place{}, ErrSlotGone
 	}
 	var at place
 	var confirmed change.LSN

@@ -43,6 +43,9 @@ var ErrTakenBack = errors.New("changes that were taken early have been rolled ba
 // ErrPublicationGone reports that the stream has a gap where its publication did not exist.
 var ErrPublicationGone = errors.New("the publication was dropped")
 
+// ErrSlotGone reports a slot that was dropped or has lost its WAL.
+var ErrSlotGone = errors.New("the slot is gone")
+
 // ErrNeedsText reports a value that has no binary form. The same position reads well as text.
 var ErrNeedsText = errors.New("a published type has no binary form")
 
@@ -131,6 +134,8 @@ func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) 
 		err = fmt.Errorf("%w: %w", ErrNeedsText, err)
 	case pg.Code(err) == pg.UndefinedObject && inDecoding(err):
 		err = fmt.Errorf("%w: %w", ErrPublicationGone, err)
+	case pg.Code(err) == pg.UndefinedObject:
+		err = fmt.Errorf("%w: %w", ErrSlotGone, err)
 	}
 	return fmt.Errorf("read slot %s on %s: %w", s.Slot, s.Source, err)
 }

@@ -42,15 +42,19 @@ func Once(ctx context.Context, spec Spec) error {
 
 // Wait returns once a node has done what Once does. The node may have yet to start, and the link to exist.
 func Wait(ctx context.Context, spec Spec) error {
-	reached := false
+	var reached, found bool
 	for {
 		l, err := findCurrent(ctx, spec)
 		switch {
 		case err == nil && !slices.Contains(l.keys, ""):
 			// A target shard that has yet to store a new link looks the same as one that has dropped it.
-			if _, err = l.askAll(ctx, ofEveryLane(question{Kind: askSettle}), always); !errors.Is(err, errDropped) || l.Dropping {
+			_, err = l.askAll(ctx, ofEveryLane(question{Kind: askSettle}), always)
+			if l.Dropping || !errors.Is(err, errDropped) && !pg.Missing(err) {
 				return err
 			}
+			found = true
+		case found && errors.Is(err, errNoLink):
+			return errDropped
 		case err == nil || errors.Is(err, errNoLink):
 			reached = true
 		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && !strings.HasPrefix(pg.Code(err), "57")):

@@ -53,3 +53,30 @@ func TestALaneStopsWaitingForOthersOnceItsNeighbourHasFailed(t *testing.T) {
 		t.Fatal(err)
 	}
 }
+
+func TestWaitEndsWhenTheLinkIsDropped(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	ended := make(chan error, 1)
+	go func() { ended <- Wait(patient(t), p.spec) }()
+	p.target.Await("SELECT count(*) FROM waybill.request WHERE answer IS NULL", "1")
+	p.target.Exec("DROP SCHEMA waybill CASCADE")
+	if err := <-ended; !errors.Is(err, errDropped) {
+		t.Fatal(err)
+	}
+}
+
+func TestOnceRecoversFromASlotThatIsLostDuringItsCopy(t *testing.T) {
+	p := newPair(t, accounts)
+	p.target.Exec("CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text)")
+	holder := p.target.Session()
+	holder.Exec("BEGIN; LOCK accounts IN SHARE MODE")
+	ended := make(chan error, 1)
+	go func() { ended <- Once(patient(t), p.spec) }()
+	p.target.Await("SELECT count(*) > 0 FROM pg_locks WHERE relation = 'accounts'::regclass AND NOT granted", "t")
+	p.source.Exec("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()")
+	p.source.Exec("UPDATE accounts SET balance = 0")
+	holder.Exec("COMMIT")
+	pgtest.Must(t, <-ended)
+	pgtest.Equal(t, p.source, p.target)
+}

@@ -78,7 +78,7 @@ func (d *Dropped) visit(ctx context.Context, shard pg.Endpoint, left string, ste
 	conn, err := shard.Connect(ctx)
 	if err != nil {
 		if left != "" {
-			d.Left = append(d.Left, fmt.Sprintf("%s cannot be reached, so %s", shard, left))
+			d.Left = append(d.Left, fmt.Sprintf("%s cannot be reached, so %s (%v)", shard, left, err))
 		}
 		return context.Cause(ctx)
 	}

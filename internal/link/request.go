@@ -70,7 +70,7 @@ func (l *link) ask(ctx context.Context, source, target int, q question, p patien
 			return answer{}, context.Cause(ctx)
 		case err == nil && reply.Failure != "":
 			return answer{}, errors.New(reply.Failure)
-		case !pg.Unavailable(err) && (p != always || !pg.Missing(err)), p != always && time.Since(lastReached) > commandPatience:
+		case !pg.Unavailable(err), p != always && time.Since(lastReached) > commandPatience:
 			return reply, err
 		}
 		if err := pg.Sleep(ctx, pg.Backoff(attempt, 20*time.Millisecond, time.Second)); err != nil {
