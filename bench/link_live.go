@@ -19,6 +19,13 @@ func lag(ctx context.Context, e *env) error {
 	if err != nil {
 		return err
 	}
+	// A node that finds its link unverified would verify it in the middle of the run.
+	if err := p.settle(ctx); err != nil {
+		return err
+	}
+	if _, err := p.ours.waybill(ctx, "verify"); err != nil {
+		return err
+	}
 	seconds := min(max(e.scaled(10), 2), 10)
 	figures, err := e.hold(contest{
 		before: func() error { return p.settle(ctx) },

@@ -82,24 +82,25 @@ func (b *bank) printStatements(db *pgtest.DB) {
 		SELECT branch, id, (SELECT string_agg(md5(random()::text || id), '') FROM generate_series(1, 400)) FROM account`)
 }
 
-// watchOrder reads the target each time it is called. No account may ever go back to an earlier version.
+// watchOrder reads the target each time it is called. No account may go back to an earlier version
+// while its server runs. A crash may take the last rows back, together with their cursor.
 func (b *bank) watchOrder() func() {
 	shards, newest := sessions(b.west), map[string]int{}
 	return func() {
 		for _, db := range shards {
-			rows, _ := db.TryQuery("SELECT id, version FROM account") // its server may be down
+			// Its server may be down.
+			rows, _ := db.TryQuery("SELECT format('account %s of %s since %s', id, current_database(), pg_postmaster_start_time()), version FROM account")
 			if b.forked.Load() {
 				clear(newest)
 				return
 			}
 			for _, row := range rows {
-				id, text, _ := strings.Cut(row, "|")
+				account, text, _ := strings.Cut(row, "|")
 				version, _ := strconv.Atoi(text) // a failure reads as 0, which the next line reports
-				if key := db.Name + " account " + id; version < newest[key] {
-					b.t.Errorf("%s went back from version %d to %d", key, newest[key], version)
-				} else {
-					newest[key] = version
+				if version < newest[account] {
+					b.t.Errorf("%s went back from version %d to %d", account, newest[account], version)
 				}
+				newest[account] = version
 			}
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 )
 
@@ -38,6 +39,9 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 	t.Helper()
 	p := &Process{t: t, cmd: cmd, exited: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr = &p.stdout, &p.stderr
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = localpg.Detached() // so that it also ends if the test binary is killed
+	}
 	cmd.WaitDelay = time.Second // a killed program's children may hold its output open
 	pgtest.Must(t, cmd.Start())
 	go func() {
