@@ -47,6 +47,7 @@ type peer struct {
 	Identity string `json:"identity"`
 	Name     string `json:"name"`
 	Address  string `json:"address"`
+	Cluster  string `json:"cluster,omitempty"` // a target's system identifier, if the role may read it
 }
 
 // errNoLink reports that every target shard was read, and none knows the link.

@@ -165,6 +165,12 @@ func TestATargetMadeAnewReplacesItsOldSlot(t *testing.T) {
 	p.target.Exec("DROP SCHEMA waybill CASCADE; DROP TABLE accounts")
 	p.once()
 	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "1")
+
+	// The same address on another machine is not the same target.
+	p.target.Exec("DROP SCHEMA waybill CASCADE; DROP TABLE accounts")
+	p.source.Exec(`UPDATE waybill.reader SET targets = jsonb_set(targets, '{0,cluster}', '"1"')`)
+	p.once()
+	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "2")
 }
 
 func TestALostRecordFallsBackOnTheGlobalHorizon(t *testing.T) {

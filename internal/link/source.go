@@ -111,8 +111,11 @@ func (s *session) register(ctx context.Context, conn *pgx.Conn, lanes []*lane) (
 		targets[i] = peer{Name: shard.Name, Address: shard.Address()}
 		if at := slices.IndexFunc(lanes, func(l *lane) bool { return l.index == i }); at >= 0 {
 			targets[i].Identity = string(lanes[at].identity)
+			if targets[i].Cluster, err = systemIdentifier(ctx, lanes[at].conn); err != nil {
+				return entry, err
+			}
 		} else if at := slices.IndexFunc(entry.Targets, func(p peer) bool { return sameName(p, targets[i]) }); at >= 0 {
-			targets[i].Identity = entry.Targets[at].Identity
+			targets[i].Identity, targets[i].Cluster = entry.Targets[at].Identity, entry.Targets[at].Cluster
 		}
 		s.echoes = append(s.echoes, pg.Origin(targets[i].Identity))
 	}
@@ -122,14 +125,22 @@ func (s *session) register(ctx context.Context, conn *pgx.Conn, lanes []*lane) (
 	_, err = conn.Exec(ctx, `INSERT INTO waybill.reader (link, name, slot, targets) VALUES ($1, $2, $3, $4)
 		ON CONFLICT (link) DO UPDATE SET name = $2, targets = $4`, s.link.ID, s.link.Label, s.slot, asJSON(targets))
 	if err == nil && entry.Link == "" {
-		err = s.dropOrphans(ctx, conn, lanes[0])
+		err = s.dropOrphans(ctx, conn, lanes[0], targets[lanes[0].index])
 	}
 	return entry, err
 }
 
+func systemIdentifier(ctx context.Context, q pg.Querier) (id string, err error) {
+	err = q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()").Scan(&id)
+	if pg.Code(err) == pg.InsufficientPrivilege {
+		return "", nil
+	}
+	return id, err
+}
+
 // dropOrphans removes the slots of earlier links to a target that was made anew.
 // Nothing would ever read them, and they would fill the source's disk.
-func (s *session) dropOrphans(ctx context.Context, conn *pgx.Conn, l *lane) error {
+func (s *session) dropOrphans(ctx context.Context, conn *pgx.Conn, l *lane, target peer) error {
 	earlier, err := registeredFor(ctx, conn, s.spec)
 	if err != nil || len(earlier) <= 1 {
 		return err
@@ -143,8 +154,13 @@ func (s *session) dropOrphans(ctx context.Context, conn *pgx.Conn, l *lane) erro
 		if err := conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND active)", r.Slot).Scan(&active); err != nil {
 			return err
 		}
-		sameTarget := slices.ContainsFunc(r.Targets, func(p peer) bool { return p.Address == l.target.Address() })
-		if sameTarget && !active && !slices.ContainsFunc(alive, func(row stored) bool { return row.ID == r.Link }) {
+		at := slices.IndexFunc(r.Targets, func(p peer) bool { return sameAddress(p, target) })
+		switch {
+		case at < 0 || active || slices.ContainsFunc(alive, func(row stored) bool { return row.ID == r.Link }):
+		case target.Cluster == "" || r.Targets[at].Cluster != target.Cluster:
+			// An address such as localhost means another server on each machine.
+			s.log.Warn("an idle slot served another server at the target's address; if that is gone, drop the slot with pg_drop_replication_slot()", "slot", r.Slot)
+		default:
 			s.log.Info("dropping the slot of an earlier link that its target no longer knows", "slot", r.Slot)
 			if err := unregister(ctx, conn, r.Link); err != nil {
 				return err
