@@ -17,4 +17,4 @@ LEFT JOIN pg_depend d ON d.classid = 1259 AND d.objid = c.oid AND d.refclassid =
 LEFT JOIN pg_attribute owner ON owner.attrelid = d.refobjid AND owner.attnum = d.refobjsubid
 WHERE {{user_schemas}}
   AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
-ORDER BY 1, 2
+ORDER BY 2, 3
