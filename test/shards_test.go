@@ -95,6 +95,7 @@ func dbs(t *testing.T, n int, create func(testing.TB) *pgtest.DB) (list []*pgtes
 }
 
 func TestTwoShardsToThree(t *testing.T) {
+	t.Parallel()
 	s := newSharded(t, "shard", dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Source))
 	e1, e2, w1, w2, w3 := s.east[0], s.east[1], s.west[0], s.west[1], s.west[2]
 	s.fill()
@@ -200,6 +201,7 @@ func TestTwoShardsToThree(t *testing.T) {
 }
 
 func TestIntentsAndOutages(t *testing.T) {
+	t.Parallel()
 	install := pgtest.SourceInstall(t)
 	own := func(t testing.TB) *pgtest.DB { return pgtest.NewDB(t, pgtest.NewServer(t, install)) }
 	s := newSharded(t, "shard", dbs(t, 2, own), []*pgtest.DB{pgtest.Target(t), own(t)})

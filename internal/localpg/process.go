@@ -61,12 +61,15 @@ func (s *Server) Run(ctx context.Context, program string, arguments ...string) e
 	return nil
 }
 
+// TempRoot is where servers keep their files; "" is the usual temporary folder.
+var TempRoot string
+
 func ownedTempDir() (string, error) {
 	credential, err := owner()
 	if err != nil {
 		return "", err
 	}
-	dir, err := os.MkdirTemp("", "waybill-pg-")
+	dir, err := os.MkdirTemp(TempRoot, "waybill-pg-")
 	if err != nil || credential == nil {
 		return dir, err
 	}

@@ -32,6 +32,10 @@ func NewDB(t testing.TB, server *localpg.Server, options ...string) *DB {
 	t.Helper()
 	name := fmt.Sprintf("db_%d", databases.Add(1))
 	admin := Open(t, server, "postgres")
+	if server.Install.Major >= 15 {
+		// By default the template goes through the WAL, which every other test's slot would have to read.
+		options = append(options, "STRATEGY file_copy")
+	}
 	admin.Exec("CREATE DATABASE " + name + " TEMPLATE template0 " + strings.Join(options, " "))
 	admin.disconnect()
 	t.Cleanup(func() {

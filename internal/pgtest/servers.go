@@ -13,12 +13,23 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"syscall"
 	"testing"
 
 	"waybill/internal/localpg"
 )
 
-var quick = []string{"fsync=off", "shared_buffers=32MB", "max_wal_size=256MB", "wal_retrieve_retry_interval=100ms"}
+var quick = []string{
+	"fsync=off", "wal_init_zero=off", "shared_buffers=32MB", "max_wal_size=256MB", "wal_retrieve_retry_interval=100ms",
+}
+
+// preferMemory puts the servers' files in shared memory if that has room. Tests mostly create and drop databases.
+func preferMemory() {
+	var space syscall.Statfs_t
+	if err := syscall.Statfs("/dev/shm", &space); err == nil && space.Bavail*uint64(space.Bsize) > 12<<30 {
+		localpg.TempRoot = "/dev/shm"
+	}
+}
 
 var installs = sync.OnceValue(func() []localpg.Install { return localpg.Find(context.Background(), "initdb") })
 
@@ -38,6 +49,7 @@ func Main(m *testing.M) { os.Exit(Run(m)) }
 
 // Run is Main for a TestMain that has more to clean up. It returns the exit status.
 func Run(m *testing.M) int {
+	preferMemory()
 	status := m.Run()
 	var err error
 	for _, server := range shared.servers {
