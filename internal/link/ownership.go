@@ -105,7 +105,7 @@ func (l *lane) loadOwnership(ctx context.Context) error {
 }
 
 // placed is the session's placing, with the source's ranges as of the lane's cursor.
-func (l *lane) placed() placing { return l.placing.holding(l.owns) }
+func (l *lane) placed() placing { return l.holding(l.owns) }
 
 func (p placing) holding(o ownership) placing {
 	p.live = o.live

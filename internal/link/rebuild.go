@@ -215,7 +215,7 @@ func (p placing) tolerantlyFor(target string, leaves []schema.Leaf, work func([]
 func (l *lane) resumeFrom(ctx context.Context, p *picture, mark landmark) error {
 	r := &l.record
 	r.Phase, r.landmark = phaseReady, mark
-	r.Snapshot, r.SnapshotUntil = p.snapshot.Snapshot.String(), p.after.snapshot.Xmax
+	r.Snapshot, r.SnapshotUntil = p.snapshot.String(), p.after.snapshot.Xmax
 	r.Recovery, r.Forked, r.CarefulUntil, r.Blocked = "", false, 0, ""
 	l.cursor.last, l.listening = change.Txn{LSN: l.floor}, false
 	return l.matched(ctx, p)

@@ -67,8 +67,8 @@ func (s *session) run(ctx context.Context) (err error) {
 		}
 	}()
 	s.standingBy.Store(false)
-	s.reader.session.Store(s)
-	defer s.reader.session.Store(nil)
+	s.session.Store(s)
+	defer s.session.Store(nil)
 
 	if err := s.source.Briefly(ctx, func(conn *pgx.Conn) error { return s.prepareSource(ctx, conn, lanes) }); err != nil {
 		return err

@@ -81,7 +81,9 @@ func (f *follower) verify(ctx context.Context) (rows int64, err error) {
 				return nil
 			}
 			var text strings.Builder
-			report.WriteText(&text)
+			if err := report.WriteText(&text); err != nil {
+				return err
+			}
 			return fmt.Errorf("%w: the rows on %s differ from those on %s:\n%s", errChanged, f.to.Name, f.from.Name, strings.TrimSpace(text.String()))
 		})
 	})
