@@ -66,7 +66,7 @@ func (r *reading) copySlot(ctx context.Context) error {
 	if r.copied != "" {
 		return nil
 	}
-	name := fmt.Sprintf("waybill_read_%d", r.conn.PID())
+	name := fmt.Sprint(r.Slot, copyInfix, r.conn.PID())
 	sql := fmt.Sprintf("SELECT pg_copy_logical_replication_slot(%s, '%s', true);", pg.Literal(r.Slot), name)
 	if err := r.conn.Exec(ctx, sql).Close(); err != nil {
 		return err

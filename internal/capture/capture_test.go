@@ -80,6 +80,20 @@ func TestIntentsFollowTheirTransaction(t *testing.T) {
 	}
 }
 
+func TestOnlyACopyThatIsTooFarBehindIsEnded(t *testing.T) {
+	db := pgtest.Source(t)
+	s := newStream(t, db)
+	frozen := &reading{Stream: s, conn: db.Connect().PgConn()}
+	pgtest.Must(t, frozen.copySlot(t.Context()))
+	db.Exec(insert("a", 100))
+	const copies = "SELECT count(*) FROM pg_replication_slots WHERE temporary AND database = current_database()"
+	pgtest.Must(t, EndCopies(t.Context(), db.Connect(), s.Slot, 1<<40))
+	pgtest.Must(t, frozen.conn.Ping(t.Context()))
+	db.Expect(copies, "1")
+	pgtest.Must(t, EndCopies(t.Context(), db.Connect(), s.Slot, 1000))
+	db.Await(copies, "0")
+}
+
 func TestBacklogHandsOverToTheWalsender(t *testing.T) {
 	db := pgtest.Source(t)
 	s := newStream(t, db)

@@ -74,6 +74,20 @@ func ReleaseSlot(ctx context.Context, q pg.Querier, name string) error {
 	}
 }
 
+// copyInfix joins a slot's name and a process id in the name of a temporary copy.
+const copyInfix = "_read_"
+
+// EndCopies ends the sessions whose copies of a slot are more than limit bytes
+// behind. A frozen reader's copy keeps WAL however far the slot itself has moved.
+func EndCopies(ctx context.Context, q pg.Querier, name string, limit int64) error {
+	_, err := q.Exec(ctx, `SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
+		WHERE temporary AND starts_with(slot_name, $1) AND pg_current_wal_lsn() - confirmed_flush_lsn > $2::int8`, name+copyInfix, limit)
+	if err != nil {
+		return fmt.Errorf("end the copies of slot %s: %w", name, err)
+	}
+	return nil
+}
+
 // DropSlot removes a slot, even one in use. A slot that does not exist is no error.
 func DropSlot(ctx context.Context, q pg.Querier, name string) error {
 	for {

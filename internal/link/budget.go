@@ -67,6 +67,9 @@ func (g *budgetGuard) enforceOn(ctx context.Context, conn *pgx.Conn, name string
 	if !g.standingBy.Load() {
 		limit -= limit / 8
 	}
+	if err := capture.EndCopies(ctx, conn, name, limit); err != nil {
+		return err
+	}
 	slot, err := capture.ReadSlot(ctx, conn, name)
 	if err != nil || slot.Retained <= limit || time.Since(g.gaveUpAt) < budgetGrace {
 		return err

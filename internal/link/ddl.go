@@ -15,9 +15,6 @@ import (
 // bind finds the target table of a change. It returns nil for a table that the
 // stream cannot keep right, after marking that stale.
 func (l *lane) bind(ctx context.Context, c change.Change) (*apply.Table, error) {
-	if err := l.followDDL(ctx); err != nil {
-		return nil, err
-	}
 	table, known := l.tables[c.Relation]
 	if known && c.Op != opStale {
 		return table, nil
@@ -62,7 +59,7 @@ func (l *lane) lookUp(ctx context.Context, rel *change.Relation) (*apply.Table, 
 }
 
 func (l *lane) forgetTables() {
-	l.tables = nil
+	l.tables, l.sieves = nil, nil
 	l.writer.Forget()
 }
 

@@ -59,7 +59,7 @@ func (f *feed) runErrand(ctx context.Context, l *lane, r request) error {
 	} else {
 		reply.Outcome, err = f.resync(ctx, l, r.Question.Resync)
 	}
-	if ctx.Err() != nil || errors.Is(err, errDetached) {
+	if ctx.Err() != nil || errors.Is(err, errDetached) || pg.Code(err) == notOwner {
 		return context.Cause(ctx) // the lane's next feed takes the request up
 	}
 	if err != nil {
@@ -88,8 +88,8 @@ func (f *feed) verifyIfDue(ctx context.Context, l *lane, s *schedule) {
 	var due bool
 	err := l.attendant.with(ctx, func(conn *pgx.Conn) error {
 		return conn.QueryRow(ctx, `SELECT NOT EXISTS (SELECT FROM waybill.verdict WHERE link = $1 AND source = $2
-			AND verified_at > clock_timestamp() - $3::interval AND recoveries = $4 AND rows_drifted = $5)`,
-			l.key.link, l.key.source, f.link.verifyEvery(), now.recoveries, now.rowsDrifted).Scan(&due)
+			AND verified_at > clock_timestamp() - $3::interval AND recoveries = $4 AND rows_drifted = $5 AND ranges_gained = $6)`,
+			l.key.link, l.key.source, f.link.verifyEvery(), now.recoveries, now.rowsDrifted, now.gained).Scan(&due)
 	})
 	if err != nil || !due || time.Now().Before(s.notBefore) {
 		return // the lane itself reports a target that is away

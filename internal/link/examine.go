@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 )
 
 const (
@@ -27,6 +29,7 @@ type view struct {
 	source, target         pg.Export
 	takenAt                time.Time
 	standing               standing
+	ranges                 *site.Map // the source shard's own copy
 
 	stale     []change.OID      // not comparable in this view
 	sequences []schema.Sequence // what the target's must have reached
@@ -71,6 +74,9 @@ func (l *lane) examine(ctx context.Context, e examiner, only func(schema.Leaf) b
 	found := &finding{report: &reconcile.Report{}}
 	for look := 0; look < maxLooks; look++ {
 		left, err := l.examineOnce(ctx, e, found, only, options, workers)
+		if errors.Is(err, errSourceMoving) && look+1 < maxLooks && pg.Sleep(ctx, pg.LockTimeout) == nil {
+			continue
+		}
 		if err != nil || len(left) == 0 {
 			return found, err
 		}
@@ -93,6 +99,12 @@ func (l *lane) examineOnce(ctx context.Context, e examiner, found *finding, only
 	}
 	if err := e.look(ctx, v); err != nil {
 		return nil, err
+	}
+	if v.ranges, err = site.ReadMap(ctx, v.sourceConn, l.link.From); err != nil {
+		return nil, err
+	}
+	if isClosing(v.ranges, l.source.Name) {
+		return nil, errSourceMoving
 	}
 	// The source's own catalog says what to compare, so a table that the lane never heard of is not missed.
 	leaves, err := listLeaves(ctx, v.sourceConn, l.link.selection())

@@ -61,7 +61,8 @@ type dispatch struct {
 	inTxn  bool
 	count  int
 	first  bool   // no change of txn has been seen
-	echo   bool   // txn is Waybill's own, and must not be shipped
+	echo   bool   // txn came from one of the link's targets, and must not go back
+	moving bool   // txn is a range move's copy or clean-up
 	beat   string // the id of the link's heartbeat in txn
 
 	barrier *serial.Barrier // the one in txn
@@ -149,7 +150,7 @@ func (f *feed) lanes() []*lane {
 // Begin implements capture.Handler.
 func (f *feed) Begin(txn change.Txn) error {
 	f.gate.Lock()
-	f.txn, f.inTxn, f.first, f.echo, f.beat, f.barrier = txn, true, true, false, "", nil
+	f.txn, f.inTxn, f.first, f.echo, f.moving, f.beat, f.barrier = txn, true, true, false, false, "", nil
 	f.count++
 	if f.meeting != nil {
 		f.meetBefore(txn)
@@ -170,7 +171,9 @@ func (f *feed) Change(c change.Change) error {
 		}
 		return f.router.route(f.ctx, c)
 	case rel.Name == pg.MarkerTable.Name:
-		f.echo = f.echo || first && f.isEcho(c)
+		if first {
+			f.echo, f.moving = f.isEcho(c), originOf(c) == pg.OriginMove
+		}
 		return nil
 	case inserts(c, heartbeatTable):
 		beat, err := decodeHeartbeat(c)
@@ -182,7 +185,7 @@ func (f *feed) Change(c change.Change) error {
 		if err := f.noteBarrier(c); err != nil {
 			return err
 		}
-	case c.Op != change.Insert, f.echo && rel.Name == schema.LogTable.Name:
+	case c.Op != change.Insert, (f.echo || f.moving) && rel.Name == schema.LogTable.Name:
 		return nil
 	case rel.Name == schema.LogTable.Name:
 		f.router.forget()
@@ -190,14 +193,17 @@ func (f *feed) Change(c change.Change) error {
 	return f.send(everyLane, c)
 }
 
-// isEcho reports a marker that names a range move, or one of this link's own targets.
-func (s *session) isEcho(marker change.Change) bool {
-	values := marker.New.Values(nil)
-	if len(values) < 2 {
-		return false
+func originOf(marker change.Change) pg.Origin {
+	if values := marker.New.Values(nil); len(values) >= 2 {
+		return pg.Origin(values[1].Data)
 	}
-	origin := pg.Origin(values[1].Data)
-	return origin == pg.OriginMove || origin != "" && slices.Contains(s.echoes, origin)
+	return ""
+}
+
+// isEcho reports a marker that names one of this link's own targets.
+func (s *session) isEcho(marker change.Change) bool {
+	origin := originOf(marker)
+	return origin != "" && slices.Contains(s.echoes, origin)
 }
 
 // send adds a change to the piece that each of its lanes is collecting.

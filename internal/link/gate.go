@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
@@ -125,6 +127,11 @@ func (l *lane) peerAwaitsDDL(ctx context.Context, peer string) bool {
 
 // pass records a barrier in the transaction that moves the cursor over it.
 func (l *lane) pass(ctx context.Context, b serial.Barrier) error {
+	// A close leaves no later chance to mend the range, so it then falls to the next owner.
+	owes, err := l.owesAny(ctx, b.Placement)
+	if err != nil {
+		return err
+	}
 	if err := l.write(ctx, l.head()); err != nil {
 		return err
 	}
@@ -132,16 +139,28 @@ func (l *lane) pass(ctx context.Context, b serial.Barrier) error {
 	if err != nil {
 		return err
 	}
-	// A close leaves no later chance to mend the range, so it then falls to the next owner.
-	owes := slices.ContainsFunc(l.leavesOf(b.Placement), func(leaf schema.Leaf) bool {
-		_, drifted := l.record.Drift[leaf.OID]
-		return drifted || l.record.isStale(leaf.OID)
-	})
+	if b.Kind != serial.Close {
+		l.record.RangesGained++
+	}
 	next, effect := r.Pass(l.source.Name, b, !owes)
 	if len(effect.Reconcile) > 0 {
 		return l.distrust(ctx, "the epochs of "+l.describe(&b)+" went back")
 	}
 	return l.storeReached(ctx, b.Placement, next)
+}
+
+// owesAny reports a table of the placement that the stream alone has not kept right.
+func (l *lane) owesAny(ctx context.Context, placement string) (bool, error) {
+	var now schema.Published
+	err := l.source.With(ctx, func(conn *pgx.Conn) (err error) {
+		now, err = l.publish(ctx, conn)
+		return err
+	})
+	return slices.ContainsFunc(l.leavesOf(placement), func(leaf schema.Leaf) bool {
+		_, drifted := l.record.Drift[leaf.OID]
+		entry, streamed := l.published[leaf.OID]
+		return drifted || l.record.isStale(leaf.OID) || !streamed || now.Membership[leaf.OID] != entry
+	}), err
 }
 
 func (l *lane) describe(b *serial.Barrier) string {

@@ -29,6 +29,7 @@ func TestHealthNeedsEvidence(t *testing.T) {
 		{"verified and current", func(*laneFacts) {}, Healthy},
 		{"never verified", func(f *laneFacts) { f.verdict = nil }, Unverified},
 		{"verified too long ago", func(f *laneFacts) { f.verdict.Age = 7201 }, Unverified},
+		{"gained a range since", func(f *laneFacts) { f.record.RangesGained++ }, Unverified},
 		{"recovered since", func(f *laneFacts) { f.record.Recoveries++ }, Unverified},
 		{"slot gone, unnoticed", func(f *laneFacts) { f.source.slot.Usable = false }, Unverified},
 		{"ten seconds behind", func(f *laneFacts) { f.cursor.shipTime = noon.Add(-10 * time.Second) }, Lagging},

@@ -205,9 +205,8 @@ func inherit(ctx context.Context, tx pgx.Tx, old pg.Querier, key laneKey, sameEp
 	for table := range theirs.Drift {
 		ours.markStale(table)
 	}
+	ours.RangesGained++
 	err = execute(ctx, tx.Conn(), ours.statement(key), apply.Statement{
-		SQL: "DELETE FROM waybill.verdict WHERE link = $1 AND source = $2", Args: []string{key.link, key.source},
-	}, apply.Statement{
 		SQL:  "UPDATE waybill.cursor SET ship_time = CASE WHEN $3 <> '' THEN least(ship_time, nullif($3, '')::timestamptz) END WHERE link = $1 AND source = $2",
 		Args: []string{key.link, key.source, timeText(theirCursor.shipTime)},
 	})
@@ -238,10 +237,11 @@ func (f *feed) holdTogether(ctx context.Context) error {
 	defer f.holding.Unlock()
 	m := f.newMeeting(nil)
 	defer m.leave()
-	f.gate.Lock()
-	f.meeting = m
-	f.gate.Unlock()
-	reached, _, err := f.await(ctx, m)
+	f.convene(m)
+	reached, exact, err := f.await(ctx, m, holdPatience)
+	if !exact {
+		return err
+	}
 	for until := time.Now().Add(holdPoll); err == nil && time.Now().Before(until); err = pg.Sleep(ctx, holdPoll) {
 		for _, l := range lanesAt(reached) {
 			for _, r := range l.attendant.pending(askHold) {
@@ -254,29 +254,6 @@ func (f *feed) holdTogether(ctx context.Context) error {
 		s.failure = err
 	}
 	return err
-}
-
-// errTargetMoving stops a link while a range of its target has no owner to route to.
-var errTargetMoving = fmt.Errorf("a range of the target is between two owners; if no move is running, run it again: %w", errRestart)
-
-func hasClosedRange(m *site.Map) bool {
-	return slices.ContainsFunc(m.Placements(), func(p *site.Placed) bool { return slices.ContainsFunc(p.Ranges, site.Range.Closed) })
-}
-
-// placeWhenOpen waits out the moment in which a range of the target changes owner.
-func (s *session) placeWhenOpen(ctx context.Context, source pg.Querier, lanes []*lane) (err error) {
-	for attempt, began := 0, time.Now(); ; attempt++ {
-		s.placing, err = s.link.place(ctx, s.shard, source)
-		if !errors.Is(err, errTargetMoving) || s.forCommand && time.Since(began) > retryLimit {
-			return err
-		}
-		for _, l := range lanes {
-			l.attendant.set(Waiting, "a range of the target is between two owners; if no move is running, run it again")
-		}
-		if err := pg.Sleep(ctx, pg.Backoff(attempt, holdPoll, time.Second)); err != nil {
-			return err
-		}
-	}
 }
 
 // requireTargetMap restarts a session whose map is older than the shard's own, as it can be for a lane that joins late.

@@ -146,6 +146,13 @@ func (l *lane) guardSQL(epoch int64) string {
 	return fmt.Sprintf("SELECT waybill.guard(%s, %s, %d, %d)", pg.Literal(l.key.link), pg.Literal(l.key.source), epoch, l.key.lockKey())
 }
 
+// guarded writes beside the applier. A node that woke late must not set back a newer owner's sequences or verdict.
+func (l *lane) guarded(ctx context.Context, work func(pgx.Tx) error) error {
+	return l.attendant.with(ctx, func(conn *pgx.Conn) error {
+		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN; " + l.guardSQL(l.attendant.epoch)}, work)
+	})
+}
+
 // saving runs work with a job that first saves each row that it overwrites or deletes.
 func (l *lane) saving(job reconcile.Job, label string, work func(reconcile.Job) (reconcile.Outcome, error)) (reconcile.Outcome, error) {
 	job.Saver = reconcile.NewSaver(l.spec.DataDir, label)

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"slices"
 	"sync"
+	"time"
 
 	"waybill/internal/change"
 )
@@ -71,8 +72,9 @@ func (f *feed) endMeeting(exact bool) {
 	f.meeting = nil
 }
 
-// await returns the stops that their appliers have reached, or false if the meeting is not exact.
-func (f *feed) await(ctx context.Context, m *meeting) (reached []*stop, exact bool, err error) {
+// await returns the stops that their appliers have reached, or false if the
+// meeting is not exact. It also gives up on a lane that keeps the others held beyond patience.
+func (f *feed) await(ctx context.Context, m *meeting, patience time.Duration) (reached []*stop, exact bool, err error) {
 	if _, err := f.beats.write(ctx, m.beat); err != nil {
 		return nil, false, err
 	}
@@ -80,6 +82,11 @@ func (f *feed) await(ctx context.Context, m *meeting) (reached []*stop, exact bo
 	case exact = <-m.exact:
 	case <-ctx.Done():
 		return nil, false, context.Cause(ctx)
+	}
+	var late <-chan time.Time
+	holds := patience > 0
+	if holds && len(m.stops) > 1 {
+		late = time.After(patience)
 	}
 	for _, s := range m.stops {
 		if !exact {
@@ -89,8 +96,10 @@ func (f *feed) await(ctx context.Context, m *meeting) (reached []*stop, exact bo
 		case <-s.arrived:
 			reached = append(reached, s)
 			// After a restart a lane can be ahead of the stream.
-			exact = !slices.ContainsFunc(s.applier.lanes, func(l *lane) bool { return l.cursor.last.LSN >= m.before && l.cursor.last.XID != 0 })
+			exact = !holds || !slices.ContainsFunc(s.applier.lanes, func(l *lane) bool { return l.cursor.last.LSN >= m.before && l.cursor.last.XID != 0 })
 		case <-s.applier.ended:
+		case <-late:
+			exact = false
 		case <-ctx.Done():
 			return nil, false, context.Cause(ctx)
 		}
@@ -107,14 +116,18 @@ func (m *meeting) leave() {
 	})
 }
 
-// reach returns the lanes once they have durably applied everything committed before the call.
+func (f *feed) convene(m *meeting) {
+	f.gate.Lock()
+	defer f.gate.Unlock()
+	f.meeting = m
+}
+
+// reach returns the lanes once they have durably applied everything committed before the call. It holds none.
 func (f *feed) reach(ctx context.Context) ([]*lane, error) {
 	m := f.newMeeting(nil)
-	defer m.leave()
-	f.gate.Lock()
-	f.meeting = m
-	f.gate.Unlock()
-	reached, _, err := f.await(ctx, m)
+	m.leave()
+	f.convene(m)
+	reached, _, err := f.await(ctx, m, 0)
 	return lanesAt(reached), err
 }
 

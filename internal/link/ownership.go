@@ -81,7 +81,7 @@ func (l *lane) own(placement string, r serial.Reached) {
 	if held := r.Lanes[l.source.Name].Held.Where(func(epoch int64) bool { return epoch > 0 }); !slices.Equal(held, next.live[placement]) {
 		next.superseded = append(next.superseded, placement)
 	}
-	l.owns, l.sourceKeys = next, nil
+	l.owns = next
 	l.forgetTables() // a table's binding has the keys that a TRUNCATE removes
 }
 
@@ -100,8 +100,23 @@ func (l *lane) loadOwnership(ctx context.Context) error {
 			l.record.Recovery = "the target has no record of which ranges of " + p.Name + " it has received"
 		}
 	}
+	l.reassign()
 	l.share()
 	return nil
+}
+
+// reassign owes a reconcile for each table that has joined or left a placement, which changes the lane's share of it.
+func (l *lane) reassign() {
+	now := l.link.assignments()
+	for _, leaf := range l.mirror.Leaves() {
+		if root := leaf.Root.SQL(); now[root] != l.record.Placed[root] {
+			l.record.markStale(leaf.OID)
+			if l.record.Phase == phaseReady {
+				l.record.Recovery = cmp.Or(l.record.Recovery, "the placement of "+leaf.Root.String()+" has changed")
+			}
+		}
+	}
+	l.record.Placed = now
 }
 
 // placed is the session's placing, with the source's ranges as of the lane's cursor.
@@ -205,67 +220,15 @@ func (l *lane) takeOverEmpty(ctx context.Context, p *picture) error {
 	return l.save(ctx)
 }
 
-// sift discards and counts a change of an epoch that a later owner's recovery has superseded.
-func (l *lane) sift(c change.Change) (kept change.Change, keep bool) {
-	leaf, known := l.mirror.Table(c.Relation.OID)
-	placed := l.from.Placed(leaf.Root)
-	if !known || placed == nil || c.Op == change.Truncate || c.Op == opStale || !slices.Contains(l.owns.superseded, placed.Name) {
-		return c, true
-	}
-	var live, dead bool
-	for _, row := range []change.Tuple{c.Old, c.New} {
-		if row == nil {
-			continue
-		}
-		position, err := l.sourcePosition(placed, c.Relation, row)
-		switch {
-		case errors.Is(err, site.ErrKeyUnchanged): // the old row has decided
-		case err != nil:
-			live, dead = true, true
-		case l.owns.live[placed.Name].At(position):
-			live = true
-		default:
-			dead = true
-		}
-	}
-	if live == dead { // its key crosses the bound, or cannot be read
-		return change.Change{Op: opStale, Relation: c.Relation}, true
-	}
-	if dead {
-		l.record.RowsDiscarded++
-		l.dirty = true
-	}
-	return c, live
-}
-
-func (l *lane) sourcePosition(placed *site.Placed, rel *change.Relation, row change.Tuple) ([]byte, error) {
-	keys := l.sourceKeys[rel]
-	if keys == nil {
-		var err error
-		if keys, err = placed.Router(rel); err != nil {
-			return nil, err
-		}
-		if l.sourceKeys == nil {
-			l.sourceKeys = map[*change.Relation]*site.Router{}
-		}
-		l.sourceKeys[rel] = keys
-	}
-	return keys.Position(row.Values(nil))
-}
-
 // addSourceStrays reports rows that the source shard holds and does not own. No
 // lane's share has them, so no other comparison would. Only the user can say
 // which copy of such a row is right, so they are not among the rows that a repair mends.
 func (l *lane) addSourceStrays(ctx context.Context, v *view, leaves []schema.Leaf, report *reconcile.Report) error {
-	if l.index != 0 || len(l.link.From.Placements) == 0 {
+	if l.index != 0 {
 		return nil
 	}
-	ranges, err := site.ReadMap(ctx, v.sourceConn, l.link.From)
-	if err != nil {
-		return err
-	}
 	for _, leaf := range leaves {
-		placed := ranges.Placed(leaf.Root)
+		placed := v.ranges.Placed(leaf.Root)
 		if placed == nil {
 			continue
 		}

@@ -2,7 +2,10 @@ package link
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
+	"time"
 
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
@@ -21,13 +24,64 @@ type placing struct {
 	live map[string]keyspace.Set
 }
 
+const betweenOwners = " is between two owners; if no move is running, run it again"
+
+var (
+	errTargetMoving = fmt.Errorf("a range of the target%s: %w", betweenOwners, errRestart)
+	errSourceMoving = errors.New("a range of the source" + betweenOwners)
+)
+
+func hasRange(m *site.Map, test func(site.Range) bool) bool {
+	return slices.ContainsFunc(m.Placements(), func(p *site.Placed) bool { return slices.ContainsFunc(p.Ranges, test) })
+}
+
+// isClosing reports a range that a shard has given up, and that its next owner may not have opened.
+func isClosing(m *site.Map, shard string) bool {
+	return hasRange(m, func(r site.Range) bool { return r.Closed() && r.Move.From == shard })
+}
+
+// awaitOpen repeats try for as long as it fails with closed, which is the moment in which a range changes owner.
+func (s *session) awaitOpen(ctx context.Context, lanes []*lane, closed error, try func() error) error {
+	for attempt, began := 0, time.Now(); ; attempt++ {
+		if err := try(); !errors.Is(err, closed) || s.forCommand && time.Since(began) > retryLimit {
+			return err
+		}
+		for _, l := range lanes {
+			l.attendant.set(Waiting, "a range"+betweenOwners)
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, holdPoll, time.Second)); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) placeWhenOpen(ctx context.Context, source pg.Querier, lanes []*lane) error {
+	return s.awaitOpen(ctx, lanes, errTargetMoving, func() (err error) {
+		s.placing, err = s.link.place(ctx, s.shard, source)
+		return err
+	})
+}
+
+// assignments names the placements, on both sites, of each table that has one.
+func (l *link) assignments() map[string]string {
+	assigned := map[string]string{}
+	for side, placements := range [][]site.Placement{l.From.Placements, l.To.Placements} {
+		for _, p := range placements {
+			for _, table := range p.Tables {
+				assigned[table.SQL()] += []string{"from ", " to "}[side] + p.Name
+			}
+		}
+	}
+	return assigned
+}
+
 // place reads both sites' maps, storing the first ones if need be.
 func (l *link) place(ctx context.Context, shard int, source pg.Querier) (p placing, err error) {
 	p = placing{shardName: l.From.Shards[shard].Name, home: shard == 0}
 	if p.from, err = l.From.Install(ctx, source); err == nil {
 		p.to, err = l.To.Install(ctx, source)
 	}
-	if err == nil && hasClosedRange(p.to) {
+	if err == nil && hasRange(p.to, site.Range.Closed) {
 		err = errTargetMoving
 	}
 	return p, err

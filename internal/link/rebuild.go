@@ -41,7 +41,7 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 	defer s.busy.Add(-1)
 	return s.source.With(ctx, func(conn *pgx.Conn) error {
 		p := &picture{conn: conn}
-		if err := s.photograph(ctx, p); err != nil {
+		if err := s.photographWhole(ctx, p, lanes); err != nil {
 			return err
 		}
 		// A history that has this heartbeat has everything in the snapshot.
@@ -65,6 +65,19 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 			}
 			return err
 		})...)
+	})
+}
+
+// photographWhole waits out a move's fence, during which no lane's share has the range.
+func (s *session) photographWhole(ctx context.Context, p *picture, lanes []*lane) error {
+	return s.awaitOpen(ctx, lanes, errSourceMoving, func() error {
+		if err := s.photograph(ctx, p); err != nil || !isClosing(p.ranges, s.source.Name) {
+			return err
+		}
+		if _, err := p.conn.Exec(ctx, "ROLLBACK"); err != nil {
+			return err
+		}
+		return errSourceMoving
 	})
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -33,6 +32,7 @@ type router struct {
 
 type route struct {
 	unsupplied bool         // the home shard supplies this table
+	placed     bool         // the link follows its ranges from shard to shard of the source
 	unknown    bool         // it cannot be routed as the stream describes it
 	keys       *site.Router // nil if every target shard has the table
 }
@@ -65,7 +65,7 @@ func (r *router) route(ctx context.Context, c change.Change) (err error) {
 		r.routes[c.Relation] = way
 	}
 	switch {
-	case way.unsupplied:
+	case way.unsupplied, way.placed && r.feed.moving:
 		return nil
 	case way.unknown:
 		return r.feed.send(everyLane, change.Change{Op: opStale, Relation: c.Relation})
@@ -83,22 +83,20 @@ func (r *router) plan(ctx context.Context, rel *change.Relation) (route, error) 
 	if _, supplied := r.feed.supplied(root); !supplied {
 		return route{unsupplied: true}, nil
 	}
+	way := route{placed: r.feed.from.Placed(root) != nil}
 	placed := r.feed.to.Placed(root)
 	if placed == nil {
-		return route{}, nil
+		return way, nil
 	}
 	keys, err := placed.Router(rel)
-	// A delete carries only the replica identity, so without the key in it the row cannot be found.
-	identified := !slices.ContainsFunc(placed.Columns(), func(name string) bool {
-		i := rel.Index(name)
-		return i < 0 || !rel.Columns[i].Key
-	})
-	if err != nil || !identified {
+	if err != nil || !placed.Identifies(rel) {
 		r.feed.log.Warn("a table's changes cannot be routed, so it is compared instead; run waybill check",
 			"table", pg.Name{Schema: rel.Schema, Name: rel.Name}, "error", err)
-		return route{unknown: true}, nil
+		way.unknown = true
+		return way, nil
 	}
-	return route{keys: keys}, nil
+	way.keys = keys
+	return way, nil
 }
 
 func (r *router) connect(ctx context.Context) (err error) {

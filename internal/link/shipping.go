@@ -11,7 +11,6 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/schema"
 	"waybill/internal/serial"
-	"waybill/internal/site"
 )
 
 // durableEvery bounds how long the slot waits for a lane that meets no heartbeat.
@@ -40,9 +39,9 @@ type shipping struct {
 	tables map[*change.Relation]*apply.Table
 	ddl    []schema.Event // not yet applied; they precede any further row
 
-	owns       ownership
-	gate       serial.Gate
-	sourceKeys map[*change.Relation]*site.Router // only while some range is superseded
+	owns   ownership
+	gate   serial.Gate
+	sieves map[*change.Relation]*sieve
 
 	moved     bool // the cursor is ahead of the target's
 	dirty     bool // so is the record
@@ -63,6 +62,7 @@ type standing struct {
 	published   membership
 	recoveries  int64
 	rowsDrifted int64
+	gained      int64
 	owns        ownership
 }
 
@@ -70,7 +70,7 @@ func (l *lane) share() {
 	r := &l.record
 	l.shared.Store(&standing{
 		owes: len(r.Stale)+len(r.Drift) > 0, fingerprint: r.Fingerprint, published: l.published,
-		recoveries: r.Recoveries, rowsDrifted: r.RowsDrifted, owns: l.owns,
+		recoveries: r.Recoveries, rowsDrifted: r.RowsDrifted, gained: r.RangesGained, owns: l.owns,
 	})
 }
 
@@ -162,7 +162,11 @@ func (l *lane) add(ctx context.Context, c change.Change) error {
 		return err
 	case own:
 		return nil
-	case len(l.owns.superseded) > 0:
+	}
+	if err := l.followDDL(ctx); err != nil {
+		return err
+	}
+	if len(l.owns.live) > 0 {
 		var keep bool
 		if c, keep = l.sift(c); !keep {
 			return nil

@@ -47,11 +47,12 @@ type ownerReport struct {
 
 // verdict is a row of waybill.verdict.
 type verdict struct {
-	VerifiedAt  time.Time    `json:"verified_at"`
-	Age         float64      `json:"age"` // seconds
-	Differences []Difference `json:"differences"`
-	Recoveries  int64        `json:"recoveries"`
-	RowsDrifted int64        `json:"rows_drifted"`
+	VerifiedAt   time.Time    `json:"verified_at"`
+	Age          float64      `json:"age"` // seconds
+	Differences  []Difference `json:"differences"`
+	Recoveries   int64        `json:"recoveries"`
+	RowsDrifted  int64        `json:"rows_drifted"`
+	RangesGained int64        `json:"ranges_gained"`
 }
 
 // GetStatus describes a link from what its databases hold, whether or not a node is running.

@@ -71,6 +71,9 @@ type record struct {
 	// Polled names the tables that no stream can carry, each with the reason.
 	Polled []string `json:"polled"`
 
+	// Placed is the link's assignments, as the lane last shipped by them.
+	Placed map[string]string `json:"placed"`
+
 	// Stale tables have had changes skipped, and Drift lists keys whose update or
 	// delete found no row. Both are owed a reconcile, which accounts for them.
 	Stale []change.OID              `json:"stale"`
@@ -90,6 +93,7 @@ type record struct {
 	RowsSaved     int64 `json:"rows_saved"`
 	RowsDiscarded int64 `json:"rows_discarded"`
 	RowsDrifted   int64 `json:"rows_drifted"`
+	RangesGained  int64 `json:"ranges_gained"`
 }
 
 // landmark is a heartbeat, and the history in which its horizon means something.
@@ -145,7 +149,8 @@ func timeText(t time.Time) string {
 }
 
 const recordColumns = `phase, cluster, timeline, heartbeat, horizon, snapshot, snapshot_until, fingerprint, polled, stale,
-	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted`
+	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted,
+	ranges_gained, placed`
 
 func (r record) statement(key laneKey) apply.Statement {
 	return apply.Statement{SQL: `UPDATE waybill.lane SET (` + recordColumns + `) = (

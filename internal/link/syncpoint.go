@@ -28,10 +28,11 @@ func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work 
 	defer f.holding.Unlock()
 	for attempt := 0; ; attempt++ {
 		// Catching up first keeps the snapshot young.
+		began := time.Now()
 		if _, err := f.reach(ctx); err != nil {
 			return err
 		}
-		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, work)
+		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, overflowAfter+2*time.Since(began), work)
 		if met || err != nil && !errors.Is(err, schema.ErrChanged) {
 			return err
 		}
@@ -47,7 +48,7 @@ func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work 
 	}
 }
 
-func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, work func(*syncPoint) error) (met bool, err error) {
+func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, patience time.Duration, work func(*syncPoint) error) (met bool, err error) {
 	if p.published, err = f.publish(ctx, p.conn); err != nil {
 		return false, err
 	}
@@ -56,7 +57,7 @@ func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, work f
 		return false, err
 	}
 	defer m.leave()
-	stops, exact, err := f.await(ctx, m)
+	stops, exact, err := f.await(ctx, m, patience)
 	if err != nil || !exact {
 		return false, err
 	}

@@ -50,6 +50,8 @@ CREATE TABLE waybill.lane (
   rows_saved bigint,
   rows_discarded bigint,
   rows_drifted bigint,
+  ranges_gained bigint,
+  placed jsonb,
   PRIMARY KEY (link, source)
 );
 
@@ -67,7 +69,7 @@ CREATE TABLE waybill.global_horizon (
 -- How far the lanes have come through the epochs of a source placement's ranges. See package serial.
 CREATE TABLE waybill.reached (link text, placement text, epochs jsonb NOT NULL, PRIMARY KEY (link, placement));
 
--- The last verification. The counters are the lane's at its sync point: a later recovery or drift outdates it.
+-- The last verification. The counters are the lane's at its sync point: a later recovery, drift or new range outdates it.
 CREATE TABLE waybill.verdict (
   link text,
   source text,
@@ -75,6 +77,7 @@ CREATE TABLE waybill.verdict (
   differences jsonb,
   recoveries bigint NOT NULL,
   rows_drifted bigint NOT NULL,
+  ranges_gained bigint NOT NULL,
   PRIMARY KEY (link, source)
 );
 

@@ -55,9 +55,9 @@ func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, wo
 
 // storeVerdict keeps the differences in indexes that an earlier verification found, unless this one checked them.
 func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.Report, options VerifyOptions) error {
-	return l.attendant.with(ctx, func(conn *pgx.Conn) error {
+	return l.guarded(ctx, func(tx pgx.Tx) error {
 		var earlier []Difference
-		err := conn.QueryRow(ctx, "SELECT (SELECT differences FROM waybill.verdict WHERE link = $1 AND source = $2)",
+		err := tx.QueryRow(ctx, "SELECT (SELECT differences FROM waybill.verdict WHERE link = $1 AND source = $2)",
 			l.key.link, l.key.source).Scan(&earlier)
 		if err != nil {
 			return fmt.Errorf("read the last verdict on %s: %w", l.target.Name, err)
@@ -68,9 +68,9 @@ func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.R
 				differences = append(differences, d)
 			}
 		}
-		_, err = conn.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6)
-			ON CONFLICT (link, source) DO UPDATE SET verified_at = excluded.verified_at, differences = $4, recoveries = $5, rows_drifted = $6`,
-			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(differences), f.standing.recoveries, f.standing.rowsDrifted)
+		_, err = tx.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6, $7)
+			ON CONFLICT (link, source) DO UPDATE SET verified_at = excluded.verified_at, differences = $4, recoveries = $5, rows_drifted = $6, ranges_gained = $7`,
+			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(differences), f.standing.recoveries, f.standing.rowsDrifted, f.standing.gained)
 		if err != nil {
 			return fmt.Errorf("store the verdict on %s: %w", l.target.Name, err)
 		}

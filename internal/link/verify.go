@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/keyspace"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -44,15 +45,36 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 			return nil, err
 		}
 	}
+	if !linked {
+		return verifyShares(spec, func(source, target int) (*reconcile.Report, error) {
+			return verifyUnlinked(ctx, spec, source, target, options)
+		})
+	}
+	// Lanes are compared in turn, so a range that goes to one that is done has been seen by none.
+	var repaired reconcile.Outcome
+	for range maxLooks {
+		before, err := l.owners(ctx)
+		if err != nil {
+			return nil, err
+		}
+		report, err := verifyShares(spec, func(source, target int) (*reconcile.Report, error) { return l.verifyLane(ctx, source, target, options) })
+		if err != nil {
+			return nil, err
+		}
+		report.Repaired.Add(repaired)
+		repaired = report.Repaired
+		if after, err := l.owners(ctx); err != nil || slices.EqualFunc(before, after, slices.Equal) {
+			return report, err
+		}
+	}
+	return nil, &pg.UserError{What: "could not compare every range", Cause: "they move faster than they can be read", Next: "try again when the moves have ended"}
+}
+
+func verifyShares(spec Spec, verify func(source, target int) (*reconcile.Report, error)) (*reconcile.Report, error) {
 	total := &reconcile.Report{}
 	for source := range spec.From.Shards {
 		for target := range spec.To.Shards {
-			var report *reconcile.Report
-			if linked {
-				report, err = l.verifyLane(ctx, source, target, options)
-			} else {
-				report, err = verifyUnlinked(ctx, spec, source, target, options)
-			}
+			report, err := verify(source, target)
 			if err != nil {
 				return nil, err
 			}
@@ -62,6 +84,24 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 		}
 	}
 	return total, nil
+}
+
+// owners lists the keys of each shard in each placement of both sites.
+func (l *link) owners(ctx context.Context) (owned []keyspace.Set, err error) {
+	for _, s := range []site.Site{l.From, l.To} {
+		m, err := s.Load(ctx)
+		if errors.Is(err, site.ErrNoMap) {
+			continue // a lane will store it
+		} else if err != nil {
+			return nil, err
+		}
+		for _, placed := range m.Placements() {
+			for _, shard := range s.ShardNames() {
+				owned = append(owned, placed.Owned(shard))
+			}
+		}
+	}
+	return owned, nil
 }
 
 // checkCovered refuses patterns for which "equal" would say less than was asked.

@@ -4,7 +4,7 @@ package pg
 // the Identity of a source shard, or OriginMove.
 type Origin string
 
-// OriginMove marks a range move's copy and clean-up, which no link ships.
+// OriginMove marks a range move's copy and clean-up, which a link that follows the range does not ship.
 const OriginMove Origin = "move"
 
 // MarkerTable is the table that MarkSQL writes to.

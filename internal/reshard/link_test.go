@@ -218,8 +218,12 @@ func TestALinkCreatedInMidMove(t *testing.T) {
 			l.purchase(5, 105)
 			l.killedAt(last, 5, "e2")
 			l.read("e1", "e2")
-			l.once()
-			l.verify()
+			if last == fenced { // no shard owns the range, so a copy would lack it
+				l.awaitBarrier("e1", "between two owners")
+			} else {
+				l.once()
+				l.verify()
+			}
 			l.move(5, "e2")
 			l.purchase(5, 105)
 			l.settle()

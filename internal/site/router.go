@@ -53,6 +53,14 @@ func (p *Placed) Router(rel *change.Relation) (*Router, error) {
 	return r, nil
 }
 
+// Identifies reports whether rel's replica identity holds the whole key. A delete carries nothing else.
+func (p *Placed) Identifies(rel *change.Relation) bool {
+	return !slices.ContainsFunc(p.Columns(), func(name string) bool {
+		at := rel.Index(name)
+		return at < 0 || !rel.Columns[at].Key
+	})
+}
+
 // Route returns the index in Site.Shards of the shard that owns a row.
 func (r *Router) Route(values []change.Value) (shard int, err error) {
 	position, err := r.Position(values)

@@ -86,7 +86,9 @@ CREATE TABLE waybill.lane (
     rows_recovered bigint,
     rows_saved bigint,
     rows_discarded bigint,
-    rows_drifted bigint
+    rows_drifted bigint,
+    ranges_gained bigint,
+    placed jsonb
 );
 CREATE UNLOGGED TABLE waybill.lane_status (
     link text NOT NULL,
@@ -158,7 +160,8 @@ CREATE TABLE waybill.verdict (
     verified_at timestamp with time zone NOT NULL,
     differences jsonb,
     recoveries bigint NOT NULL,
-    rows_drifted bigint NOT NULL
+    rows_drifted bigint NOT NULL,
+    ranges_gained bigint NOT NULL
 );
 INSERT INTO public.items VALUES (1, 'one');
 INSERT INTO public.items VALUES (2, 'two');
@@ -170,7 +173,7 @@ INSERT INTO waybill.format VALUES ('mirror', 1);
 INSERT INTO waybill.format VALUES ('copy', 1);
 INSERT INTO waybill.global_horizon VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', '7723109745525815819/16497', 1, 'QZW2J4AUWFJP5E37O4J74QCTFN', 792);
 INSERT INTO waybill.identity VALUES ('5d4f3819-f84f-446d-8124-69ff96e602f2', true);
-INSERT INTO waybill.lane VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', 'ready', '7723109745525815819/16497', 1, 'QZW2J4AUWFJP5E37O4J74QCTFN', 792, '', 0, '36:47017224383085045916', '{"16498": 16607}', NULL, NULL, NULL, '0/0', '', '', false, 0, 0, 0, 0, 0);
+INSERT INTO waybill.lane VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', 'ready', '7723109745525815819/16497', 1, 'QZW2J4AUWFJP5E37O4J74QCTFN', 792, '', 0, '36:47017224383085045916', '{"16498": 16607}', NULL, NULL, NULL, '0/0', '', '', false, 0, 0, 0, 0, 0, 0, '{}');
 INSERT INTO waybill.lane_status VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', 'node-1', 'stopped', '', 0, '2026-12-25 06:06:35.266595+00', '2026-12-25 06:06:35.266595+00');
 INSERT INTO waybill.link VALUES ('irirlhy4lqyb', '', '[{"key": "67843b61-ecd0-41c0-a3fa-97c83d915d97", "name": "source", "address": "127.0.0.1:6501/shop", "identity": "67843b61-ecd0-41c0-a3fa-97c83d915d97"}]', NULL, NULL, 3600000, false, false);
 INSERT INTO waybill.marker VALUES (5576, '67843b61-ecd0-41c0-a3fa-97c83d915d97');
@@ -183,7 +186,7 @@ INSERT INTO waybill.mirror_object VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3
 INSERT INTO waybill.mirror_object VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', '1259.16498.1', '\x7b6b65792c313235392e31363439382e312c706172656e742c313235392e31363439382e302c6b696e642c636f6c756d6e2c6e616d652c69642c6e6f745f6e756c6c2c6173206974656d735f69645f6e6f745f6e756c6c2c747970652c32332f2d312f3020696e74656765722c76657273696f6e2c3737367d', '\x', NULL, false);
 INSERT INTO waybill.mirror_object VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', '1259.16504.0', '\x7b6b65792c313235392e31363530342e302c706172656e742c313235392e31363439382e302c6b696e642c696e6465782c6e616d652c6974656d735f706b65792c636f6e73747261696e742c5052494d415259204b45592f2c636f6e73747261696e745f646566696e6974696f6e2c5052494d415259204b455920286964292c646566696e6974696f6e2c5553494e4720627472656520286964292c73686170652c38373761313733356239346661393462326231323631643131363961353861662c756e697175652c554e49515545207d', '\x', NULL, false);
 INSERT INTO waybill.request VALUES ('530a70dd-d678-4de6-8e96-ffef82f29d4e', 'irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', 5619, '2026-12-25 06:06:33.726836+00', '{"kind":"settle"}', '{}');
-INSERT INTO waybill.verdict VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', '2026-12-25 06:06:34.892028+00', 'null', 0, 0);
+INSERT INTO waybill.verdict VALUES ('irirlhy4lqyb', '67843b61-ecd0-41c0-a3fa-97c83d915d97', '2026-12-25 06:06:34.892028+00', 'null', 0, 0, 0);
 ALTER TABLE ONLY public.items
     ADD CONSTRAINT items_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY waybill.copied
