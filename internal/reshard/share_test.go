@@ -93,9 +93,7 @@ func TestAStuckLaneDoesNotHoldTheOthersWhileACommandWaits(t *testing.T) {
 	defer func() { cancel(); <-ended }()
 
 	w2 := l.west["w2"]
-	w2.Await("SELECT count(*) > 0 FROM waybill.request", "t")
-	for _, balance := range []string{"1000", "2000", "3000"} { // each round trip gives the request time to reach the lanes
-		l.dbs["e1"].Exec("UPDATE accounts SET balance = " + balance)
-		w2.Await("SELECT max(balance) FROM accounts", balance)
-	}
+	w2.Await("SELECT count(*) > 0 FROM waybill.request WHERE asked_at < clock_timestamp() - interval '3 s'", "t") // it has reached the lanes
+	l.dbs["e1"].Exec("UPDATE accounts SET balance = 1000")
+	w2.Await("SELECT max(balance) FROM accounts", "1000")
 }
