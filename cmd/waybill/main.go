@@ -8,4 +8,7 @@ import (
 	"waybill/internal/cli"
 )
 
-func main() { os.Exit(cli.Main(cli.TakeArguments())) }
+func main() {
+	keepHeapFloor()
+	os.Exit(cli.Main(cli.TakeArguments()))
+}

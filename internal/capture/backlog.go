@@ -28,8 +28,7 @@ const (
 	maxChunkBytes  = 512 << 20
 	maxBytesPerTxn = 64 << 10
 
-	advanceEvery  = 2 * time.Second
-	handOverGrace = 3 * time.Second
+	advanceEvery = 2 * time.Second
 )
 
 // place is where the slot being read stands in the source's WAL.
@@ -87,7 +86,8 @@ func (r *reading) drainBacklog(ctx context.Context) error {
 	if err := r.readChunks(ctx, at); err != nil || r.Borrow {
 		return err
 	}
-	return r.handOver(ctx)
+	// The walsender reads the WAL again from where the real slot stands, while the last chunk is being applied.
+	return r.dropCopy(ctx)
 }
 
 func (r *reading) readChunks(ctx context.Context, at place) (err error) {
@@ -106,16 +106,6 @@ func (r *reading) readChunks(ctx context.Context, at place) (err error) {
 		}
 	}
 	return nil
-}
-
-// handOver lets the real slot catch up, since the walsender reads from where that stands.
-func (r *reading) handOver(ctx context.Context) error {
-	for deadline := time.Now().Add(handOverGrace); r.confirmed() < r.decoder.txn.LSN && time.Now().Before(deadline); {
-		if err := pg.Sleep(ctx, 10*time.Millisecond); err != nil {
-			return err
-		}
-	}
-	return r.dropCopy(ctx)
 }
 
 func (r *reading) dropCopy(ctx context.Context) error {

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -76,6 +77,9 @@ func (q *queue) offer(e entry) bool {
 	}
 	if e.stop == nil && q.bytes > 0 && q.bytes+e.bytes > limit {
 		return false
+	}
+	if len(q.entries) == cap(q.entries) {
+		q.entries = slices.Grow(q.entries, max(16, len(q.entries))) // append alone grows a long slice by only a quarter
 	}
 	q.entries = append(q.entries, e)
 	q.waiting, q.bytes, q.changes = q.waiting+e.bytes, q.bytes+e.bytes, q.changes+len(e.changes)
