@@ -30,7 +30,7 @@ lint:
 	go test -count=1 ./internal/layers
 
 bench: build
-	@scripts/setup.sh postgres postgres18
+	@scripts/setup.sh postgres postgres18 test-tools
 	go run ./bench -waybill bin/waybill $(BENCHFLAGS)
 
 # SEED=0 picks a seed and prints it.

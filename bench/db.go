@@ -2,7 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"os"
+	"os/exec"
 	"strings"
 	"time"
 
@@ -93,6 +96,25 @@ func (d *db) await(ctx context.Context, sql string) error {
 			return err
 		}
 	}
+}
+
+func (e *env) psql(ctx context.Context, d *db, sql string) *exec.Cmd {
+	return e.program(ctx, "psql", "-X", "-q", "-d", d.url(), "-c", sql)
+}
+
+// pipe copies a table from one psql to another.
+func (e *env) pipe(ctx context.Context, from, to *db, fromTable, toTable string) error {
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	out, in := e.psql(ctx, from, "COPY "+fromTable+" TO STDOUT (FORMAT binary)"), e.psql(ctx, to, "COPY "+toTable+" FROM STDIN (FORMAT binary)")
+	out.Stdout, in.Stdin = writer, reader
+	if err := errors.Join(out.Start(), writer.Close()); err != nil {
+		return err
+	}
+	_, err = output(in)
+	return errors.Join(err, reader.Close(), out.Wait())
 }
 
 // each runs work on every database at once.

@@ -111,27 +111,11 @@ func (t *tiers) migrate(ctx context.Context) (sample, error) {
 	return t.e.waybill(ctx, "lifecycle", "run", "-c", "tiers.yaml")
 }
 
-func (t *tiers) psql(ctx context.Context, d *db, sql string) *exec.Cmd {
-	return t.e.program(ctx, "psql", "-X", "-q", "-d", d.url(), "-c", sql)
-}
-
 func (t *tiers) pipe(ctx context.Context) (sample, error) {
 	if err := t.warm.exec(ctx, samplesTable, samplesDay); err != nil {
 		return sample{}, err
 	}
-	reader, writer, err := os.Pipe()
-	if err != nil {
-		return sample{}, err
-	}
-	from, to := t.psql(ctx, t.hot, "COPY samples_day TO STDOUT (FORMAT binary)"), t.psql(ctx, t.warm, "COPY samples FROM STDIN (FORMAT binary)")
-	from.Stdout, to.Stdin = writer, reader
-	return timed(func() error {
-		if err := errors.Join(from.Start(), writer.Close()); err != nil {
-			return err
-		}
-		_, err := output(to)
-		return errors.Join(err, reader.Close(), from.Wait())
-	})
+	return timed(func() error { return t.e.pipe(ctx, t.hot, t.warm, "samples_day", "samples") })
 }
 
 func (t *tiers) checkWarm(ctx context.Context) error {
@@ -171,7 +155,7 @@ func (t *tiers) count(ctx context.Context, script string) error {
 
 func (t *tiers) throughCSV(ctx context.Context) (sample, error) {
 	return timed(func() error {
-		export := t.psql(ctx, t.hot, `\copy samples_day TO samples.csv (FORMAT csv, HEADER)`)
+		export := t.e.psql(ctx, t.hot, `\copy samples_day TO samples.csv (FORMAT csv, HEADER)`)
 		export.Dir = t.e.dir
 		if _, err := output(export); err != nil {
 			return err

@@ -51,13 +51,16 @@ func (e *env) drainContest(ctx context.Context, tables []string, reset string, g
 	if err != nil {
 		return err
 	}
+	var writes []sample
 	figures, err := e.hold(contest{
 		before: func() error {
 			if err := errors.Join(p.source.exec(ctx, reset), p.settle(ctx)); err != nil {
 				return err
 			}
+			s, err := timed(func() error { return write(p.source) })
+			writes = append(writes, s)
 			// The checkpoint keeps the source's writing of these pages out of the first contender's time.
-			return errors.Join(write(p.source), p.source.exec(ctx, "CHECKPOINT"))
+			return errors.Join(err, p.source.exec(ctx, "CHECKPOINT"))
 		},
 		contenders: []contender{
 			{"waybill", func() (sample, error) { return p.ours.once(ctx) }},
@@ -67,6 +70,7 @@ func (e *env) drainContest(ctx context.Context, tables []string, reset string, g
 	})
 	if err == nil {
 		e.faster(figures[0], figures[1], goals...)
+		e.note("%s", summarize("the source itself wrote it in", writes))
 	}
 	return err
 }

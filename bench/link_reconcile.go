@@ -21,6 +21,9 @@ func firstCopy(ctx context.Context, e *env) error {
 			if err != nil {
 				return sample{}, err
 			}
+			if err := r.to.exec(ctx, "CHECKPOINT"); err != nil {
+				return sample{}, err
+			}
 			s, err := copyAll(r)
 			if err != nil {
 				return sample{}, err
@@ -33,11 +36,31 @@ func firstCopy(ctx context.Context, e *env) error {
 		{"built-in", intoNewTarget(func(r replica) (sample, error) {
 			return timed(func() error { return r.subscribe(ctx) })
 		}, replica.unsubscribe)},
+		{"bare pipe, key and ANALYZE", func() (sample, error) { return bareCopy(ctx, e, source) }},
 	}})
 	if err == nil {
 		e.faster(figures[0], figures[1], 1.5, 1.8)
+		e.faster(figures[2], figures[1])
 	}
 	return err
+}
+
+// bareCopy is the least that a first copy can do: the one large table, with no slot, no schema and no checks.
+func bareCopy(ctx context.Context, e *env, source *db) (sample, error) {
+	to, err := e.newDB(ctx, e.target)
+	if err == nil {
+		err = to.exec(ctx, "CREATE TABLE pgbench_accounts (aid int NOT NULL, bid int, abalance int, filler char(84))", "CHECKPOINT")
+	}
+	if err != nil {
+		return sample{}, err
+	}
+	s, err := timed(func() error {
+		if err := e.pipe(ctx, source, to, "pgbench_accounts", "pgbench_accounts"); err != nil {
+			return err
+		}
+		return to.exec(ctx, "ALTER TABLE pgbench_accounts ADD PRIMARY KEY (aid)", "ANALYZE pgbench_accounts")
+	})
+	return s, errors.Join(err, requireEqual(ctx, []string{"pgbench_accounts"}, source, to), to.drop(ctx))
 }
 
 const (

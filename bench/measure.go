@@ -25,14 +25,15 @@ type sample struct {
 	elapsed   time.Duration
 	cpu       time.Duration // of Waybill's own process; 0 for a peer
 	peakBytes int64         // likewise
+	busy      time.Duration // CPU time of the whole machine
 	stdout    string
 }
 
 // timed measures work in this process, or in a server.
 func timed(work func() error) (sample, error) {
-	began := time.Now()
+	began, busy := time.Now(), machineCPU()
 	err := work()
-	return sample{elapsed: time.Since(began)}, err
+	return sample{elapsed: time.Since(began), busy: machineCPU() - busy}, err
 }
 
 // waybill runs the binary to its end, and measures it as a whole process.
@@ -48,6 +49,7 @@ func (e *env) waybill(ctx context.Context, arguments ...string) (sample, error) 
 type process struct {
 	cmd            *exec.Cmd
 	began          time.Time
+	busy           time.Duration
 	stdout, stderr bytes.Buffer
 }
 
@@ -65,7 +67,8 @@ func (e *env) start(ctx context.Context, arguments ...string) (*process, error) 
 		}
 		p.cmd.Env = append(os.Environ(), "WAYBILL_CPUPROFILE="+path)
 	}
-	p.began = time.Now()
+	forgetPeakMemory()
+	p.began, p.busy = time.Now(), machineCPU()
 	return p, p.cmd.Start()
 }
 
@@ -84,7 +87,7 @@ func (p *process) wait() (sample, error) {
 	if runtime.GOOS != "darwin" { // which alone counts bytes
 		peak *= 1024
 	}
-	return sample{time.Since(p.began), state.UserTime() + state.SystemTime(), peak, p.stdout.String()}, nil
+	return sample{time.Since(p.began), state.UserTime() + state.SystemTime(), peak, machineCPU() - p.busy, p.stdout.String()}, nil
 }
 
 // output runs another program, and explains its failure.
@@ -151,11 +154,12 @@ func (e *env) hold(c contest) ([]figure, error) {
 
 func summarize(name string, samples []sample) figure {
 	f := figure{name: name}
-	var elapsed, cpu []time.Duration
+	var elapsed, cpu, busy []time.Duration
 	for _, s := range samples {
 		elapsed, cpu, f.peakBytes = append(elapsed, s.elapsed), append(cpu, s.cpu), max(f.peakBytes, s.peakBytes)
+		busy = append(busy, s.busy)
 	}
-	f.elapsed, f.cpu = median(elapsed), median(cpu)
+	f.elapsed, f.cpu, f.busy = median(elapsed), median(cpu), median(busy)
 	return f
 }
 

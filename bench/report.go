@@ -36,6 +36,9 @@ func (e *env) faster(ours, peer figure, goals ...float64) {
 	for _, goal := range goals {
 		text += fmt.Sprintf("; goal %gx %s", goal, verdict(ratio >= goal))
 	}
+	if ours.busy > 0 && peer.busy > 0 {
+		text += fmt.Sprintf("; the machine's CPU: %s against %s", duration(ours.busy), duration(peer.busy))
+	}
 	if ours.peakBytes > memoryGoal {
 		text += fmt.Sprintf("; goal %d MiB %s", memoryGoal/mebibyte, verdict(false))
 	}

@@ -15,6 +15,7 @@ func init() {
 		workload{name: "fanout", family: "shards", run: fanOut, about: "a backlog of 200,000 transactions from 1 shard to 1, 1 to 3 and 2 to 3"},
 		workload{name: "routing", family: "shards", run: routing, about: "routing and folding 1 million changes to 64 lanes, with no server"},
 		workload{name: "move", family: "shards", run: moveRange, about: "a move of 1 million rows at 500 writes a second"},
+		workload{name: "takeover", family: "shards", run: takeover, about: "a second node takes over from one that is killed or frozen"},
 	)
 }
 

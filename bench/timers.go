@@ -20,7 +20,6 @@ import (
 )
 
 func init() {
-	// A child's peak memory starts from its parent's, so the work in this process comes last.
 	register(
 		workload{name: "pending", family: "timers", about: "5 million pending messages, 1,000 due a second, against River's table", run: timersPending},
 		workload{name: "tracker", family: "timers", about: "the bucket tracker alone with 100 million entries", run: timersTracker},
