@@ -89,7 +89,7 @@ func (a *app) topicClearCommand() *cobra.Command {
 		Use:   "clear [TOPIC [SUBSCRIPTION]]",
 		Short: "Discard pending messages and dead letters",
 		Long: `Discards every message that was committed before the command began and is not
-yet delivered, with its buckets and ledgers. Messages sent later are delivered as usual.`,
+yet delivered, with its buckets and ledgers. Messages sent while it runs may go too.`,
 	}, true, "discarded %d messages", timers.Clear)
 }
 

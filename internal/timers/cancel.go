@@ -17,7 +17,8 @@ const (
 	// maxFold bounds a fold's memory. This many cancels are folded whatever the ratio.
 	maxFold = 200_000
 
-	shardShift = 54 // of a message id; see schema.sql
+	// A message id has its shard and timeline above this bit; see schema.sql.
+	eraShift = 44
 )
 
 // cancel is a call of waybill.cancel.
@@ -27,13 +28,13 @@ type cancel struct{ id, sent int64 }
 type cancelSet map[string][]cancel
 
 // covers reports whether a message was sent before a cancel of its key. Ids give
-// that order within a shard, and the servers' clocks between shards.
+// that order within one timeline of a shard, and the servers' clocks otherwise: an upgrade starts timelines anew.
 func (s cancelSet) covers(m ledger.Message) bool {
 	if m.Key == nil {
 		return false
 	}
 	for _, c := range s[string(m.Key)] {
-		if sameShard := m.ID>>shardShift == c.id>>shardShift; sameShard && m.ID < c.id || !sameShard && m.Sent <= c.sent {
+		if sameEra := m.ID>>eraShift == c.id>>eraShift; sameEra && m.ID < c.id || !sameEra && m.Sent <= c.sent {
 			return true
 		}
 	}
@@ -82,12 +83,12 @@ func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Co
 	return nil
 }
 
-// of returns each shard's latest cancel of each key.
+// of returns the latest cancel of each key in each era.
 func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
 	set := cancelSet{}
 	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
 		rows, _ := conn.Query(ctx, `SELECT key, max(id), max(sent) FROM waybill.topic_cancel
-			WHERE topic = $1 AND key = ANY($2) GROUP BY key`, o.number, keys) // read reports the error
+			WHERE topic = $1 AND key = ANY($2) GROUP BY key, id >> $3`, o.number, keys, eraShift) // read reports the error
 		_, err := set.read(rows)
 		return err
 	})

@@ -123,7 +123,15 @@ func (s *session) forward(ctx context.Context, messages []moved) (err error) {
 	}
 	slices.Sort(sources)
 	sources = slices.Compact(sources)
-	if l.Note, err = json.Marshal(note{Version: noteVersion, Replaces: sources}); err != nil {
+	n := note{Version: noteVersion, Replaces: sources}
+	s.catalog.with(func() {
+		for i, m := range messages {
+			if m.from.cancelled.Contains(m.index) {
+				n.Cancelled = append(n.Cancelled, uint32(i))
+			}
+		}
+	})
+	if l.Note, err = json.Marshal(n); err != nil {
 		return err
 	}
 	size, err := s.shelf.Write(ctx, l)

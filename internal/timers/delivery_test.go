@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"waybill/internal/ledger"
 	"waybill/internal/pgtest"
 	"waybill/internal/timers/sink"
 )
@@ -26,6 +27,17 @@ func TestCancelCoversWhatWasSentBeforeIt(t *testing.T) {
 	f.start()
 	if main := f.expect("other key", "no key", "after"); main.Cancelled != 2 {
 		t.Errorf("%+v", main)
+	}
+}
+
+func TestCancelsGoByTheClockOnceTimelinesStartAnew(t *testing.T) {
+	const promoted, upgraded = 2 << eraShift, 0
+	old, fresh := ledger.Message{ID: promoted + 1, Sent: 1, Key: []byte("k")}, ledger.Message{ID: upgraded + 3, Sent: 3, Key: []byte("k")}
+	if before := (cancelSet{"k": {{promoted + 2, 2}}}); !before.covers(old) || before.covers(fresh) {
+		t.Error("a cancel from before the upgrade must cover only the old message")
+	}
+	if after := (cancelSet{"k": {{upgraded + 4, 4}}}); !after.covers(old) || !after.covers(fresh) {
+		t.Error("a cancel from after the upgrade must cover both")
 	}
 }
 

@@ -56,6 +56,20 @@ func TestAfterALostSlotTheyComeInIDOrderAndOnce(t *testing.T) {
 	}
 }
 
+func TestAStreamThatWaitsForAnAbsentStandbyIsGivenUp(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.TargetInstall(t))
+	f := newTopic(t, pgtest.Open(t, server, "postgres")).setup()
+	if server.Install.Major >= 17 {
+		f.db.Exec("SELECT pg_create_physical_replication_slot('absent', true)")
+		f.db.Exec("ALTER SYSTEM SET synchronized_standby_slots = absent")
+		f.db.Exec("SELECT pg_reload_conf()")
+	}
+	f.send(1, 3, "0")
+	f.start()
+	f.expect(numbers(1, 3)...)
+}
+
 func TestRowsThatTheStreamMissesAreFound(t *testing.T) {
 	for name, damage := range map[string]string{
 		"slot moved on":       "SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) FROM pg_replication_slots WHERE database = current_database()",
@@ -223,8 +237,9 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 	f := newTopic(t, home, other).setup()
 	f.inbox.answerWith(refuse)
 	stop := f.start()
-	home.Exec(sendSQL(1, 30, "0") + sendSQL(31, 31, "1 h"))
+	home.Exec(sendSQL(1, 30, "0") + `SELECT waybill.send('t', '31', now() + interval '1 h', 'k'), waybill.cancel('t', 'k')`)
 	before := f.awaitHeld(31)
+	home.Await("SELECT count(*) FROM waybill.topic_cancel", "0")
 	stop()
 	pgtest.Must(t, home.Server.Stop())
 	server, err := home.Server.Clone(t.Context())
@@ -255,6 +270,7 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 	if status := f.awaitHeld(15); status.DamagedLedgers > 0 {
 		t.Errorf("%+v", status)
 	}
+	copied.Expect("SELECT count(DISTINCT cancelled) FROM waybill.topic_ledger", "2") // one still has its cancel
 }
 
 func TestASecondNodeStandsByAndAStaleOneCommitsNothing(t *testing.T) {

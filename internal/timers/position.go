@@ -15,8 +15,9 @@ const noteVersion = 1
 // note is what intake records with each ledger, both in it and in the catalog.
 type note struct {
 	Version   int               `json:"version"`
-	Positions map[int]*position `json:"positions"`          // by shard number
-	Replaces  []ledger.ID       `json:"replaces,omitempty"` // the ledgers that a compacted one was made from
+	Positions map[int]*position `json:"positions"`           // by shard number
+	Replaces  []ledger.ID       `json:"replaces,omitempty"`  // the ledgers that a compacted one was made from
+	Cancelled []uint32          `json:"cancelled,omitempty"` // its messages that were cancelled by then
 }
 
 // position is how much of one shard's outbox has been taken.

@@ -111,10 +111,12 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 		switch {
 		case len(n.Replaces) == 0:
 			positions = l.Note
-		case !roll.Retired(n.Replaces[0]):
+		case slices.ContainsFunc(n.Replaces, func(id ledger.ID) bool { return !roll.Retired(id) }):
 			continue // a compaction whose inputs are still there
 		}
-		adopted = append(adopted, describe(l, stored[ref], time.Now()))
+		r := describe(l, stored[ref], time.Now())
+		r.cancelled.AddMany(n.Cancelled)
+		adopted = append(adopted, r)
 	}
 	return adopted, positions, nil
 }

@@ -80,6 +80,8 @@ func TestOnlyGrantedRolesMaySend(t *testing.T) {
 	expectRefusal(t, as("member", "SELECT waybill.send('t', '1')"), "permission denied for topic")
 	f.spec.Senders = []string{"nobody"}
 	expectRefusal(t, Setup(t.Context(), f.spec), `there is no role "nobody"`)
+	f.start() // a node delivers all the same
+	f.expect("1")
 }
 
 func TestANodeNeedsNoSuperuser(t *testing.T) {

@@ -3,8 +3,10 @@ package timers
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"log/slog"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -220,7 +222,7 @@ func (s *session) persist(ctx context.Context, part string, step func() error) e
 
 // noteDamage records a failed read of a ledger if the ledger is to blame, and reports whether it is.
 func (s *session) noteDamage(id ledger.ID, err error) bool {
-	if !errors.Is(err, ledger.ErrDamaged) {
+	if !errors.Is(err, ledger.ErrDamaged) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.EIO) {
 		return false
 	}
 	var news bool

@@ -99,6 +99,11 @@ func Setup(ctx context.Context, spec Spec) error {
 			if err := checkServer(ctx, conn, shard); err != nil {
 				return err
 			}
+			if _, unknown, err := findSenders(ctx, conn, spec.Senders); err != nil {
+				return err
+			} else if len(unknown) > 0 {
+				return &pg.UserError{What: "there is no role " + pg.Ident(unknown[0]), Next: "create it, or take it out of the topic's senders"}
+			}
 			o, err := install(ctx, conn, spec, home)
 			if home == nil {
 				home = &o
@@ -128,9 +133,12 @@ func checkServer(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint) error {
 
 // install sets up one shard. home is nil if that shard is the home.
 func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o outbox, err error) {
-	senders, err := findSenders(ctx, conn, spec.Senders)
+	senders, unknown, err := findSenders(ctx, conn, spec.Senders)
 	if err != nil {
 		return o, err
+	}
+	if len(unknown) > 0 { // a dropped role must not hold up what it sent
+		slog.Warn("some of a topic's senders are not roles; create them and run waybill topic setup, or take them out", "topic", spec.Name, "senders", unknown)
 	}
 	if err := pg.Migrate(ctx, conn, component); err != nil {
 		return o, err
@@ -165,15 +173,12 @@ func withSetupLock(ctx context.Context, conn *pgx.Conn, work func(pgx.Tx) error)
 	})
 }
 
-// findSenders returns the roles' names as SQL, with Waybill's own first.
-func findSenders(ctx context.Context, q pg.Querier, names []string) (senders []string, err error) {
-	var unknown []string
-	err = q.QueryRow(ctx, `SELECT array_prepend(quote_ident(current_user), array_agg(quote_ident(name))),
-		array_agg(name) FILTER (WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname = name)) FROM unnest($1::text[]) name`, names).Scan(&senders, &unknown)
-	if err == nil && len(unknown) > 0 {
-		return nil, &pg.UserError{What: "there is no role " + pg.Ident(unknown[0]), Next: "create it, or take it out of the topic's senders"}
-	}
-	return senders, err
+// findSenders returns the roles' names as SQL, with Waybill's own first, and the names that are no roles.
+func findSenders(ctx context.Context, q pg.Querier, names []string) (senders, unknown []string, err error) {
+	err = q.QueryRow(ctx, `SELECT array_prepend(quote_ident(current_user), array_agg(quote_ident(name) ORDER BY n) FILTER (WHERE r.oid IS NOT NULL)),
+			array_agg(name ORDER BY n) FILTER (WHERE r.oid IS NULL)
+		FROM unnest($1::text[]) WITH ORDINALITY s(name, n) LEFT JOIN pg_roles r ON rolname = name`, names).Scan(&senders, &unknown)
+	return senders, unknown, err
 }
 
 func (o outbox) checkPlace(home *outbox) error {

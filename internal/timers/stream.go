@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"path/filepath"
 	"sync"
@@ -18,6 +19,9 @@ import (
 
 // postgresEpoch is 2000-01-01 in microseconds since 1970.
 const postgresEpoch = 946_684_800_000_000
+
+// stallLimit is how long messages wait for a stream that has stopped without an error.
+const stallLimit = 20 * time.Second
 
 // stream feeds a slot's transactions to the journal. It is a capture.Handler.
 type stream struct {
@@ -80,7 +84,7 @@ func (st *stream) catchUp(ctx context.Context, found rowSet) error {
 	if _, err := st.conn.Exec(ctx, batch); err != nil {
 		return err
 	}
-	for {
+	for cursor, movedAt := st.cursor(), time.Now(); ; {
 		select {
 		case <-st.pulsed:
 			st.forgetSwept() // they committed before the pulse, where the cursor now is
@@ -94,9 +98,17 @@ func (st *stream) catchUp(ctx context.Context, found rowSet) error {
 		} else if !whole {
 			return errGap
 		}
+		if now := st.cursor(); now != cursor {
+			cursor, movedAt = now, time.Now()
+		} else if time.Since(movedAt) > stallLimit {
+			slog.Warn("the slot sends nothing, as when a standby in synchronized_standby_slots is away; reading the outbox instead", "topic", st.s.spec.Name, "shard", st.shard.Name)
+			return errGap
+		}
+		sealing := time.Now()
 		if err := st.seal(ctx); err != nil { // lets the slot move during a backlog
 			return err
 		}
+		movedAt = movedAt.Add(time.Since(sealing)) // a slow store holds the stream up too
 	}
 }
 
