@@ -26,7 +26,22 @@ func (f *File) readGroups(section, shared value) {
 			v.fail(err.Error(), "")
 		}
 		f.checkStagesApart(v, spec)
+		f.checkViewsApart(v, spec)
 		f.Groups = append(f.Groups, spec)
+	}
+}
+
+// checkViewsApart refuses two groups whose views, which are named without a schema, would replace each other.
+func (f *File) checkViewsApart(v value, spec lifecycle.Spec) {
+	for _, other := range f.Groups {
+		if v.failed() || !spec.View || !other.View || other.Stages[0].Site.Home().Address() != spec.Stages[0].Site.Home().Address() {
+			continue
+		}
+		for _, table := range spec.Tables {
+			if slices.ContainsFunc(other.Tables, func(t pg.Name) bool { return t.Name == table.Name }) {
+				v.fail(fmt.Sprintf("group %s also has a table called %s, so their views would have one name", other.Name, table.Name), "set view: false in one of them")
+			}
+		}
 	}
 }
 

@@ -107,7 +107,13 @@ func (s *session) takeBackHold(ctx context.Context, st *stage, sh *shard, h hold
 	if err != nil || len(receipts) == 0 {
 		return 0, err
 	}
+	if err := st.loadMap(ctx); err != nil {
+		return 0, err
+	}
 	for i := 0; i < len(receipts) && !keep; i++ {
+		if name, err := pg.ParseName(receipts[i].Table); err == nil && moving(st.shardMap, name) {
+			return 0, &pg.UserError{What: fmt.Sprintf("a range of %s is moving between shards", name), Next: "let the move end, and release again"}
+		}
 		if err := s.requireInPlace(ctx, st, receipts[i].Load); err != nil {
 			return 0, err
 		}

@@ -33,6 +33,9 @@ func (m *move) removeMirrors(ctx context.Context) error {
 	return nil
 }
 
+// maxLateRows bounds the memory for comparing a mirror row by row.
+const maxLateRows = 2_000_000
+
 var errNotMirrored = errors.New("a table in no placement must have the same rows on every shard")
 
 // requireMirrored accounts for a mirror's rows by finding them on the shard that supplies them.
@@ -41,9 +44,23 @@ func (p *part) requireMirrored(ctx context.Context, tx pgx.Tx, supplier *shard, 
 	if err != nil {
 		return err
 	}
-	supplied, err := digestOf(ctx, supplier.control, columns, p.table.Name.SQL()+" WHERE "+p.table.Axis.Where(p.Window))
+	suppliedRows := p.table.Name.SQL() + " WHERE " + p.table.Axis.Where(p.Window)
+	supplied, err := digestOf(ctx, supplier.control, columns, suppliedRows)
 	if err != nil || own == supplied {
 		return err
+	}
+	// A mirror that went first, while the supplier's part stayed, has only the rows that came since.
+	if own.rows < supplied.rows && own.rows <= maxLateRows {
+		var hashes []int64
+		var lacking bool
+		err := tx.QueryRow(ctx, "SELECT array_agg("+rowHash(tx.Conn(), columns)+") FROM "+p.rows()).Scan(&hashes)
+		if err == nil {
+			err = supplier.control.QueryRow(ctx,
+				"SELECT EXISTS (SELECT unnest($1::int8[]) EXCEPT ALL SELECT "+rowHash(supplier.control, columns)+" FROM "+suppliedRows+")", hashes).Scan(&lacking)
+		}
+		if err != nil || !lacking {
+			return err
+		}
 	}
 	return &pg.UserError{
 		What: fmt.Sprintf("its %d rows differ from the %d on %s", own.rows, supplied.rows, supplier.Name),

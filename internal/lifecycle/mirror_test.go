@@ -34,6 +34,15 @@ func TestATableOnEveryShardMovesOnce(t *testing.T) {
 	equal(t, "rows in warm", rowsOf(w.warms, "samples"), nil)
 }
 
+func TestAMirrorWithOnlySomeOfTheHomesRowsMayGo(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2)
+	w.Stages[0].Site.Placements = nil
+	w.onHot("TRUNCATE samples;" + samplesRows)
+	w.hots[1].Exec("DELETE FROM samples WHERE metric = 'cpu'; UPDATE day2 SET value = -1")
+	equal(t, "summary", w.fail("day2 on e1").Summary, Summary{RowsMoved: 24, SegmentsDeleted: 1, SegmentsRetained: 1})
+}
+
 func TestAMisspeltColumnIsNamed(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1)

@@ -34,13 +34,8 @@ func (m *move) run(ctx context.Context) error {
 	if err := m.removeMirrors(ctx); err != nil {
 		return err
 	}
-	for _, p := range m.seg.parts {
-		if p.mirror {
-			continue
-		}
-		if err := m.visit(ctx, p, !p.whole() || m.hasGaps()); err != nil {
-			return err
-		}
+	if err := m.visitAll(ctx); err != nil {
+		return err
 	}
 	if err := m.writeManifests(ctx, m.unsettled()...); err != nil {
 		return err
@@ -53,6 +48,21 @@ func (m *move) run(ctx context.Context) error {
 			err = m.drop(ctx, p)
 		}
 		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// visitAll comes back to a part whose keys the next stage has already. After a range
+// move, the earlier load of another part may hold them until that is visited.
+func (m *move) visitAll(ctx context.Context) error {
+	parts := slices.DeleteFunc(slices.Clone(m.seg.parts), func(p *part) bool { return p.mirror })
+	for i, first := 0, len(parts); i < len(parts); i++ {
+		p := parts[i]
+		if err := m.visit(ctx, p, !p.whole() || m.hasGaps()); pg.Code(err) == pg.UniqueViolation && i < first-1 {
+			parts = append(parts, p)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -120,6 +130,11 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 		m.count(p, v)
 		return nil
 	}
+	if sweep {
+		if err := p.table.RequireUnreferenced(ctx, tx); err != nil {
+			return err // before any row is in two stages
+		}
+	}
 	if err := m.account(ctx, tx, m.stage, p, v); err != nil {
 		return err
 	}
@@ -149,6 +164,9 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 		return err
 	case tag.RowsAffected() != v.moving+v.orphaned:
 		return fmt.Errorf("a trigger let only %d of %d rows be deleted", tag.RowsAffected(), v.moving+v.orphaned)
+	}
+	if err := m.requireSameMap(ctx, p.shard.control); err != nil { // the transaction's snapshot is too old to tell
+		return err
 	}
 	if err := settle(ctx, tx, p.id, m.moved(p, v), false); err != nil {
 		return err
@@ -218,17 +236,24 @@ func (m *move) detach(ctx context.Context, p *part) error {
 		if _, err := tx.Exec(ctx, "ALTER TABLE "+p.table.Name.SQL()+" DETACH PARTITION "+p.Name.SQL()); err != nil {
 			return err
 		}
-		// A range move that began meanwhile may have copied these rows to another shard.
-		now, err := site.ReadMap(ctx, tx, m.stage.Site)
-		if err == nil && now.Version() > m.stage.shardMap.Version() {
-			return errors.New("the shard map changed during the run; run again")
-		}
-		if err != nil && !errors.Is(err, site.ErrNoMap) {
+		if err := m.requireSameMap(ctx, tx); err != nil {
 			return err
 		}
 		return p.markDetached(ctx, tx, true)
 	})
 	p.detached = err == nil
+	return err
+}
+
+// requireSameMap fails if a range move began during the run, which may have copied rows to another shard.
+func (m *move) requireSameMap(ctx context.Context, q pg.Querier) error {
+	now, err := site.ReadMap(ctx, q, m.stage.Site)
+	switch {
+	case errors.Is(err, site.ErrNoMap):
+		return nil
+	case err == nil && now.Version() > m.stage.shardMap.Version():
+		return errors.New("the shard map changed during the run; run again")
+	}
 	return err
 }
 

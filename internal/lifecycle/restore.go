@@ -124,7 +124,14 @@ func (r *restorer) open(ctx context.Context) error {
 // requireSettled refuses while a part is open: its rows may be in a file and in their stage at once.
 func (r *restorer) requireSettled(ctx context.Context) error {
 	const slack = 24 * time.Hour // a part's window may be in wall-clock time
-	asked := segment.Window{From: r.window().From.Add(-slack), To: r.window().To.Add(slack)}
+	starts, ends := r.window().Seconds()
+	for _, h := range r.session.holds {
+		if r.covers(h) { // it is filled in all of its range
+			starts, ends = min(starts, h.Starts), max(ends, h.Ends)
+		}
+	}
+	asked := segment.Between(starts, ends)
+	asked.From, asked.To = asked.From.Add(-slack), asked.To.Add(slack)
 	for _, st := range r.stages {
 		for _, sh := range st.shards {
 			open, err := r.livingParts(ctx, sh)

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"waybill/internal/lifecycle/partition"
 	"waybill/internal/pg"
 )
 
@@ -74,7 +75,7 @@ func (s *session) drain(ctx context.Context, st *stage) error {
 // refused reports that a constraint, a dependency or a shard's own rows stand in one segment's way, and says nothing of the others.
 func refused(err error) bool {
 	const dependentObjects = "2BP01"
-	return strings.HasPrefix(pg.Code(err), "23") || pg.Code(err) == dependentObjects || errors.Is(err, errNotMirrored)
+	return strings.HasPrefix(pg.Code(err), "23") || pg.Code(err) == dependentObjects || errors.Is(err, errNotMirrored) || errors.Is(err, partition.ErrReferenced)
 }
 
 func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (err error) {
@@ -88,11 +89,13 @@ func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (
 	}
 	if errors.Is(err, errChanged) {
 		m.tally.Reason, err = err.Error(), nil
-		for _, p := range seg.parts {
-			delete(s.orphans, p.id) // the run that finishes the part counts them
-		}
-	} else if err != nil {
+	}
+	if err != nil {
 		m.tally.Reason = "an error stopped it"
+	} else {
+		for _, p := range seg.parts {
+			delete(s.orphans, p.id) // if it is still open, the run that finishes it counts them
+		}
 	}
 	s.report.add(*m.tally)
 	if s.readOnly {

@@ -207,7 +207,12 @@ func TestRowsMoveOutWithoutTheApplicationsTriggersOrCascades(t *testing.T) {
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fired'; END $$;
 		CREATE TRIGGER refuse BEFORE DELETE ON samples FOR EACH ROW EXECUTE FUNCTION refuse();
 		CREATE TABLE notes (ts timestamptz, metric text, FOREIGN KEY (ts, metric) REFERENCES samples ON DELETE CASCADE)`)
-	w.fail("a foreign key of public.notes")
+	if report := Run(t.Context(), w.Spec); len(report.Errors) != 2 { // one segment's refusal does not stop the next
+		t.Fatal(report.Errors)
+	} else {
+		contains(t, report.Errors[1], "a foreign key of public.notes")
+	}
+	w.warm.Expect("SELECT count(*) FROM samples", "0")
 	w.hot.Exec("DROP TABLE notes")
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48})
 }
@@ -239,6 +244,33 @@ func TestSegmentsWaitForARangeMove(t *testing.T) {
 	contains(t, report.Segments[0].Reason, "moving between shards")
 	pgtest.Must(t, setMove(t, hot, nil))
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48, SegmentsDeleted: 2})
+}
+
+func TestASweepStopsForARangeMove(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2)
+	w.onHot("DROP TABLE day1, day2;" + addDefault)
+	w.hot.Exec(samplesRows)
+	hot := w.Stages[0].Site
+	_, err := hot.Install(t.Context(), w.hot.Connect())
+	pgtest.Must(t, err)
+	w.at("copied", 1, func() error { return setMove(t, hot, &site.Move{From: "e0", To: "e1", Phase: site.Copying}) })
+	w.fail("shard map changed")
+	w.hot.Expect("SELECT count(*) FROM samples", "48")
+}
+
+func TestKeyedRowsThatChangedShardAfterTheirLoadStillMove(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2)
+	w.onHot("ALTER TABLE samples ADD PRIMARY KEY (ts, metric, host)")
+	all := rowsOf(w.hots, "samples")
+	w.killAt("copied", 2)
+	for _, row := range rowsOf(w.hots[1:], "samples") {
+		w.hot.Exec("INSERT INTO samples SELECT (" + pg.Literal(row) + "::samples).*")
+	}
+	w.hots[1].Exec("DELETE FROM samples")
+	w.run()
+	pgtest.SameLines(t, all, rowsOf(w.warms, "samples"))
 }
 
 func TestALoadThatChangedShardIsNotDoubled(t *testing.T) {

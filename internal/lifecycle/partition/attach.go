@@ -2,6 +2,7 @@ package partition
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -106,22 +107,31 @@ func (t *Table) adopt(ctx context.Context, tx pgx.Tx, p Partition) error {
 
 const setRole = "DO $$ BEGIN SET LOCAL session_replication_role = %s; EXCEPTION WHEN insufficient_privilege THEN END $$"
 
+// ErrReferenced is the cause of RequireUnreferenced's refusal.
+var ErrReferenced = errors.New("a foreign key refers to the table")
+
+// RequireUnreferenced refuses a table that other rows refer to.
+func (t *Table) RequireUnreferenced(ctx context.Context, q pg.Querier) error {
+	var referrer *string
+	err := q.QueryRow(ctx, `SELECT min(conrelid::regclass::text) FROM pg_constraint
+		WHERE contype = 'f' AND (confrelid = $1 OR confrelid IN (SELECT inhrelid FROM pg_inherits WHERE inhparent = $1))`, t.OID).Scan(&referrer)
+	if err != nil || referrer == nil {
+		return err
+	}
+	return &pg.UserError{
+		What:  "cannot move single rows out of " + t.Name.String(),
+		Cause: "a foreign key of " + *referrer + " refers to it",
+		Next:  "drop that foreign key",
+		Err:   ErrReferenced,
+	}
+}
+
 // Quietly runs a statement that deletes rows which live on elsewhere. To the
 // application they are not deleted, so its triggers stay quiet if the role may
 // arrange that, and a table that other rows refer to is refused.
 func (t *Table) Quietly(ctx context.Context, tx pgx.Tx, sql string) (tag pgconn.CommandTag, err error) {
-	var referrer *string
-	err = tx.QueryRow(ctx, `SELECT min(conrelid::regclass::text) FROM pg_constraint
-		WHERE contype = 'f' AND (confrelid = $1 OR confrelid IN (SELECT inhrelid FROM pg_inherits WHERE inhparent = $1))`, t.OID).Scan(&referrer)
-	if err != nil {
+	if err := t.RequireUnreferenced(ctx, tx); err != nil {
 		return tag, err
-	}
-	if referrer != nil {
-		return tag, &pg.UserError{
-			What:  "cannot move single rows out of " + t.Name.String(),
-			Cause: "a foreign key of " + *referrer + " refers to it",
-			Next:  "drop that foreign key",
-		}
 	}
 	results, err := tx.Conn().PgConn().Exec(ctx, fmt.Sprintf(setRole, "replica")+";"+sql+";"+fmt.Sprintf(setRole, "DEFAULT")).ReadAll()
 	if err != nil {
