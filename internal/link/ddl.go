@@ -10,6 +10,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
 // bind finds the target table of a change. It returns nil for a table that the
@@ -80,7 +81,7 @@ func (l *lane) applyDDL(ctx context.Context) error {
 	if err := l.write(ctx, l.head()); err != nil {
 		return err
 	}
-	effects, err := l.mirror.Apply(ctx, l.ddl)
+	effects, err := l.alter(func() (schema.Effects, error) { return l.mirror.Apply(ctx, l.ddl) })
 	if err != nil {
 		return ddlError{err}
 	}

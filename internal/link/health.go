@@ -149,7 +149,7 @@ func (f *laneFacts) health(verifyEvery time.Duration) (Health, string) {
 	case f.verdict.Recoveries != f.record.Recoveries:
 		return Unverified, "it has not been verified since its last recovery"
 	case f.verdict.RangesGained != f.record.RangesGained:
-		return Unverified, "it has not been verified since a range moved in"
+		return Unverified, "its last verification did not cover all that it holds now"
 	case f.verdict.Age > 2*verifyEvery.Seconds():
 		return Unverified, "its last verification is older than twice verify_every"
 	}

@@ -240,20 +240,28 @@ func (f *feed) holdTogether(ctx context.Context) error {
 	f.convene(m)
 	reached, exact, err := f.await(ctx, m, holdPatience)
 	if !exact {
+		f.answerHolds(ctx, f.lanes()) // or a move that has died would have them held again and again
 		return err
 	}
 	for until := time.Now().Add(holdPoll); err == nil && time.Now().Before(until); err = pg.Sleep(ctx, holdPoll) {
-		for _, l := range lanesAt(reached) {
-			for _, r := range l.attendant.pending(askHold) {
-				until = time.Now().Add(holdLimit)
-				_ = l.attendant.answer(ctx, r, answer{}) // without an answer the move goes on all the same
-			}
+		if f.answerHolds(ctx, lanesAt(reached)) {
+			until = time.Now().Add(holdLimit)
 		}
 	}
 	for _, s := range reached {
 		s.failure = err
 	}
 	return err
+}
+
+func (f *feed) answerHolds(ctx context.Context, lanes []*lane) (asked bool) {
+	for _, l := range lanes {
+		for _, r := range l.attendant.pending(askHold) {
+			asked = true
+			_ = l.attendant.answer(ctx, r, answer{}) // without an answer the move goes on all the same
+		}
+	}
+	return asked
 }
 
 // requireTargetMap restarts a session whose map is older than the shard's own, as it can be for a lane that joins late.

@@ -109,7 +109,7 @@ func (l *lane) loadOwnership(ctx context.Context) error {
 func (l *lane) reassign() {
 	now := l.link.assignments()
 	for _, leaf := range l.mirror.Leaves() {
-		if root := leaf.Root.SQL(); now[root] != l.record.Placed[root] {
+		if root := leaf.Root.SQL(); l.record.Placed != nil && now[root] != l.record.Placed[root] {
 			l.record.markStale(leaf.OID)
 			if l.record.Phase == phaseReady {
 				l.record.Recovery = cmp.Or(l.record.Recovery, "the placement of "+leaf.Root.String()+" has changed")
@@ -117,6 +117,21 @@ func (l *lane) reassign() {
 		}
 	}
 	l.record.Placed = now
+}
+
+// alter runs a change of schema, which can rename a table into a placement or out of one.
+func (l *lane) alter(run func() (schema.Effects, error)) (schema.Effects, error) {
+	if len(l.record.Placed) == 0 {
+		return run()
+	}
+	before := l.mirror.Leaves()
+	effects, err := run()
+	for _, old := range before {
+		if leaf, exists := l.mirror.Table(old.OID); err == nil && exists && l.record.Placed[leaf.Root.SQL()] != l.record.Placed[old.Root.SQL()] {
+			l.record.markStale(leaf.OID)
+		}
+	}
+	return effects, err
 }
 
 // placed is the session's placing, with the source's ranges as of the lane's cursor.

@@ -133,7 +133,7 @@ func (l *lane) mend(ctx context.Context, p *picture, mark landmark) (outcome rec
 	if l.record.Forked {
 		converge = l.mirror.Rebase // another history has given the same OIDs to other objects
 	}
-	if _, err := converge(ctx, p.catalog); err != nil {
+	if _, err := l.alter(func() (schema.Effects, error) { return converge(ctx, p.catalog) }); err != nil {
 		return outcome, err
 	}
 	byHorizon, byDigest := l.splitByHorizon(p.published.Membership)

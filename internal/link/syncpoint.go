@@ -28,11 +28,10 @@ func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work 
 	defer f.holding.Unlock()
 	for attempt := 0; ; attempt++ {
 		// Catching up first keeps the snapshot young.
-		began := time.Now()
 		if _, err := f.reach(ctx); err != nil {
 			return err
 		}
-		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, overflowAfter+2*time.Since(began), work)
+		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, pg.Backoff(attempt, 500*time.Millisecond, time.Minute), work)
 		if met || err != nil && !errors.Is(err, schema.ErrChanged) {
 			return err
 		}
@@ -101,7 +100,7 @@ func (f *feed) snapshotBetweenTxns(ctx context.Context, p *syncPoint) (m *meetin
 // event, and the rows of tables that are new, rewritten, unpublished or drifted.
 func (l *lane) align(ctx context.Context, p *picture, poll bool) error {
 	if p.catalog != nil {
-		effects, err := l.mirror.Converge(ctx, p.catalog)
+		effects, err := l.alter(func() (schema.Effects, error) { return l.mirror.Converge(ctx, p.catalog) })
 		if l.forgetTables(); err != nil {
 			return l.troubled(ctx, err)
 		}

@@ -47,30 +47,42 @@ func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, wo
 			Next:  "run waybill sync --once, or start a node, and verify again",
 		}
 	}
-	if options.partial() && report.Equal() {
-		return report, nil
-	}
 	return report, l.storeVerdict(ctx, first, report, options)
 }
 
-// storeVerdict keeps the differences in indexes that an earlier verification found, unless this one checked them.
+// storeVerdict keeps the earlier differences that this verification did not look at.
+// One of only some tables changes nothing else, so it cannot make the verdict more recent.
 func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.Report, options VerifyOptions) error {
+	compared := map[string]bool{}
+	for _, leaf := range f.leaves {
+		compared[leaf.Name.String()] = options.Only.Includes(leaf.Name, leaf.Root)
+	}
 	return l.guarded(ctx, func(tx pgx.Tx) error {
-		var earlier []Difference
-		err := tx.QueryRow(ctx, "SELECT (SELECT differences FROM waybill.verdict WHERE link = $1 AND source = $2)",
-			l.key.link, l.key.source).Scan(&earlier)
+		var earlier *verdict
+		err := tx.QueryRow(ctx, "SELECT (SELECT to_jsonb(v) FROM waybill.verdict v WHERE link = $1 AND source = $2)", l.key.link, l.key.source).Scan(&earlier)
 		if err != nil {
 			return fmt.Errorf("read the last verdict on %s: %w", l.target.Name, err)
 		}
-		differences := summarise(report)
-		for _, d := range earlier {
-			if options.RowsOnly && strings.HasPrefix(d.Detail, reconcile.KindIndex+":") {
-				differences = append(differences, d)
+		differences, gained := summarise(report), f.standing.gained
+		switch {
+		case earlier != nil:
+			for _, d := range earlier.Differences {
+				if options.RowsOnly && strings.HasPrefix(d.Detail, reconcile.KindIndex+":") || options.partial() && !compared[d.Table] {
+					differences = append(differences, d)
+				}
 			}
+		case options.partial() && report.Equal():
+			return nil
+		case options.partial():
+			gained = -1 // outdated from the start
+		}
+		update := "differences = $4"
+		if !options.partial() {
+			update += ", verified_at = excluded.verified_at, recoveries = $5, rows_drifted = $6, ranges_gained = $7"
 		}
 		_, err = tx.Exec(ctx, `INSERT INTO waybill.verdict VALUES ($1, $2, clock_timestamp() - $3::interval, $4, $5, $6, $7)
-			ON CONFLICT (link, source) DO UPDATE SET verified_at = excluded.verified_at, differences = $4, recoveries = $5, rows_drifted = $6, ranges_gained = $7`,
-			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(differences), f.standing.recoveries, f.standing.rowsDrifted, f.standing.gained)
+			ON CONFLICT (link, source) DO UPDATE SET `+update,
+			l.key.link, l.key.source, time.Since(f.takenAt), asJSON(differences), f.standing.recoveries, f.standing.rowsDrifted, gained)
 		if err != nil {
 			return fmt.Errorf("store the verdict on %s: %w", l.target.Name, err)
 		}

@@ -29,6 +29,25 @@ func TestComparingOnlyRowsDoesNotClearABadIndex(t *testing.T) {
 	}
 }
 
+func TestVerifyingSomeTablesChangesOnlyTheirVerdicts(t *testing.T) {
+	p := newPair(t, "CREATE TABLE a (n int); CREATE TABLE b (n int)")
+	p.once()
+	p.target.Exec("INSERT INTO a VALUES (1); INSERT INTO b VALUES (1)")
+	only := func(table string, repair bool, want string) {
+		t.Helper()
+		p.spec.Tables = []string{table}
+		p.verify(VerifyOptions{Repair: repair}, repair)
+		p.target.Expect("SELECT jsonb_path_query_array(differences, '$.table') FROM waybill.verdict", want)
+	}
+	only("a", false, `["public.a"]`)
+	only("b", false, `["public.b", "public.a"]`)
+	only("a", true, `["public.b"]`)
+	only("b", true, `[]`)
+	if s := GetStatus(t.Context(), p.spec); s.Health == Diverged || s.Health == Healthy {
+		t.Fatalf("status is %s", asJSON(s))
+	}
+}
+
 func TestOnlySyncChangesALinksTables(t *testing.T) {
 	p := newPair(t, accounts+"CREATE TABLE kept (); CREATE TABLE other ()")
 	p.spec.Name, p.spec.ExcludeTables = "named", []string{"other"}

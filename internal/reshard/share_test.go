@@ -50,6 +50,19 @@ func TestATableThatJoinsAPlacementGetsEveryShardsRows(t *testing.T) {
 	l.west["w1"].Expect("TABLE notes ORDER BY 1", "5\n105")
 }
 
+func TestATableThatIsRenamedIntoAPlacementGetsEveryShardsRows(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	for name, customer := range map[string]string{"e1": "5", "e2": "105"} {
+		l.dbs[name].Exec("CREATE TABLE staged (LIKE visits); INSERT INTO staged VALUES (" + customer + ")")
+	}
+	l.once()
+	for _, db := range l.dbs {
+		db.Exec("DROP TABLE visits; ALTER TABLE staged RENAME TO visits")
+	}
+	l.settle()
+}
+
 func TestChangesThatWentUnpublishedBeforeACloseFallToTheNextOwner(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
