@@ -7,6 +7,7 @@ TESTFLAGS ?=
 BENCHFLAGS ?=
 FAULTS ?= 500
 SEED ?= 0
+CONSISTENCY ?= shard
 
 .PHONY: build demo test lint bench chaos dist clean
 
@@ -36,7 +37,7 @@ bench: build
 # SEED=0 picks a seed and prints it.
 chaos:
 	@scripts/setup.sh postgres
-	go test -count=1 -timeout=0 -v ./test/chaos -faults=$(FAULTS) -seed=$(SEED)
+	go test -count=1 -timeout=0 -v ./test/chaos -faults=$(FAULTS) -seed=$(SEED) -consistency=$(CONSISTENCY)
 
 dist:
 	packaging/dist.sh

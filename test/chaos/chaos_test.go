@@ -21,10 +21,11 @@ import (
 )
 
 var (
-	faultCount = flag.Int("faults", len(kinds), "inject this many faults")
-	seed       = flag.Uint64("seed", 1, "choose the faults by this seed; 0 picks one")
-	only       = flag.String("only", "", "inject only the kinds of fault that match this regular expression")
-	linger     = flag.Duration("linger", 0, "after a failure, leave the servers and nodes running for this long")
+	faultCount  = flag.Int("faults", len(kinds), "inject this many faults")
+	seed        = flag.Uint64("seed", 1, "choose the faults by this seed; 0 picks one")
+	only        = flag.String("only", "", "inject only the kinds of fault that match this regular expression")
+	consistency = flag.String("consistency", "shard", "the link's: shard or atomic")
+	linger      = flag.Duration("linger", 0, "after a failure, leave the servers and nodes running for this long")
 )
 
 const (
@@ -38,7 +39,7 @@ func TestCampaign(t *testing.T) {
 	if *seed == 0 {
 		*seed = rand.Uint64N(1e9) + 1
 	}
-	t.Logf("to repeat: make chaos SEED=%d FAULTS=%d", *seed, *faultCount)
+	t.Logf("to repeat: make chaos SEED=%d FAULTS=%d CONSISTENCY=%s", *seed, *faultCount, *consistency)
 	w := newWorld(t, rand.New(rand.NewPCG(*seed, 0)))
 	defer func() {
 		if t.Failed() {

@@ -66,7 +66,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	config, err := os.ReadFile("testdata/waybill.yaml")
 	pgtest.Must(t, err)
 	w.waybill = harness.Config(t, string(config))
-	w.waybill.Env = append(env, "HOOK="+w.mail.receiver.URL)
+	w.waybill.Env = append(env, "HOOK="+w.mail.receiver.URL, "CONSISTENCY="+*consistency)
 	w.waybill.Must("topic", "setup")
 	w.waybill.Must("sync", "--once")
 	for i := range w.nodes {

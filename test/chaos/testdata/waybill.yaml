@@ -18,7 +18,7 @@ sites:
   attic: ${ATTIC}
 
 links:
-  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m}
+  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, consistency: "${CONSISTENCY}"}
 
 groups:
   readings:
