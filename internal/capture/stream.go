@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -105,6 +106,8 @@ type reading struct {
 	position change.LSN // everything that committed before it has been handled
 	copied   string     // the temporary copy of the slot, once there is one
 	warning  error
+
+	toldOfStandby bool
 }
 
 // Streaming early keeps a large transaction out of the source's memory and off its disk.
@@ -115,7 +118,7 @@ func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) 
 	r := &reading{Stream: s, decoder: newDecoder(h, s.SpoolDir), position: s.From}
 	defer r.decoder.reset()
 	var err error
-	if r.conn, err = connect(ctx, s.Source, func(n *pgconn.Notice) { r.notice(n.Code) }); err != nil {
+	if r.conn, err = connect(ctx, s.Source, func(n *pgconn.Notice) { r.notice((*pgconn.PgError)(n)) }); err != nil {
 		return err
 	}
 	defer hangUp(r.conn)
@@ -141,9 +144,15 @@ func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) 
 }
 
 // notice catches the warning with which PostgreSQL 18 skips a missing publication's changes.
-func (r *reading) notice(code string) {
-	if code == "55000" {
+// The same code from outside the plugin says that the stream waits for a standby.
+func (r *reading) notice(n *pgconn.PgError) {
+	switch {
+	case n.Code != "55000":
+	case inDecoding(n):
 		r.warning = ErrPublicationGone
+	case !r.toldOfStandby:
+		r.toldOfStandby = true
+		slog.Warn("the source holds the stream back", "source", r.Source.Name, "reason", n.Message)
 	}
 }
 

@@ -159,7 +159,7 @@ func (w *walsender) receive() error {
 		if kind == 'E' {
 			return pgconn.ErrorResponseToPgError(&response)
 		}
-		w.notice(response.Code)
+		w.notice(pgconn.ErrorResponseToPgError(&response))
 		return w.warning
 	case 'c', 'C':
 		return fmt.Errorf("the server ended the stream: %w", io.ErrUnexpectedEOF)

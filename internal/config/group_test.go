@@ -2,6 +2,8 @@ package config_test
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -78,5 +80,17 @@ func TestBadGroupsAreRefused(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), c[2]) {
 			t.Errorf("%s: got %v, want %q", c[1], err, c[2])
 		}
+	}
+}
+
+func TestTwoGroupsCannotShareAView(t *testing.T) {
+	const group = "  %s: {tables: [%[1]s.samples], view: true, stages: [{name: hot, site: east, segment: 1d, ttl: 1d}, {name: warm, site: attic, segment: 1d}]}\n"
+	path := filepath.Join(t.TempDir(), config.DefaultPath)
+	text := "sites: {east: postgres://east/db, attic: postgres://attic/db}\ngroups:\n" + fmt.Sprintf(group, "a") + fmt.Sprintf(group, "b")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := config.Load(path); err == nil || !strings.Contains(err.Error(), "views would have one name") {
+		t.Fatal(err)
 	}
 }

@@ -60,13 +60,15 @@ func TestAStreamThatWaitsForAnAbsentStandbyIsGivenUp(t *testing.T) {
 	t.Parallel()
 	server := pgtest.NewServer(t, pgtest.TargetInstall(t))
 	f := newTopic(t, pgtest.Open(t, server, "postgres")).setup()
+	f.start()
+	f.send(1, 1, "0")
+	f.expect("1")
 	if server.Install.Major >= 17 {
 		f.db.Exec("SELECT pg_create_physical_replication_slot('absent', true)")
 		f.db.Exec("ALTER SYSTEM SET synchronized_standby_slots = absent")
 		f.db.Exec("SELECT pg_reload_conf()")
 	}
-	f.send(1, 3, "0")
-	f.start()
+	f.send(2, 3, "0")
 	f.expect(numbers(1, 3)...)
 }
 
