@@ -11,11 +11,11 @@ import (
 // Servers and contenders share the cores, so it shows how close a run is to the machine's limit.
 func machineCPU() time.Duration {
 	stat, _ := os.ReadFile("/proc/stat")
-	var user, nice, system, idle, waiting, interrupts, softInterrupts time.Duration
+	var user, nice, system, idle, waiting, interrupts, softInterrupts int64
 	if _, err := fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &interrupts, &softInterrupts); err != nil {
 		return 0
 	}
-	return (user + nice + system + interrupts + softInterrupts) * 10 * time.Millisecond
+	return time.Duration(user+nice+system+interrupts+softInterrupts) * 10 * time.Millisecond
 }
 
 // forgetPeakMemory matters on Linux, where a child's peak memory starts from its parent's.
