@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -90,19 +91,25 @@ const statusPatience = 5 * time.Second
 // GetStatus reads a topic's status, whether or not a node is running. It
 // changes nothing. Even with an error, the status has a name, a state and a reason.
 func GetStatus(ctx context.Context, spec Spec) (Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, statusPatience)
+	return readStatus(ctx, spec, statusPatience)
+}
+
+// readStatus counts every outbox before it takes the catalog's snapshot, so that
+// a message on its way from one to the other is seen at least once. A single
+// snapshot would not do: TRUNCATE empties a table for older snapshots too.
+func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	status := Status{Name: spec.Name, Site: spec.Site.Name}
+	unread := status.readOthers(ctx, spec.Site.Shards[1:], patience/2)
 	c := &catalog{}
 	now := time.Now()
 	err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
-		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
-			stored, err := status.readHome(ctx, tx)
-			if err == nil {
-				c = stored
-			}
-			return err
-		})
+		stored, err := status.readHome(ctx, conn)
+		if err == nil {
+			c = stored
+		}
+		return err
 	})
 	status.describeLedgers(c)
 	status.describeSubscriptions(spec, c, now)
@@ -114,31 +121,53 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 		status.State, status.Reason = Unavailable, err.Error()
 		return status, fmt.Errorf("topic %s: %w", spec.Name, err)
 	}
-	for _, shard := range spec.Site.Shards[1:] {
-		if err := shard.With(ctx, func(conn *pgx.Conn) error { _, err := status.readShard(ctx, conn); return err }); err != nil {
-			status.Problems = append(status.Problems, fmt.Sprintf("shard %s: %v", shard.Name, err))
-		}
-	}
+	status.Problems = append(status.Problems, unread...)
 	status.judge()
 	return status, nil
 }
 
-func (s *Status) readShard(ctx context.Context, q pg.Querier) (outbox, error) {
-	o, err := findOutbox(ctx, q, s.Name)
-	if err != nil {
-		return o, err
+// readOthers reads the shards but the home side by side, and says which it could not.
+func (s *Status) readOthers(ctx context.Context, shards []pg.Endpoint, patience time.Duration) (problems []string) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	loads, errs := make([]outboxLoad, len(shards)), make([]error, len(shards))
+	var readers sync.WaitGroup
+	for i, shard := range shards {
+		readers.Go(func() {
+			errs[i] = shard.With(ctx, func(conn *pgx.Conn) (err error) { _, loads[i], err = readLoad(ctx, conn, s.Name); return err })
+		})
 	}
-	var rows int64
-	if err := q.QueryRow(ctx, "SELECT count(*) FROM "+o.rows()).Scan(&rows); err != nil {
-		return o, err
+	readers.Wait()
+	for i, shard := range shards {
+		if s.add(loads[i]); errs[i] != nil {
+			problems = append(problems, fmt.Sprintf("shard %s: %v", shard.Name, errs[i]))
+		}
 	}
-	slot, err := capture.ReadSlot(ctx, q, o.slot())
-	s.OutboxRows, s.RetainedWALBytes = s.OutboxRows+rows, max(s.RetainedWALBytes, slot.Retained)
-	return o, err
+	return problems
 }
 
-func (s *Status) readHome(ctx context.Context, tx pgx.Tx) (*catalog, error) {
-	o, err := s.readShard(ctx, tx)
+// outboxLoad is what a topic keeps on one shard.
+type outboxLoad struct{ rows, walBytes int64 }
+
+func readLoad(ctx context.Context, q pg.Querier, topic string) (o outbox, load outboxLoad, err error) {
+	if o, err = findOutbox(ctx, q, topic); err != nil {
+		return o, load, err
+	}
+	if err := q.QueryRow(ctx, "SELECT count(*) FROM "+o.rows()).Scan(&load.rows); err != nil {
+		return o, load, err
+	}
+	slot, err := capture.ReadSlot(ctx, q, o.slot())
+	load.walBytes = slot.Retained
+	return o, load, err
+}
+
+func (s *Status) add(load outboxLoad) {
+	s.OutboxRows, s.RetainedWALBytes = s.OutboxRows+load.rows, max(s.RetainedWALBytes, load.walBytes)
+}
+
+func (s *Status) readHome(ctx context.Context, conn *pgx.Conn) (c *catalog, err error) {
+	o, load, err := readLoad(ctx, conn, s.Name)
+	s.add(load)
 	if err == nil {
 		err = o.checkPlace(nil)
 	}
@@ -148,14 +177,17 @@ func (s *Status) readHome(ctx context.Context, tx pgx.Tx) (*catalog, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = tx.QueryRow(ctx, `SELECT problems, CASE WHEN EXISTS (SELECT FROM pg_locks
-			WHERE locktype = 'advisory' AND classid = $2::int::oid AND objid = $1::int::oid AND objsubid = 2 AND granted
-			AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) THEN owner ELSE '' END
-		FROM waybill.topic_state WHERE topic = $1`, o.number, lockClass).Scan(&s.Problems, &s.Owner)
-	if err != nil {
-		return nil, err
-	}
-	return loadCatalog(ctx, tx, o.number)
+	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
+		err := tx.QueryRow(ctx, `SELECT problems, CASE WHEN EXISTS (SELECT FROM pg_locks
+				WHERE locktype = 'advisory' AND classid = $2::int::oid AND objid = $1::int::oid AND objsubid = 2 AND granted
+				AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) THEN owner ELSE '' END
+			FROM waybill.topic_state WHERE topic = $1`, o.number, lockClass).Scan(&s.Problems, &s.Owner)
+		if err == nil {
+			c, err = loadCatalog(ctx, tx, o.number)
+		}
+		return err
+	})
+	return c, err
 }
 
 func (s *Status) describeLedgers(c *catalog) {
