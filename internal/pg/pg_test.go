@@ -59,6 +59,25 @@ func TestTablesDescribeKeysAndBinarySafety(t *testing.T) {
 	}
 }
 
+// A lane describes each table that it meets, so a scan here would be quadratic.
+func TestDescribingATableScansNoCatalogThatGrows(t *testing.T) {
+	db := pgtest.Source(t)
+	db.Exec("DO $$ BEGIN FOR i IN 1..400 LOOP EXECUTE format('CREATE TABLE t%s (id int PRIMARY KEY)', i); END LOOP; END $$; ANALYZE")
+	tx, err := db.Connect().Begin(t.Context())
+	pgtest.Must(t, err)
+	scanned := func() (rows int) {
+		pgtest.Must(t, tx.QueryRow(t.Context(), `SELECT sum(pg_stat_get_xact_tuples_returned(c))
+			FROM unnest('{pg_type, pg_class, pg_attribute, pg_index}'::regclass[]) c`).Scan(&rows))
+		return rows
+	}
+	before := scanned()
+	_, err = pg.LoadTable(t.Context(), tx, pg.Name{Schema: "public", Name: "t7"})
+	pgtest.Must(t, err)
+	if rows := scanned() - before; rows > 0 {
+		t.Errorf("it scanned %d catalog rows", rows)
+	}
+}
+
 func TestMigrationsGoForwardOnly(t *testing.T) {
 	db := pgtest.Source(t)
 	db.Exec("CREATE ROLE migration_bystander; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO migration_bystander")

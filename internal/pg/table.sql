@@ -1,11 +1,12 @@
 -- Continues a WITH RECURSIVE whose "wanted" lists table OIDs.
+-- pg_type grows with the number of tables, so OFFSET 0 keeps its joins from becoming scans.
 -- parts pairs each column type with every type that it is built from.
 parts(type, part) AS (
   SELECT DISTINCT a.atttypid, a.atttypid
   FROM wanted w JOIN pg_attribute a ON a.attrelid = w.oid AND a.attnum > 0 AND NOT a.attisdropped
   UNION
   SELECT p.type, inner_type.oid
-  FROM parts p JOIN pg_type t ON t.oid = p.part, LATERAL (
+  FROM parts p, LATERAL (SELECT * FROM pg_type WHERE oid = p.part OFFSET 0) t, LATERAL (
     SELECT t.typbasetype WHERE t.typbasetype <> 0
     UNION ALL SELECT t.typelem WHERE t.typelem <> 0 AND t.typlen = -1
     UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
@@ -15,7 +16,7 @@ parts(type, part) AS (
 -- In binary, reg* types are raw OIDs, and the receivers of the vector types reject empty ones.
 -- An infinite interval, which 17 introduced, reads as a finite one on an older server.
 unsafe AS (
-  SELECT array_agg(DISTINCT p.type) AS types FROM parts p JOIN pg_type t ON t.oid = p.part
+  SELECT array_agg(DISTINCT p.type) AS types FROM parts p, LATERAL (SELECT * FROM pg_type WHERE oid = p.part OFFSET 0) t
   WHERE t.typsend::oid = 0 OR t.typreceive::oid = 0
      OR t.typnamespace = 'pg_catalog'::regnamespace AND (t.typname ~ '^reg' OR t.typname IN ('int2vector', 'oidvector'))
      OR t.oid = 'interval'::regtype AND current_setting('server_version_num')::int >= 170000
@@ -28,11 +29,11 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
       'generated', a.attgenerated <> '', 'virtual', a.attgenerated = 'v', 'identity_always', a.attidentity = 'a',
       'base_type', format_type(b.oid, -1), 'base_oid', b.oid::int8, 'listable', b.typarray <> 0 AND b.typdelim = ',',
       'binary', NOT coalesce(a.atttypid = ANY (unsafe.types), false)) ORDER BY a.attnum), '[]')
-   FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
-   JOIN pg_type b ON b.oid = CASE WHEN t.typbasetype = 0 THEN t.oid ELSE (
+   FROM pg_attribute a, LATERAL (SELECT * FROM pg_type WHERE oid = a.atttypid OFFSET 0) t,
+   LATERAL (SELECT * FROM pg_type WHERE oid = CASE WHEN t.typbasetype = 0 THEN t.oid ELSE (
      WITH RECURSIVE under(type, base) AS (
        SELECT t.oid, t.typbasetype UNION ALL SELECT d.oid, d.typbasetype FROM under JOIN pg_type d ON d.oid = under.base)
-     SELECT type FROM under WHERE base = 0) END
+     SELECT type FROM under WHERE base = 0) END OFFSET 0) b
    WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
   (SELECT coalesce(json_agg(json_build_object('column', a.attname,
       'equals', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)) ORDER BY i), '[]')
