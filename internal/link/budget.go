@@ -31,8 +31,11 @@ func (g *budgetGuard) run(ctx context.Context) error {
 			return err
 		}
 		err := g.source.With(ctx, func(conn *pgx.Conn) (err error) {
-			for err == nil {
-				if err = g.enforce(ctx, conn); err == nil {
+			for announced := false; err == nil; {
+				if err = g.enforce(ctx, conn); err == nil && !announced {
+					announced, err = g.announce(ctx, conn) // this is the one connection that outlasts sessions
+				}
+				if err == nil {
 					err = pg.Sleep(ctx, budgetPoll)
 				}
 			}

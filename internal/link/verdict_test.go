@@ -1,6 +1,7 @@
 package link
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -12,6 +13,27 @@ func (p *pair) verify(options VerifyOptions, wantEqual bool) {
 	if report, err := Verify(patient(p.t), p.spec, options); err != nil || report.Equal() != wantEqual {
 		p.t.Fatal(asJSON(report), err)
 	}
+}
+
+func TestVerifyLeavesALaneToANodeThatIsBetweenSessions(t *testing.T) {
+	p := newPair(t, accounts)
+	p.once()
+	p.source.Exec("UPDATE accounts SET balance = balance + 1")
+	between := newReader(p.spec, 0, false)
+	_, err := between.locate(t.Context())
+	pgtest.Must(t, err)
+	_, err = between.announce(t.Context(), p.source.Connect())
+	pgtest.Must(t, err)
+
+	epoch, verified := p.target.Value("SELECT epoch FROM waybill.cursor"), make(chan error, 1)
+	go func() {
+		_, err := Verify(patient(t), p.spec, VerifyOptions{})
+		verified <- err
+	}()
+	p.target.Await("SELECT epoch > "+epoch+" FROM waybill.cursor", "t")
+	startNode(t, p.spec)
+	pgtest.Must(t, <-verified)
+	p.source.Await(fmt.Sprint("SELECT count(*) FROM pg_locks WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND classid = ", presenceLock), "2")
 }
 
 func TestComparingOnlyRowsDoesNotClearABadIndex(t *testing.T) {

@@ -131,9 +131,13 @@ func (l *link) verifyLane(ctx context.Context, source, target int, options Verif
 	if l.keys[source] == "" {
 		return nil, &pg.UserError{What: l.From.Shards[source].String() + " is not part of the link yet", Next: "run waybill sync first"}
 	}
-	for {
-		report, err := l.verifyIdle(ctx, source, target, options)
-		if !errors.Is(err, errOwned) {
+	for patience := nodePatience; ; {
+		report, err := l.verifyIdle(ctx, source, target, options, patience > 0 && !l.Paused)
+		if errors.Is(err, errNodeAbout) {
+			if patience, err = l.awaitOwner(ctx, source, target, patience); err != nil {
+				return nil, err
+			}
+		} else if !errors.Is(err, errOwned) {
 			return report, err
 		}
 		reply, err := l.ask(ctx, source, target, question{Kind: askVerify, Verify: options}, whileOwned)

@@ -18,15 +18,21 @@ import (
 )
 
 // verifyIdle verifies a lane that no node owns. It owns the lane meanwhile, and applies nothing.
-func (l *link) verifyIdle(ctx context.Context, source, target int, options VerifyOptions) (report *reconcile.Report, err error) {
+// With yield set, it leaves the lane to a node that is only between two sessions.
+func (l *link) verifyIdle(ctx context.Context, source, target int, options VerifyOptions, yield bool) (report *reconcile.Report, err error) {
 	s := newSession(newReader(l.Spec, source, true), l)
 	lanes, err := s.claim(ctx, []int{target}, false)
 	if err != nil {
 		return nil, err
 	}
 	defer lanes[0].close(nil)
-	lanes[0].attendant.set(Stopped, "no node is running, and a verification is")
 	err = s.source.Briefly(ctx, func(conn *pgx.Conn) (err error) {
+		if present, err := hasNode(ctx, conn, l.lane(source)); err != nil {
+			return err
+		} else if present && yield {
+			return errNodeAbout
+		}
+		lanes[0].attendant.set(Stopped, "no node is running, and a verification is")
 		identity, err := pg.Identity(ctx, conn)
 		if err == nil {
 			s.origin, s.echoes = pg.Origin(identity), []pg.Origin{lanes[0].identity}
