@@ -113,9 +113,13 @@ func evict(ctx context.Context, q pg.Querier, class int, key laneKey) error {
 	}
 }
 
-func isOwned(ctx context.Context, q pg.Querier, key laneKey) (owned bool, err error) {
-	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT "+holders+")", ownerLock, key.lockKey()).Scan(&owned)
-	return owned, err
+func isOwned(ctx context.Context, q pg.Querier, key laneKey) (bool, error) {
+	return isHeld(ctx, q, ownerLock, key)
+}
+
+func isHeld(ctx context.Context, q pg.Querier, class int, key laneKey) (held bool, err error) {
+	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT "+holders+")", class, key.lockKey()).Scan(&held)
+	return held, err
 }
 
 // raiseEpoch fences every earlier owner. Its commit is durable, and so makes

@@ -32,11 +32,6 @@ func (r *reader) announce(ctx context.Context, conn *pgx.Conn) (bool, error) {
 	return err == nil, err
 }
 
-func hasNode(ctx context.Context, source pg.Querier, key laneKey) (present bool, err error) {
-	err = source.QueryRow(ctx, "SELECT EXISTS (SELECT "+holders+")", presenceLock, key.lockKey()).Scan(&present)
-	return present, err
-}
-
 // awaitOwner waits until a lane has an owner, and returns the patience that is left.
 func (l *link) awaitOwner(ctx context.Context, source, target int, patience time.Duration) (time.Duration, error) {
 	deadline := time.Now().Add(patience)

@@ -27,7 +27,7 @@ func (l *link) verifyIdle(ctx context.Context, source, target int, options Verif
 	}
 	defer lanes[0].close(nil)
 	err = s.source.Briefly(ctx, func(conn *pgx.Conn) (err error) {
-		if present, err := hasNode(ctx, conn, l.lane(source)); err != nil {
+		if present, err := isHeld(ctx, conn, presenceLock, l.lane(source)); err != nil {
 			return err
 		} else if present && yield {
 			return errNodeAbout
