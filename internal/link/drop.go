@@ -1,7 +1,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -119,25 +118,25 @@ func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) e
 
 // stopForGood keeps any node from taking the lanes up again, and ends those that have them.
 func (l *link) stopForGood(ctx context.Context, conn *pgx.Conn) error {
-	if version, err := pg.Version(ctx, conn, targetComponent); err != nil || version == 0 {
-		return err
-	}
-	if _, err := conn.Exec(ctx, "UPDATE waybill.link SET dropping = true WHERE id = $1", l.ID); err != nil {
-		return err
-	}
-	for _, source := range l.Sources {
-		if err := evict(ctx, conn, ownerLock, laneKey{l.ID, source.Key}); err != nil {
+	return pg.IfInstalled(ctx, conn, targetComponent, func() error {
+		if _, err := conn.Exec(ctx, "UPDATE waybill.link SET dropping = true WHERE id = $1", l.ID); err != nil {
 			return err
 		}
-	}
-	return l.interrupt(ctx, conn)
+		for _, source := range l.Sources {
+			if err := evict(ctx, conn, ownerLock, laneKey{l.ID, source.Key}); err != nil {
+				return err
+			}
+		}
+		return l.interrupt(ctx, conn)
+	})
 }
 
 // forget removes the link from one target shard. Its own row goes last, so that an interrupted drop can be found again.
 func (l *link) forget(ctx context.Context, conn *pgx.Conn) error {
-	if version, err := pg.Version(ctx, conn, targetComponent); err != nil || version == 0 {
-		return err
-	}
+	return pg.IfInstalled(ctx, conn, targetComponent, func() error { return l.erase(ctx, conn) })
+}
+
+func (l *link) erase(ctx context.Context, conn *pgx.Conn) error {
 	if err := schema.Release(ctx, conn, l.ID); err != nil {
 		return err
 	}
@@ -145,7 +144,7 @@ func (l *link) forget(ctx context.Context, conn *pgx.Conn) error {
 		return err
 	}
 	for _, source := range l.Sources {
-		if err := reconcile.ForgetCopy(ctx, conn, laneKey{l.ID, source.Key}.copyID()); err != nil && !pg.Missing(err) {
+		if err := reconcile.ForgetCopy(ctx, conn, laneKey{l.ID, source.Key}.copyID()); err != nil {
 			return err
 		}
 	}
@@ -156,10 +155,12 @@ func (l *link) forget(ctx context.Context, conn *pgx.Conn) error {
 	if _, err := conn.Exec(ctx, sql+"DELETE FROM waybill.link WHERE id = "+pg.Literal(l.ID)); err != nil {
 		return err
 	}
-	if others, err := readLinks(ctx, conn); err != nil || len(others) > 0 {
-		return err
-	}
-	return pg.Remove(ctx, conn, reconcile.Component, targetComponent)
+	return holding(ctx, conn, linkLock, func() error {
+		if others, err := readLinks(ctx, conn); err != nil || len(others) > 0 {
+			return err
+		}
+		return pg.Remove(ctx, conn, reconcile.Component, targetComponent)
+	})
 }
 
 func releaseSource(ctx context.Context, source pg.Endpoint, linkID string) error {
@@ -167,15 +168,11 @@ func releaseSource(ctx context.Context, source pg.Endpoint, linkID string) error
 }
 
 // unregister removes a link from one source shard, and Waybill's tables with the last link.
-func unregister(ctx context.Context, conn *pgx.Conn, linkID string) (err error) {
-	// A command and a node can both get here.
-	if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock(1463900531, 0)"); err != nil {
-		return err
-	}
-	defer func() {
-		_, unlockErr := conn.Exec(ctx, "SELECT pg_advisory_unlock(1463900531, 0)")
-		err = cmp.Or(err, unlockErr)
-	}()
+func unregister(ctx context.Context, conn *pgx.Conn, linkID string) error {
+	return holding(ctx, conn, registryLock, func() error { return removeReader(ctx, conn, linkID) })
+}
+
+func removeReader(ctx context.Context, conn *pgx.Conn, linkID string) error {
 	rows, _ := conn.Query(ctx, "SELECT slot_name FROM pg_replication_slots WHERE starts_with(slot_name, $1) AND database = current_database()",
 		publicationOf(linkID)+"_") // CollectRows reports the error
 	slots, err := pgx.CollectRows(rows, pgx.RowTo[string])

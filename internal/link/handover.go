@@ -95,11 +95,7 @@ func (h *handover) publish(ctx context.Context, leader site.Site) error {
 }
 
 func readHandovers(ctx context.Context, q pg.Querier) ([]handover, error) {
-	if version, err := pg.Version(ctx, q, handoverComponent); err != nil || version == 0 {
-		return nil, err
-	}
-	rows, _ := q.Query(ctx, "SELECT to_jsonb(h) FROM waybill.handover h ORDER BY family") // CollectRows reports the error
-	return pgx.CollectRows(rows, pgx.RowTo[handover])
+	return pg.Stored[handover](ctx, q, handoverComponent, "SELECT to_jsonb(h) FROM waybill.handover h ORDER BY family")
 }
 
 // handoverPatience is how long a command waits for another to finish with the same leader.

@@ -104,11 +104,7 @@ func glance(ctx context.Context, shards []pg.Endpoint, visit func(context.Contex
 }
 
 func readLinks(ctx context.Context, q pg.Querier) ([]stored, error) {
-	if version, err := pg.Version(ctx, q, targetComponent); err != nil || version == 0 {
-		return nil, err
-	}
-	rows, _ := q.Query(ctx, "SELECT to_jsonb(l) FROM waybill.link l ORDER BY id") // CollectRows reports the error
-	return pgx.CollectRows(rows, pgx.RowTo[stored])
+	return pg.Stored[stored](ctx, q, targetComponent, "SELECT to_jsonb(l) FROM waybill.link l ORDER BY id")
 }
 
 // choose picks the link from these sources. Names and patterns matter only
@@ -167,9 +163,6 @@ func newLink(spec Spec, row stored, sources []peer) *link {
 	return l
 }
 
-// linkLock serialises the creation of links, on the target's home.
-const linkLock = "SELECT pg_advisory_lock(1463900502, 0)"
-
 // findOrCreate also registers source shards that are new to the link.
 func findOrCreate(ctx context.Context, spec Spec) (*link, error) {
 	l, err := find(ctx, spec)
@@ -180,7 +173,7 @@ func findOrCreate(ctx context.Context, spec Spec) (*link, error) {
 		return nil, err
 	}
 	err = spec.To.Home().With(ctx, func(conn *pgx.Conn) error {
-		if _, err := conn.Exec(ctx, linkLock); err != nil {
+		if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock($1, 0)", linkLock); err != nil {
 			return err
 		}
 		if l, err = find(ctx, spec); errors.Is(err, errNoLink) {

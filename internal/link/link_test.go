@@ -3,9 +3,11 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -157,6 +159,34 @@ func TestANodeLeavesADroppedLinkDropped(t *testing.T) {
 		t.Fatal(err)
 	}
 	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+}
+
+const waitingForAnAdvisoryLock = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
+
+func TestALinkArrivesWhileTheLastOneLeaves(t *testing.T) {
+	p := newPair(t, "CREATE TABLE item AS SELECT 1 AS id")
+	done := make(chan error)
+
+	leaving := p.source.Session()
+	leaving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", registryLock))
+	go func() { done <- Once(patient(t), p.spec) }()
+	p.source.Await(waitingForAnAdvisoryLock, "1")
+	leaving.Exec("DELETE FROM waybill.format WHERE component = 'reader';" + sourceComponent.Drop)
+	leaving.Exec("SELECT pg_advisory_unlock_all()")
+	pgtest.Must(t, <-done)
+	pgtest.Equal(t, p.source, p.target)
+
+	arriving := p.target.Session()
+	arriving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", linkLock))
+	go func() {
+		_, err := Drop(patient(t), p.spec)
+		done <- err
+	}()
+	p.target.Await(waitingForAnAdvisoryLock, "1")
+	arriving.Exec("INSERT INTO waybill.link SELECT * FROM json_populate_record(NULL::waybill.link, " +
+		pg.Literal(asJSON(stored{ID: "other", Sources: []peer{}})) + "); SELECT pg_advisory_unlock_all()")
+	pgtest.Must(t, <-done)
+	p.target.Expect("SELECT id FROM waybill.link", "other")
 }
 
 func TestATargetMadeAnewReplacesItsOldSlot(t *testing.T) {

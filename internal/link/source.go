@@ -24,11 +24,7 @@ type registration struct {
 }
 
 func readRegistrations(ctx context.Context, q pg.Querier) ([]registration, error) {
-	if version, err := pg.Version(ctx, q, sourceComponent); err != nil || version == 0 {
-		return nil, err
-	}
-	rows, _ := q.Query(ctx, "SELECT to_jsonb(r) FROM waybill.reader r ORDER BY link") // CollectRows reports the error
-	return pgx.CollectRows(rows, pgx.RowTo[registration])
+	return pg.Stored[registration](ctx, q, sourceComponent, "SELECT to_jsonb(r) FROM waybill.reader r ORDER BY link")
 }
 
 // registeredFor lists a source's readers that ship to the Spec's target, going by addresses alone.
@@ -53,9 +49,6 @@ func (r *reader) isRegistered(ctx context.Context) bool {
 // prepareSource leaves the source with its tables published and a usable slot.
 // A slot made here starts later than any cursor, which the trust decision sees.
 func (s *session) prepareSource(ctx context.Context, conn *pgx.Conn, lanes []*lane) (err error) {
-	if err := pg.Migrate(ctx, conn, sourceComponent); err != nil {
-		return err
-	}
 	entry, err := s.register(ctx, conn, lanes)
 	if err != nil {
 		return err
@@ -91,20 +84,27 @@ func (s *session) prepareSource(ctx context.Context, conn *pgx.Conn, lanes []*la
 	return err
 }
 
+// register returns the session's entry as it was before. Only a new link waits for one that is being dropped.
 func (s *session) register(ctx context.Context, conn *pgx.Conn, lanes []*lane) (registration, error) {
-	identity, err := pg.Identity(ctx, conn)
-	if err != nil {
-		return registration{}, err
-	}
-	s.origin = pg.Origin(identity)
 	all, err := readRegistrations(ctx, conn)
 	if err != nil {
 		return registration{}, err
 	}
-	var entry registration
 	if i := slices.IndexFunc(all, func(r registration) bool { return r.Link == s.link.ID }); i >= 0 {
-		entry = all[i]
+		return all[i], s.writeEntry(ctx, conn, lanes, all[i])
 	}
+	return registration{}, holding(ctx, conn, registryLock, func() error { return s.writeEntry(ctx, conn, lanes, registration{}) })
+}
+
+func (s *session) writeEntry(ctx context.Context, conn *pgx.Conn, lanes []*lane, entry registration) error {
+	if err := pg.Migrate(ctx, conn, sourceComponent); err != nil {
+		return err
+	}
+	identity, err := pg.Identity(ctx, conn)
+	if err != nil {
+		return err
+	}
+	s.origin = pg.Origin(identity)
 
 	targets := make([]peer, len(s.link.To.Shards))
 	for i, shard := range s.link.To.Shards {
@@ -112,7 +112,7 @@ func (s *session) register(ctx context.Context, conn *pgx.Conn, lanes []*lane) (
 		if at := slices.IndexFunc(lanes, func(l *lane) bool { return l.index == i }); at >= 0 {
 			targets[i].Identity = string(lanes[at].identity)
 			if targets[i].Cluster, err = systemIdentifier(ctx, lanes[at].conn); err != nil {
-				return entry, err
+				return err
 			}
 		} else if at := slices.IndexFunc(entry.Targets, func(p peer) bool { return sameName(p, targets[i]) }); at >= 0 {
 			targets[i].Identity, targets[i].Cluster = entry.Targets[at].Identity, entry.Targets[at].Cluster
@@ -120,14 +120,14 @@ func (s *session) register(ctx context.Context, conn *pgx.Conn, lanes []*lane) (
 		s.echoes = append(s.echoes, pg.Origin(targets[i].Identity))
 	}
 	if entry.Name == s.link.Label && slices.Equal(entry.Targets, targets) {
-		return entry, nil
+		return nil
 	}
 	_, err = conn.Exec(ctx, `INSERT INTO waybill.reader (link, name, slot, targets) VALUES ($1, $2, $3, $4)
 		ON CONFLICT (link) DO UPDATE SET name = $2, targets = $4`, s.link.ID, s.link.Label, s.slot, asJSON(targets))
 	if err == nil && entry.Link == "" {
 		err = s.dropOrphans(ctx, conn, lanes[0], targets[lanes[0].index])
 	}
-	return entry, err
+	return err
 }
 
 func systemIdentifier(ctx context.Context, q pg.Querier) (id string, err error) {

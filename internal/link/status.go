@@ -93,17 +93,16 @@ func getStatus(ctx context.Context, spec Spec) Status {
 	unfollowed := make([][]string, targets)
 	failures := slices.Repeat([]error{findErr}, targets)
 	if findErr == nil {
-		failures = glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) (err error) {
-			if version, err := pg.Version(ctx, conn, targetComponent); err != nil || version == 0 {
-				return err
-			}
-			for source := range sources {
-				if err := lanes[source*targets+target].read(ctx, conn, l.lane(source)); err != nil {
-					return err
+		failures = glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
+			return pg.IfInstalled(ctx, conn, targetComponent, func() (err error) {
+				for source := range sources {
+					if err := lanes[source*targets+target].read(ctx, conn, l.lane(source)); err != nil {
+						return err
+					}
 				}
-			}
-			unfollowed[target], err = schema.NotFollowed(ctx, conn, l.ID)
-			return err
+				unfollowed[target], err = schema.NotFollowed(ctx, conn, l.ID)
+				return err
+			})
 		})
 	}
 	reading.Wait()

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	_ "embed" // the stored schemas
 	"encoding/json"
@@ -28,6 +29,21 @@ var (
 		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict, waybill.lane_status, waybill.request`}
 	sourceComponent = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}
 )
+
+// The last link to leave a database takes Waybill's tables with it. These locks keep a new link from arriving meanwhile.
+const (
+	linkLock     = 1463900502 // on a target
+	registryLock = 1463900531 // on a source
+)
+
+func holding(ctx context.Context, conn *pgx.Conn, lock int, work func() error) error {
+	if _, err := conn.Exec(ctx, fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", lock)); err != nil {
+		return err
+	}
+	err := work()
+	_, unlockErr := conn.Exec(ctx, fmt.Sprintf("SELECT pg_advisory_unlock(%d, 0)", lock))
+	return cmp.Or(err, unlockErr)
+}
 
 // notOwner is the SQLSTATE with which a target refuses a writer of an old epoch.
 const notOwner = "WB002"

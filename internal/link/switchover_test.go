@@ -183,6 +183,24 @@ func TestSwitchoverKilledAtEachStep(t *testing.T) {
 	p.switchOver().follows()
 }
 
+// A node that hears of the switchover clears the old source too, and may be half a step ahead of the command.
+func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.once()
+	node := p.source.Session()
+	switched := make(chan error)
+	go func() {
+		_, err := Switchover(after(t, "started", func() error {
+			return node.Try(`SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
+				BEGIN; SET LOCAL session_replication_role = replica; DELETE FROM waybill.format WHERE component = 'reader';` + sourceComponent.Drop)
+		}), p.spec)
+		switched <- err
+	}()
+	p.source.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock' AND query ~ 'waybill.reader'", "1")
+	node.Exec("COMMIT")
+	pgtest.Must(t, <-switched)
+}
+
 func TestDropUndoesAKilledSwitchover(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()

@@ -110,14 +110,14 @@ func createSchema(ctx context.Context, tx pgx.Tx) error {
 
 // Version is the stored version of a component: 0 if it is not installed, and
 // an error if a later Waybill wrote it.
-func Version(ctx context.Context, q Querier, c Component) (int, error) {
-	var installed bool
-	if err := q.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-		WHERE n.nspname = 'waybill' AND c.relname = 'format')`).Scan(&installed); err != nil || !installed {
-		return 0, err
-	}
-	var version int
-	err := q.QueryRow(ctx, "SELECT version FROM waybill.format WHERE component = $1", c.Name).Scan(&version)
+func Version(ctx context.Context, q Querier, c Component) (version int, err error) {
+	err = ifPresent(func() (present bool, err error) {
+		err = q.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+			WHERE n.nspname = 'waybill' AND c.relname = 'format')`).Scan(&present)
+		return present, err
+	}, func() error {
+		return q.QueryRow(ctx, "SELECT version FROM waybill.format WHERE component = $1", c.Name).Scan(&version)
+	})
 	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
 		return 0, err
 	}
@@ -129,6 +129,42 @@ func Version(ctx context.Context, q Querier, c Component) (int, error) {
 		}
 	}
 	return version, nil
+}
+
+// IfInstalled calls use unless the component is absent. Another process may
+// Remove it at any moment, which then counts as absent too. use may run twice.
+func IfInstalled(ctx context.Context, q Querier, c Component, use func() error) error {
+	return ifPresent(func() (bool, error) {
+		version, err := Version(ctx, q, c)
+		return version > 0, err
+	}, use)
+}
+
+func ifPresent(look func() (bool, error), use func() error) error {
+	if present, err := look(); err != nil || !present {
+		return err
+	}
+	failure := use()
+	if !Missing(failure) {
+		return failure
+	}
+	switch present, err := look(); {
+	case err != nil: // as in a transaction, which the failure has ended
+		return failure
+	case !present:
+		return nil
+	}
+	return use() // it was removed and installed anew, or else it is damaged
+}
+
+// Stored returns the rows of a one-column query on a component's tables, and none if it is absent.
+func Stored[T any](ctx context.Context, q Querier, c Component, sql string) (values []T, err error) {
+	err = IfInstalled(ctx, q, c, func() (err error) {
+		rows, _ := q.Query(ctx, sql) // CollectRows reports the error
+		values, err = pgx.CollectRows(rows, pgx.RowTo[T])
+		return err
+	})
+	return values, err
 }
 
 // Remove drops components, and the schema too once nothing else uses it.
@@ -163,11 +199,7 @@ func Remove(ctx context.Context, conn *pgx.Conn, components ...Component) error 
 
 // Identity is the database's random id, which survives a promotion, an upgrade
 // and a change of address. It is "" if Waybill has never written there.
-func Identity(ctx context.Context, q Querier) (string, error) {
-	if version, err := Version(ctx, q, core); err != nil || version == 0 {
-		return "", err
-	}
-	var id string
-	err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&id)
+func Identity(ctx context.Context, q Querier) (id string, err error) {
+	err = IfInstalled(ctx, q, core, func() error { return q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&id) })
 	return id, err
 }

@@ -94,6 +94,32 @@ func TestMigrationsGoForwardOnly(t *testing.T) {
 	db.Expect("SELECT to_regnamespace('waybill')", "NULL")
 }
 
+func TestAComponentRemovedDuringAReadIsAbsent(t *testing.T) {
+	notes := pg.Component{Name: "notes", Steps: []string{"CREATE TABLE waybill.note AS SELECT 'first' AS body"}}
+	for name, c := range map[string]struct{ change, want string }{
+		"the component": {"DROP TABLE waybill.note; DELETE FROM waybill.format WHERE component = 'notes'", "[] "},
+		"the schema":    {"DROP SCHEMA waybill CASCADE", "[] "},
+		"only a table":  {"DROP TABLE waybill.note", "[] " + pg.UndefinedTable},
+	} {
+		t.Run(name, func(t *testing.T) {
+			db := pgtest.Source(t)
+			conn, remover := db.Connect(), db.Session()
+			pgtest.Must(t, pg.Migrate(t.Context(), conn, notes))
+			remover.Exec("BEGIN; " + c.change)
+			result := make(chan string)
+			go func() {
+				bodies, err := pg.Stored[string](t.Context(), conn, notes, "SELECT body FROM waybill.note")
+				result <- fmt.Sprint(bodies, " ", pg.Code(err))
+			}()
+			db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'", "1")
+			remover.Exec("COMMIT")
+			if got := <-result; got != c.want {
+				t.Fatalf("got %q, want %q", got, c.want)
+			}
+		})
+	}
+}
+
 func TestASpareConnectionIsReusedOnlyWhileAlive(t *testing.T) {
 	db := pgtest.Source(t)
 	endpoint := db.Endpoint("source")

@@ -96,11 +96,10 @@ func (j Job) copy(ctx context.Context, c *copier, scopes []Scope) (Copied, error
 
 // ForgetCopy removes the record of a copy that is finished or abandoned.
 func ForgetCopy(ctx context.Context, q pg.Querier, id string) error {
-	version, err := pg.Version(ctx, q, Component)
-	if err == nil && version > 0 {
-		_, err = q.Exec(ctx, "DELETE FROM waybill.copied WHERE copy = $1", id)
-	}
-	return err
+	return pg.IfInstalled(ctx, q, Component, func() error {
+		_, err := q.Exec(ctx, "DELETE FROM waybill.copied WHERE copy = $1", id)
+		return err
+	})
 }
 
 // historySQL names what transaction ids and page numbers belong to. A standby has

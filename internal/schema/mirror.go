@@ -356,9 +356,10 @@ func (r *run) publishLeaves() {
 // Release enables the triggers and creates the foreign keys that a link held
 // back. One that the target refuses is logged, and stays in NotFollowed.
 func Release(ctx context.Context, conn *pgx.Conn, link string) error {
-	if version, err := pg.Version(ctx, conn, mirrorComponent); err != nil || version == 0 {
-		return err
-	}
+	return pg.IfInstalled(ctx, conn, mirrorComponent, func() error { return release(ctx, conn, link) })
+}
+
+func release(ctx context.Context, conn *pgx.Conn, link string) error {
 	_, err := conn.Exec(ctx, "UPDATE waybill.mirror SET released = true, revision = revision + 1 WHERE link = $1 AND NOT released", link)
 	var heads []*state
 	if err == nil {

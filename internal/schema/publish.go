@@ -292,7 +292,7 @@ func Unpublish(ctx context.Context, conn *pgx.Conn, publication string) error {
 		return err
 	})
 	if err == nil {
-		err = restoreIdentities(ctx, conn, publication)
+		err = pg.IfInstalled(ctx, conn, sourceComponent, func() error { return restoreIdentities(ctx, conn, publication) })
 	}
 	if err != nil {
 		return fmt.Errorf("remove publication %s: %w", publication, err)
@@ -301,9 +301,6 @@ func Unpublish(ctx context.Context, conn *pgx.Conn, publication string) error {
 }
 
 func restoreIdentities(ctx context.Context, conn *pgx.Conn, publication string) error {
-	if version, err := pg.Version(ctx, conn, sourceComponent); err != nil || version == 0 {
-		return err
-	}
 	if _, err := conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1", publication); err != nil {
 		return err
 	}

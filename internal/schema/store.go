@@ -146,10 +146,15 @@ const maxNotFollowed = 100
 
 // NotFollowed names each object that the target does not have as the source
 // has it, with the reason. Each is tried again by every Converge and Settle.
-func NotFollowed(ctx context.Context, q pg.Querier, link string) ([]string, error) {
-	if version, err := pg.Version(ctx, q, mirrorComponent); err != nil || version == 0 {
-		return nil, err
-	}
+func NotFollowed(ctx context.Context, q pg.Querier, link string) (lines []string, err error) {
+	err = pg.IfInstalled(ctx, q, mirrorComponent, func() (err error) {
+		lines, err = listProblems(ctx, q, link)
+		return err
+	})
+	return lines, err
+}
+
+func listProblems(ctx context.Context, q pg.Querier, link string) ([]string, error) {
 	rows, _ := q.Query(ctx, `SELECT problem, count(*) OVER () FROM (
 		SELECT DISTINCT o.problem FROM waybill.mirror_object o JOIN waybill.mirror m USING (link, source)
 		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2) p ORDER BY 1 LIMIT $3`, link, int16(Complete), maxNotFollowed)
@@ -170,19 +175,18 @@ func NotFollowed(ctx context.Context, q pg.Querier, link string) ([]string, erro
 
 // Forget removes a link's mirrors, and their tables if no other link has any. Call Release first.
 func Forget(ctx context.Context, conn *pgx.Conn, link string) error {
-	if version, err := pg.Version(ctx, conn, mirrorComponent); err != nil || version == 0 {
-		return err
-	}
-	var others bool
-	err := conn.QueryRow(ctx, `WITH heads AS (DELETE FROM waybill.mirror WHERE link = $1),
-		objects AS (DELETE FROM waybill.mirror_object WHERE link = $1),
-		queues AS (DELETE FROM waybill.mirror_queue WHERE link = $1)
-		SELECT EXISTS (SELECT FROM waybill.mirror WHERE link <> $1)`, link).Scan(&others)
-	if err != nil {
-		return fmt.Errorf("forget the mirrored schema: %w", err)
-	}
-	if others {
-		return nil
-	}
-	return pg.Remove(ctx, conn, mirrorComponent)
+	return pg.IfInstalled(ctx, conn, mirrorComponent, func() error {
+		var others bool
+		err := conn.QueryRow(ctx, `WITH heads AS (DELETE FROM waybill.mirror WHERE link = $1),
+			objects AS (DELETE FROM waybill.mirror_object WHERE link = $1),
+			queues AS (DELETE FROM waybill.mirror_queue WHERE link = $1)
+			SELECT EXISTS (SELECT FROM waybill.mirror WHERE link <> $1)`, link).Scan(&others)
+		if err != nil {
+			return fmt.Errorf("forget the mirrored schema: %w", err)
+		}
+		if others {
+			return nil
+		}
+		return pg.Remove(ctx, conn, mirrorComponent)
+	})
 }

@@ -72,15 +72,12 @@ func (o outbox) prefix(name string) string { return name + "-" + o.id[:8] + "/" 
 var ErrNotSetUp = errors.New("it is not set up; run waybill topic setup")
 
 func findOutbox(ctx context.Context, q pg.Querier, name string) (o outbox, err error) {
-	if version, err := pg.Version(ctx, q, component); err != nil {
-		return o, err
-	} else if version == 0 {
-		return o, ErrNotSetUp
-	}
-	err = q.QueryRow(ctx, `SELECT number, id::text, shard, senders IS NOT NULL,
-		(SELECT oid FROM pg_database WHERE datname = current_database()) FROM waybill.topic WHERE name = $1`, name).
-		Scan(&o.number, &o.id, &o.shard, &o.open, &o.database)
-	if errors.Is(err, pgx.ErrNoRows) {
+	err = pg.IfInstalled(ctx, q, component, func() error {
+		return q.QueryRow(ctx, `SELECT number, id::text, shard, senders IS NOT NULL,
+			(SELECT oid FROM pg_database WHERE datname = current_database()) FROM waybill.topic WHERE name = $1`, name).
+			Scan(&o.number, &o.id, &o.shard, &o.open, &o.database)
+	})
+	if errors.Is(err, pgx.ErrNoRows) || err == nil && o.id == "" {
 		return o, ErrNotSetUp
 	}
 	return o, err
