@@ -103,6 +103,21 @@ func TestKeylessTablesStayUpdatable(t *testing.T) {
 	source.Expect("SELECT relreplident FROM pg_class WHERE relname = 'old'", "d")
 }
 
+func TestSyncNamesTheTransactionThatItWaitsFor(t *testing.T) {
+	t.Parallel()
+	source, target := ownSource(t, pgtest.SourceInstall(t)), pgtest.Target(t)
+	source.Exec(items)
+	elsewhere := pgtest.NewDB(t, source.Server)
+	pid := elsewhere.Value("BEGIN; SELECT pg_backend_pid() FROM pg_current_xact_id()")
+	once := harness.Link(t, source.URL(), target.URL()).Start("sync", "--once")
+	once.AwaitOutput("process " + pid + " in database " + elsewhere.Name + ", open for ")
+	elsewhere.Exec("COMMIT")
+	if result := once.Wait(); result.Status != 0 {
+		t.Fatal(result.Output())
+	}
+	pgtest.Equal(t, source, target)
+}
+
 func TestTwoDatabasesInOneCluster(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.Source(t)

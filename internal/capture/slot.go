@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -48,14 +49,32 @@ func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
 	if pg.Major(conn.PgConn()) >= 17 {
 		sql = "SELECT pg_create_logical_replication_slot($1, 'pgoutput', failover => true)"
 	}
-	slow := time.AfterFunc(3*time.Second, func() {
-		slog.Info("waiting for the source's open transactions to end, to create a slot", "slot", name)
-	})
-	defer slow.Stop()
+	watching, stop := context.WithCancel(ctx)
+	defer stop()
+	go reportWait(watching, conn.Config(), conn.PgConn().PID(), name)
 	if _, err := conn.Exec(ctx, sql, name); err != nil {
 		return fmt.Errorf("create slot %s: %w", name, err)
 	}
 	return nil
+}
+
+// blockersSQL says who holds a session up. What the role may not see is left out.
+const blockersSQL = `SELECT coalesce(pg_catalog.string_agg(CASE b WHEN 0 THEN 'a prepared transaction' ELSE pg_catalog.concat('process ', b,
+		' in database ' || a.datname, ', open for ' || (pg_catalog.now() - a.xact_start)::interval(0), ', waiting on ' || a.wait_event) END, '; '), '')
+	FROM pg_catalog.unnest(pg_catalog.pg_blocking_pids($1)) b LEFT JOIN pg_catalog.pg_stat_activity a ON a.pid = b`
+
+// reportWait names the transaction that a new slot waits for, until ctx ends.
+func reportWait(ctx context.Context, config *pgx.ConnConfig, pid uint32, slot string) {
+	for pause := 3 * time.Second; pg.Sleep(ctx, pause) == nil; pause = time.Minute {
+		var blockers string
+		if conn, err := pgx.ConnectConfig(ctx, config); err == nil {
+			_ = conn.QueryRow(ctx, blockersSQL, pid).Scan(&blockers) // the wait is worth reporting without a name too
+			pg.Close(conn)
+		}
+		if ctx.Err() == nil {
+			slog.Info("waiting for the source's open transactions to end, to create a slot", "slot", slot, "for", cmp.Or(blockers, "unknown"))
+		}
+	}
 }
 
 // ReleaseSlot ends the session that is using a slot, such as that of a node that hangs.

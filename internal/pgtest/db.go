@@ -40,6 +40,8 @@ func NewDB(t testing.TB, server *localpg.Server, options ...string) *DB {
 	admin.disconnect()
 	t.Cleanup(func() {
 		// Only to free slots and disk: the test may have stopped the server, or left a prepared transaction.
+		// A DROP DATABASE that waits has a transaction id, and so would hold up every other test's new slot.
+		_ = admin.Try("SET statement_timeout = '15s'")
 		_ = admin.Try(`SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '` + name + `';
 			SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = '` + name + `'`)
 		_ = admin.Try("DROP DATABASE " + name + " WITH (FORCE)")
