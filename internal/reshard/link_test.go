@@ -139,6 +139,13 @@ func (l *linked) record() {
 		ALTER TABLE accounts ENABLE ALWAYS TRIGGER waybill_test`)
 }
 
+// arrivedInOrder requires that each recorded balance only rose.
+func (l *linked) arrivedInOrder() {
+	l.t.Helper()
+	l.west["w1"].Expect(`SELECT count(*) > 0, count(*) FILTER (WHERE balance <= before)
+		FROM (SELECT balance, lag(balance) OVER (PARTITION BY customer ORDER BY n) AS before FROM audit.arrivals) a`, "t|0")
+}
+
 func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
@@ -204,10 +211,29 @@ func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {
 			if status := l.settle(); status.Recoveries+status.RowsDiscarded > 0 {
 				t.Fatalf("%+v", status)
 			}
-			l.west["w1"].Expect(`SELECT count(*) > 0, count(*) FILTER (WHERE balance <= before)
-				FROM (SELECT balance, lag(balance) OVER (PARTITION BY customer ORDER BY n) AS before FROM audit.arrivals) a`, "t|0")
+			l.arrivedInOrder()
 		})
 	}
+}
+
+func TestOrderHoldsWhenAHashRangeMoves(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, true).link("w1")
+	l.read("e1", "e2")
+	l.once()
+	l.record()
+	stop := l.trade()
+	pgtest.Must(t, Split(t.Context(), l.site, at(5)))
+	for range 2 {
+		l.purchase(5)
+		l.move(5, l.other(5))
+	}
+	l.purchase(5)
+	stop()
+	if status := l.settle(); status.Recoveries+status.RowsDiscarded > 0 {
+		t.Fatalf("%+v", status)
+	}
+	l.arrivedInOrder()
 }
 
 func TestALinkCreatedInMidMove(t *testing.T) {

@@ -17,6 +17,7 @@ import (
 	"waybill/internal/link"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
+	"waybill/test/proxy"
 )
 
 func TestMain(m *testing.M) { harness.Main(m) }
@@ -26,6 +27,7 @@ type cluster struct {
 	*harness.Waybill
 	t                *testing.T
 	sources, targets []*pgtest.DB
+	file             string // without what newCluster added
 }
 
 func newCluster(t *testing.T, more string) *cluster {
@@ -39,7 +41,8 @@ func newCluster(t *testing.T, more string) *cluster {
 		sites += fmt.Sprintf("  s%d: %s\n  t%[1]d: %[3]s\n", i, source.URL(), target.URL())
 		links += fmt.Sprintf("  l%d: {from: s%[1]d, to: t%[1]d}\n", i)
 	}
-	c.Waybill = harness.Config(t, sites+links+more)
+	c.file = sites + links
+	c.Waybill = harness.Config(t, c.file+more)
 	return c
 }
 
@@ -156,6 +159,31 @@ func TestAnEtcdOutageStopsNothing(t *testing.T) {
 	c.awaitOwners("b", "c")
 	stopCleanly(t, b)
 	c.ships("with b stopped")
+}
+
+func TestOneNodeIsCutOffFromEtcd(t *testing.T) {
+	t.Parallel()
+	etcd := leasetest.Start(t, nil)
+	route, err := proxy.New(etcd.Port())
+	pgtest.Must(t, err)
+	t.Cleanup(route.Close)
+	c := newCluster(t, "etcd: ["+etcd.URL+"]\n")
+	a := c.node("a")
+	b := harness.Config(t, fmt.Sprintf("%setcd: [http://127.0.0.1:%d]", c.file, route.Port)).Start("run", "--node", "b", "--listen", "off")
+	c.awaitOwners("a", "b")
+
+	route.Cut()
+	c.write("in flight")
+	b.AwaitOutput("cannot use etcd")
+	c.ships("with b cut off") // each node now tries every reader
+
+	// Only a node that has joined again hands a reader to a newcomer.
+	route.Mend()
+	stopCleanly(t, a)
+	c.awaitOwners("b", "b")
+	c.node("c")
+	c.awaitOwners("b", "c")
+	c.ships("with b back")
 }
 
 func get(t *testing.T, url string) string {

@@ -4,6 +4,7 @@ package leasetest
 import (
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -41,6 +42,9 @@ func Start(t testing.TB, certificate *Certificate) *Etcd {
 	e.Restart()
 	return e
 }
+
+// Port is where clients connect.
+func (e *Etcd) Port() int { return int(netip.MustParseAddrPort(e.address).Port()) }
 
 // Restart runs a killed server again, with its data.
 func (e *Etcd) Restart() {
