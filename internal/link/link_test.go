@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/reconcile"
 )
 
 const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
@@ -112,6 +114,8 @@ func TestAnOldEpochCannotCommit(t *testing.T) {
 	if err := lanes[0].save(t.Context()); err == nil || !strings.Contains(err.Error(), notOwner) {
 		t.Fatalf("a stale owner committed: %v", err)
 	}
+	failsWith(t, lanes[0].storeVerdict(t.Context(), &finding{takenAt: time.Now()}, &reconcile.Report{}, VerifyOptions{}), notOwner)
+	p.target.Expect("SELECT count(*) FROM waybill.verdict", "0")
 }
 
 // A commit that waits for a synchronous standby is streamed while snapshots cannot see it.
