@@ -101,6 +101,18 @@ func TestVerifyWithNoNodeTellsUnappliedFromLost(t *testing.T) {
 	}
 }
 
+func TestVerifyWithNoNodeGivesNoVerdictOnWhatNoStreamCarries(t *testing.T) {
+	p := newPair(t, accounts+"CREATE UNLOGGED TABLE scratch (n int)")
+	p.once()
+	p.source.Exec("INSERT INTO scratch VALUES (1)")
+	_, err := Verify(t.Context(), p.spec, VerifyOptions{})
+	failsWith(t, err, "no verdict on public.scratch")
+	p.once()
+	if report, err := Verify(t.Context(), p.spec, VerifyOptions{}); err != nil || !report.Equal() {
+		t.Fatal(report, err)
+	}
+}
+
 func TestAnOldEpochCannotCommit(t *testing.T) {
 	p := newPair(t, accounts)
 	p.once()

@@ -111,7 +111,9 @@ func (e idle) readAhead(ctx context.Context, v *view) error {
 				return err
 			}
 		}
-		v.unapplied = map[change.OID]bool{}
+		if v.unapplied, err = e.unstreamed(ctx, conn); err != nil {
+			return err
+		}
 		for _, table := range e.record.Stale {
 			v.unapplied[table] = true
 		}
@@ -129,6 +131,22 @@ func (e idle) readAhead(ctx context.Context, v *view) error {
 		v.allUnapplied = verdict != trust.Trust || ahead.first == nil || ahead.moved
 		return nil
 	})
+}
+
+// unstreamed lists the link's tables that can change with no trace in the stream, such as unlogged ones.
+func (e idle) unstreamed(ctx context.Context, q pg.Querier) (map[change.OID]bool, error) {
+	leaves, err := listLeaves(ctx, q, e.link.selection())
+	if err != nil {
+		return nil, err
+	}
+	tables := map[change.OID]bool{}
+	for _, leaf := range leaves {
+		tables[leaf.OID] = true
+	}
+	for table := range e.published {
+		delete(tables, table)
+	}
+	return tables, nil
 }
 
 // lookahead is a capture.Handler that notes which tables a lane would change.
