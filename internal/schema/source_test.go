@@ -176,13 +176,16 @@ func TestFingerprint(t *testing.T) {
 	before := fingerprint()
 	l.source.Exec(`CREATE TEMP TABLE t (id serial PRIMARY KEY, n text CHECK (n > '')); CREATE TABLE waybill.own (id serial PRIMARY KEY);
 		COMMENT ON TABLE t IS 'temporary'; INSERT INTO a DEFAULT VALUES; TRUNCATE a`)
+	role := newRole(t, "", l.source)
+	l.source.Exec("ALTER TABLE t OWNER TO " + role + "; SET LOCAL ROLE " + role + "; SELECT lo_create(0)")
 	l.source.Exec("VACUUM (FREEZE, ANALYZE) a, pg_class, pg_attribute")
 	if fingerprint() != before || len(l.events()) != 0 {
-		t.Fatal("temporary or Waybill's objects, rows or a vacuum count as a change")
+		t.Fatal("temporary or Waybill's objects, an unrelated role, rows or a vacuum count as a change")
 	}
 	for sql := range strings.SplitSeq(`ALTER TABLE a RENAME n TO m; ALTER TABLE a ALTER m SET DEFAULT 2; ALTER SEQUENCE a_id_seq CACHE 5;
 		COMMENT ON COLUMN a.m IS 'x'; COMMENT ON COLUMN a.m IS NULL; GRANT SELECT (m) ON a TO PUBLIC; ALTER TYPE mood ADD VALUE 'high';
-		ALTER SEQUENCE a_id_seq OWNED BY NONE; CREATE POLICY p ON a; CREATE SCHEMA s; CREATE CAST (mood AS date) WITH INOUT; DROP TABLE a`, ";") {
+		ALTER SEQUENCE a_id_seq OWNED BY NONE; CREATE POLICY p ON a; CREATE SCHEMA s; CREATE CAST (mood AS date) WITH INOUT;
+		ALTER TYPE mood OWNER TO `+role+`; ALTER ROLE `+role+` RENAME TO renamed_`+role+`; DROP TABLE a`, ";") {
 		if l.source.Exec(sql); fingerprint() == before {
 			t.Fatalf("%s: the fingerprint stayed", sql)
 		}

@@ -34,6 +34,9 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 20, ftrelid, xmin::text FROM pg_foreign_table
   UNION ALL SELECT 21, oid, xmin::text FROM pg_publication
   UNION ALL SELECT 22, oid, xmin::text FROM pg_publication_rel
-  UNION ALL SELECT 23, oid, rolname::text FROM pg_roles
+  -- Roles belong to the whole cluster, so only those that this schema names count. The two ranges let the index pass over large objects.
+  UNION ALL SELECT 23, oid, rolname::text FROM pg_roles WHERE oid < 16384 OR oid IN (
+    SELECT refobjid FROM pg_shdepend WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND (classid < 2613 OR classid > 2613) AND (classid <> 1259 OR objid IN (SELECT oid FROM relations)))
   UNION ALL SELECT 24, id, concat(owner, md5, pg_identify_object(catalog, id, 0)) FROM ({{others}}) other
 ) catalog_row(salt, id, version)
