@@ -329,6 +329,7 @@ func TestChainFollowsASwitchover(t *testing.T) {
 	bc, ad := pairOf(t, ab.target, pgtest.Target(t), ""), pairOf(t, ab.source, pgtest.Target(t), "")
 	bc.once()
 	ad.once()
+	ab.once() // with no node, a link is as far behind as its last sync is old
 	ab.source.Exec(addEntry)
 	ba := ab.switchOver()
 	ba.source.Exec(addEntry)
