@@ -158,7 +158,7 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 	}
 	tag, err := p.table.Quietly(ctx, tx, "DELETE FROM "+p.rows()+" AND NOT "+v.isGap)
 	switch code := pg.Code(err); {
-	case code == serializationFailure || code == pg.LockNotAvailable || code == pg.DeadlockDetected:
+	case code == serializationFailure || pg.Locked(err):
 		return errChanged
 	case err != nil:
 		return err

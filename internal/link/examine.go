@@ -179,7 +179,7 @@ func (f *finding) addSequences(ctx context.Context, v *view, shard string) error
 	return nil
 }
 
-func sequencesBehind(ctx context.Context, target pg.Querier, wanted []schema.Sequence, shard string) ([]reconcile.ObjectDifference, error) {
+func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []schema.Sequence, shard string) ([]reconcile.ObjectDifference, error) {
 	behind, err := schema.SequencesBehind(ctx, target, wanted)
 	var differences []reconcile.ObjectDifference
 	for _, b := range behind {

@@ -146,7 +146,7 @@ func passing(err error) bool {
 	code := pg.Code(err)
 	return errors.Is(err, errRestart) || errors.Is(err, reconcile.ErrRewritten) || errors.Is(err, schema.ErrChanged) ||
 		errors.Is(err, capture.ErrTakenBack) || errors.Is(err, capture.ErrNeedsText) || errors.Is(err, capture.ErrPublicationGone) ||
-		errors.Is(err, capture.ErrSlotGone) || code == notOwner || code == pg.DeadlockDetected || code == pg.LockNotAvailable || code == pg.ObjectInUse
+		errors.Is(err, capture.ErrSlotGone) || code == notOwner || pg.Locked(err) || code == pg.ObjectInUse
 }
 
 func (r *reader) givesUp(ctx context.Context, err error, failingFor time.Duration) bool {

@@ -32,14 +32,14 @@ func (f *feed) atSyncPoint(ctx context.Context, conn *pgx.Conn, poll bool, work 
 			return err
 		}
 		met, err := f.trySyncPoint(ctx, &syncPoint{picture: picture{conn: conn}}, poll, pg.Backoff(attempt, 500*time.Millisecond, time.Minute), work)
-		if met || err != nil && !errors.Is(err, schema.ErrChanged) {
+		if met || err != nil && !errors.Is(err, schema.ErrChanged) && !pg.Locked(err) {
 			return err
 		}
 		if _, err := conn.Exec(ctx, "ROLLBACK"); err != nil {
 			return err
 		}
 		if attempt%60 == 15 {
-			f.log.Warn("still waiting for a snapshot that equals a position in the stream; a commit may be waiting for a synchronous standby")
+			f.log.Warn("still waiting for a snapshot that equals a position in the stream; DDL may be running, or a commit waiting for a synchronous standby")
 		}
 		if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, time.Second)); err != nil {
 			return err
@@ -65,7 +65,7 @@ func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, patien
 		return false, err
 	}
 	if slices.ContainsFunc(p.lanes, func(l *lane) bool { return l.record.Fingerprint != p.fingerprint || len(l.record.Stale) > 0 }) {
-		if p.catalog, err = schema.Describe(ctx, p.conn, f.link.selection()); err != nil {
+		if p.catalog, err = schema.TryDescribe(ctx, p.conn, f.link.selection()); err != nil {
 			return false, err
 		}
 	}

@@ -65,6 +65,9 @@ func Missing(err error) bool {
 	return code == UndefinedTable || code == InvalidSchemaName || code == UndefinedFunction
 }
 
+// Locked reports that a statement gave way to another session's lock.
+func Locked(err error) bool { return Code(err) == LockNotAvailable || Code(err) == DeadlockDetected }
+
 // Unavailable reports that err is about reaching a server, not about a statement.
 func Unavailable(err error) bool {
 	_, connecting := errors.AsType[*connectError](err)

@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -22,10 +23,35 @@ const (
 // what completes the phrase "waiting for a lock to ...".
 func WithShortLocks(ctx context.Context, conn *pgx.Conn, what string, work func(pgx.Tx) error) error {
 	begin := pgx.TxOptions{BeginQuery: fmt.Sprintf("BEGIN; SET LOCAL lock_timeout = %d", LockTimeout.Milliseconds())}
+	return RetryLocked(ctx, what, func() error { return pgx.BeginTxFunc(ctx, conn, begin, work) })
+}
+
+// ReadAndUnlock runs work, which only reads, waiting at most LockTimeout for any
+// lock. It then gives up the locks that work took, which inside a snapshot's
+// transaction would otherwise hold up the application's DDL for as long as that lasts.
+func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error {
+	begin, end := "BEGIN", "ROLLBACK"
+	if conn.PgConn().TxStatus() != 'I' {
+		begin, end = "SAVEPOINT waybill_read", "ROLLBACK TO waybill_read; RELEASE waybill_read"
+	}
+	_, err := conn.Exec(ctx, fmt.Sprintf("%s; SET LOCAL lock_timeout = %d", begin, LockTimeout.Milliseconds()))
+	if err != nil {
+		return err
+	}
+	err = work()
+	if _, endErr := conn.Exec(ctx, end); endErr != nil {
+		Close(conn) // or it would keep them
+		return cmp.Or(err, endErr)
+	}
+	return err
+}
+
+// RetryLocked calls try again for as long as it gives way to a lock, up to five minutes.
+func RetryLocked(ctx context.Context, what string, try func() error) error {
 	deadline := time.Now().Add(lockPatience)
 	for attempt := 0; ; attempt++ {
-		err := pgx.BeginTxFunc(ctx, conn, begin, work)
-		if code := Code(err); code != LockNotAvailable && code != DeadlockDetected {
+		err := try()
+		if !Locked(err) {
 			return err
 		}
 		if time.Now().After(deadline) {

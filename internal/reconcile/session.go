@@ -102,7 +102,7 @@ func (s *session) begin(ctx context.Context, what string, first func() error) er
 		if err == nil {
 			err = first()
 		}
-		if code := pg.Code(err); code != pg.LockNotAvailable && code != pg.DeadlockDetected {
+		if !pg.Locked(err) {
 			return err
 		}
 		if time.Now().After(deadline) {

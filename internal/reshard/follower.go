@@ -111,7 +111,7 @@ func (f *follower) catchUp(ctx context.Context) error {
 func patiently(ctx context.Context, work func() error) error {
 	for attempt := 0; ; attempt++ {
 		err := work()
-		if code := pg.Code(err); code != pg.LockNotAvailable && code != pg.DeadlockDetected {
+		if !pg.Locked(err) {
 			return err
 		}
 		slog.Info("waiting for a lock to copy the latest changes")

@@ -66,18 +66,30 @@ func Fingerprint(ctx context.Context, q pg.Querier) (string, error) {
 }
 
 // Describe reads the structure of a database. It needs no rights and no
-// Install, and is consistent if q is in a REPEATABLE READ transaction. An error
-// may be ErrChanged.
+// Install, keeps no lock, and is consistent if conn is in a REPEATABLE READ
+// transaction. An error may be ErrChanged.
 //
 // Unselected tables are described too, since a rename can select them.
-func Describe(ctx context.Context, q pg.Querier, sel Selection) (*Catalog, error) {
-	all, err := describeAll(ctx, q)
+func Describe(ctx context.Context, conn *pgx.Conn, sel Selection) (catalog *Catalog, err error) {
+	err = pg.RetryLocked(ctx, "describe the schema", func() (err error) {
+		catalog, err = TryDescribe(ctx, conn, sel)
+		return err
+	})
+	return catalog, err
+}
+
+// TryDescribe is Describe for a caller that cannot wait for DDL to end. Its error may be pg.Locked.
+func TryDescribe(ctx context.Context, conn *pgx.Conn, sel Selection) (*Catalog, error) {
+	var all *objects
 	var renamed bool
-	if err == nil {
-		err = q.QueryRow(ctx, renamedSQL).Scan(&renamed)
-	}
-	// The deparsing functions raise these for an object that has been dropped since the snapshot.
-	if code := pg.Code(err); code == "XX000" || code == pg.UndefinedTable || code == pg.DeadlockDetected {
+	err := pg.ReadAndUnlock(ctx, conn, func() (err error) { // the deparsing functions lock tables
+		if all, err = describeAll(ctx, conn); err != nil {
+			return err
+		}
+		return conn.QueryRow(ctx, renamedSQL).Scan(&renamed)
+	})
+	// They raise these for an object that has been dropped since the snapshot.
+	if code := pg.Code(err); code == "XX000" || code == pg.UndefinedTable {
 		return nil, fmt.Errorf("%w: %w", ErrChanged, err)
 	}
 	if err != nil {

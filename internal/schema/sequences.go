@@ -43,8 +43,8 @@ func (s Sequence) before(other Sequence) bool {
 
 // ReadSequences reads every sequence but those that serve only unselected
 // tables. Sequences ignore snapshots, so the positions are the present ones.
-func ReadSequences(ctx context.Context, q pg.Querier, sel Selection) ([]Sequence, error) {
-	return readSequences(ctx, q, func(_ pg.Name, owned bool, tables []string) bool {
+func ReadSequences(ctx context.Context, conn *pgx.Conn, sel Selection) ([]Sequence, error) {
+	return readSequences(ctx, conn, func(_ pg.Name, owned bool, tables []string) bool {
 		for t := range slices.Chunk(tables, 4) {
 			if sel.Includes(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
 				return true
@@ -54,8 +54,8 @@ func ReadSequences(ctx context.Context, q pg.Querier, sel Selection) ([]Sequence
 	})
 }
 
-func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, owned bool, tables []string) bool) ([]Sequence, error) {
-	rows, _ := q.Query(ctx, sequencesSQL) // ForEachRow reports the error
+func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Sequence, error) {
+	rows, _ := conn.Query(ctx, sequencesSQL) // ForEachRow reports the error
 	var sequences []Sequence
 	var s Sequence
 	var owned bool
@@ -68,7 +68,9 @@ func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, ow
 	})
 	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
 		if err == nil {
-			err = readPositions(ctx, q, chunk)
+			err = pg.RetryLocked(ctx, "read sequences", func() error {
+				return pg.ReadAndUnlock(ctx, conn, func() error { return readPositions(ctx, conn, chunk) })
+			})
 		}
 	}
 	if pg.Missing(err) {
@@ -80,12 +82,12 @@ func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, ow
 	return sequences, nil
 }
 
-func readPositions(ctx context.Context, q pg.Querier, sequences []Sequence) error {
+func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) error {
 	selects := make([]string, len(sequences))
 	for i, s := range sequences {
 		selects[i] = fmt.Sprintf("SELECT %d, last_value, is_called FROM %s", i, s.Name.SQL())
 	}
-	rows, _ := q.Query(ctx, strings.Join(selects, " UNION ALL "), pgx.QueryExecModeExec) // ForEachRow reports the error
+	rows, _ := conn.Query(ctx, strings.Join(selects, " UNION ALL "), pgx.QueryExecModeExec) // ForEachRow reports the error
 	var i int
 	var position Sequence
 	_, err := pgx.ForEachRow(rows, []any{&i, &position.Last, &position.Called}, func() error {
@@ -95,13 +97,13 @@ func readPositions(ctx context.Context, q pg.Querier, sequences []Sequence) erro
 	return err
 }
 
-// readNamesakes reads those of the given sequences that q's database has.
-func readNamesakes(ctx context.Context, q pg.Querier, sequences []Sequence) (map[pg.Name]Sequence, error) {
+// readNamesakes reads those of the given sequences that conn's database has.
+func readNamesakes(ctx context.Context, conn *pgx.Conn, sequences []Sequence) (map[pg.Name]Sequence, error) {
 	if len(sequences) == 0 {
 		return map[pg.Name]Sequence{}, nil
 	}
 	wanted := sequencesByName(sequences)
-	found, err := readSequences(ctx, q, func(name pg.Name, _ bool, _ []string) bool {
+	found, err := readSequences(ctx, conn, func(name pg.Name, _ bool, _ []string) bool {
 		_, ok := wanted[name]
 		return ok
 	})
@@ -136,24 +138,24 @@ func Furthest(a, b []Sequence) []Sequence {
 // SetSequences gives sequences the positions read elsewhere. Unless exact, only
 // one that cycles may move back. It passes over a sequence that is missing or
 // whose bounds exclude the position, as happens until the DDL for that arrives.
-func SetSequences(ctx context.Context, q pg.Querier, sequences []Sequence, exact bool) error {
-	present, err := readNamesakes(ctx, q, sequences)
+func SetSequences(ctx context.Context, conn *pgx.Conn, sequences []Sequence, exact bool) error {
+	present, err := readNamesakes(ctx, conn, sequences)
 	if err != nil {
 		return err
 	}
-	return setPositions(ctx, q, slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool {
+	return setPositions(ctx, conn, slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool {
 		now, exists := present[s.Name]
 		return !exists || s.Last < now.min || s.Last > now.max || !now.before(s) && (!s.before(now) || !exact && !s.Cycle)
 	}))
 }
 
-func setPositions(ctx context.Context, q pg.Querier, sequences []Sequence) error {
+func setPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) error {
 	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
 		calls := make([]string, len(chunk))
 		for i, s := range chunk {
 			calls[i] = fmt.Sprintf("setval(%s, '%d', %t)", pg.Literal(s.Name.SQL()), s.Last, s.Called)
 		}
-		if _, err := q.Exec(ctx, "SELECT "+strings.Join(calls, ", ")); err != nil {
+		if _, err := conn.Exec(ctx, "SELECT "+strings.Join(calls, ", ")); err != nil {
 			return fmt.Errorf("set sequences: %w", err)
 		}
 	}
@@ -163,22 +165,22 @@ func setPositions(ctx context.Context, q pg.Querier, sequences []Sequence) error
 // AdvanceSequences moves each sequence margin past the furthest value seen, in
 // it or in its owning column, by whole increments. Where its bounds leave less
 // room than that, it takes half of the room, so that it can still be used.
-func AdvanceSequences(ctx context.Context, q pg.Querier, sel Selection, margin int64) error {
-	sequences, err := ReadSequences(ctx, q, sel)
+func AdvanceSequences(ctx context.Context, conn *pgx.Conn, sel Selection, margin int64) error {
+	sequences, err := ReadSequences(ctx, conn, sel)
 	if err != nil {
 		return err
 	}
 	for i, s := range sequences {
 		seen := s.Last
 		if s.extreme != "" {
-			err := q.QueryRow(ctx, fmt.Sprintf("SELECT coalesce((%s), '%d'::int8)", s.extreme, s.Last), pgx.QueryExecModeExec).Scan(&seen)
+			err := conn.QueryRow(ctx, fmt.Sprintf("SELECT coalesce((%s), '%d'::int8)", s.extreme, s.Last), pgx.QueryExecModeExec).Scan(&seen)
 			if err != nil {
 				return fmt.Errorf("find the furthest value from sequence %s: %w", s.Name, err)
 			}
 		}
 		sequences[i].Last, sequences[i].Called = s.advanced(seen, margin), true
 	}
-	return setPositions(ctx, q, sequences)
+	return setPositions(ctx, conn, sequences)
 }
 
 func (s Sequence) advanced(seen, margin int64) int64 {
@@ -225,9 +227,9 @@ func SurvivingSequences(ctx context.Context, q pg.Querier, sequences []Sequence)
 	return slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool { return names[s.oid] != s.Name }), nil
 }
 
-// SequencesBehind lists the source's sequences that q's database lacks, or has at an earlier position.
-func SequencesBehind(ctx context.Context, q pg.Querier, source []Sequence) ([]Behind, error) {
-	present, err := readNamesakes(ctx, q, source)
+// SequencesBehind lists the source's sequences that conn's database lacks, or has at an earlier position.
+func SequencesBehind(ctx context.Context, conn *pgx.Conn, source []Sequence) ([]Behind, error) {
+	present, err := readNamesakes(ctx, conn, source)
 	if err != nil {
 		return nil, err
 	}

@@ -73,7 +73,7 @@ func (s *session) value(sql string) (string, error) {
 			break
 		}
 		s.control("ROLLBACK TO waybill_step; RELEASE waybill_step")
-		if code := pg.Code(err); code != pg.LockNotAvailable && code != pg.DeadlockDetected {
+		if !pg.Locked(err) {
 			return "", err
 		}
 		s.awaitLock(attempt, deadline, err)

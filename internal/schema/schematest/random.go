@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -51,6 +52,8 @@ func (r *Random) DML() string {
 	return sql
 }
 
+const queryCanceled = "57014"
+
 // try runs one of the query's statements. The server judges whether it makes sense.
 func (r *Random) try(with, query string) (string, bool) {
 	r.count++
@@ -59,7 +62,10 @@ func (r *Random) try(with, query string) (string, bool) {
 		return "", false
 	}
 	sql := candidates[r.source.IntN(len(candidates))]
-	if r.db.Try(sql) != nil {
+	if err := r.db.Try(sql); err != nil {
+		if code := pg.Code(err); code == "" || code == queryCanceled {
+			r.t.Fatalf("the application's statement did not end: %v\n%s", err, sql)
+		}
 		return "", false
 	}
 	r.t.Log(sql)
