@@ -163,7 +163,9 @@ func (u *upkeep) followSequences(ctx context.Context, lanes []*lane, exact bool)
 	}
 	complete := len(lanes) == len(u.lanes())
 	for _, l := range lanes {
-		err := l.guarded(ctx, func(tx pgx.Tx) error { return schema.SetSequences(ctx, tx.Conn(), sequences, exact && len(u.link.keys) == 1) })
+		err := l.guarded(ctx, func(tx pgx.Tx) error {
+			return schema.SetSequences(ctx, tx.Conn(), sequences, exact && len(u.link.keys) == 1)
+		})
 		if err != nil && (exact || !pg.Unavailable(err) && !passing(err)) {
 			return fmt.Errorf("set sequences on %s: %w", l.target.Name, err)
 		}

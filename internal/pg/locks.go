@@ -46,6 +46,11 @@ func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error
 	return err
 }
 
+// ReadWithShortLocks is ReadAndUnlock that tries again, as WithShortLocks does.
+func ReadWithShortLocks(ctx context.Context, conn *pgx.Conn, what string, work func() error) error {
+	return RetryLocked(ctx, what, func() error { return ReadAndUnlock(ctx, conn, work) })
+}
+
 // RetryLocked calls try again for as long as it gives way to a lock, up to five minutes.
 func RetryLocked(ctx context.Context, what string, try func() error) error {
 	deadline := time.Now().Add(lockPatience)

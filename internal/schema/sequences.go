@@ -68,9 +68,7 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	})
 	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
 		if err == nil {
-			err = pg.RetryLocked(ctx, "read sequences", func() error {
-				return pg.ReadAndUnlock(ctx, conn, func() error { return readPositions(ctx, conn, chunk) })
-			})
+			err = pg.ReadWithShortLocks(ctx, conn, "read sequences", func() error { return readPositions(ctx, conn, chunk) })
 		}
 	}
 	if pg.Missing(err) {

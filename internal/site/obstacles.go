@@ -149,7 +149,7 @@ func (s Site) Misplaced(ctx context.Context, m *Map) ([]Obstacle, error) {
 				if err != nil {
 					return err
 				}
-				return found.misplaced(ctx, tx, own, shard.Name)
+				return found.misplaced(ctx, conn, own, shard.Name)
 			})
 		})
 		if err != nil {
@@ -159,9 +159,9 @@ func (s Site) Misplaced(ctx context.Context, m *Map) ([]Obstacle, error) {
 	return found, nil
 }
 
-func (o *obstacles) misplaced(ctx context.Context, q pg.Querier, m *Map, shard string) error {
+func (o *obstacles) misplaced(ctx context.Context, conn *pgx.Conn, m *Map, shard string) error {
 	for _, p := range m.Placements() {
-		tables, err := pg.LoadTables(ctx, q, p.Tables...)
+		tables, err := pg.LoadTables(ctx, conn, p.Tables...)
 		if err != nil {
 			return err
 		}
@@ -170,7 +170,8 @@ func (o *obstacles) misplaced(ctx context.Context, q pg.Querier, m *Map, shard s
 				continue
 			}
 			var key string
-			err := q.QueryRow(ctx, fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard))).Scan(&key)
+			sql := fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard))
+			err := pg.ReadWithShortLocks(ctx, conn, "read "+table.String(), func() error { return conn.QueryRow(ctx, sql).Scan(&key) })
 			if errors.Is(err, pgx.ErrNoRows) {
 				continue
 			}

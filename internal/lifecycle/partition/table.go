@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"waybill/internal/change"
@@ -159,10 +160,12 @@ func (t *Table) Cells(ctx context.Context, q pg.Querier, rows string, grid segme
 }
 
 // Size is a partition's rows, by the server's estimate, and its bytes.
-func (p Partition) Size(ctx context.Context, q pg.Querier) (rows, bytes int64, err error) {
-	err = q.QueryRow(ctx, `SELECT coalesce(sum(coalesce(nullif(pg_stat_get_live_tuples(c.oid), 0), greatest(c.reltuples, 0)::int8)), 0),
-		coalesce(sum(pg_total_relation_size(c.oid)), 0)
-		FROM pg_partition_tree($1::oid) t JOIN pg_class c ON c.oid = t.relid WHERE t.isleaf`, p.OID).Scan(&rows, &bytes)
+func (p Partition) Size(ctx context.Context, conn *pgx.Conn) (rows, bytes int64, err error) {
+	err = pg.ReadWithShortLocks(ctx, conn, "measure "+p.Name.String(), func() error {
+		return conn.QueryRow(ctx, `SELECT coalesce(sum(coalesce(nullif(pg_stat_get_live_tuples(c.oid), 0), greatest(c.reltuples, 0)::int8)), 0),
+			coalesce(sum(pg_total_relation_size(c.oid)), 0)
+			FROM pg_partition_tree($1::oid) t JOIN pg_class c ON c.oid = t.relid WHERE t.isleaf`, p.OID).Scan(&rows, &bytes)
+	})
 	return rows, bytes, err
 }
 
