@@ -1,11 +1,10 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -13,10 +12,7 @@ import (
 	"waybill/internal/pg"
 )
 
-const (
-	lockPatience    = 5 * time.Minute
-	undefinedColumn = "42703"
-)
+const undefinedColumn = "42703"
 
 // heapOnly keeps every read away from indexes, which may be what is broken. The
 // planner would also sort for a GROUP BY that it can hash in half the time.
@@ -96,33 +92,16 @@ func (s *session) scan(ctx context.Context, sql string, visit func(values [][]by
 // begin starts a unit of work with first, which is tried again for as long as it
 // cannot get a lock at once. what completes the phrase "waiting for a lock to ...".
 func (s *session) begin(ctx context.Context, what string, first func() error) error {
-	deadline := time.Now().Add(lockPatience)
-	for attempt := 0; ; attempt++ {
+	return pg.RetryLocked(ctx, what+" on "+s.shard, func() error {
 		err := s.exec(ctx, fmt.Sprintf("%s; SET LOCAL lock_timeout = %d", s.mode.begin, pg.LockTimeout.Milliseconds()))
 		if err == nil {
 			err = first()
 		}
-		if !pg.Locked(err) {
-			return err
+		if pg.Locked(err) {
+			return cmp.Or(s.end(ctx), err)
 		}
-		if time.Now().After(deadline) {
-			return &pg.UserError{
-				What:  "could not " + what + " on " + s.shard,
-				Cause: fmt.Sprintf("another session held a lock for %s", lockPatience),
-				Next:  "find its transaction in pg_stat_activity, let it end, and try again",
-				Err:   err,
-			}
-		}
-		if attempt%10 == 2 {
-			slog.Info("waiting for a lock to "+what, "shard", s.shard)
-		}
-		if err := s.end(ctx); err != nil {
-			return err
-		}
-		if err := pg.Sleep(ctx, pg.Backoff(attempt, pg.LockTimeout/2, 3*time.Second)); err != nil {
-			return err
-		}
-	}
+		return err
+	})
 }
 
 // end releases the unit's locks, and commits a writer's rows.
