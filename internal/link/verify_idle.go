@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"path/filepath"
@@ -27,10 +28,10 @@ func (l *link) verifyIdle(ctx context.Context, source, target int, options Verif
 	}
 	defer lanes[0].close(nil)
 	err = s.source.Briefly(ctx, func(conn *pgx.Conn) (err error) {
-		if present, err := isHeld(ctx, conn, presenceLock, l.lane(source)); err != nil {
-			return err
-		} else if present && yield {
-			return errNodeAbout
+		if yield {
+			if present, err := isHeld(ctx, conn, presenceLock, l.lane(source)); err != nil || present {
+				return cmp.Or(err, errNodeAbout)
+			}
 		}
 		lanes[0].attendant.set(Stopped, "no node is running, and a verification is")
 		identity, err := pg.Identity(ctx, conn)
