@@ -26,7 +26,7 @@ CREATE TABLE waybill.identity (
   only_row boolean NOT NULL UNIQUE DEFAULT true CHECK (only_row));
 INSERT INTO waybill.identity DEFAULT VALUES;
 CREATE TABLE waybill.marker (pid int PRIMARY KEY, origin text NOT NULL) WITH (fillfactor = 20);
-`}, Drop: "DROP TABLE waybill.identity, waybill.marker, waybill.format"}
+`, birthplaceStep}, Drop: "DROP TABLE waybill.identity, waybill.marker, waybill.format"}
 
 // revokeDefaults undoes ALTER DEFAULT PRIVILEGES, which would otherwise let
 // ordinary roles write to new tables in the schema.
@@ -66,7 +66,7 @@ func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error
 			return fmt.Errorf("set up the waybill schema (%s): %w", c.Name, err)
 		}
 	}
-	return nil
+	return renameCopy(ctx, conn)
 }
 
 func migrate(ctx context.Context, tx pgx.Tx, c Component) error {
@@ -195,11 +195,4 @@ func Remove(ctx context.Context, conn *pgx.Conn, components ...Component) error 
 			EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL; END $$`)
 		return err
 	})
-}
-
-// Identity is the database's random id, which survives a promotion, an upgrade
-// and a change of address. It is "" if Waybill has never written there.
-func Identity(ctx context.Context, q Querier) (id string, err error) {
-	err = IfInstalled(ctx, q, core, func() error { return q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&id) })
-	return id, err
 }
