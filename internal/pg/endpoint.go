@@ -135,6 +135,13 @@ func (e Endpoint) ConnectWith(ctx context.Context, config *pgx.ConnConfig) (*pgx
 		Close(conn)
 		return nil, err
 	}
+	if config.RuntimeParams["replication"] != "" {
+		return conn, nil // it reads only the WAL
+	}
+	if err := refuseLesserOwner(ctx, conn); err != nil {
+		Close(conn)
+		return nil, err
+	}
 	return conn, nil
 }
 

@@ -28,25 +28,6 @@ INSERT INTO waybill.identity DEFAULT VALUES;
 CREATE TABLE waybill.marker (pid int PRIMARY KEY, origin text NOT NULL) WITH (fillfactor = 20);
 `, birthplaceStep}, Drop: "DROP TABLE waybill.identity, waybill.marker, waybill.format"}
 
-// revokeDefaults undoes ALTER DEFAULT PRIVILEGES, which would otherwise let
-// ordinary roles write to new tables in the schema.
-const revokeDefaults = `DO $$
-DECLARE g record;
-BEGIN
-  FOR g IN SELECT DISTINCT c.oid::regclass AS name, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS role
-    FROM pg_class c, aclexplode(c.relacl) a
-    WHERE c.relnamespace = 'waybill'::regnamespace AND a.grantee <> c.relowner AND a.privilege_type <> 'SELECT'
-  LOOP
-    EXECUTE format('REVOKE ALL ON %s FROM %s', g.name, g.role);
-  END LOOP;
-END $$`
-
-// RevokeDefaults must follow the creation of a table or sequence in the schema outside Migrate.
-func RevokeDefaults(ctx context.Context, q Querier) error {
-	_, err := q.Exec(ctx, revokeDefaults)
-	return err
-}
-
 // Migrate brings components up to date, creating the schema if need be.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
 	for _, c := range append([]Component{core}, components...) {
@@ -65,6 +46,9 @@ func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error
 		if err != nil {
 			return fmt.Errorf("set up the waybill schema (%s): %w", c.Name, err)
 		}
+	}
+	if err := reviewRights(ctx, conn); err != nil {
+		return err
 	}
 	return renameCopy(ctx, conn)
 }
@@ -87,7 +71,7 @@ func migrate(ctx context.Context, tx pgx.Tx, c Component) error {
 			return err
 		}
 	}
-	if _, err := tx.Exec(ctx, revokeDefaults); err != nil {
+	if err := SetRights(ctx, tx); err != nil {
 		return err
 	}
 	_, err = tx.Exec(ctx, `INSERT INTO waybill.format VALUES ($1, $2)
@@ -98,6 +82,9 @@ func migrate(ctx context.Context, tx pgx.Tx, c Component) error {
 func createSchema(ctx context.Context, tx pgx.Tx) error {
 	var exists bool
 	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'waybill')").Scan(&exists); err != nil {
+		return err
+	}
+	if err := refuseLesserOwner(ctx, tx); err != nil {
 		return err
 	}
 	sql := "CREATE TABLE IF NOT EXISTS waybill.format (component text PRIMARY KEY, version int NOT NULL)"
@@ -114,7 +101,10 @@ func Version(ctx context.Context, q Querier, c Component) (version int, err erro
 	err = ifPresent(func() (present bool, err error) {
 		err = q.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 			WHERE n.nspname = 'waybill' AND c.relname = 'format')`).Scan(&present)
-		return present, err
+		if err != nil || !present {
+			return false, err
+		}
+		return true, refuseLesserOwner(ctx, q) // another role may have made it since this session began
 	}, func() error {
 		return q.QueryRow(ctx, "SELECT version FROM waybill.format WHERE component = $1", c.Name).Scan(&version)
 	})

@@ -204,7 +204,7 @@ func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, home *outbox) (o ou
 	if _, err := tx.Exec(ctx, o.createSQL(spec.Name)); err != nil {
 		return o, err
 	}
-	if err := pg.RevokeDefaults(ctx, tx); err != nil {
+	if err := pg.SetRights(ctx, tx); err != nil {
 		return o, err
 	}
 	return findOutbox(ctx, tx, spec.Name)
