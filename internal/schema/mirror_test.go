@@ -164,7 +164,7 @@ func TestWithoutASuperuser(t *testing.T) {
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'fired'; END$$;
 		CREATE TRIGGER refuse BEFORE INSERT ON a FOR EACH ROW EXECUTE FUNCTION refuse();
 		ALTER TABLE b ENABLE ROW LEVEL SECURITY`)
-	_, l.from = connectAs(t, l.source, role)
+	l.origin, l.from = connectAs(t, l.source, role)
 	l.endpoint, l.to = connectAs(t, l.target, role)
 	l.options.Hold = true
 	if events, err := Install(l.ctx, l.from); events || err != nil {

@@ -22,6 +22,7 @@ type lane struct {
 	ctx            context.Context
 	source, target *pgtest.DB
 	from, to       *pgx.Conn
+	origin         pg.Endpoint
 	endpoint       pg.Endpoint
 	options        MirrorOptions
 	mirror         *Mirror
@@ -29,7 +30,7 @@ type lane struct {
 
 func newLane(t *testing.T, source, target *pgtest.DB) *lane {
 	l := &lane{t: t, ctx: t.Context(), source: source, target: target, from: source.Connect(), to: target.Connect(),
-		endpoint: target.Endpoint("target"), options: MirrorOptions{Link: "link", Source: "s1", Sources: []string{"s1"}}}
+		origin: source.Endpoint("source"), endpoint: target.Endpoint("target"), options: MirrorOptions{Link: "link", Source: "s1", Sources: []string{"s1"}}}
 	_, err := pg.EnterReplicaMode(l.ctx, l.to)
 	pgtest.Must(t, err)
 	return l
@@ -59,7 +60,7 @@ func (l *lane) install() {
 func (l *lane) create() error {
 	l.t.Helper()
 	l.open()
-	script, err := Dump(l.ctx, l.source.Endpoint("source"), "", l.options.Selection)
+	script, err := Dump(l.ctx, l.origin, "", l.options.Selection)
 	pgtest.Must(l.t, err)
 	return l.mirror.Create(l.ctx, script, l.catalog())
 }
