@@ -29,15 +29,19 @@ type Endpoint struct {
 	Name string
 
 	// Behind pointers, so that no formatting verb can print a password.
-	config     *pgx.ConnConfig
-	connString *string
-	spare      *spare
+	config   *pgx.ConnConfig
+	keywords *keywords
+	spare    *spare
 }
 
 // ParseEndpoint accepts whatever libpq does: URLs, keyword strings, PG*
 // variables, password files and service files.
 func ParseEndpoint(name, connString string) (Endpoint, error) {
 	config, err := pgx.ParseConfig(connString)
+	var given keywords
+	if err == nil {
+		given, err = readKeywords(connString)
+	}
 	if err != nil {
 		return Endpoint{}, &UserError{
 			What:  "cannot read the address of " + name,
@@ -45,6 +49,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 			Next:  "write it as postgres://user@host:5432/database, with special characters in the password percent-encoded",
 		}
 	}
+	given.refuseRevoked(config)
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = connectTimeout
 	}
@@ -60,7 +65,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: cancelGrace}
 	}
-	return Endpoint{Name: name, config: config, connString: &connString, spare: &spare{}}, nil
+	return Endpoint{Name: name, config: config, keywords: &given, spare: &spare{}}, nil
 }
 
 // Dialer notices within half a minute that a peer has vanished.

@@ -16,14 +16,40 @@ const (
 	LockTimeout = 250 * time.Millisecond
 
 	lockPatience = 5 * time.Minute
+
+	// frozenAfter is how long the process may be silent before the server takes its locks back.
+	frozenAfter = 20 * time.Second
 )
+
+// ShortLocksSQL makes the present transaction wait at most LockTimeout for any
+// lock, and has the server end it if the process stops sending or reading.
+// A statement may still run for as long as it needs.
+var ShortLocksSQL = fmt.Sprintf(
+	"SET LOCAL lock_timeout = %d; SET LOCAL idle_in_transaction_session_timeout = %d; SET LOCAL tcp_user_timeout = %[2]d",
+	LockTimeout.Milliseconds(), frozenAfter.Milliseconds())
 
 // WithShortLocks runs work in a transaction that waits at most LockTimeout for
 // any lock, and tries again after a pause in which the application runs freely.
+// work must not wait for anything but this connection: see ShortLocksSQL.
 // what completes the phrase "waiting for a lock to ...".
 func WithShortLocks(ctx context.Context, conn *pgx.Conn, what string, work func(pgx.Tx) error) error {
-	begin := pgx.TxOptions{BeginQuery: fmt.Sprintf("BEGIN; SET LOCAL lock_timeout = %d", LockTimeout.Milliseconds())}
+	begin := pgx.TxOptions{BeginQuery: "BEGIN; " + ShortLocksSQL}
 	return RetryLocked(ctx, what, func() error { return pgx.BeginTxFunc(ctx, conn, begin, work) })
+}
+
+// ExecWithShortLocks is WithShortLocks for one step of a longer transaction, which keeps the locks.
+func ExecWithShortLocks(ctx context.Context, tx pgx.Tx, what, sql string) error {
+	var usual string
+	if err := tx.QueryRow(ctx, "SHOW lock_timeout").Scan(&usual); err != nil {
+		return err
+	}
+	sql = fmt.Sprintf("SET LOCAL lock_timeout = %d; %s; SET LOCAL lock_timeout = %s", LockTimeout.Milliseconds(), sql, Literal(usual))
+	return RetryLocked(ctx, what, func() error {
+		return pgx.BeginFunc(ctx, tx, func(step pgx.Tx) error {
+			_, err := step.Exec(ctx, sql)
+			return err
+		})
+	})
 }
 
 // ReadAndUnlock runs work, which only reads, waiting at most LockTimeout for any
@@ -34,7 +60,7 @@ func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error
 	if conn.PgConn().TxStatus() != 'I' {
 		begin, end = "SAVEPOINT waybill_read", "ROLLBACK TO waybill_read; RELEASE waybill_read"
 	}
-	_, err := conn.Exec(ctx, fmt.Sprintf("%s; SET LOCAL lock_timeout = %d", begin, LockTimeout.Milliseconds()))
+	_, err := conn.Exec(ctx, begin+"; "+ShortLocksSQL)
 	if err != nil {
 		return err
 	}

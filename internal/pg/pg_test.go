@@ -3,6 +3,7 @@ package pg_test
 import (
 	"errors"
 	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -22,12 +23,18 @@ func TestPasswordsStayHidden(t *testing.T) {
 		"postgres://app:hunter2/x@127.0.0.1:1/shop",
 		"postgres://app:hunter2%zz@127.0.0.1:1/shop",
 		"host=127.0.0.1 password='hunter2",
+		"postgres://app:a?hunter2@127.0.0.1:1/shop",
+		"postgres://app:a#hunter2@[::1]:1,127.0.0.1/shop",
+		"postgres://app@127.0.0.1:1/shop?password=a&password=hunter2&pass%77ord=hunter2",
+		"postgres://app@127.0.0.1:1/shop?sslpassword=hunter2",
+		`host='127.0.0.1'password = a\ hunter2 sslpassword='it\'s hunter2'`,
 	} {
 		endpoint, err := pg.ParseEndpoint("source", connString)
 		shown := fmt.Sprint(err)
 		if err == nil {
-			dbname, _ := endpoint.ToolConnection()
-			shown = fmt.Sprintf("%v %+v %#v %s", endpoint, endpoint, endpoint, dbname)
+			arguments, err := endpoint.RunTool(exec.Command("echo"))
+			pgtest.Must(t, err)
+			shown = fmt.Sprintf("%v %+v %#v %s", endpoint, endpoint, endpoint, arguments)
 		}
 		if strings.Contains(shown, "hunter2") {
 			t.Errorf("%s is shown as %s", connString, shown)

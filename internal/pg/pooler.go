@@ -19,7 +19,7 @@ var ErrSharedSession = errors.New("a connection pooler such as PgBouncer shares 
 func (e Endpoint) pinOwnSession(ctx context.Context, conn *pgconn.PgConn, config *pgx.ConnConfig) error {
 	// A proxy announces a process id of its own making. The division then fails, which undoes the settings.
 	guard := fmt.Sprintf("; SELECT 1 / (pg_backend_pid() = %d)::int", conn.PID())
-	err := conn.Exec(ctx, pinSQL(conn)+guard).Close()
+	err := conn.Exec(ctx, pinSQL(conn)+guard+markProcessSQL).Close()
 	if Code(err) == divisionByZero {
 		if err = refuseSharedSession(ctx, conn, config); err == nil {
 			err = Pin(ctx, conn)

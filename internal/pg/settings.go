@@ -34,7 +34,7 @@ SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalive
 // Pin gives a connection the settings under which every value has one text
 // form, names resolve only in pg_catalog, and hidden rows are an error.
 func Pin(ctx context.Context, conn *pgconn.PgConn) error {
-	if err := conn.Exec(ctx, pinSQL(conn)).Close(); err != nil {
+	if err := conn.Exec(ctx, pinSQL(conn)+markProcessSQL).Close(); err != nil {
 		return fmt.Errorf("pin session settings: %w", err)
 	}
 	return nil

@@ -1,33 +1,67 @@
 package pg
 
 import (
-	"net/url"
-	"regexp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"slices"
 	"strings"
 )
 
-var (
-	secretKeyword = regexp.MustCompile(`(^|\s)password\s*=\s*('(\\.|[^'\\])*'|(\\.|\S)*)`)
-	secretQuery   = regexp.MustCompile(`([?&])password=[^&]*&?`)
-)
+// fileSecrets are the secrets for which libpq has no variable.
+var fileSecrets = []string{"sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key"}
 
-// ToolConnection returns how a libpq program such as pg_dump reaches this
-// database: a value for --dbname with no password in it, and variables to add
-// to the program's environment.
-func (e Endpoint) ToolConnection() (dbname string, env []string) {
+var quoteValue = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
+
+// RunTool runs a libpq program such as pg_dump on this database, and returns its
+// output. Every user of the machine can read a command line, so no secret is on it.
+func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
+	public := maps.Clone(*e.keywords)
+	command.Env = command.Environ()
+	delete(public, "password")
 	if e.config.Password != "" {
-		env = append(env, "PGPASSWORD="+e.config.Password)
+		command.Env = append(command.Env, "PGPASSWORD="+e.config.Password)
 	}
 	if severalHosts(e.config) {
-		env = append(env, "PGTARGETSESSIONATTRS=primary")
+		command.Env = append(command.Env, "PGTARGETSESSIONATTRS=primary")
 	}
-	scheme, rest, isURL := strings.Cut(*e.connString, "://")
-	if !isURL || !strings.HasPrefix(scheme, "postgres") || strings.ContainsAny(scheme, " =") {
-		return secretKeyword.ReplaceAllString(*e.connString, " "), env
+	var secrets string
+	for _, keyword := range fileSecrets {
+		if public[keyword] != "" {
+			secrets += keyword + "=" + public[keyword] + "\n"
+		}
+		delete(public, keyword)
 	}
-	end := strings.IndexAny(rest+"/", "/?")
-	if at := strings.LastIndex(rest[:end], "@"); at >= 0 {
-		rest = url.User(e.config.User).String() + rest[at:]
+	if secrets != "" {
+		file, err := namelessFile("[waybill]\n" + secrets)
+		if err != nil {
+			return nil, fmt.Errorf("hand over the key's passphrase: %w", err)
+		}
+		defer file.Close() //nolint:errcheck // it is thrown away
+		command.ExtraFiles = []*os.File{file}
+		command.Env = append(command.Env, "PGSERVICEFILE=/dev/fd/3", "PGSERVICE=waybill")
 	}
-	return scheme + "://" + strings.TrimRight(secretQuery.ReplaceAllString(rest, "$1"), "?&"), env
+	var pairs []string
+	for _, keyword := range slices.Sorted(maps.Keys(public)) {
+		pairs = append(pairs, keyword+"='"+quoteValue.Replace(public[keyword])+"'")
+	}
+	command.Args = append(command.Args, "--dbname="+strings.Join(pairs, " "))
+	return command.Output()
+}
+
+// namelessFile is unlinked before it holds anything, so not even a kill leaves the text behind.
+func namelessFile(text string) (*os.File, error) {
+	file, err := os.CreateTemp("", "waybill")
+	if err != nil {
+		return nil, err
+	}
+	if err = os.Remove(file.Name()); err == nil {
+		_, err = file.WriteAt([]byte(text), 0)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
 }

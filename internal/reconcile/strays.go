@@ -71,6 +71,7 @@ func holdingOne(ctx context.Context, side Side, scope Scope, writing bool, work 
 		return err
 	}
 	defer s.close()
+	defer side.Endpoint.WatchLocks(ctx)()
 	tables, err := s.survey(ctx, []Scope{scope})
 	if err != nil {
 		return err

@@ -23,6 +23,7 @@ type worker struct {
 	job            Job
 	writing        bool
 	source, target *session
+	watches        []func() // the first worker's: each stops a watch over the job's locks on one side
 }
 
 func (j Job) workers() int {
@@ -54,6 +55,7 @@ func (j Job) start(ctx context.Context, scopes []Scope, writing bool) (*worker, 
 	if err != nil {
 		return nil, nil, err
 	}
+	w.watches = []func(){j.Source.Endpoint.WatchLocks(ctx), j.Target.Endpoint.WatchLocks(ctx)}
 	tables, err := onBoth(ctx, w, func(ctx context.Context, s *session) (map[pg.Name]*table, error) { return s.survey(ctx, scopes) })
 	pairs := make([]*pair, len(scopes))
 	for i, scope := range scopes {
@@ -70,6 +72,9 @@ func (j Job) start(ctx context.Context, scopes []Scope, writing bool) (*worker, 
 }
 
 func (w *worker) close() {
+	for _, stop := range w.watches {
+		defer stop()
+	}
 	w.source.close()
 	w.target.close()
 }

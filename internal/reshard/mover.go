@@ -27,6 +27,8 @@ type mover struct {
 	id       int32
 	from, to end
 
+	watches []func() // each stops a watch over the locks on one shard
+
 	onStep func(step) error // a test's chance to act, or to die
 }
 
@@ -90,6 +92,7 @@ func (m *mover) connect(ctx context.Context, e *end) (err error) {
 	if e.conn, err = e.Connect(ctx); err != nil {
 		return err
 	}
+	m.watches = append(m.watches, e.WatchLocks(ctx))
 	// The sessions of a mover that was killed may take a moment to notice.
 	_, err = e.conn.Exec(ctx, fmt.Sprintf(`SET lock_timeout = '5s'; SELECT pg_advisory_lock(%d, %d);
 		SET lock_timeout = 0; SELECT pg_advisory_xact_lock(%d, %[2]d); SET lock_timeout = '1s'`, runnerLock, m.id, writerLock))
@@ -120,6 +123,9 @@ func (m *mover) guard() string {
 func (m *mover) close() {
 	pg.Close(m.from.conn)
 	pg.Close(m.to.conn)
+	for _, stop := range m.watches {
+		stop()
+	}
 }
 
 // edit is the package's edit, with m.r brought up to date. The range must still be the one that was locked.

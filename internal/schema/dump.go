@@ -104,15 +104,14 @@ func unreadableExclusions(ctx context.Context, conn *pgx.Conn, sel Selection) ([
 }
 
 func runDump(ctx context.Context, install localpg.Install, source pg.Endpoint, arguments []string) ([]byte, error) {
-	dbname, env := source.ToolConnection()
 	deadline := time.Now().Add(dumpPatience)
 	for attempt := 0; ; attempt++ {
-		command := exec.CommandContext(ctx, install.Path("pg_dump"), append(arguments, "--dbname="+dbname)...)
-		command.Env = append(append(os.Environ(), env...), "LC_ALL=C", "PGAPPNAME=waybill", "PGOPTIONS="+os.Getenv("PGOPTIONS")+dumpSettings)
+		command := exec.CommandContext(ctx, install.Path("pg_dump"), arguments...)
+		command.Env = append(os.Environ(), "LC_ALL=C", "PGAPPNAME=waybill", "PGOPTIONS="+os.Getenv("PGOPTIONS")+dumpSettings)
 		var stderr bytes.Buffer
 		command.Stderr = &stderr
 		started := time.Now()
-		archive, err := command.Output()
+		archive, err := source.RunTool(command)
 		if err == nil {
 			return archive, nil
 		}
