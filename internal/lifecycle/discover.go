@@ -21,11 +21,32 @@ type dueSegment struct {
 func (p *part) moments() segment.Window { return p.table.Axis.Moments(p.Window) }
 
 // cutoff is the moment by which a segment must have ended to leave a stage.
+// TTLs add up.
 func (s *session) cutoff(st *stage) time.Time {
-	if age := s.age(st.index); age > 0 {
-		return s.now.Add(-age)
+	if st.keepsForEver() {
+		return segment.Min
 	}
-	return segment.Min
+	upTo, months := s.Stages[:st.index+1], 0
+	for _, passed := range upTo {
+		months += passed.TTLMonths
+	}
+	cutoff := monthsBefore(s.now.In(s.zone()), months)
+	for _, passed := range upTo {
+		cutoff = cutoff.Add(-passed.TTL)
+	}
+	return later(cutoff, segment.Min)
+}
+
+// monthsBefore counts as PostgreSQL does: a month before 31 March is the last of February.
+func monthsBefore(t time.Time, months int) time.Time {
+	if months == 0 {
+		return t
+	}
+	before := t.AddDate(0, -months, 0)
+	if before.Day() != t.Day() {
+		return before.AddDate(0, 0, -before.Day())
+	}
+	return before
 }
 
 // discover lists, oldest first, the segments that are due or that an earlier run began.
@@ -80,7 +101,7 @@ func (s *session) partsOf(ctx context.Context, st *stage, sh *shard, table *part
 			parts = append(parts, resume(sh, table, o))
 		}
 	}
-	if st.TTL == 0 {
+	if st.keepsForEver() {
 		return parts, nil
 	}
 	cutoff := table.Axis.Point(s.cutoff(st))

@@ -99,6 +99,18 @@ func (w *world) withCold() *world {
 	return w
 }
 
+// asOwner makes Waybill, and the test's own sessions, the databases' ordinary owners.
+func (w *world) asOwner() *world {
+	for i, db := range []*pgtest.DB{w.hot, w.warm} {
+		role := "app_" + db.Name
+		db.Exec("CREATE ROLE " + role + " LOGIN; ALTER DATABASE " + db.Name + " OWNER TO " + role + "; SET ROLE " + role)
+		var err error
+		w.Stages[i].Site.Shards[0], err = pg.ParseEndpoint(role, db.URLAs(role))
+		pgtest.Must(w.t, err)
+	}
+	return w
+}
+
 func (w *world) onHot(sql string) {
 	for _, db := range w.hots {
 		db.Exec(sql)
@@ -156,8 +168,7 @@ var errKilled = errors.New("killed")
 // kill ends a run as kill -9 would: with its connections gone, it can tidy nothing up.
 func (w *world) kill() error {
 	for _, db := range append(w.hots, w.warms...) {
-		db.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'")
-		db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'", "0")
+		db.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'`)
 	}
 	return errKilled
 }

@@ -118,7 +118,11 @@ func (s *session) takeBackHold(ctx context.Context, st *stage, sh *shard, h hold
 			return 0, err
 		}
 	}
-	err = pgx.BeginTxFunc(ctx, sh.work, pgx.TxOptions{BeginQuery: "BEGIN; " + partition.Origin.MarkSQL()}, func(tx pgx.Tx) error {
+	err = pg.WithShortLocks(ctx, sh.work, "remove the restored rows", func(tx pgx.Tx) error {
+		removed = 0
+		if _, err := tx.Exec(ctx, partition.Origin.MarkSQL()); err != nil {
+			return err
+		}
 		for _, r := range receipts {
 			name, err := pg.ParseName(r.Table)
 			if err != nil {
@@ -142,13 +146,16 @@ func (s *session) takeBackHold(ctx context.Context, st *stage, sh *shard, h hold
 	return removed, err
 }
 
-// connectAll connects every stage and changes no table.
+// connectAll connects every stage, and moves no row.
 func (s *session) connectAll(ctx context.Context) error {
 	if err := s.Validate(); err != nil {
 		return err
 	}
 	for _, st := range s.stages {
 		if err := s.connect(ctx, st); err != nil {
+			return err
+		}
+		if err := s.admit(ctx, st); err != nil {
 			return err
 		}
 	}

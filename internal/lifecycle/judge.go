@@ -22,10 +22,13 @@ type judge struct {
 	// A measure's registry is read once. Rows of transactions from horizons on may be newer than that.
 	snapshot *registry.Snapshot
 	horizons map[*shard]int64
+
+	// The subjects that this run has met, those of them that are newly missing, and the last run's orphans.
+	seen, vanished, earlier map[string]bool
 }
 
 func (s *session) newJudge(ctx context.Context) (j *judge, err error) {
-	j = &judge{session: s}
+	j = &judge{session: s, seen: map[string]bool{}, vanished: map[string]bool{}}
 	if j.subjects, err = s.openList(ctx, s.Subject); err != nil {
 		return nil, err
 	}

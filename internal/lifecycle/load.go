@@ -107,6 +107,7 @@ func (d *delivery) deliver(ctx context.Context) (int64, error) {
 			return 0, err
 		}
 	}
+	d.shard.watchLocks(ctx)
 	tx, err := d.shard.work.BeginTx(ctx, pgx.TxOptions{BeginQuery: "BEGIN; SET CONSTRAINTS ALL IMMEDIATE; " + partition.Origin.MarkSQL()})
 	if err != nil {
 		return 0, err
@@ -158,9 +159,12 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 	if d.binary {
 		format = " (FORMAT binary)"
 	}
-	_, err := reconcile.Relay(ctx, d.conn.PgConn(), tx.Conn().PgConn(),
-		"COPY (SELECT "+columns+" FROM "+d.rows+") TO STDOUT"+format, "COPY "+d.table.SQL()+" ("+columns+") FROM STDIN"+format,
-		func(rows int) error { d.task.Add(int64(rows)); return nil })
+	err := d.target.Through(tx, partition.Insert, d.cells...).Quietly(ctx, tx, func() error {
+		_, err := reconcile.Relay(ctx, d.conn.PgConn(), tx.Conn().PgConn(),
+			"COPY (SELECT "+columns+" FROM "+d.rows+") TO STDOUT"+format, "COPY "+d.table.SQL()+" ("+columns+") FROM STDIN"+format,
+			func(rows int) error { d.task.Add(int64(rows)); return nil })
+		return err
+	})
 	if err != nil {
 		return 0, err
 	}
@@ -172,7 +176,7 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 		return 0, &pg.UserError{
 			What:  "the copy did not read back as it was sent",
 			Cause: fmt.Sprintf("%d rows with digest %s became %d with digest %s", sent.rows, sent.sum, held.rows, held.sum),
-			Next:  "look for a trigger on " + d.table.String() + " that changes rows",
+			Next:  "compare the definitions of " + d.table.String() + " and of its types in the two stages",
 		}
 	}
 	starts, ends := d.window.Seconds()

@@ -102,6 +102,9 @@ func TestTTLsAddUpAndTheLastOneDeletes(t *testing.T) {
 	}
 	w.hot.Exec("DROP TABLE day1, day2;" + addDefault + `
 		INSERT INTO samples SELECT now() - age * interval '1 day', 'cpu', 1, 'h', age FROM unnest('{9,12,19,22,29,32}'::int[]) age`)
+	w.Options.DryRun = true
+	equal(t, "foreseen to expire", w.run().Summary.RowsExpired, 1)
+	w.Options.DryRun = false
 	summary := w.run().Summary
 	equal(t, "moved and expired", [2]int64{summary.RowsMoved, summary.RowsExpired}, [2]int64{5 + 3, 1})
 	w.hot.Expect("SELECT value FROM samples", "9")
@@ -162,14 +165,7 @@ func TestPremakeAdoptsRowsFromTheDefaultPartition(t *testing.T) {
 
 func TestAnOrdinaryOwnerCanRunIt(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, 1)
-	for i, db := range []*pgtest.DB{w.hot, w.warm} {
-		role := "app_" + db.Name
-		db.Exec("CREATE ROLE " + role + " LOGIN; ALTER DATABASE " + db.Name + " OWNER TO " + role + "; SET ROLE " + role)
-		var err error
-		w.Stages[i].Site.Shards[0], err = pg.ParseEndpoint(role, db.URLAs(role))
-		pgtest.Must(t, err)
-	}
+	w := newWorld(t, 1).asOwner()
 	w.hot.Exec(samplesSchema + addDefault + samplesRows + "; INSERT INTO samples VALUES ('2020-01-01')")
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 49, SegmentsDeleted: 2})
 }

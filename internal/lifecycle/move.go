@@ -107,7 +107,7 @@ func (m *move) catchUp(ctx context.Context, p *part) error {
 
 func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 	p.accounted = nil
-	tx, err := p.snapshot(ctx, p.shard.work)
+	tx, err := p.snapshot(ctx)
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 		return nil
 	}
 	if sweep {
-		if err := p.table.RequireUnreferenced(ctx, tx); err != nil {
+		if err := p.table.RequireUnreferenced(ctx, tx, p.rows()+" AND NOT "+v.isGap); err != nil {
 			return err // before any row is in two stages
 		}
 	}
@@ -153,17 +153,18 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 	if err := m.writeManifests(ctx, p); err != nil {
 		return err
 	}
-	if _, err := tx.Exec(ctx, fmt.Sprintf("SET LOCAL lock_timeout = %d; %s", pg.LockTimeout.Milliseconds(), partition.Origin.MarkSQL())); err != nil {
+	if _, err := tx.Exec(ctx, pg.ShortLocksSQL+"; "+partition.Origin.MarkSQL()); err != nil {
 		return err
 	}
-	tag, err := p.table.Quietly(ctx, tx, "DELETE FROM "+p.rows()+" AND NOT "+v.isGap)
+	write := partition.Write{Events: partition.Delete, Partitions: []partition.Partition{p.Partition}, Catalog: p.shard.control}
+	removed, err := p.table.Remove(ctx, tx, write, p.rows()+" AND NOT "+v.isGap)
 	switch code := pg.Code(err); {
 	case code == serializationFailure || pg.Locked(err):
 		return errChanged
 	case err != nil:
 		return err
-	case tag.RowsAffected() != v.moving+v.orphaned:
-		return fmt.Errorf("a trigger let only %d of %d rows be deleted", tag.RowsAffected(), v.moving+v.orphaned)
+	case removed != v.moving+v.orphaned:
+		return fmt.Errorf("only %d of %d rows were deleted", removed, v.moving+v.orphaned)
 	}
 	if err := m.requireSameMap(ctx, p.shard.control); err != nil { // the transaction's snapshot is too old to tell
 		return err
@@ -315,32 +316,4 @@ func (m *move) count(p *part, v *survey) {
 	examples := strings.Join(v.missingSeries[:min(shown, len(v.missingSeries))], ", ")
 	m.tally.Reason = fmt.Sprintf("series-index gap: %d rows belong to series that are missing from %s, such as %s; they move when their series exists again",
 		m.tally.SeriesGapRows, m.Series.Table, examples)
-}
-
-// rehearse counts what run would do, and writes nothing.
-func (m *move) rehearse(ctx context.Context) error {
-	for _, p := range m.seg.parts {
-		v, err := m.look(ctx, p)
-		if err != nil {
-			return fmt.Errorf("%s: %w", p, err)
-		}
-		m.count(p, v)
-		m.tally.dropped = m.tally.dropped || p.whole()
-		m.report.Orphans.add(m.Catalog, m.Name, v.orphans)
-	}
-	return nil
-}
-
-func (m *move) look(ctx context.Context, p *part) (v *survey, err error) {
-	if p.shard.work == nil {
-		if p.shard.work, err = dial(ctx, p.shard.Endpoint); err != nil {
-			return nil, err
-		}
-	}
-	tx, err := p.snapshot(ctx, p.shard.work)
-	if err != nil {
-		return nil, err
-	}
-	defer rollback(ctx, tx)
-	return m.survey(ctx, tx, m.stage, p)
 }

@@ -61,6 +61,7 @@ func TestMeasuresReadTheRegistryOnceAndStreamsLookEachSubjectUp(t *testing.T) {
 		w.Catalog, w.Fields = catalog, nil
 		w.hot.Exec(deleteDisk + `; CREATE SEQUENCE reads; ALTER TABLE metrics RENAME TO stored;
 			CREATE VIEW metrics AS WITH counted AS MATERIALIZED (SELECT nextval('reads')) SELECT name FROM stored, counted`)
+		w.Options.AcceptOrphans = true
 		w.execAt("settled", 1, w.hot, "DELETE FROM stored")
 		report := w.run()
 		w.hot.Expect("SELECT last_value FROM reads", wantReads)
@@ -109,7 +110,7 @@ func TestNoNameInTheDataSteersAPath(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1)
 	const name = `../../../x/'"\; DROP TABLE samples`
-	w.Options.ArchiveSubdir = "a/b"
+	w.Options.ArchiveSubdir, w.Options.AcceptOrphans = "a/b", true
 	w.hot.Exec("DELETE FROM metrics; UPDATE samples SET metric = " + pg.Literal(name))
 	report := w.run()
 	w.expectOrphans(report, counts{name: 48})
@@ -222,7 +223,7 @@ func TestATableIsItsOwnSubjectAndAWholeSchemaIsNot(t *testing.T) {
 	w.withCold()
 
 	w.hot.Exec("ALTER TABLE samples RENAME TO away; DROP TABLE events")
-	w.expectOrphans(w.fail("whole schema is gone"), nil)
+	w.expectOrphans(w.fail("renamed to public.away"), nil)
 	equal(t, "files", w.files("measure"), nil)
 
 	w.hot.Exec("ALTER TABLE away RENAME TO samples")
@@ -233,4 +234,7 @@ func TestATableIsItsOwnSubjectAndAWholeSchemaIsNot(t *testing.T) {
 	for _, lines := range w.archived("measure") {
 		contains(t, lines[0], `"stage":"warm"`, `"note":{"type":"text","value":"hello"}`)
 	}
+
+	w.hot.Exec("DROP TABLE samples")
+	w.expectOrphans(w.fail("whole schema is gone"), nil)
 }

@@ -17,11 +17,11 @@ func (s *session) prepare(ctx context.Context) error {
 	if err := s.connect(ctx, first); err != nil {
 		return err
 	}
-	if err := s.checkTables(); err != nil {
+	// The application's writes need these partitions, so no hold and no later stage's outage may delay them.
+	if err := errors.Join(s.premake(ctx), s.admit(ctx, first)); err != nil {
 		return err
 	}
-	// The application's writes need these partitions, so no later stage's outage may hold them up.
-	if err := s.premake(ctx); err != nil {
+	if err := s.checkTables(); err != nil {
 		return err
 	}
 	var err error
@@ -32,7 +32,13 @@ func (s *session) prepare(ctx context.Context) error {
 		if err := s.connect(ctx, st); err != nil {
 			return err
 		}
+		if err := s.admit(ctx, st); err != nil {
+			return err
+		}
 		if err := s.followAll(ctx, s.stages[st.index-1], st); err != nil {
+			return err
+		}
+		if err := s.recordTables(ctx, st); err != nil {
 			return err
 		}
 	}
@@ -40,6 +46,17 @@ func (s *session) prepare(ctx context.Context) error {
 		return err
 	}
 	return s.keepViews(ctx)
+}
+
+// admit makes sure that a connected stage's databases and tables are the ones that the group worked on before.
+func (s *session) admit(ctx context.Context, st *stage) error {
+	if err := s.requireOwnSource(ctx, st); err != nil {
+		return err
+	}
+	if err := s.followRenames(ctx, st); err != nil {
+		return err
+	}
+	return s.recordTables(ctx, st)
 }
 
 // checkTables tells one table's absence, which must not stop the others, from that of the whole group.
@@ -85,9 +102,13 @@ func (s *session) premake(ctx context.Context) error {
 			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(s.now)
 			for range s.Premake + 1 {
 				cell := grid.Cell(point)
-				if err := table.Cover(ctx, sh.work, cell); errors.Is(err, partition.ErrManaged) {
+				err := table.Cover(ctx, sh.work, cell)
+				if errors.Is(err, partition.ErrManaged) {
 					s.report.warn(s.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
 					break
+				}
+				if errors.Is(err, partition.ErrReferenced) {
+					s.report.warn(s.Name, fmt.Sprintf("the rows of seg-%s stay in the default partition on %s: %v", table.Axis.Name(cell), sh.Name, err))
 				} else if err != nil {
 					return fmt.Errorf("%s: %w", sh.Name, err)
 				}

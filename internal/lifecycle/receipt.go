@@ -46,14 +46,14 @@ func (r *receipt) rows(table *partition.Table) string {
 
 // takeBack deletes a receipt and exactly its rows, and returns their number.
 func (r *receipt) takeBack(ctx context.Context, tx pgx.Tx, table *partition.Table) (int64, error) {
-	tag, err := table.Quietly(ctx, tx, "DELETE FROM "+r.rows(table))
-	if err == nil && tag.RowsAffected() < r.Loaded {
+	removed, err := table.Remove(ctx, tx, table.Through(tx, partition.Delete, segment.Between(r.Starts, r.Ends)), r.rows(table))
+	if err == nil && removed < r.Loaded {
 		err = r.checkVanished(ctx, tx, table.Name, r.where(table))
 	}
 	if err != nil {
 		return 0, err
 	}
-	return tag.RowsAffected(), r.forget(ctx, tx)
+	return removed, r.forget(ctx, tx)
 }
 
 func (r *receipt) forget(ctx context.Context, q pg.Querier) error {

@@ -257,6 +257,7 @@ func (r *restorer) fromPart(ctx context.Context, a archive.Archive, p archive.Pa
 
 // place loads the unpacked rows under the holds that ask for them, and drops their table.
 func (r *restorer) place(ctx context.Context, file string, name pg.Name, columns []string) error {
+	name = cmp.Or(r.renames[name], name)
 	table := r.into.shards[0].tables[name]
 	if table == nil {
 		return &pg.UserError{What: fmt.Sprintf("stage %s has no table %s", r.into.Name, name), Next: "create it there, list it in the group, and restore again"}

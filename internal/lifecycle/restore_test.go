@@ -54,6 +54,7 @@ func TestASubjectComesBackFromTheArchiveAndIsHeld(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1).withCold()
 	want := rowsOf(w.hots, "samples WHERE metric = 'disk'")
+	w.Options.AcceptOrphans = true
 	w.hot.Exec("DELETE FROM metrics")
 	w.killAt("archived", 1)
 	_, err := Restore(t.Context(), w.Spec, Wanted{Subject: new("disk")})

@@ -107,7 +107,7 @@ func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (
 
 // expireFiles deletes the cold files whose time is up.
 func (s *session) expireFiles(ctx context.Context, st *stage) error {
-	if st.TTL == 0 {
+	if st.keepsForEver() {
 		return nil
 	}
 	files, err := s.coldFiles(ctx, st)

@@ -106,8 +106,9 @@ func TestACopyThatReadsBackWrongIsNotKept(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1)
 	w.killAt("snapshot", 1)
-	w.warm.Exec(`CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.value := round(NEW.value); RETURN NEW; END $$;
-		CREATE TRIGGER spoil BEFORE INSERT ON samples FOR EACH ROW EXECUTE FUNCTION spoil()`)
+	// Only a trigger that passes for Waybill's own still fires.
+	w.warm.Exec(`CREATE FUNCTION waybill.spoil() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.value := round(NEW.value); RETURN NEW; END $$;
+		CREATE TRIGGER spoil BEFORE INSERT ON samples FOR EACH ROW EXECUTE FUNCTION waybill.spoil()`)
 	w.fail("did not read back")
 	w.hot.Expect("SELECT count(*) FROM samples", "48")
 	w.warm.Expect("SELECT count(*) FROM samples", "0")
@@ -166,7 +167,7 @@ func TestASecondRunWaitsForTheFirst(t *testing.T) {
 	second, spec := make(chan *Report, 1), w.Spec
 	w.at("copied", 1, func() error {
 		go func() { second <- Run(context.WithoutCancel(t.Context()), spec) }()
-		w.hot.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'advisory' AND application_name = 'waybill'", "1")
+		w.hot.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'pg_try_advisory|hashtext' AND application_name = 'waybill'", "1")
 		status, err := GetStatus(t.Context(), spec)
 		equal(t, "running", status.Running, true)
 		return err
@@ -206,14 +207,15 @@ func TestRowsMoveOutWithoutTheApplicationsTriggersOrCascades(t *testing.T) {
 	w.hot.Exec("DROP TABLE day1, day2;" + addDefault + samplesRows + `; ALTER TABLE samples ADD PRIMARY KEY (ts, metric);
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fired'; END $$;
 		CREATE TRIGGER refuse BEFORE DELETE ON samples FOR EACH ROW EXECUTE FUNCTION refuse();
-		CREATE TABLE notes (ts timestamptz, metric text, FOREIGN KEY (ts, metric) REFERENCES samples ON DELETE CASCADE)`)
+		CREATE TABLE notes (ts timestamptz, metric text, FOREIGN KEY (ts, metric) REFERENCES samples ON DELETE CASCADE);
+		INSERT INTO notes SELECT ts, metric FROM samples`)
 	if report := Run(t.Context(), w.Spec); len(report.Errors) != 2 { // one segment's refusal does not stop the next
 		t.Fatal(report.Errors)
 	} else {
 		contains(t, report.Errors[1], "a foreign key of public.notes")
 	}
 	w.warm.Expect("SELECT count(*) FROM samples", "0")
-	w.hot.Exec("DROP TABLE notes")
+	w.hot.Exec("DELETE FROM notes")
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 48})
 }
 

@@ -23,6 +23,7 @@ type session struct {
 	readOnly bool // it takes no lock and writes nothing
 	stages   []*stage
 	units    map[pg.Name]time.Duration // of epoch columns, once known
+	renames  map[pg.Name]pg.Name       // the present names of tables, by their former ones
 
 	pass    int64
 	orphans map[int64]map[string]int64 // the pass's counts, by part and subject
@@ -48,13 +49,15 @@ type shard struct {
 	work      *pgx.Conn // runs the transactions, and holds the group's lock
 	control   *pgx.Conn // is never in a transaction
 
+	stopWatch func() // nil unless the server watches over the session's locks
+
 	tables map[pg.Name]*partition.Table // those that exist
 }
 
 func newSession(spec Spec, readOnly bool) *session {
 	s := &session{
 		Spec: spec, now: time.Now(), readOnly: readOnly,
-		units: map[pg.Name]time.Duration{}, orphans: map[int64]map[string]int64{},
+		units: map[pg.Name]time.Duration{}, renames: map[pg.Name]pg.Name{}, orphans: map[int64]map[string]int64{},
 	}
 	for i, st := range spec.Stages {
 		s.stages = append(s.stages, &stage{Stage: st, index: i, shardMap: &site.Map{}})
@@ -77,6 +80,9 @@ func (s *session) close() {
 		for _, sh := range slices.Backward(st.shards) {
 			pg.Close(sh.control)
 			pg.Close(sh.work)
+			if sh.stopWatch != nil {
+				sh.stopWatch()
+			}
 		}
 	}
 }
@@ -111,6 +117,13 @@ func dial(ctx context.Context, endpoint pg.Endpoint) (*pgx.Conn, error) {
 		_, err = conn.Exec(ctx, sessionSettings)
 	}
 	return conn, err
+}
+
+// watchLocks comes before a transaction that lasts for as long as rows take to travel.
+func (sh *shard) watchLocks(ctx context.Context) {
+	if sh.stopWatch == nil {
+		sh.stopWatch = sh.WatchLocks(ctx)
+	}
 }
 
 func (s *session) connectShard(ctx context.Context, sh *shard) (err error) {

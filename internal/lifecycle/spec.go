@@ -10,7 +10,6 @@ package lifecycle
 import (
 	"errors"
 	"fmt"
-	"math"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -58,6 +57,7 @@ type Spec struct {
 	View     bool           // keep a view over all PostgreSQL stages on the first stage's home
 
 	Options Options
+	File    string // where the group is defined, for the commands that errors suggest; "" is the default file
 
 	// step, which only tests set, is called between the steps of a move. Its error ends the run there.
 	step func(name string) error
@@ -77,8 +77,13 @@ type Stage struct {
 	Site    site.Site
 	Store   string // a directory, or s3://bucket/prefix
 	Segment segment.Length
-	TTL     time.Duration // 0 keeps the rows for ever
+
+	// The time to live is TTLMonths on the calendar, and TTL. With neither, the rows stay for ever.
+	TTL       time.Duration
+	TTLMonths int
 }
+
+func (s Stage) keepsForEver() bool { return s.TTL == 0 && s.TTLMonths == 0 }
 
 // Cold reports whether the stage holds Parquet files.
 func (s Stage) Cold() bool { return s.Store != "" }
@@ -100,6 +105,10 @@ type Options struct {
 	StreamRoot    string
 	ReportDir     string
 	DryRun        bool
+
+	// Each lets one command past a hold. Only flags set them.
+	AcceptOrphans bool // most subjects are missing from the registry
+	AcceptSource  bool // the first stage is not the database that filled the later ones
 }
 
 // DefaultOptions keeps archives and reports under dataDir.
@@ -218,7 +227,7 @@ func (s Spec) stageProblem(i int) string {
 		return "needs a directory or s3://bucket/prefix as its store, with no credentials in it"
 	case !stage.Segment.Valid():
 		return "needs a segment length of whole minutes or more, such as segment: 1d"
-	case stage.TTL < 0 || stage.TTL == 0 && !last:
+	case stage.TTL < 0 || stage.keepsForEver() && !last:
 		return "needs a ttl, or no row would reach the next stage"
 	}
 	for _, earlier := range s.Stages[:i] {
@@ -249,22 +258,18 @@ func (s Spec) schedule() (cron.Schedule, error) {
 	return schedule, err
 }
 
+// runCommand is the command line that runs the group with a flag.
+func (s Spec) runCommand(flag string) string {
+	arguments := []string{"lifecycle", "run", s.Name, flag}
+	if s.File != "" {
+		arguments = append(arguments, "-c", s.File)
+	}
+	return pg.Command(arguments...)
+}
+
 func (s Spec) zone() *time.Location {
 	if s.Zone == nil {
 		return time.UTC
 	}
 	return s.Zone
-}
-
-// age is how old a segment's end must be for it to leave a stage: TTLs add up.
-// It is 0 for a stage that keeps its rows.
-func (s Spec) age(stage int) time.Duration {
-	if s.Stages[stage].TTL == 0 {
-		return 0
-	}
-	var total time.Duration
-	for _, earlier := range s.Stages[:stage+1] {
-		total += min(earlier.TTL, math.MaxInt64-total)
-	}
-	return total
 }

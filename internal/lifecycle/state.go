@@ -16,7 +16,11 @@ import (
 //go:embed schema.sql
 var schemaSQL string
 
-var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL}, Drop: `
+//go:embed schema_guards.sql
+var guardsSQL string
+
+var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL}, Drop: `
+DROP FUNCTION IF EXISTS waybill.lifecycle_may_read_all CASCADE;
 DROP TABLE waybill.lifecycle_groups, waybill.lifecycle_holds, waybill.lifecycle_tables,
   waybill.lifecycle_parts, waybill.lifecycle_settled, waybill.lifecycle_receipts CASCADE`}
 

@@ -32,8 +32,8 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	}
 	for _, st := range s.stages {
 		shown := StageStatus{Name: st.Name, Location: cmp.Or(st.Store, st.Site.Name), Cold: st.Cold(), Segment: st.Segment.String()}
-		if st.TTL > 0 {
-			shown.TTL = segment.Length{Span: st.TTL}.String()
+		if !st.keepsForEver() {
+			shown.TTL = segment.Length{Months: st.TTLMonths, Span: st.TTL}.String()
 		}
 		view := stageView{session: s, stage: st, status: &status, segments: map[string]*SegmentStatus{}, dropped: map[string]bool{}}
 		if err := view.read(ctx); err != nil {

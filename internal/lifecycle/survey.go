@@ -60,8 +60,9 @@ func (p *part) rows() string { return p.Name.SQL() + " WHERE " + p.where() }
 
 // snapshot opens a transaction on the part. The lock comes first, because a
 // table that is rewritten after a snapshot reads as empty in it.
-func (p *part) snapshot(ctx context.Context, conn *pgx.Conn) (pgx.Tx, error) {
-	return conn.BeginTx(ctx, pgx.TxOptions{BeginQuery: "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_sort = off; LOCK " +
+func (p *part) snapshot(ctx context.Context) (pgx.Tx, error) {
+	p.shard.watchLocks(ctx)
+	return p.shard.work.BeginTx(ctx, pgx.TxOptions{BeginQuery: "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_sort = off; LOCK " +
 		p.Name.SQL() + " IN ACCESS SHARE MODE"})
 }
 
@@ -114,7 +115,11 @@ func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*s
 	if v.fingerprint, err = c.take(ctx, tx, p, subject, series); err != nil {
 		return nil, err
 	}
-	gone, err := s.judge.missingSubjects(ctx, tx, p, subject, slices.Sorted(maps.Keys(c.subjects)))
+	names := slices.Sorted(maps.Keys(c.subjects))
+	gone, err := s.judge.missingSubjects(ctx, tx, p, subject, names)
+	if err == nil {
+		err = s.judge.requireFewVanished(ctx, names, gone)
+	}
 	if err != nil {
 		return nil, err
 	}

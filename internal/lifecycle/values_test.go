@@ -68,6 +68,7 @@ func TestAwkwardValuesSurviveParquet(t *testing.T) {
 func TestAwkwardValuesSurviveTheArchive(t *testing.T) {
 	t.Parallel()
 	w, want := awkward(t)
+	w.Options.AcceptOrphans = true
 	w.hot.Exec("DELETE FROM metrics")
 	w.run()
 	w.restore(Wanted{Subject: new("m")})

@@ -40,7 +40,7 @@ func (s *session) keepViews(ctx context.Context) error {
 
 func (s *session) newView(table *partition.Table) *view {
 	v := &view{session: s, table: table, family: "waybill_" + shortHash(table.Name.Name) + "_"}
-	shape := []string{table.Name.SQL(), v.columnDefinitions()}
+	shape := []string{table.Name.SQL(), v.columnDefinitions(), v.guard()}
 	for _, st := range s.stages {
 		for _, sh := range st.shards {
 			shape = append(shape, sh.Name, serverOptions(sh), fmt.Sprint(st.mirrors(sh, table.Name)))
@@ -72,17 +72,7 @@ func (v *view) columnDefinitions() string {
 }
 
 func serverOptions(sh *shard) string {
-	config, mode := sh.Config(), "prefer"
-	switch {
-	case config.TLSConfig == nil:
-		mode = "disable"
-	case !config.TLSConfig.InsecureSkipVerify:
-		mode = "verify-full"
-	case len(config.Fallbacks) == 0:
-		mode = "require"
-	}
-	return fmt.Sprintf("host %s, port '%d', dbname %s, sslmode '%s', fetch_size '10000', updatable 'false'",
-		pg.Literal(config.Host), config.Port, pg.Literal(sh.Database()), mode)
+	return sh.ForeignServer() + ", fetch_size '10000', updatable 'false'"
 }
 
 func (v *view) keep(ctx context.Context, tx pgx.Tx) error {
@@ -177,7 +167,12 @@ func (v *view) query() string {
 		}
 		hidden = copies
 	}
-	return strings.Join(branches, " UNION ALL ")
+	return "SELECT * FROM (" + strings.Join(branches, " UNION ALL ") + ") stages WHERE " + v.guard()
+}
+
+// guard turns away a reader whom the table's row security limits. No policy could reach the foreign tables.
+func (v *view) guard() string {
+	return "waybill.lifecycle_may_read_all(" + pg.Literal(v.table.Name.SQL()) + ")"
 }
 
 // The password travels as a parameter, so it is in no statement that the server shows or logs as DDL.
@@ -186,11 +181,13 @@ DECLARE
   server text := current_setting('waybill.server');
   role text := current_setting('waybill.role');
   secret text := current_setting('waybill.secret');
+  passphrase text := nullif(current_setting('waybill.passphrase'), '');
 BEGIN
   IF NOT EXISTS (SELECT FROM pg_user_mappings WHERE srvname = server AND usename = current_user
-                 AND umoptions = ARRAY['user=' || role, 'password=' || secret]) THEN
+                 AND umoptions = array_remove(ARRAY['user=' || role, 'password=' || secret, 'sslpassword=' || passphrase], NULL)) THEN
     EXECUTE format('DROP USER MAPPING IF EXISTS FOR CURRENT_USER SERVER %I', server);
-    EXECUTE format('CREATE USER MAPPING FOR CURRENT_USER SERVER %I OPTIONS (user %L, password %L)', server, role, secret);
+    EXECUTE format('CREATE USER MAPPING FOR CURRENT_USER SERVER %I OPTIONS (user %L, password %L%s)', server, role, secret,
+                   ', sslpassword ' || quote_literal(passphrase));
   END IF;
 EXCEPTION WHEN OTHERS THEN
   RAISE USING ERRCODE = SQLSTATE, MESSAGE = SQLERRM; -- without the context, which quotes the statement
@@ -198,7 +195,8 @@ END $$`
 
 func mapUser(ctx context.Context, tx pgx.Tx, server string, sh *shard) error {
 	_, err := tx.Exec(ctx, `SELECT set_config('waybill.server', $1, true), set_config('waybill.role', $2, true),
-		set_config('waybill.secret', $3, true) IS NULL`, server, sh.User(), sh.Config().Password)
+		set_config('waybill.secret', $3, true) IS NULL, set_config('waybill.passphrase', $4, true) IS NULL`,
+		server, sh.User(), sh.Config().Password, sh.KeyPassphrase())
 	if err == nil {
 		_, err = tx.Exec(ctx, mapUserSQL)
 	}

@@ -2,12 +2,10 @@ package partition
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
@@ -99,43 +97,14 @@ func (t *Table) adopt(ctx context.Context, tx pgx.Tx, p Partition) error {
 	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+rows+")").Scan(&some); err != nil || !some {
 		return err
 	}
-	columns := pg.Idents(t.Stored())
-	_, err := t.Quietly(ctx, tx, fmt.Sprintf("WITH moved AS (DELETE FROM %s RETURNING %s) INSERT INTO %s (%[2]s) OVERRIDING SYSTEM VALUE SELECT * FROM moved",
-		rows, columns, p.Name.SQL()))
-	return err
-}
-
-const setRole = "DO $$ BEGIN SET LOCAL session_replication_role = %s; EXCEPTION WHEN insufficient_privilege THEN END $$"
-
-// ErrReferenced is the cause of RequireUnreferenced's refusal.
-var ErrReferenced = errors.New("a foreign key refers to the table")
-
-// RequireUnreferenced refuses a table that other rows refer to.
-func (t *Table) RequireUnreferenced(ctx context.Context, q pg.Querier) error {
-	var referrer *string
-	err := q.QueryRow(ctx, `SELECT min(conrelid::regclass::text) FROM pg_constraint
-		WHERE contype = 'f' AND (confrelid = $1 OR confrelid IN (SELECT inhrelid FROM pg_inherits WHERE inhparent = $1))`, t.OID).Scan(&referrer)
-	if err != nil || referrer == nil {
+	if err := t.requireAdoptable(ctx, tx, rows); err != nil {
 		return err
 	}
-	return &pg.UserError{
-		What:  "cannot move single rows out of " + t.Name.String(),
-		Cause: "a foreign key of " + *referrer + " refers to it",
-		Next:  "drop that foreign key",
-		Err:   ErrReferenced,
-	}
-}
-
-// Quietly runs a statement that deletes rows which live on elsewhere. To the
-// application they are not deleted, so its triggers stay quiet if the role may
-// arrange that, and a table that other rows refer to is refused.
-func (t *Table) Quietly(ctx context.Context, tx pgx.Tx, sql string) (tag pgconn.CommandTag, err error) {
-	if err := t.RequireUnreferenced(ctx, tx); err != nil {
-		return tag, err
-	}
-	results, err := tx.Conn().PgConn().Exec(ctx, fmt.Sprintf(setRole, "replica")+";"+sql+";"+fmt.Sprintf(setRole, "DEFAULT")).ReadAll()
-	if err != nil {
-		return tag, err
-	}
-	return results[1].CommandTag, nil
+	move := fmt.Sprintf("WITH moved AS (DELETE FROM %s RETURNING %s) INSERT INTO %s (%[2]s) OVERRIDING SYSTEM VALUE SELECT * FROM moved",
+		rows, pg.Idents(t.Stored()), p.Name.SQL())
+	write := Write{Events: Insert | Delete, Partitions: []Partition{*t.Default, p}, Catalog: tx}
+	return write.Quietly(ctx, tx, func() error {
+		_, err := tx.Exec(ctx, move)
+		return err
+	})
 }

@@ -152,3 +152,21 @@ func tryIndex(ctx context.Context, tx pgx.Tx, sql string) error {
 	}
 	return err
 }
+
+// Rename gives a later stage's table the name that the first stage's has taken.
+func Rename(ctx context.Context, tx pgx.Tx, from, to pg.Name) error {
+	if from.Schema != to.Schema {
+		if err := ensureSchema(ctx, tx.Conn(), to.Schema); err != nil {
+			return err
+		}
+		if _, err := tx.Exec(ctx, "ALTER TABLE "+from.SQL()+" SET SCHEMA "+pg.Ident(to.Schema)); err != nil {
+			return err
+		}
+		from.Schema = to.Schema
+	}
+	if from == to {
+		return nil
+	}
+	_, err := tx.Exec(ctx, "ALTER TABLE "+from.SQL()+" RENAME TO "+pg.Ident(to.Name))
+	return err
+}

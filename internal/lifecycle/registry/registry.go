@@ -85,6 +85,22 @@ func (l *List) Missing(ctx context.Context, names []string) ([]string, error) {
 	return names, nil
 }
 
+// Count is the number of names.
+func (l *List) Count(ctx context.Context) (total int, err error) {
+	for _, h := range l.holders {
+		var names int
+		if err := h.QueryRow(ctx, "SELECT count("+pg.Ident(l.Key)+") FROM "+l.Table.SQL()).Scan(&names); err != nil {
+			return 0, l.failure(err)
+		}
+		if l.Placed {
+			total += names
+		} else {
+			total = max(total, names)
+		}
+	}
+	return total, nil
+}
+
 func (h holder) missing(ctx context.Context, keys string, lists ...[]string) ([]string, error) {
 	if len(lists[0]) == 0 {
 		return nil, nil
@@ -114,8 +130,12 @@ func (l *List) Snapshot(ctx context.Context) (*Snapshot, error) {
 		s.keys = append(s.keys, keys...)
 	}
 	slices.Sort(s.keys)
+	s.keys = slices.Compact(s.keys)
 	return s, nil
 }
+
+// Len is the number of names.
+func (s *Snapshot) Len() int { return len(s.keys) }
 
 // Missing returns the names that the snapshot does not have. It does not read the table again.
 func (s *Snapshot) Missing(ctx context.Context, names []string) ([]string, error) {
