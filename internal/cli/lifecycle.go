@@ -36,6 +36,8 @@ func bindRunFlags(flags *pflag.FlagSet, o *lifecycle.Options) {
 	flags.StringVar((*string)(&o.Policy), "migration-orphan-policy", string(o.Policy), "what becomes of rows whose subject is gone: `archive|discard`")
 	flags.StringVar(&o.ReportDir, "report-dir", o.ReportDir, "the `folder` for reports (default reports under data_dir)")
 	flags.BoolVar(&o.DryRun, "dry-run", o.DryRun, "report what is due, and change nothing")
+	flags.BoolVar(&o.AcceptOrphans, "accept-orphans", o.AcceptOrphans, "go on although most subjects are missing from the registry")
+	flags.BoolVar(&o.AcceptSource, "accept-source", o.AcceptSource, "go on although the first stage is at a new address, or was restored")
 }
 
 // shownDefaults are for --help. The file's settings apply unless a flag is given.
@@ -56,12 +58,19 @@ func (a *app) groups(cmd *cobra.Command, args []string) ([]lifecycle.Spec, error
 		bindRunFlags(settings, &groups[i].Options)
 		cmd.Flags().Visit(func(given *pflag.Flag) {
 			if settings.Lookup(given.Name) != nil {
-				err = errors.Join(err, settings.Set(given.Name, given.Value.String()))
+				err = errors.Join(err, checkPlaceFlag(given), settings.Set(given.Name, given.Value.String()))
 			}
 		})
 		err = errors.Join(err, groups[i].Options.Validate())
 	}
 	return groups, err
+}
+
+func checkPlaceFlag(flag *pflag.Flag) error {
+	if err := config.CheckLocation(flag.Value.String()); err != nil {
+		return fmt.Errorf("--%s: %w", flag.Name, err)
+	}
+	return nil
 }
 
 func (a *app) lifecycleRunCommand() *cobra.Command {

@@ -70,7 +70,7 @@ func (f *linkFlags) withTables() *linkFlags {
 
 func (f *linkFlags) withLimits() *linkFlags {
 	flags := f.cmd.Flags()
-	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseSize), "max-retained-wal",
+	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseWALLimit), "max-retained-wal",
 		"give up the source's WAL past this `SIZE`, and recover from its tables (default 8GiB)")
 	flags.Var(parsedFlag(&f.queueLimit, config.ParseSize), "queue-limit", "hold at most this `SIZE` of changes for each lane (default 64MiB)")
 	flags.Var(parsedFlag(&f.maxRowsPerSecond, config.ParseCount), "max-rows-per-second", "write at most `N` rows a second (default 0: unlimited)")
@@ -145,6 +145,9 @@ func (f *linkFlags) override(spec *link.Spec) (err error) {
 		spec.AutoRepair = f.autoRepair
 	}
 	spec.Node = cmp.Or(f.node, spec.Node, processName())
+	if err := config.CheckPath(f.dataDir); err != nil {
+		return fmt.Errorf("--data-dir: %w", err)
+	}
 	if spec.DataDir, err = filepath.Abs(cmp.Or(f.dataDir, spec.DataDir)); err != nil {
 		return fmt.Errorf("find the data folder: %w", err)
 	}

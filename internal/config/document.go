@@ -34,6 +34,7 @@ type document struct {
 	path, dir  string
 	err        *Error
 	anchors    map[string]value
+	aliased    int      // the weight of what aliases have repeated
 	references []string // each ${...} of the file, in order
 }
 
@@ -45,11 +46,16 @@ func (d *document) fail(line int, problem, fix string) {
 
 func (d *document) parse(data []byte) value {
 	root := value{doc: d, line: 1}
-	text := d.hideReferences(d.decode(data))
+	text, err := decode(data)
+	if err != nil {
+		d.fail(1, "the file is not text", "save it as UTF-8")
+	}
+	text = d.hideReferences(d.tidyLines(text))
+	tokens := d.tokenize(text)
 	if d.err != nil {
 		return root
 	}
-	file, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
+	file, err := parser.Parse(tokens, 0, parser.AllowDuplicateMapKey())
 	if err != nil {
 		d.failSyntax(text, err)
 		return root
@@ -131,7 +137,7 @@ func (d *document) build(node ast.Node) value {
 			d.fail(v.line, "a value that starts with * is read as an alias, and no anchor has its name", "put quotes around it")
 			return v
 		}
-		return anchored
+		return d.repeat(anchored, v.line)
 	case *ast.TagNode:
 		if !strings.HasPrefix(n.Start.Value, "!!") {
 			d.fail(v.line, "a value that starts with ! is read as a YAML tag", "put quotes around it")

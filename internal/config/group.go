@@ -83,8 +83,12 @@ func (f *File) readGroup(v value) lifecycle.Spec {
 		Premake:   int(keys.get("premake").count()),
 		View:      keys.get("view").boolean(),
 	}
-	for _, stage := range keys.require("stages").items() {
-		spec.Stages = append(spec.Stages, f.readStage(stage))
+	if f.Path != DefaultPath {
+		spec.File = f.Path
+	}
+	stages := keys.require("stages").items()
+	for i, stage := range stages {
+		spec.Stages = append(spec.Stages, f.readStage(stage, i == len(stages)-1))
 	}
 	return spec
 }
@@ -97,18 +101,39 @@ func readLookup(v value, tableKey string) *lifecycle.Lookup {
 	return &lifecycle.Lookup{Column: keys.require("column").text(), Table: keys.require(tableKey).table(), Key: keys.require("key").text()}
 }
 
-func (f *File) readStage(v value) lifecycle.Stage {
+func (f *File) readStage(v value, last bool) lifecycle.Stage {
 	keys := v.fields("name", "site", "store", "segment", "ttl")
 	stage := lifecycle.Stage{
 		Name:    keys.require("name").text(),
 		Store:   keys.get("store").location(),
 		Segment: parsed(keys.require("segment"), parseLength),
-		TTL:     keys.get("ttl").duration(),
+	}
+	ttl := parsed(keys.get("ttl"), parseLength)
+	stage.TTL, stage.TTLMonths = ttl.Span, ttl.Months
+	if last {
+		checkDeletingTTL(keys.get("ttl"), stage)
 	}
 	if named := keys.get("site"); named.present() {
 		stage.Site = f.site(named)
 	}
 	return stage
+}
+
+var inMinutes = regexp.MustCompile(`^(\d+) *m$`)
+
+// checkDeletingTTL refuses a last stage's ttl that would delete a segment almost as soon as it is complete.
+func checkDeletingTTL(v value, stage lifecycle.Stage) {
+	length := stage.Segment.Span + time.Duration(stage.Segment.Months)*durationUnits["mo"]
+	if stage.TTL == 0 || stage.TTL >= min(length, day) {
+		return
+	}
+	problem := fmt.Sprintf("this ttl would delete each segment of %s for good, %s after it reaches the last stage",
+		stage.Segment, segment.Length{Span: stage.TTL})
+	if minutes := inMinutes.FindStringSubmatch(v.text()); minutes != nil {
+		v.fail(problem, "m is minutes; write "+minutes[1]+"mo for months")
+	} else if stage.TTL < length/24 {
+		v.fail(problem, "write a longer ttl, or a shorter segment")
+	}
 }
 
 func parseZone(name string) (*time.Location, error) {

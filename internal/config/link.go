@@ -40,7 +40,7 @@ func (f *File) readLink(v value) link.Spec {
 		Tables:           tables.patterns(),
 		ExcludeTables:    keys.get("exclude_tables").patterns(),
 		Consistency:      link.Consistency(keys.get("consistency").oneOf(string(link.PerShard), string(link.Atomic))),
-		MaxRetainedWAL:   keys.get("max_retained_wal").size(),
+		MaxRetainedWAL:   parsed(keys.get("max_retained_wal"), ParseWALLimit),
 		QueueLimit:       keys.get("queue_limit").size(),
 		MaxRowsPerSecond: keys.get("max_rows_per_second").count(),
 		VerifyEvery:      keys.get("verify_every").duration(),

@@ -38,7 +38,7 @@ func (f *File) readTopic(v value) timers.Spec {
 		Store:          keys.get("store").location(),
 		Retention:      keys.get("retention").duration(),
 		MaxPayload:     keys.get("max_payload").size(),
-		MaxRetainedWAL: keys.get("max_retained_wal").size(),
+		MaxRetainedWAL: parsed(keys.get("max_retained_wal"), ParseWALLimit),
 		Buckets: bucket.Options{
 			MaxBuckets:     atLeastOne(keys.get("max_buckets")),
 			SealEntries:    atLeastOne(keys.get("bucket_entries")),

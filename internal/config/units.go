@@ -33,6 +33,9 @@ var durationUnits = map[string]time.Duration{
 	"h": time.Hour, "hr": time.Hour, "hrs": time.Hour, "hour": time.Hour, "hours": time.Hour,
 	"d": day, "day": day, "days": day,
 	"w": 7 * day, "week": 7 * day, "weeks": 7 * day,
+	// Away from a calendar these are as long as they can be, so that nothing expires early.
+	"mo": 31 * day, "month": 31 * day, "months": 31 * day,
+	"y": 366 * day, "year": 366 * day, "years": 366 * day,
 }
 
 // ParseCount reads a whole number that is not negative.
@@ -64,11 +67,22 @@ func ParseSize(text string) (int64, error) {
 	return 0, fmt.Errorf("%s is not a size; write a number above 0 and one of KiB, MiB, GiB and TiB, such as 64MiB", show(text, "this"))
 }
 
+// ParseWALLimit is ParseSize for a limit on WAL. PostgreSQL's own settings count
+// that in megabytes, and as bytes such a number would give up the slot at once.
+func ParseWALLimit(text string) (int64, error) {
+	const walFile = 16 << 20
+	number, err := ParseCount(text)
+	if err == nil && number > 0 && number < walFile {
+		return 0, fmt.Errorf("%s has no unit, and as bytes it is less than one WAL file; write %dMiB", show(text, "this"), number)
+	}
+	return ParseSize(text)
+}
+
 // ParseDuration reads a positive length of time, such as 90s, 1h30m or 7d.
 func ParseDuration(text string) (time.Duration, error) {
 	trimmed := strings.TrimSpace(text)
 	if strings.HasSuffix(trimmed, "M") {
-		return 0, fmt.Errorf("%s could be minutes or months; write m for minutes, or days such as 30d", show(text, "this"))
+		return 0, fmt.Errorf("%s could be minutes or months; write m for minutes, or mo for months", show(text, "this"))
 	}
 	var total float64
 	for rest := strings.ToLower(trimmed); rest != ""; {
@@ -90,5 +104,5 @@ func ParseDuration(text string) (time.Duration, error) {
 }
 
 func notDuration(text string) error {
-	return fmt.Errorf("%s is not a duration; write a number above 0 and one of ms, s, m, h, d and w, such as 90s or 7d", show(text, "this"))
+	return fmt.Errorf("%s is not a duration; write a number above 0 and one of ms, s, m, h, d, w, mo and y, such as 90s or 7d", show(text, "this"))
 }

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -66,6 +67,7 @@ func (v value) text() string {
 	if strings.ContainsAny(firstRune(v.raw), "“”‘’„«") {
 		v.fail(v.label()+" starts with a typographic quotation mark", `use plain " marks`)
 	}
+	v.refuseBareVariable()
 	return v.doc.expand(v.raw, v.line)
 }
 
@@ -210,13 +212,10 @@ func parsed[T any](v value, parse func(string) (T, error)) (result T) {
 func (v value) path() string { return v.pathOr("") }
 
 func (v value) pathOr(fallback string) string {
-	path := v.text()
-	if path == "" {
-		path = fallback
-	}
-	if _, isURL := urlScheme(path); isURL {
+	if _, isURL := urlScheme(v.doc.expand(v.raw, v.line)); isURL {
 		v.fail(v.label()+" must be a local path, not a URL", "")
 	}
+	path := cmp.Or(v.place(), fallback)
 	if rest, ok := strings.CutPrefix(path, "~/"); ok {
 		home, err := os.UserHomeDir()
 		v.check(err)
@@ -230,10 +229,17 @@ func (v value) pathOr(fallback string) string {
 
 // location reads a store: a URL as it is, or else a path.
 func (v value) location() string {
-	if _, isURL := urlScheme(v.text()); isURL {
-		return v.text()
+	place := v.place()
+	if _, isURL := urlScheme(place); isURL {
+		return place
 	}
 	return v.path()
+}
+
+// place is text for a path or a store. These are no secrets, so a fault can name its variable.
+func (v value) place() string {
+	v.check(CheckLocation(strings.TrimPrefix(v.doc.expand(v.raw, v.line), "~/")))
+	return v.text()
 }
 
 func urlScheme(text string) (scheme string, ok bool) {
