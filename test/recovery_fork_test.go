@@ -36,6 +36,11 @@ func awaitReplay(primary, standby *pgtest.DB) {
 func (s shipped) expectFork() {
 	s.t.Helper()
 	s.source.Exec(stockChanges)
+	s.expectForkRecovered()
+}
+
+func (s shipped) expectForkRecovered() {
+	s.t.Helper()
 	s.expectRecovered(1, stockChangedRows+lostRows)
 	saved := harness.Saved(s.t, s.Waybill)
 	requireText(s.t, saved, "lost update", "lost insert")
@@ -103,7 +108,7 @@ func TestARestoredColdCopyIsAFork(t *testing.T) {
 	s.expectFork()
 }
 
-func TestAnotherDatabaseAtTheSourcesAddressIsAFork(t *testing.T) {
+func TestAnotherDatabaseAtTheSourcesAddressIsAForkOnceAccepted(t *testing.T) {
 	t.Parallel()
 	admin := ownSource(t, pgtest.SourceInstall(t))
 	admin.Exec("CREATE DATABASE shop")
@@ -118,7 +123,10 @@ func TestAnotherDatabaseAtTheSourcesAddressIsAFork(t *testing.T) {
 	admin.Exec(disconnect)
 	admin.Exec("DROP DATABASE shop")
 	admin.Exec("ALTER DATABASE backup RENAME TO shop")
-	s.expectFork()
+	s.expectHeld("is not the one that this link has shipped from", "remove 1 of")
+	source.Exec(stockChanges)
+	s.Must("resync", "--accept-source")
+	s.expectForkRecovered()
 }
 
 // Failover slots came with PostgreSQL 17. Before that, the same steps end in a recovery.

@@ -27,5 +27,5 @@ func (a *app) dropCommand() *cobra.Command {
 				fmt.Fprintln(w, " ", left)
 			}
 		})
-	}).withTables().cmd
+	}).withTables().oneUnlessAll().cmd
 }

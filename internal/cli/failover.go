@@ -27,7 +27,7 @@ missing there. When it returns it is fenced, those rows are saved, and it follow
 		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (link.FailedOver, error) {
 			return link.Failover(ctx, spec, margin)
 		}, func(w io.Writer, failedOver link.FailedOver) { fmt.Fprintln(w, failedOver) })
-	}).withTables().cmd
+	}).withTables().oneUnlessAll().cmd
 	cmd.Flags().Var(parsedFlag(&margin, config.ParseCount), "sequence-margin",
 		fmt.Sprintf("advance each sequence `N` past the highest value seen (default %d)", defaultSequenceMargin))
 	return cmd

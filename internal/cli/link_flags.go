@@ -26,6 +26,8 @@ type linkFlags struct {
 	app *app
 	cmd *cobra.Command
 
+	checkNames func([]string) error // nil if the command may act on all links unasked
+
 	from, to      string
 	dataDir, node string
 
@@ -68,6 +70,11 @@ func (f *linkFlags) withTables() *linkFlags {
 	return f
 }
 
+func (f *linkFlags) oneUnlessAll() *linkFlags {
+	f.checkNames = needsNameOrAll(f.cmd, "link")
+	return f
+}
+
 func (f *linkFlags) withLimits() *linkFlags {
 	flags := f.cmd.Flags()
 	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseWALLimit), "max-retained-wal",
@@ -88,8 +95,15 @@ func (f *linkFlags) specs(arguments []string) ([]link.Spec, error) {
 	if len(specs) > 1 && len(f.tables)+len(f.excludeTables) > 0 {
 		return nil, errors.New("--table and --exclude-table apply to one link; name it after the file")
 	}
+	var names []string
 	for i := range specs {
 		if err := f.override(&specs[i]); err != nil {
+			return nil, err
+		}
+		names = append(names, specs[i].Name)
+	}
+	if f.checkNames != nil {
+		if err := f.checkNames(names); err != nil {
 			return nil, err
 		}
 	}

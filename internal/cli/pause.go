@@ -1,6 +1,10 @@
 package cli
 
 import (
+	"context"
+	"fmt"
+	"io"
+
 	"github.com/spf13/cobra"
 
 	"waybill/internal/link"
@@ -17,7 +21,13 @@ func (a *app) pauseCommand() *cobra.Command {
 		Short: "Stop applying a link's changes",
 		Long:  "Stop applying a link's changes, on every node, until waybill resume.",
 	}, func(cmd *cobra.Command, specs []link.Spec) error {
-		return eachLinkDone(cmd.Context(), a, specs, link.Pause, "Paused. Nothing is applied until waybill resume.")
+		type paused struct {
+			Done   bool `json:"done"`
+			resume string
+		}
+		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (paused, error) {
+			return paused{true, spec.Command("resume")}, link.Pause(ctx, spec)
+		}, func(w io.Writer, p paused) { fmt.Fprintln(w, "Paused. Nothing is applied until you run", p.resume) })
 	}).withTables().cmd
 }
 

@@ -25,6 +25,9 @@ func (a *app) resyncCommand() *cobra.Command {
 		Long:    "Reconcile the target with the source: all of it, some tables, or what changed since a time.",
 		Example: "  waybill resync -c waybill.yaml dr --table public.orders --since 2h",
 	}, func(cmd *cobra.Command, specs []link.Spec) error {
+		if options.AcceptSource && len(specs) > 1 {
+			return fmt.Errorf("--accept-source needs the name of one link, as in: %s", specs[0].Command("resync", "--accept-source"))
+		}
 		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (reconcile.Outcome, error) {
 			return link.Resync(ctx, spec, options)
 		}, func(w io.Writer, o reconcile.Outcome) {
@@ -34,6 +37,10 @@ func (a *app) resyncCommand() *cobra.Command {
 	cmd.Flags().StringArrayVar(&options.Tables, "table", nil, "only the tables that match `PATTERN`; can be repeated")
 	cmd.Flags().Var(parsedFlag(&options.Since, func(text string) (time.Time, error) { return parseSince(text, time.Now()) }),
 		"since", "only what changed since `TIME`: 2026-06-01T12:00:00Z, or a duration ago such as 2h")
+	cmd.Flags().BoolVar(&options.AcceptSource, "accept-source", false,
+		"go on with a recovery that is held because it would destroy much of the target")
+	cmd.MarkFlagsMutuallyExclusive("accept-source", "table")
+	cmd.MarkFlagsMutuallyExclusive("accept-source", "since")
 	return cmd
 }
 

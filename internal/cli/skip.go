@@ -29,5 +29,5 @@ func (a *app) skipCommand() *cobra.Command {
 				fmt.Fprintf(w, "Skipped a transaction on lane %s -> %s. Its changes (%d) are saved in %s\n", s.From, s.To, s.Changes, oneLine(s.File))
 			}
 		})
-	}).withTables().cmd
+	}).withTables().oneUnlessAll().cmd
 }

@@ -58,5 +58,5 @@ func waitUntil(ctx context.Context, spec link.Spec, deadline time.Time, timeout 
 	if status.Reason != "" {
 		cause += " (" + status.Reason + ")"
 	}
-	return &pg.UserError{What: "the target did not catch up within " + timeout.String(), Cause: cause, Next: "see waybill status", Err: err}
+	return &pg.UserError{What: "the target did not catch up within " + timeout.String(), Cause: cause, Next: "see " + spec.Command("status"), Err: err}
 }

@@ -35,6 +35,7 @@ func (f *File) readLink(v value) link.Spec {
 	}
 	return link.Spec{
 		Name:             v.name(),
+		File:             f.Path,
 		From:             f.site(keys.require("from")),
 		To:               f.site(keys.require("to")),
 		Tables:           tables.patterns(),

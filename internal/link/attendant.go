@@ -139,7 +139,7 @@ func (a *attendant) report(ctx context.Context) error {
 			WHERE link = $1 AND source = $2 AND epoch = $3
 			ON CONFLICT (link, source) DO UPDATE SET owner = $4, state = $5, reason = $6, in_queue = $7,
 				since = CASE WHEN $8 THEN excluded.since ELSE s.since END, seen_at = excluded.seen_at`,
-			a.key.link, a.key.source, a.epoch, a.owner, state, printable(reason), inQueue, changed)
+			a.key.link, a.key.source, a.epoch, a.owner, state, pg.Storable(conn.PgConn(), reason), inQueue, changed)
 		return err
 	})
 }
@@ -185,7 +185,7 @@ func (a *attendant) pending(kinds ...requestKind) []request {
 
 func (a *attendant) answer(ctx context.Context, r request, reply answer) error {
 	return a.with(ctx, func(conn *pgx.Conn) error {
-		if _, err := conn.Exec(ctx, "UPDATE waybill.request SET answer = $2 WHERE id = $1", r.ID, asJSON(reply)); err != nil {
+		if _, err := conn.Exec(ctx, "UPDATE waybill.request SET answer = $2 WHERE id = $1", r.ID, asASCII(asJSON(reply))); err != nil {
 			return fmt.Errorf("answer a request: %w", err)
 		}
 		a.mu.Lock()

@@ -150,6 +150,6 @@ func (b bearing) annotate(status Status) Status {
 func (b bearing) handedOver() error {
 	return &pg.UserError{
 		What: fmt.Sprintf("this link was reversed, and %s takes the writes now", b.From.Home().Address()),
-		Next: "swap --from and --to, or end the link with waybill drop",
+		Next: "swap --from and --to, or end the link with " + b.Command("drop"),
 	}
 }

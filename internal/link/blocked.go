@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -44,8 +43,8 @@ func (l *lane) explain(ctx context.Context, err error) error {
 		l.record.markStale(rejected.Source)
 	case l.record.CarefulUntil != 0:
 		l.record.CarefulUntil = l.txn.LSN
-		l.record.Blocked = printable(fmt.Sprintf("%s rejects the transaction at %s: %v; mend the target, or run waybill skip", l.target.Name, l.txn.LSN, cause(err, rejected)))
-		outcome = &blockedError{l.record.Blocked}
+		l.record.Blocked = l.storable(fmt.Sprintf("%s rejects the transaction at %s: %v", l.target.Name, l.txn.LSN, cause(err, rejected)))
+		outcome = &blockedError{l.spec.adviseBlocked(l.record.Blocked)}
 	default:
 		l.record.CarefulUntil = l.txn.LSN
 	}
@@ -99,10 +98,7 @@ func (l *lane) newBatch() *apply.Batch {
 	return apply.NewBatch()
 }
 
-// printable makes a message that quotes users' bytes safe to store as text.
-func printable(text string) string {
-	return strings.ReplaceAll(strings.ToValidUTF8(text, "?"), "\x00", "?")
-}
+func (l *lane) storable(message string) string { return pg.Storable(l.conn.PgConn(), message) }
 
 // skipping is a blocking transaction on its way to a file.
 type skipping struct {

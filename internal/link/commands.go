@@ -70,6 +70,9 @@ func Wait(ctx context.Context, spec Spec) error {
 type ResyncOptions struct {
 	Tables []string  `json:"tables"` // patterns; none means all
 	Since  time.Time `json:"since"`  // only rows changed since then; zero means all
+
+	// AcceptSource lets a recovery go on that is held because it would destroy much of the target.
+	AcceptSource bool `json:"accept_source"`
 }
 
 // Resync makes the target equal to the source, first saving the rows that it overwrites.
@@ -120,7 +123,7 @@ func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
 		return nil, err
 	}
 	if !slices.ContainsFunc(blocked, func(lanes map[int]question) bool { return len(lanes) > 0 }) {
-		return nil, &pg.UserError{What: "no transaction blocks this link", Next: "see waybill status"}
+		return nil, &pg.UserError{What: "no transaction blocks this link", Next: "see " + l.Command("status")}
 	}
 	answers, err := l.command(ctx, func(source, target int) (question, bool) {
 		q, ok := blocked[target][source]
@@ -142,7 +145,7 @@ func findWhole(ctx context.Context, spec Spec) (*link, error) {
 		return nil, err
 	}
 	if i := slices.Index(l.keys, ""); i >= 0 {
-		return nil, &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "run waybill sync first"}
+		return nil, &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "run " + l.Command("sync", "--once") + " first"}
 	}
 	l.keepSelection()
 	return l, nil

@@ -30,6 +30,13 @@ func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 // drop removes last whatever an interrupted drop would need to find the rest: the handover, or else the link.
 func (d *Dropped) drop(ctx context.Context, b bearing) error {
 	l, err := find(ctx, b.Spec)
+	if err == nil {
+		if isCopy, err := l.dropsACopy(ctx); err != nil {
+			return err
+		} else if isCopy {
+			return onEach(ctx, l.To, "drop the link", func(conn *pgx.Conn) error { return l.forget(ctx, conn) })
+		}
+	}
 	if b.last != nil {
 		if err == nil {
 			if err := d.dropLink(ctx, l); err != nil {
@@ -50,7 +57,7 @@ func (d *Dropped) drop(ctx context.Context, b bearing) error {
 
 func (d *Dropped) dropLink(ctx context.Context, l *link) error {
 	spec := l.Spec
-	const again = "run waybill drop again when it is back"
+	again := spec.dropAgain()
 	steps := []struct {
 		shards []pg.Endpoint
 		left   string
@@ -92,7 +99,7 @@ func (d *Dropped) visit(ctx context.Context, shard pg.Endpoint, left string, ste
 func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) error {
 	found := false
 	for _, shard := range spec.From.Shards {
-		err := d.visit(ctx, shard, "any slot there still retains WAL; run waybill drop again when it is back", func(conn *pgx.Conn) error {
+		err := d.visit(ctx, shard, "any slot there still retains WAL; "+spec.dropAgain(), func(conn *pgx.Conn) error {
 			readers, err := registeredFor(ctx, conn, spec)
 			if len(readers) > 1 && !errors.Is(lookErr, errNoLink) {
 				return &pg.UserError{What: "several links go to that target", Next: "name the one to drop with -c FILE LINK"}
@@ -112,7 +119,7 @@ func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) e
 	case !found:
 		return lookErr
 	}
-	d.Left = append(d.Left, fmt.Sprintf("site %s cannot be reached, so its waybill schema remains; run waybill drop again when it is back", spec.To.Name))
+	d.Left = append(d.Left, fmt.Sprintf("site %s cannot be reached, so its waybill schema remains; %s", spec.To.Name, spec.dropAgain()))
 	return nil
 }
 

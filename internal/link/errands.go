@@ -63,7 +63,7 @@ func (f *feed) runErrand(ctx context.Context, l *lane, r request) error {
 		return context.Cause(ctx) // the lane's next feed takes the request up
 	}
 	if err != nil {
-		reply.Failure = printable(err.Error())
+		reply.Failure = err.Error()
 	}
 	if err := l.attendant.answer(ctx, r, reply); err != nil && !pg.Unavailable(err) && !passing(err) {
 		return err
@@ -104,7 +104,7 @@ func (f *feed) verifyIfDue(ctx context.Context, l *lane, s *schedule) {
 		s.notBefore = s.notBefore.Add(min(pause, 10*time.Second))
 		f.log.Warn("could not verify", "to", l.target.Name, "error", err)
 	case !report.Equal():
-		f.log.Error("the target differs from its source; run waybill verify for the keys, and --repair to mend them",
+		f.log.Error("the target differs from its source; run "+f.spec.Command("verify")+" for the keys, and add --repair to mend them",
 			"to", l.target.Name, "tables", len(report.Tables), "other_objects", len(report.Objects))
 	default:
 		f.log.Info("verified", "to", l.target.Name, "rows", report.RowsCompared, "repaired", report.Repaired.Rows())

@@ -101,7 +101,7 @@ func (b bearing) decideFailover(ctx context.Context, home *pgx.Conn) (*handover,
 			if r.Phase != phaseReady {
 				return &pg.UserError{
 					What: "the first copy from " + source.Name + " is not complete, so rows and indexes are missing",
-					Next: "to use the target as it is, run waybill drop",
+					Next: "to use the target as it is, run " + b.Command("drop"),
 				}
 			}
 			if r.Recovery != "" || len(r.Stale) > 0 {

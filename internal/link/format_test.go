@@ -15,6 +15,8 @@ func TestALinkStoredByVersionOneGoesOn(t *testing.T) {
 		pgtest.Must(t, err)
 		db.Exec(string(dump))
 	}
+	// The source is then as if it had been upgraded in place: its identity and address in another cluster.
+	p.target.Exec("UPDATE waybill.link SET sources = jsonb_set(sources, '{0,address}', '\"" + p.spec.From.Home().Address() + "\"')")
 	if s := GetStatus(t.Context(), p.spec); s.RowsApplied != 3 || s.SafeTime == nil || s.VerifiedAt == nil {
 		t.Errorf("status is %s", asJSON(s))
 	}

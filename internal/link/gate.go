@@ -171,7 +171,8 @@ func (l *lane) describe(b *serial.Barrier) string {
 func (s *session) fenceSource(ctx context.Context) error {
 	err := s.link.From.FenceShard(ctx, s.source)
 	if pg.Code(err) == pg.InsufficientPrivilege {
-		s.log.Warn("the source accepts writes to ranges that it does not own; run waybill range setup as the tables' owner", "error", err)
+		setup := pg.Command("range", "setup", "-c", s.spec.File, s.link.From.Name)
+		s.log.Warn("the source accepts writes to ranges that it does not own; as the tables' owner, run "+setup, "error", err)
 		return nil
 	}
 	return err

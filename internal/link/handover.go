@@ -119,7 +119,7 @@ func withHandoverLock(ctx context.Context, leader site.Site, work func(home *pgx
 func reorient(ctx context.Context, spec Spec, earlier bearing) (bearing, error) {
 	b := orient(ctx, spec)
 	if b.generation() != earlier.generation() {
-		return b, &pg.UserError{What: "the link's direction changed, or one side stopped answering, while this command waited", Next: "see waybill status"}
+		return b, &pg.UserError{What: "the link's direction changed, or one side stopped answering, while this command waited", Next: "see " + spec.Command("status")}
 	}
 	return b, nil
 }

@@ -17,14 +17,14 @@ var (
 )
 
 // assess judges a link by its worst lane. It does no I/O.
-func assess(lanes []laneFacts, paused bool, verifyEvery time.Duration) Status {
+func assess(spec Spec, lanes []laneFacts, paused bool, verifyEvery time.Duration) Status {
 	status := Status{State: Streaming, Health: Healthy}
 	var stateReason, healthReason string
 	var shipTimes, verifyTimes []*time.Time
 	recoveries := map[string]int64{}
 	for _, f := range lanes {
-		lane := f.status(paused)
-		health, why := f.health(verifyEvery)
+		lane := f.status(spec, paused)
+		health, why := f.health(spec, verifyEvery)
 		if len(lanes) > 1 {
 			why = fmt.Sprintf("%s to %s: %s", f.from, f.to, why)
 		}
@@ -92,7 +92,7 @@ func (f *laneFacts) recoveryDue() string {
 	return ""
 }
 
-func (f *laneFacts) status(paused bool) LaneStatus {
+func (f *laneFacts) status(spec Spec, paused bool) LaneStatus {
 	lane := LaneStatus{
 		From: f.from, To: f.to, Available: f.outage() == nil, Cursor: f.cursor.last.LSN, RowsApplied: f.cursor.rowsApplied,
 		State: Stopped, Reason: "no node is running",
@@ -109,9 +109,11 @@ func (f *laneFacts) status(paused bool) LaneStatus {
 	}
 	switch {
 	case paused:
-		lane.State, lane.Reason = Paused, "paused; waybill resume lets it go on"
+		lane.State, lane.Reason = Paused, "paused; to go on, run "+spec.Command("resume")
+	case f.record.Held != "":
+		lane.State, lane.Reason = Blocked, spec.adviseHeld(f.record.Held)
 	case f.record.Blocked != "":
-		lane.State, lane.Reason = Blocked, f.record.Blocked
+		lane.State, lane.Reason = Blocked, spec.adviseBlocked(f.record.Blocked)
 	case f.outage() != nil:
 		lane.Reason, lane.InQueue = f.outage().Error(), 0
 	case alive:
@@ -125,7 +127,7 @@ func (f *laneFacts) status(paused bool) LaneStatus {
 }
 
 // health is healthy only on the evidence of a recent, clean verification that nothing has outdated.
-func (f *laneFacts) health(verifyEvery time.Duration) (Health, string) {
+func (f *laneFacts) health(spec Spec, verifyEvery time.Duration) (Health, string) {
 	var driftSeen int64
 	if f.verdict != nil {
 		driftSeen = f.verdict.RowsDrifted
@@ -133,9 +135,10 @@ func (f *laneFacts) health(verifyEvery time.Duration) (Health, string) {
 	lag, shipped := f.lag()
 	switch {
 	case f.verdict != nil && len(f.verdict.Differences) > 0:
-		return Diverged, f.verdict.Differences[0].Table + " differs; waybill verify --repair mends it"
+		return Diverged, f.verdict.Differences[0].Table + " differs; to mend it, run " + spec.Command("verify", "--repair")
 	case f.record.RowsDrifted > driftSeen:
-		return Diverged, fmt.Sprintf("%d changes found no row or were skipped since the last verification; run waybill verify --repair", f.record.RowsDrifted-driftSeen)
+		return Diverged, fmt.Sprintf("%d changes found no row or were skipped since the last verification; run %s",
+			f.record.RowsDrifted-driftSeen, spec.Command("verify", "--repair"))
 	case f.outage() != nil:
 		return Unavailable, f.outage().Error()
 	case !shipped:

@@ -40,7 +40,7 @@ func TestHealthNeedsEvidence(t *testing.T) {
 	} {
 		lane := healthyLane(0)
 		c.alter(&lane)
-		got := assess([]laneFacts{healthyLane(0), lane}, false, time.Hour)
+		got := assess(Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(0), lane}, false, time.Hour)
 		if got.Health != c.want || (got.Reason == "") != (c.want == Healthy) {
 			t.Errorf("%s: %s (%s), want %s", c.name, got.Health, got.Reason, c.want)
 		}
@@ -50,7 +50,7 @@ func TestHealthNeedsEvidence(t *testing.T) {
 func TestAnUnavailableSourceLeavesTheLagButNotTheSafeTime(t *testing.T) {
 	away := healthyLane(time.Hour)
 	away.source.err = errors.New("away")
-	got := assess([]laneFacts{healthyLane(time.Second), away}, false, time.Hour)
+	got := assess(Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(time.Second), away}, false, time.Hour)
 	if *got.LagSeconds != 1 || !got.SafeTime.Equal(noon.Add(-time.Hour)) {
 		t.Errorf("status is %s", asJSON(got))
 	}

@@ -26,7 +26,9 @@ type link struct {
 	stored
 	keys []string // each source shard's key, in the Spec's order; "" for one not yet known
 
-	storedSelection schema.Selection // before the Spec was laid over it
+	// As they were before the Spec was laid over them.
+	storedSelection schema.Selection
+	storedSources   []peer
 }
 
 // stored is a row of waybill.link.
@@ -56,30 +58,21 @@ var errNoLink = errors.New("no link joins these databases")
 func (s Spec) noLink() error {
 	return &pg.UserError{
 		What: fmt.Sprintf("cannot find a link from %s to %s", s.From.Home(), s.To.Home()),
-		Next: "check the addresses, or start one with waybill sync", Err: errNoLink,
+		Next: "check the addresses, or start one with " + s.Command("sync"), Err: errNoLink,
 	}
 }
 
 // find looks for the link that a Spec means. One reachable target shard is enough.
 func find(ctx context.Context, spec Spec) (*link, error) {
-	sources := make([]peer, len(spec.From.Shards))
+	var sources []peer
 	var identifying sync.WaitGroup
-	identifying.Go(func() {
-		// An unreachable source is still recognised by its address.
-		_ = glance(ctx, spec.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-			sources[i].Identity, err = pg.Identity(ctx, conn)
-			return err
-		})
-	})
+	identifying.Go(func() { sources = identify(ctx, spec.From.Shards) })
 	links := make([][]stored, len(spec.To.Shards))
 	failures := glance(ctx, spec.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
 		links[i], err = readLinks(ctx, conn)
 		return err
 	})
 	identifying.Wait()
-	for i, shard := range spec.From.Shards {
-		sources[i].Name, sources[i].Address = shard.Name, shard.Address()
-	}
 	for _, candidates := range links {
 		if row, ok := choose(spec, sources, candidates); ok {
 			return newLink(spec, row, sources), nil
@@ -111,11 +104,7 @@ func readLinks(ctx context.Context, q pg.Querier) ([]stored, error) {
 // because two links may join the same databases with different tables.
 func choose(spec Spec, sources []peer, candidates []stored) (stored, bool) {
 	keep := func(same func(ours, theirs peer) bool) []stored {
-		return slices.DeleteFunc(slices.Clone(candidates), func(c stored) bool {
-			return !slices.ContainsFunc(sources, func(ours peer) bool {
-				return slices.ContainsFunc(c.Sources, func(theirs peer) bool { return same(ours, theirs) })
-			})
-		})
+		return slices.DeleteFunc(slices.Clone(candidates), func(c stored) bool { return !anyPair(sources, c.Sources, same) })
 	}
 	related := keep(sameIdentity)
 	if len(related) == 0 {
@@ -142,7 +131,7 @@ func sameName(a, b peer) bool     { return a.Name == b.Name }
 // newLink lays the Spec over the stored row. Flags that were left out keep their stored values.
 func newLink(spec Spec, row stored, sources []peer) *link {
 	l := &link{Spec: spec, stored: row, keys: make([]string, len(sources))}
-	l.Sources, l.storedSelection = slices.Clone(row.Sources), l.selection()
+	l.Sources, l.storedSources, l.storedSelection = slices.Clone(row.Sources), row.Sources, l.selection()
 	for _, same := range []func(a, b peer) bool{sameIdentity, sameAddress, sameName} {
 		for i, ours := range sources {
 			at := slices.IndexFunc(l.Sources, func(theirs peer) bool { return same(ours, theirs) && !slices.Contains(l.keys, theirs.Key) })
@@ -204,7 +193,7 @@ func propose(ctx context.Context, spec Spec) (*link, error) {
 	if err := l.selection().Validate(); err != nil {
 		return nil, refusal{err}
 	}
-	if err := l.check(ctx, false).Err(); err != nil {
+	if err := cmp.Or(refuseTwinTarget(ctx, spec), refuseToWriteSource(ctx, spec), l.check(ctx, false).Err()); err != nil {
 		return nil, refusal{err}
 	}
 	return l, nil
@@ -226,7 +215,7 @@ func (l *link) enrolSources(ctx context.Context) error {
 		}
 		key := l.keys[i]
 		if slices.ContainsFunc(l.Sources, func(p peer) bool { return p.Key == key }) {
-			l.keys[i] = strings.ToLower(rand.Text()) // a clone shares its origin's identity
+			l.keys[i] = strings.ToLower(rand.Text()) // a physical copy shares its origin's identity
 		}
 		l.Sources = append(l.Sources, peer{Key: l.keys[i], Identity: key, Name: shard.Name, Address: shard.Address()})
 	}

@@ -134,7 +134,7 @@ func (in Inbound) Enrol(ctx context.Context, conn *pgx.Conn, model pg.Querier) e
 			if err != nil {
 				return err
 			}
-			start := record{Phase: phaseReady, landmark: r.landmark, Recovery: "the shard is new to the link"}
+			start := record{Phase: phaseReady, landmark: r.landmark, Source: r.Source, Recovery: "the shard is new to the link"}
 			start.Horizon = 0
 			err = pgx.BeginFunc(ctx, conn, func(pgx.Tx) error {
 				return execute(ctx, conn, apply.Statement{SQL: `WITH c AS (INSERT INTO waybill.cursor (link, source) VALUES ($1, $2) ON CONFLICT DO NOTHING)

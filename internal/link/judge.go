@@ -81,6 +81,9 @@ func (l *lane) decide(ctx context.Context) error {
 	case trust.Wait:
 		return errors.New(reason)
 	case trust.Trust, trust.Listen:
+		if verdict == trust.Trust && l.record.Recovery == "" {
+			l.record.Source = l.sourceNow()
+		}
 		l.record.Timeline = l.history.Timeline // the cursor lies on the part that both timelines share
 		return nil
 	}

@@ -52,9 +52,14 @@ func (s *session) rebuild(ctx context.Context, lanes []*lane) error {
 		mark := landmark{Cluster: s.history.Cluster, Timeline: s.history.Timeline, Heartbeat: p.after.id, Horizon: p.snapshot.Xmin}
 		script := s.dumpOnce(ctx, p)
 		return errors.Join(eachLane(lanes, func(l *lane) (err error) {
+			accepted := l.acceptances()
+			if l.record.Recovery != "" && len(accepted) == 0 {
+				err = l.holdIfDestructive(ctx, p)
+			}
 			switch {
+			case err != nil:
 			case l.record.Phase == phaseReady:
-				err = l.recover(ctx, p, mark)
+				err = l.recover(ctx, p, mark, accepted)
 			case s.adopting:
 				err = l.adopt(ctx, p, mark)
 			default:
@@ -100,7 +105,7 @@ func (s *session) photograph(ctx context.Context, p *picture) (err error) {
 
 // recover makes the target equal to the picture without the stream. It is
 // idempotent, so a recovery that is killed starts again from the same horizon.
-func (l *lane) recover(ctx context.Context, p *picture, mark landmark) error {
+func (l *lane) recover(ctx context.Context, p *picture, mark landmark, accepted []request) error {
 	l.attendant.set(Recovering, l.record.Recovery)
 	l.log.Info("recovering", "to", l.target.Name, "reason", l.record.Recovery)
 	if l.published == nil {
@@ -121,7 +126,15 @@ func (l *lane) recover(ctx context.Context, p *picture, mark landmark) error {
 	l.record.Recoveries++
 	l.record.RowsRecovered += outcome.Rows()
 	l.log.Info("recovered", "to", l.target.Name, "rows", outcome.Rows())
-	return l.resumeFrom(ctx, p, mark)
+	if err := l.resumeFrom(ctx, p, mark); err != nil {
+		return err
+	}
+	for _, r := range accepted {
+		if err := l.attendant.answer(ctx, r, answer{Outcome: outcome}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // mend is the work of a recovery: schema first, then rows by horizon wherever that is valid.
@@ -129,36 +142,54 @@ func (l *lane) mend(ctx context.Context, p *picture, mark landmark) (outcome rec
 	if err := l.anchor(ctx, mark); err != nil {
 		return outcome, err
 	}
-	converge := l.mirror.Converge
-	if l.record.Forked {
-		converge = l.mirror.Rebase // another history has given the same OIDs to other objects
+	if !l.record.Forked {
+		return l.converge(ctx, p, l.job(p.snapshot), l.mirror.Converge)
 	}
+	return l.saving(l.job(p.snapshot), "fork", func(job reconcile.Job) (outcome reconcile.Outcome, err error) {
+		// Which rows only the target has is not known yet, so a table that DDL rewrites is saved whole.
+		var whole int64
+		saved := map[pg.Name]bool{}
+		saveWhole := func(ctx context.Context, table pg.Name) error {
+			if saved[table] {
+				return nil
+			}
+			rows, err := job.Saver.SaveTable(ctx, l.conn.PgConn(), table, "rewritten")
+			saved[table], whole = true, whole+rows
+			return err
+		}
+		l.mirror.BeforeLoss = saveWhole
+		defer func() { l.mirror.BeforeLoss = nil }()
+		// Rebase, since another history has given the same OIDs to other objects.
+		outcome, err = l.converge(ctx, p, job, l.mirror.Rebase)
+		for _, leaf := range l.mirror.Leaves() {
+			if err == nil && l.record.isStale(leaf.OID) {
+				err = saveWhole(ctx, leaf.Name) // it is reloaded later, by a job that saves nothing
+			}
+		}
+		outcome.Saved += whole
+		return outcome, err
+	})
+}
+
+func (l *lane) converge(ctx context.Context, p *picture, job reconcile.Job,
+	converge func(context.Context, *schema.Catalog) (schema.Effects, error),
+) (outcome reconcile.Outcome, err error) {
 	if _, err := l.alter(func() (schema.Effects, error) { return converge(ctx, p.catalog) }); err != nil {
 		return outcome, err
 	}
 	byHorizon, byDigest := l.splitByHorizon(p.published.Membership)
-	var moved []change.OID
-	work := func(job reconcile.Job) (outcome reconcile.Outcome, err error) {
-		moved, err = l.tolerantly(byHorizon, func(scopes []reconcile.Scope) error {
-			done, err := job.Recover(ctx, scopes, l.record.Horizon)
-			outcome.Add(done)
-			return err
-		})
-		if err != nil {
-			return outcome, err
-		}
-		done, alsoMoved, err := l.equalize(ctx, job, byDigest)
+	moved, err := l.tolerantly(byHorizon, func(scopes []reconcile.Scope) error {
+		done, err := job.Recover(ctx, scopes, l.record.Horizon)
 		outcome.Add(done)
-		moved = append(moved, alsoMoved...)
+		return err
+	})
+	if err != nil {
 		return outcome, err
 	}
-	if l.record.Forked {
-		outcome, err = l.saving(l.job(p.snapshot), "fork", work)
-	} else {
-		outcome, err = work(l.job(p.snapshot))
-	}
+	done, alsoMoved, err := l.equalize(ctx, job, byDigest)
+	outcome.Add(done)
 	l.record.Stale, l.record.Drift = nil, nil
-	l.record.markStale(moved...)
+	l.record.markStale(slices.Concat(moved, alsoMoved)...)
 	return outcome, err
 }
 
@@ -186,6 +217,7 @@ func (l *lane) splitByHorizon(now membership) (valid, invalid []schema.Leaf) {
 func (l *lane) anchor(ctx context.Context, mark landmark) error {
 	mark.Horizon = l.record.Horizon
 	l.record.landmark, l.cursor.last = mark, change.Txn{LSN: l.floor}
+	l.record.Source, l.record.Held = l.sourceNow(), ""
 	return l.save(ctx)
 }
 
@@ -227,7 +259,7 @@ func (p placing) tolerantlyFor(target string, leaves []schema.Leaf, work func([]
 // resumeFrom sets the cursor to the picture's snapshot, which the target now equals.
 func (l *lane) resumeFrom(ctx context.Context, p *picture, mark landmark) error {
 	r := &l.record
-	r.Phase, r.landmark = phaseReady, mark
+	r.Phase, r.landmark, r.Source = phaseReady, mark, l.sourceNow()
 	r.Snapshot, r.SnapshotUntil = p.snapshot.String(), p.after.snapshot.Xmax
 	r.Recovery, r.Forked, r.CarefulUntil, r.Blocked = "", false, 0, ""
 	l.cursor.last, l.listening = change.Txn{LSN: l.floor}, false

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
+	"unicode/utf16"
 
 	"github.com/jackc/pgx/v5"
 
@@ -63,6 +65,9 @@ func (l *link) ask(ctx context.Context, source, target int, q question, p patien
 		err = l.To.Shards[target].With(ctx, func(conn *pgx.Conn) error {
 			defer func() { lastReached = time.Now() }()
 			reply, err = askOn(ctx, conn, l.lane(source), q, p)
+			if errors.Is(err, errPaused) {
+				return &pg.UserError{What: errPaused.Error(), Next: "run " + l.Command("resume")}
+			}
 			return err
 		})
 		switch {
@@ -82,7 +87,7 @@ func (l *link) ask(ctx context.Context, source, target int, q question, p patien
 func askOn(ctx context.Context, conn *pgx.Conn, key laneKey, q question, p patience) (answer, error) {
 	var id string
 	err := conn.QueryRow(ctx, `WITH lapsed AS (DELETE FROM waybill.request WHERE NOT EXISTS (SELECT FROM pg_stat_get_activity(asker)))
-		INSERT INTO waybill.request (link, source, question) VALUES ($1, $2, $3) RETURNING id::text`, key.link, key.source, asJSON(q)).Scan(&id)
+		INSERT INTO waybill.request (link, source, question) VALUES ($1, $2, $3) RETURNING id::text`, key.link, key.source, asASCII(asJSON(q))).Scan(&id)
 	if err != nil {
 		return answer{}, fmt.Errorf("leave a request for the link's node: %w", err)
 	}
@@ -94,8 +99,10 @@ func askOn(ctx context.Context, conn *pgx.Conn, key laneKey, q question, p patie
 		var paused bool
 		var blocked *string
 		err := conn.QueryRow(ctx, `SELECT r.answer, l.paused, (SELECT reason FROM waybill.lane_status s
-				WHERE s.link = r.link AND s.source = r.source AND state = 'blocked' AND since > r.asked_at)
-			FROM waybill.request r JOIN waybill.link l ON l.id = r.link AND NOT l.dropping WHERE r.id = $1`, id).Scan(&reply, &paused, &blocked)
+				WHERE s.link = r.link AND s.source = r.source AND state = 'blocked' AND since > r.asked_at
+					AND NOT ($2 AND EXISTS (SELECT FROM waybill.lane h WHERE h.link = r.link AND h.source = r.source AND held <> '')))
+			FROM waybill.request r JOIN waybill.link l ON l.id = r.link AND NOT l.dropping WHERE r.id = $1`,
+			id, q.Resync.AcceptSource).Scan(&reply, &paused, &blocked)
 		switch {
 		case errors.Is(err, pgx.ErrNoRows):
 			return answer{}, errDropped
@@ -108,9 +115,22 @@ func askOn(ctx context.Context, conn *pgx.Conn, key laneKey, q question, p patie
 				return answer{}, errors.Join(err, errUnowned)
 			}
 		case p == whileWorking && paused:
-			return answer{}, &pg.UserError{What: errPaused.Error(), Next: "run waybill resume"}
+			return answer{}, errPaused
 		case p == whileWorking && blocked != nil && q.Kind != askSkip:
 			return answer{}, &blockedError{*blocked}
 		}
 	}
+}
+
+// asASCII escapes the rest of some JSON's characters, so that a database of any encoding can hold it.
+func asASCII(text string) string {
+	var ascii strings.Builder
+	for _, unit := range utf16.Encode([]rune(text)) {
+		if unit < 0x80 {
+			ascii.WriteByte(byte(unit))
+		} else {
+			fmt.Fprintf(&ascii, `\u%04x`, unit)
+		}
+	}
+	return ascii.String()
 }

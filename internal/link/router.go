@@ -90,7 +90,7 @@ func (r *router) plan(ctx context.Context, rel *change.Relation) (route, error) 
 	}
 	keys, err := placed.Router(rel)
 	if err != nil || !placed.Identifies(rel) {
-		r.feed.log.Warn("a table's changes cannot be routed, so it is compared instead; run waybill check",
+		r.feed.log.Warn("a table's changes cannot be routed, so it is compared instead; run "+r.feed.spec.Command("check"),
 			"table", pg.Name{Schema: rel.Schema, Name: rel.Name}, "error", err)
 		way.unknown = true
 		return way, nil

@@ -82,6 +82,7 @@ type reader struct {
 	// overlapped is the source as of the last overlap. No later feed tries one on a transaction that had ended by then.
 	overlapped atomic.Pointer[change.Snapshot]
 
+	weighed atomic.Pointer[weighing]
 	link    atomic.Pointer[link]
 	session atomic.Pointer[session]
 }
@@ -191,7 +192,7 @@ func (r *reader) locate(ctx context.Context) (*link, error) {
 	case err != nil:
 		return nil, err
 	case l.Dropping:
-		return nil, refusal{&pg.UserError{What: "the link is partly dropped", Next: "run waybill drop again"}}
+		return nil, refusal{&pg.UserError{What: "the link is partly dropped", Next: "run " + r.spec.Command("drop") + " again"}}
 	}
 	r.link.Store(l)
 	r.linked.Store(true)

@@ -119,6 +119,9 @@ func (s *session) writeEntry(ctx context.Context, conn *pgx.Conn, lanes []*lane,
 		}
 		s.echoes = append(s.echoes, pg.Origin(targets[i].Identity))
 	}
+	if err := s.spec.refuseCopiedTarget(entry, targets); err != nil {
+		return refusal{err}
+	}
 	if entry.Name == s.link.Label && slices.Equal(entry.Targets, targets) {
 		return nil
 	}
@@ -208,7 +211,8 @@ func (s *session) warnIfUnguarded(ctx context.Context, conn *pgx.Conn) error {
 	var unlimited bool
 	err := conn.QueryRow(ctx, "SELECT current_setting('max_slot_wal_keep_size') = '-1'").Scan(&unlimited)
 	if unlimited {
-		s.log.Warn("max_slot_wal_keep_size is not set on the source: while no node runs, the slot keeps WAL without limit; set it, or run waybill drop when you are done")
+		s.log.Warn("max_slot_wal_keep_size is not set on the source: while no node runs, the slot keeps WAL without limit; set it, or when you are done run " +
+			s.spec.Command("drop"))
 	}
 	return err
 }

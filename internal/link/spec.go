@@ -30,6 +30,7 @@ const (
 // Spec is a link as its user describes it. A zero limit means the default.
 type Spec struct {
 	Name     string // a label; a link is identified by the databases that it joins
+	File     string // the path of the file that describes it; "" if flags do
 	From, To site.Site
 
 	Tables, ExcludeTables []string // patterns; no Tables means all

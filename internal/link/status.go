@@ -115,14 +115,14 @@ func getStatus(ctx context.Context, spec Spec) Status {
 		unfollowed = append(unfollowed, f.record.Polled)
 	}
 
-	status := assess(lanes, l.Paused, l.verifyEvery())
+	status := assess(spec, lanes, l.Paused, l.verifyEvery())
 	status.Name, status.From, status.To = cmp.Or(l.Label, l.From.Name+"-to-"+l.To.Name), l.From.Name, l.To.Name
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
 	}
 	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(slices.Concat(unfollowed...))))
 	if errors.Is(findErr, errNoLink) && status.Health != Unavailable {
-		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with waybill sync"
+		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
 	}
 	return status
 }

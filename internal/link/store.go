@@ -16,15 +16,18 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/trust"
 )
 
 var (
 	//go:embed target.sql
 	targetSQL string
+	//go:embed target_2.sql
+	target2SQL string
 	//go:embed source.sql
 	sourceSQL string
 
-	targetComponent = pg.Component{Name: "link", Steps: []string{targetSQL}, Drop: `
+	targetComponent = pg.Component{Name: "link", Steps: []string{targetSQL, target2SQL}, Drop: `
 		DROP FUNCTION waybill.advance, waybill.guard;
 		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict, waybill.lane_status, waybill.request`}
 	sourceComponent = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}
@@ -74,6 +77,7 @@ type cursor struct {
 type record struct {
 	Phase phase `json:"phase"`
 	landmark
+	trust.Source // as last trusted, or loaded from
 
 	// Snapshot is the one that a copy or a recovery loaded. The stream skips
 	// what it covers, until Heartbeat, which was written after it, goes by.
@@ -103,6 +107,7 @@ type record struct {
 	// Recovery is why one is due. From then on the stream alone cannot make the target whole.
 	Recovery string `json:"recovery"`
 	Forked   bool   `json:"forked"`
+	Held     string `json:"held"` // why it waits for a person to accept its source
 
 	Recoveries    int64 `json:"recoveries"`
 	RowsRecovered int64 `json:"rows_recovered"`
@@ -166,7 +171,7 @@ func timeText(t time.Time) string {
 
 const recordColumns = `phase, cluster, timeline, heartbeat, horizon, snapshot, snapshot_until, fingerprint, polled, stale,
 	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted,
-	ranges_gained, placed`
+	ranges_gained, placed, source_identity, source_address, held`
 
 func (r record) statement(key laneKey) apply.Statement {
 	return apply.Statement{SQL: `UPDATE waybill.lane SET (` + recordColumns + `) = (

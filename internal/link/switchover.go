@@ -181,7 +181,7 @@ func (s *switchover) fenceAndDrain(ctx context.Context) (err error) {
 	if s.resumed, err = s.isFenced(ctx); err != nil {
 		return err
 	}
-	if err := fitToSwitch(getStatus(ctx, s.Spec), s.resumed); err != nil {
+	if err := s.fitToSwitch(getStatus(ctx, s.Spec), s.resumed); err != nil {
 		return err
 	}
 	if err := onEach(ctx, s.From, "look for other links", func(conn *pgx.Conn) error { return s.refuseUpstream(ctx, conn) }); err != nil {
@@ -219,22 +219,22 @@ func (s *switchover) fenceAndDrain(ctx context.Context) (err error) {
 }
 
 // fitToSwitch ignores lag behind a fence: it is then only the time since an earlier run was killed.
-func fitToSwitch(status Status, fenced bool) error {
+func (s Spec) fitToSwitch(status Status, fenced bool) error {
 	refuse := func(cause, next string) error {
 		return &pg.UserError{What: "cannot switch over", Cause: cause, Next: next}
 	}
 	switch {
 	case status.Health == Diverged:
-		return refuse("the link is diverged: "+status.Reason, "try again once waybill verify exits 0")
+		return refuse("the link is diverged: "+status.Reason, "try again once this exits 0: "+s.Command("verify"))
 	case status.Health == Unavailable:
-		return refuse(status.Reason, "if the source is gone for good, run waybill failover")
+		return refuse(status.Reason, "if the source is gone for good, run "+s.Command("failover"))
 	case status.State == Paused, status.State == Blocked:
 		return refuse(status.Reason, "try again once the link is streaming")
 	case status.LagSeconds == nil || status.SafeTime == nil:
-		return refuse("the first copy is not complete", "run waybill sync --once first")
+		return refuse("the first copy is not complete", "first run "+s.Command("sync", "--once"))
 	case *status.LagSeconds > maxHealthyLag.Seconds() && !fenced:
 		return refuse(fmt.Sprintf("the target is %.0f s behind, and the limit is %s", *status.LagSeconds, maxHealthyLag),
-			"let it catch up, or run waybill sync --once, and try again")
+			"let it catch up, or run "+s.Command("sync", "--once")+", and try again")
 	}
 	return nil
 }

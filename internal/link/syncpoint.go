@@ -158,7 +158,7 @@ func (l *lane) troubled(ctx context.Context, err error) error {
 	if pg.Unavailable(err) || passing(err) || ctx.Err() != nil {
 		return err
 	}
-	reason := printable(fmt.Sprintf("%s cannot be brought into line with its source: %v", l.target.Name, err))
+	reason := l.storable(fmt.Sprintf("%s cannot be brought into line with its source: %v", l.target.Name, err))
 	if reason != l.trouble {
 		l.log.Warn("blocked", "to", l.target.Name, "reason", reason)
 	}

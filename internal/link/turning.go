@@ -152,7 +152,7 @@ func (d *Dropped) dropHandovers(ctx context.Context, b bearing, family string, o
 	for _, shard := range slices.Concat(b.To.Shards, b.From.Shards) {
 		left := ""
 		if b.last != nil {
-			left = "its fence or the old link's slot may remain; run waybill drop again when it is back"
+			left = "its fence or the old link's slot may remain; " + b.dropAgain()
 		}
 		if err := d.visit(ctx, shard, left, func(conn *pgx.Conn) error { return forgetHandovers(ctx, conn, family, b.Spec, others) }); err != nil {
 			return err

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
@@ -44,7 +45,7 @@ func (l *lane) verify(ctx context.Context, e examiner, options VerifyOptions, wo
 		return nil, &pg.UserError{
 			What:  "no verdict on " + strings.Join(doubts[:min(5, len(doubts))], ", "),
 			Cause: "the source has changes that " + l.target.Name + " has not applied, and no node is applying them",
-			Next:  "run waybill sync --once, or start a node, and verify again",
+			Next:  "run " + l.spec.Command("sync", "--once") + ", or start a node, and verify again",
 		}
 	}
 	return report, l.storeVerdict(ctx, first, report, options)
@@ -63,7 +64,7 @@ func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.R
 		if err != nil {
 			return fmt.Errorf("read the last verdict on %s: %w", l.target.Name, err)
 		}
-		differences, gained := summarise(report), f.standing.gained
+		differences, gained := summarise(tx.Conn().PgConn(), report), f.standing.gained
 		switch {
 		case earlier != nil:
 			for _, d := range earlier.Differences {
@@ -90,18 +91,20 @@ func (l *lane) storeVerdict(ctx context.Context, f *finding, report *reconcile.R
 	})
 }
 
-func summarise(report *reconcile.Report) []Difference {
+func summarise(target *pgconn.PgConn, report *reconcile.Report) []Difference {
 	const keysKept = 10
 	var differences []Difference
 	for _, t := range report.Tables {
 		d := Difference{Table: t.Table.String(), Missing: t.Missing, Extra: t.Extra, Changed: t.Changed}
 		for _, row := range t.Rows[:min(keysKept, len(t.Rows))] {
-			d.Keys = append(d.Keys, printable(strings.Join(row.Key, ", ")+row.Row))
+			d.Keys = append(d.Keys, pg.Storable(target, strings.Join(row.Key, ", ")+row.Row))
 		}
 		differences = append(differences, d)
 	}
 	for _, o := range report.Objects {
-		differences = append(differences, Difference{Table: o.Name.String(), Detail: o.Kind + ": " + o.Detail})
+		differences = append(differences, Difference{
+			Table: pg.Storable(target, o.Name.String()), Detail: pg.Storable(target, o.Kind+": "+o.Detail),
+		})
 	}
 	return differences
 }

@@ -45,6 +45,11 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 			return nil, err
 		}
 	}
+	if !linked && options.Repair {
+		if err := refuseToWriteSource(ctx, spec); err != nil {
+			return nil, err
+		}
+	}
 	if !linked {
 		return verifyShares(spec, func(source, target int) (*reconcile.Report, error) {
 			return verifyUnlinked(ctx, spec, source, target, options)
@@ -120,7 +125,7 @@ func (l *link) checkCovered(ctx context.Context, asked schema.Selection) error {
 		}
 		// Exclusions alone, given as flags, only narrow the link's own choice.
 		if others := slices.DeleteFunc(leaves, covered); len(others) > 0 && (len(asked.Tables) > 0 || l.Name != "") {
-			return &pg.UserError{What: fmt.Sprintf("table %s is not part of the link", others[0].Name), Next: "leave it out, or add it with waybill sync"}
+			return &pg.UserError{What: fmt.Sprintf("table %s is not part of the link", others[0].Name), Next: "leave it out, or add it to the link's tables and sync"}
 		}
 		return nil
 	})
@@ -129,7 +134,7 @@ func (l *link) checkCovered(ctx context.Context, asked schema.Selection) error {
 // verifyLane asks the lane's owner, or does the work itself if there is none.
 func (l *link) verifyLane(ctx context.Context, source, target int, options VerifyOptions) (*reconcile.Report, error) {
 	if l.keys[source] == "" {
-		return nil, &pg.UserError{What: l.From.Shards[source].String() + " is not part of the link yet", Next: "run waybill sync first"}
+		return nil, &pg.UserError{What: l.From.Shards[source].String() + " is not part of the link yet", Next: "run " + l.Command("sync", "--once") + " first"}
 	}
 	for patience := nodePatience; ; {
 		report, err := l.verifyIdle(ctx, source, target, options, patience > 0 && !l.Paused)

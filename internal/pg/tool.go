@@ -15,12 +15,25 @@ var fileSecrets = []string{"sslpassword", "oauth_client_secret", "scram_client_k
 
 var quoteValue = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
 
+// WithoutSecrets is the whole address as libpq's keywords, less passwords and passphrases.
+func (e Endpoint) WithoutSecrets() string {
+	var pairs []string
+	for _, keyword := range slices.Sorted(maps.Keys(*e.keywords)) {
+		value := (*e.keywords)[keyword]
+		if value == "" || strings.ContainsAny(value, " \t\n\r\v\f'\\") {
+			value = "'" + quoteValue.Replace(value) + "'"
+		}
+		if keyword != "password" && !slices.Contains(fileSecrets, keyword) {
+			pairs = append(pairs, keyword+"="+value)
+		}
+	}
+	return strings.Join(pairs, " ")
+}
+
 // RunTool runs a libpq program such as pg_dump on this database, and returns its
 // output. Every user of the machine can read a command line, so no secret is on it.
 func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
-	public := maps.Clone(*e.keywords)
 	command.Env = command.Environ()
-	delete(public, "password")
 	if e.config.Password != "" {
 		command.Env = append(command.Env, "PGPASSWORD="+e.config.Password)
 	}
@@ -29,10 +42,9 @@ func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
 	}
 	var secrets string
 	for _, keyword := range fileSecrets {
-		if public[keyword] != "" {
-			secrets += keyword + "=" + public[keyword] + "\n"
+		if value := (*e.keywords)[keyword]; value != "" {
+			secrets += keyword + "=" + value + "\n"
 		}
-		delete(public, keyword)
 	}
 	if secrets != "" {
 		file, err := namelessFile("[waybill]\n" + secrets)
@@ -43,11 +55,7 @@ func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
 		command.ExtraFiles = []*os.File{file}
 		command.Env = append(command.Env, "PGSERVICEFILE=/dev/fd/3", "PGSERVICE=waybill")
 	}
-	var pairs []string
-	for _, keyword := range slices.Sorted(maps.Keys(public)) {
-		pairs = append(pairs, keyword+"='"+quoteValue.Replace(public[keyword])+"'")
-	}
-	command.Args = append(command.Args, "--dbname="+strings.Join(pairs, " "))
+	command.Args = append(command.Args, "--dbname="+e.WithoutSecrets())
 	return command.Output()
 }
 

@@ -1,7 +1,9 @@
 package reconcile
 
 import (
+	"cmp"
 	"compress/gzip"
+	"context"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -14,6 +16,8 @@ import (
 	"sync"
 	"time"
 	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/pg"
 )
@@ -148,4 +152,22 @@ func syncDir(path string) error {
 		return err
 	}
 	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// SaveTable durably saves all of one table's own rows, as conn sees them, and returns their number.
+func (s *Saver) SaveTable(ctx context.Context, conn *pgconn.PgConn, table pg.Name, reason string) (int64, error) {
+	rows := conn.ExecParams(ctx, "SELECT * FROM ONLY "+table.SQL(), nil, nil, nil, nil)
+	var names []string
+	for _, field := range rows.FieldDescriptions() {
+		names = append(names, field.Name)
+	}
+	var saveErr error
+	for saveErr == nil && rows.NextRow() {
+		saveErr = s.Save(table, reason, textRow(names, rows.Values()))
+	}
+	tag, err := rows.Close()
+	if err = cmp.Or(saveErr, err); err != nil {
+		return 0, fmt.Errorf("save the rows of %s: %w", table, err)
+	}
+	return tag.RowsAffected(), s.Sync()
 }

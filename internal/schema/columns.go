@@ -104,6 +104,7 @@ func (r *run) takeColumn(table, goal *object) {
 // onceEmptied runs a statement that a stale table's rows are in the way of.
 func (r *run) onceEmptied(table *object, sql string) error {
 	r.markStale(table.key)
+	r.beforeLoss(table)
 	clear(r.futile)
 	name := r.applied.sqlName(table)
 	if r.exec("TRUNCATE "+name+"; "+sql) == nil {
@@ -139,6 +140,7 @@ func (r *run) setType(have, goal *object) error {
 		using := statements[0] + " USING "
 		statements = []string{using + name + "::" + goal.text("type"), using + name + "::text::" + goal.text("type"), using + "NULL"}
 	}
+	r.beforeLoss(table)
 	if err := r.retype(table, have, statements); err != nil {
 		return err
 	}
@@ -202,6 +204,7 @@ func (r *run) setGenerated(have, goal *object) error {
 	}
 	// The only way on this server is to add the column again.
 	r.markStale(table.key)
+	r.beforeLoss(table)
 	return r.sweep(r.applied.dropSQL(have)+" CASCADE", have)
 }
 

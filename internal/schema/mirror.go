@@ -71,6 +71,10 @@ type Mirror struct {
 	// and in any other of the Mirror's own that makes a table stale.
 	BeforeCommit func(context.Context, Effects) error
 
+	// BeforeLoss, if set, runs in the open transaction before DDL that converts or
+	// empties the rows of a table. It may hear of one table several times.
+	BeforeLoss func(context.Context, pg.Name) error
+
 	conn    *pgx.Conn
 	options MirrorOptions
 	holding holding

@@ -1,0 +1,67 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+// Tally is the number of rows in a scope.
+type Tally struct {
+	Rows int64
+	Old  int64 // of those, the ones that are surely from before the horizon
+}
+
+// Count tallies scopes on one side. It leaves out the tables that this side
+// lacks, or that it cannot read as the scopes describe them.
+func Count(ctx context.Context, side Side, scopes []Scope, horizon change.XID) (map[pg.Name]Tally, error) {
+	s, err := connect(ctx, side, false, false)
+	if err != nil {
+		return nil, err
+	}
+	defer s.close()
+	old := "0"
+	if since := sinceSQL(horizon, side.Snapshot.Snapshot); since != "" {
+		old = "count(*) FILTER (WHERE NOT " + since + ")"
+	}
+	tallies := map[pg.Name]Tally{}
+	for batch := range slices.Chunk(scopes, batchTables) {
+		if err := s.count(ctx, batch, old, tallies); err != nil {
+			return nil, fmt.Errorf("count rows on %s: %w", s.shard, err)
+		}
+	}
+	return tallies, nil
+}
+
+func (s *session) count(ctx context.Context, scopes []Scope, old string, into map[pg.Name]Tally) error {
+	statements := make([]string, len(scopes))
+	for i, scope := range scopes {
+		statements[i] = "SELECT count(*), " + old + scope.from()
+	}
+	err := s.begin(ctx, "count rows", func() error {
+		results, err := s.results(ctx, statements)
+		if err != nil {
+			return err
+		}
+		for i, result := range results {
+			into[scopes[i].Table] = Tally{int64(wrapped(result.Rows[0][0])), int64(wrapped(result.Rows[0][1]))}
+		}
+		return nil
+	})
+	unreadable := pg.Missing(err) || pg.Code(err) == undefinedColumn
+	if err != nil && !unreadable {
+		return err
+	}
+	if err := s.end(ctx); err != nil || !unreadable || len(scopes) == 1 {
+		return err
+	}
+	for one := range slices.Chunk(scopes, 1) {
+		if err := s.count(ctx, one, old, into); err != nil {
+			return err
+		}
+	}
+	return nil
+}
