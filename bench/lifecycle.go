@@ -108,7 +108,7 @@ func (t *tiers) turn(ctx context.Context, run func(context.Context) (sample, err
 }
 
 func (t *tiers) migrate(ctx context.Context) (sample, error) {
-	return t.e.waybill(ctx, "lifecycle", "run", "-c", "tiers.yaml")
+	return t.e.waybill(ctx, "lifecycle", "run", "-c", "tiers.yaml", "--accept-orphans") // the archive workload empties the registry
 }
 
 func (t *tiers) pipe(ctx context.Context) (sample, error) {

@@ -10,10 +10,10 @@ import (
 // The parser's work grows with the square of a mapping's size, and it keeps the
 // whole path of keys for each value. These bounds are far above any real file.
 const (
-	maxMarks    = 50_000
-	maxKeys     = 5_000
-	maxDepth    = 20
-	maxKeyBytes = 256
+	maxMarks     = 50_000
+	maxKeys      = 5_000
+	maxDepth     = 40
+	maxPathBytes = 1024
 
 	// maxAliased bounds the weight of all that aliases repeat.
 	maxAliased = 100_000
@@ -38,34 +38,49 @@ func (d *document) failTooMany(line int) {
 	d.fail(line, "values are nested too deeply, or there are too many", "use patterns for tables, or split it into several files")
 }
 
+// level is a bracket, a list's item or a key that is still open.
+type level struct {
+	column    int // 0 for a bracket, which no indentation closes
+	pathBytes int // of all keys down to here
+}
+
 func (d *document) checkShape(tokens token.Tokens) {
-	var brackets, keys int
-	var indents []int // the columns of the open blocks
-	for i, t := range tokens {
-		start := t
-		if t.Type == token.MappingValueType && i > 0 {
-			start = tokens[i-1]
-			keys++
+	open := []level{{}}
+	closeFrom := func(column int) {
+		for open[len(open)-1].column >= column {
+			open = open[:len(open)-1]
 		}
+	}
+	enter := func(column int, key string) {
+		open = append(open, level{column, open[len(open)-1].pathBytes + len(key)})
+	}
+	keys := 0
+	for i, t := range tokens {
 		switch t.Type {
 		case token.SequenceStartType, token.MappingStartType:
-			brackets++
+			enter(0, "")
 		case token.SequenceEndType, token.MappingEndType:
-			brackets = max(brackets-1, 0)
-		case token.SequenceEntryType, token.MappingKeyType, token.MappingValueType:
-			for len(indents) > 0 && indents[len(indents)-1] >= start.Position.Column {
-				indents = indents[:len(indents)-1]
-			}
-			indents = append(indents, start.Position.Column)
-		case token.CollectEntryType: // the next item is a neighbour, although it is further right
-			indents = indents[:max(len(indents)-1, 0)]
+			closeFrom(1)
+			open = open[:max(len(open)-1, 1)]
+		case token.CollectEntryType:
+			closeFrom(1)
+		case token.SequenceEntryType, token.MappingKeyType:
+			column := max(t.Position.Column, 1) + 1 // a list may be level with its key
+			closeFrom(column)
+			enter(column, "")
+		case token.MappingValueType:
+			key := tokens[max(i-1, 0)]
+			column := max(key.Position.Column, 1)
+			closeFrom(column)
+			enter(column, key.Value)
+			keys++
 		}
 		switch {
 		case keys > maxKeys:
 			d.failTooMany(t.Position.Line)
-		case brackets > maxDepth || len(indents) > 2*maxDepth:
+		case len(open) > maxDepth:
 			d.fail(t.Position.Line, "values are nested too deeply", "close each [ and {, and check the indentation")
-		case start != t && len(start.Value) > maxKeyBytes:
+		case open[len(open)-1].pathBytes > maxPathBytes:
 			d.fail(t.Position.Line, "this key is too long", `quote a value that holds ": "`)
 		}
 	}

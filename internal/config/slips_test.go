@@ -67,6 +67,7 @@ func TestNoShapeOfYAMLTakesMuchMemory(t *testing.T) {
 		{strings.Repeat("-  ", 10_000), "nested"},
 		{strings.Repeat("? ", 10_000), "nested"},
 		{strings.Repeat("k", 100_000) + ": [" + strings.Repeat("1,", 10_000) + "]", "too long"},
+		{strings.Repeat("{"+strings.Repeat("k", 250)+": [1, ", 15) + strings.Repeat("1,", 40_000), "too long"},
 		{numbered("k%d: %d\n", 50_000), "too many"},
 		{numbered("k%d: %d\n", 16_000), "too many"},
 		{"a: [" + strings.Repeat("1,", 500_000) + "]", "too many"},
