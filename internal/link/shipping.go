@@ -38,6 +38,7 @@ type shipping struct {
 	batch  *apply.Batch // nil when empty
 	tables map[*change.Relation]*apply.Table
 	ddl    []schema.Event // not yet applied; they precede any further row
+	watch  lockWatch
 
 	owns   ownership
 	gate   serial.Gate
@@ -159,6 +160,7 @@ func (l *lane) add(ctx context.Context, c change.Change) error {
 	case own && inserts(c, schema.LogTable):
 		event, err := schema.DecodeEvent(c.Relation, c.New)
 		l.ddl = append(l.ddl, event)
+		l.watch.need(ctx, l.target)
 		return err
 	case own:
 		return nil
@@ -178,6 +180,9 @@ func (l *lane) add(ctx context.Context, c change.Change) error {
 	}
 	if l.batch == nil {
 		l.batch = l.newBatch()
+	}
+	if c.Op == change.Truncate {
+		l.watch.need(ctx, l.target)
 	}
 	l.batch.Add(table, c)
 	l.cursor.rowsApplied++
@@ -318,6 +323,9 @@ func (l *lane) committed() {
 		if l.share(); l.feed != nil && !owed && l.shared.Load().owes {
 			signal(l.feed.chores)
 		}
+	}
+	if len(l.ddl) == 0 {
+		l.watch.rest()
 	}
 	l.batch, l.moved, l.dirty, l.boundary = nil, false, false, false
 }
