@@ -22,7 +22,7 @@ var layers = [][]string{
 	{"cli", "demo", "console", "node", "config"},
 	{"reshard", "lifecycle", "timers", "link"},
 	{"preflight", "reconcile", "schema", "capture", "apply"},
-	{"ledger", "blob", "lease", "site", "localpg", "progress", "pg", "task"},
+	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "task", "fault"},
 	{"serial", "trust", "bucket", "change", "keyspace"},
 }
 

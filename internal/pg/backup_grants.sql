@@ -21,7 +21,7 @@ SELECT format(CASE WHEN due THEN 'GRANT SELECT ON %s TO %s' ELSE 'REVOKE SELECT 
   c.oid::regclass, 'pg_database_owner')
 FROM owner, pg_class c, LATERAL (
   SELECT owner.reads_all OR c.relkind = 'S' OR c.relname IN (
-    'format', 'identity', 'marker', 'reader', 'heartbeat', 'ddl_log', 'full_identity', 'publishing', 'handover')
+    'format', 'identity', 'marker', 'job', 'reader', 'heartbeat', 'ddl_log', 'full_identity', 'publishing', 'handover')
 ) wanted(due)
 WHERE c.relnamespace = to_regnamespace('waybill') AND c.relkind IN ('r', 'p', 'S')
   AND pg_has_role(c.relowner, 'USAGE') AND NOT pg_is_in_recovery()

@@ -136,18 +136,21 @@ func (e Endpoint) ConnectWith(ctx context.Context, config *pgx.ConnConfig) (*pgx
 	if err != nil {
 		return nil, e.unreachable(err)
 	}
-	if err := e.pinOwnSession(ctx, conn.PgConn(), config); err != nil {
-		Close(conn)
-		return nil, err
-	}
-	if config.RuntimeParams["replication"] != "" {
-		return conn, nil // it reads only the WAL
-	}
-	if err := refuseLesserOwner(ctx, conn); err != nil {
+	if err := e.prepare(ctx, conn, config); err != nil {
 		Close(conn)
 		return nil, err
 	}
 	return conn, nil
+}
+
+func (e Endpoint) prepare(ctx context.Context, conn *pgx.Conn, config *pgx.ConnConfig) error {
+	if err := e.pinOwnSession(ctx, conn.PgConn(), config); err != nil {
+		return err
+	}
+	if config.RuntimeParams["replication"] != "" {
+		return nil // it reads only the WAL
+	}
+	return refuseLesserOwner(ctx, conn)
 }
 
 // With runs use on a connection of its own.

@@ -2,6 +2,7 @@ package pg
 
 import (
 	"context"
+	_ "embed" // a step
 	"errors"
 	"fmt"
 
@@ -19,6 +20,9 @@ type Component struct {
 // schemaLock serialises changes to the waybill schema within a database.
 const schemaLock = "SELECT pg_advisory_xact_lock(1463900501, 0)"
 
+//go:embed jobs.sql
+var jobsStep string
+
 // core is what every other component relies on.
 var core = Component{Name: "core", Steps: []string{`
 CREATE TABLE waybill.identity (
@@ -26,7 +30,8 @@ CREATE TABLE waybill.identity (
   only_row boolean NOT NULL UNIQUE DEFAULT true CHECK (only_row));
 INSERT INTO waybill.identity DEFAULT VALUES;
 CREATE TABLE waybill.marker (pid int PRIMARY KEY, origin text NOT NULL) WITH (fillfactor = 20);
-`, birthplaceStep}, Drop: "DROP TABLE waybill.identity, waybill.marker, waybill.format"}
+`, birthplaceStep, jobsStep}, Drop: `DROP FUNCTION IF EXISTS waybill.require_epoch;
+DROP TABLE IF EXISTS waybill.identity, waybill.marker, waybill.job, waybill.job_status, waybill.job_request, waybill.format`}
 
 // Migrate brings components up to date, creating the schema if need be.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {

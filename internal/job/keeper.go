@@ -1,0 +1,135 @@
+package job
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+
+	"waybill/internal/pg"
+)
+
+// A lease's keeper has a connection that does nothing else. So however busy the
+// owner is, it shows that the owner is alive, fetches requests, and notices a new epoch.
+
+const (
+	reportEvery = time.Second
+
+	// gather lets a burst of reports or requests cost one statement.
+	gather = 5 * time.Millisecond
+)
+
+// listen opens the keeper's connection, and makes the first report on it.
+func (l *Lease) listen(ctx context.Context) (*pgx.Conn, error) {
+	config := l.claim.Shard.Config()
+	// Each wait ends by its context, which is no reason to cancel anything in the server.
+	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn()}
+	}
+	config.OnNotification = func(*pgconn.PgConn, *pgconn.Notification) { l.wakeKeeper() }
+	conn, err := l.claim.Shard.ConnectWith(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	if _, err = conn.Exec(ctx, "SET synchronous_commit = off; LISTEN "+l.claim.channel()); err == nil {
+		err = l.exchange(ctx, conn)
+	}
+	if err != nil {
+		pg.Close(conn)
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (l *Lease) wakeKeeper() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.inbox.stale = true
+	l.wake()
+}
+
+// keep runs until ctx ends or the epoch does. It rides out an outage, which the owner's own work reports.
+func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
+	defer func() { pg.Close(conn) }()
+	for ctx.Err() == nil {
+		l.rest(ctx, conn)
+		// Release must not cut a report short, nor wait long for one.
+		limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), Silence)
+		stop := context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, cancel) })
+		if conn == nil || conn.IsClosed() {
+			conn, err = l.listen(limit)
+		} else {
+			err = l.exchange(limit, conn)
+		}
+		if ctx.Err() != nil && err == nil && l.unreported() {
+			err = l.exchange(limit, conn)
+		}
+		stop()
+		cancel()
+		if Lost(err) {
+			l.claim.Lost(err)
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func (l *Lease) unreported() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.report.fresh
+}
+
+// rest waits until there is something to tell or to fetch, or a report is due.
+func (l *Lease) rest(ctx context.Context, conn *pgx.Conn) {
+	resting, wake := context.WithTimeout(ctx, reportEvery)
+	defer wake()
+	l.mu.Lock()
+	l.wake = wake
+	due := l.report.fresh || l.inbox.stale
+	l.mu.Unlock()
+	switch {
+	case conn == nil || conn.IsClosed():
+		_ = pg.Sleep(ctx, reportEvery/10) // keep looks at ctx
+		return
+	case !due:
+		_ = conn.PgConn().WaitForNotification(resting) // the next statement meets any real error
+	}
+	_ = pg.Sleep(ctx, gather)
+}
+
+// exchange stores the report and fetches new requests, in one statement.
+func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
+	l.mu.Lock()
+	told, backlog, known := l.report, l.backlog, l.inbox.ids()
+	l.report.fresh, l.inbox.stale = false, false
+	l.mu.Unlock()
+	var size int
+	if backlog != nil {
+		size = backlog()
+	}
+	var open []string
+	var fresh []Request
+	err := conn.QueryRow(ctx, `WITH told AS (
+			INSERT INTO waybill.job_status AS s SELECT $1, $2, $3, $4, $5, clock_timestamp(), clock_timestamp() `+l.epochSQL()+`
+			ON CONFLICT (job) DO UPDATE SET owner = $2, state = $3, reason = $4, backlog = $5,
+				since = CASE WHEN $6 THEN excluded.since ELSE s.since END, seen_at = excluded.seen_at
+			RETURNING 1),
+		open AS (SELECT id::text, kind, question, asked_at FROM waybill.job_request r
+			WHERE job = $1 AND answer IS NULL AND `+askerAliveSQL+`)
+		SELECT (SELECT array_agg(id) FROM open), (SELECT json_agg(open ORDER BY asked_at) FROM open WHERE id <> ALL ($7)) FROM told`,
+		l.claim.Name, pg.Storable(conn.PgConn(), l.claim.Owner), told.state, pg.Storable(conn.PgConn(), told.reason),
+		size, told.fresh, known).Scan(&open, &fresh)
+	switch {
+	case errors.Is(err, pgx.ErrNoRows), pg.Missing(err):
+		return errLost
+	case err != nil:
+		return fmt.Errorf("report on %s: %w", l.claim.Name, err)
+	}
+	l.receive(open, fresh)
+	return nil
+}

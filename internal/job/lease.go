@@ -1,0 +1,163 @@
+package job
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+	"waybill/internal/task"
+)
+
+// Durably makes the open transaction's commit wait for the disk, and for synchronous standbys.
+const Durably = "SELECT set_config('synchronous_commit', 'on', true)"
+
+// Claim is a process's bid for a job.
+type Claim struct {
+	Job
+	Shard pg.Endpoint
+	Owner string // the process's name in status; "" is host:pid
+
+	// Prepare, if set, runs first in the transaction that starts the epoch. It can
+	// make the row that Job names, or refuse.
+	Prepare func(pgx.Tx) error
+
+	// Lost is called, from another goroutine, if a later epoch begins.
+	Lost func(error)
+}
+
+// Lease is the ownership of a job for one epoch. It is safe for concurrent use.
+type Lease struct {
+	claim Claim
+	epoch int64
+	conn  *pgx.Conn // has the owner's lock, and belongs to the caller
+	pool  *pg.Pool
+
+	keeper     *task.Task
+	stopKeeper context.CancelFunc
+
+	mu      sync.Mutex
+	report  report
+	wake    context.CancelFunc // ends the keeper's present wait
+	backlog func() int
+	inbox   inbox
+}
+
+type report struct {
+	state, reason string
+	fresh         bool // it has yet to be stored
+}
+
+// Acquire is Lock and then Begin.
+func (c Claim) Acquire(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
+	if err := c.Lock(ctx, conn); err != nil {
+		return nil, err
+	}
+	return c.Begin(ctx, conn)
+}
+
+// Begin starts an epoch on conn, which has the owner's lock. That fences every
+// earlier owner, and makes durable what they committed. The caller must Release the lease.
+func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
+	host, _ := os.Hostname() // only a label
+	c.Owner = cmp.Or(c.Owner, fmt.Sprintf("%s:%d", host, os.Getpid()))
+	l := &Lease{claim: c, conn: conn, report: report{state: Starting, fresh: true}, wake: func() {}}
+	if err := pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) error { return l.raiseEpoch(ctx, tx) }); err != nil {
+		return nil, fmt.Errorf("claim %s on %s: %w", c.Name, c.Shard.Name, err)
+	}
+	if err := c.EvictWriters(ctx, conn); err != nil {
+		return nil, err
+	}
+	listener, err := l.listen(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if l.pool, err = c.Shard.Pool(2); err != nil {
+		pg.Close(listener)
+		return nil, err
+	}
+	ctx, l.stopKeeper = context.WithCancel(context.WithoutCancel(ctx))
+	l.keeper = task.Go(func() error { return l.keep(ctx, listener) })
+	return l, nil
+}
+
+// Starting is the state of a lease until its first Report.
+const Starting = "starting"
+
+func (l *Lease) raiseEpoch(ctx context.Context, tx pgx.Tx) error {
+	if l.claim.Prepare != nil {
+		if err := l.claim.Prepare(tx); err != nil {
+			return err
+		}
+	}
+	batch := &pgx.Batch{}
+	if l.claim.Table == "" {
+		batch.Queue("INSERT INTO waybill.job VALUES ($1) ON CONFLICT DO NOTHING", l.claim.Name)
+	}
+	batch.Queue(l.claim.InterruptSQL()).QueryRow(func(row pgx.Row) error { return row.Scan(&l.epoch, nil) })
+	batch.Queue(Durably)
+	return tx.SendBatch(ctx, batch).Close()
+}
+
+// Epoch tells this ownership from all others of the job.
+func (l *Lease) Epoch() int64 { return l.epoch }
+
+// GuardSQL must begin each transaction that writes for the job. It fails if a
+// later epoch has begun, and otherwise lets the next owner end the transaction.
+func (l *Lease) GuardSQL() string {
+	return fmt.Sprintf("SELECT pg_advisory_xact_lock_shared(%d, %d); SELECT waybill.require_epoch(EXISTS (SELECT %s))",
+		pg.LockJobWriter, l.claim.Key(), l.epochSQL())
+}
+
+// epochSQL is a FROM clause that has a row for as long as the epoch lasts.
+func (l *Lease) epochSQL() string {
+	table, where := l.claim.epochRow()
+	return fmt.Sprintf("FROM %s WHERE %s AND epoch = %d", table, where, l.epoch)
+}
+
+// Write runs work in a guarded transaction, on a connection of the lease's own.
+func (l *Lease) Write(ctx context.Context, work func(pgx.Tx) error) error {
+	return l.pool.With(ctx, func(conn *pgx.Conn) error {
+		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN; " + l.GuardSQL()}, work)
+	})
+}
+
+// Report says, for status, what the owner is doing and why. It does not wait.
+func (l *Lease) Report(state, reason string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.report.state != state || l.report.reason != reason {
+		l.report = report{state, reason, true}
+		l.wake()
+	}
+}
+
+// ReportBacklog has each report include the size of some work that is waiting.
+func (l *Lease) ReportBacklog(size func() int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.backlog = size
+}
+
+// Release gives the job up, and leaves a last report if the database can still
+// be told. The owner's connection must not be in use, and is left open.
+func (l *Lease) Release(state, reason string) {
+	l.mu.Lock()
+	l.report, l.backlog = report{state, reason, true}, nil
+	l.mu.Unlock()
+	l.stopKeeper()
+	_ = l.keeper.Wait() // only ever its context's error
+	l.pool.Close()
+	if l.conn.IsClosed() || l.conn.PgConn().TxStatus() != 'I' {
+		return
+	}
+	// On closing, the server would let go of the lock only a moment after the next owner asks for it.
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_, _ = l.conn.Exec(ctx, "SELECT pg_advisory_unlock($1, $2)", pg.LockJobOwner, l.claim.Key())
+}
