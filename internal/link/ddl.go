@@ -51,7 +51,7 @@ func (l *lane) lookUp(ctx context.Context, rel *change.Relation) (*apply.Table, 
 	if l.feed.binary && !target.Binary() {
 		return nil, fmt.Errorf("table %s: %w", leaf.Name, capture.ErrNeedsText)
 	}
-	table, err := apply.Bind(rel, target, l.placed().truncated(leaf.Root, l.target.Name))
+	table, err := apply.Bind(rel, target, l.placed().truncated(leaf, l.target.Name))
 	if _, mismatch := errors.AsType[*apply.MismatchError](err); mismatch {
 		l.log.Debug("a table no longer fits its stream", "to", l.target.Name, "reason", err)
 		return nil, nil

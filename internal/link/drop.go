@@ -12,6 +12,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 )
 
 // Dropped is the result of a Drop.
@@ -199,6 +200,9 @@ func removeReader(ctx context.Context, conn *pgx.Conn, linkID string) error {
 	if slices.ContainsFunc(readers, func(other registration) bool { return other.Link != linkID }) {
 		id := pg.Literal(linkID)
 		_, err := conn.Exec(ctx, "DELETE FROM waybill.heartbeat WHERE link = "+id+"; DELETE FROM waybill.reader WHERE link = "+id)
+		return err
+	}
+	if err := site.ForgetMembers(ctx, conn); err != nil {
 		return err
 	}
 	if err := schema.Uninstall(ctx, conn); err != nil {

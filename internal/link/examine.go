@@ -103,6 +103,9 @@ func (l *lane) examineOnce(ctx context.Context, e examiner, found *finding, only
 	if v.ranges, err = site.ReadMap(ctx, v.sourceConn, l.link.From); err != nil {
 		return nil, err
 	}
+	if _, err := l.requirePlacing(ctx, v.sourceConn); err != nil {
+		return nil, err
+	}
 	if isClosing(v.ranges, l.source.Name) {
 		return nil, errSourceMoving
 	}
@@ -206,7 +209,8 @@ func (p placing) addStrays(ctx context.Context, target reconcile.Side, leaves []
 
 // listLeaves lists the selected tables that hold rows.
 func listLeaves(ctx context.Context, q pg.Querier, selection schema.Selection) ([]schema.Leaf, error) {
-	rows, _ := q.Query(ctx, `SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.relname, c.relname)
+	rows, _ := q.Query(ctx, `SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.relname, c.relname),
+			coalesce(r.oid, c.oid)
 		FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
 		LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
@@ -214,7 +218,7 @@ func listLeaves(ctx context.Context, q pg.Querier, selection schema.Selection) (
 			AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
 		ORDER BY 2, 3`) // CollectRows reports the error
 	leaves, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (leaf schema.Leaf, err error) {
-		err = row.Scan(&leaf.OID, &leaf.Name.Schema, &leaf.Name.Name, &leaf.Root.Schema, &leaf.Root.Name)
+		err = row.Scan(&leaf.OID, &leaf.Name.Schema, &leaf.Name.Name, &leaf.Root.Schema, &leaf.Root.Name, &leaf.RootOID)
 		return leaf, err
 	})
 	if err != nil {

@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
+
+	"waybill/internal/reconcile"
 )
 
 // maxHealthyLag is the lag at which a link is lagging.
@@ -134,6 +137,9 @@ func (f *laneFacts) health(spec Spec, verifyEvery time.Duration) (Health, string
 	}
 	lag, shipped := f.lag()
 	switch {
+	case f.verdict != nil && len(f.verdict.Differences) > 0 && strings.HasPrefix(f.verdict.Differences[0].Detail, reconcile.KindTable):
+		d := f.verdict.Differences[0] // which no repair mends
+		return Diverged, d.Table + " differs" + strings.TrimPrefix(d.Detail, reconcile.KindTable)
 	case f.verdict != nil && len(f.verdict.Differences) > 0:
 		return Diverged, f.verdict.Differences[0].Table + " differs; to mend it, run " + spec.Command("verify", "--repair")
 	case f.record.RowsDrifted > driftSeen:

@@ -105,9 +105,15 @@ func (l *lane) loadOwnership(ctx context.Context) error {
 	return nil
 }
 
+// enrolTarget lets the target's own moves, and a link from it, follow its placed tables through renames.
+// The target's tables must be called as they are in the picture.
+func (l *lane) enrolTarget(ctx context.Context, p *picture) error {
+	return p.targetRanges.Enrol(ctx, l.conn)
+}
+
 // reassign owes a reconcile for each table that has joined or left a placement, which changes the lane's share of it.
 func (l *lane) reassign() {
-	now := l.link.assignments()
+	now := l.assignments(l.mirror.Leaves())
 	for _, leaf := range l.mirror.Leaves() {
 		if root := leaf.Root.SQL(); l.record.Placed != nil && now[root] != l.record.Placed[root] {
 			l.record.markStale(leaf.OID)
@@ -116,22 +122,29 @@ func (l *lane) reassign() {
 			}
 		}
 	}
-	l.record.Placed = now
+	if len(l.mirror.Leaves()) > 0 {
+		l.record.Placed = now
+	}
 }
 
-// alter runs a change of schema, which can rename a table into a placement or out of one.
+// alter runs a change of schema, after which tables may have other names, or other placements.
 func (l *lane) alter(run func() (schema.Effects, error)) (schema.Effects, error) {
-	if len(l.record.Placed) == 0 {
+	if len(l.link.From.Placements)+len(l.link.To.Placements) == 0 {
 		return run()
 	}
 	before := l.mirror.Leaves()
 	effects, err := run()
+	if err != nil {
+		return effects, err
+	}
+	now := l.assignments(l.mirror.Leaves())
 	for _, old := range before {
-		if leaf, exists := l.mirror.Table(old.OID); err == nil && exists && l.record.Placed[leaf.Root.SQL()] != l.record.Placed[old.Root.SQL()] {
+		if leaf, exists := l.mirror.Table(old.OID); exists && l.record.Placed != nil && now[leaf.Root.SQL()] != l.record.Placed[old.Root.SQL()] {
 			l.record.markStale(leaf.OID)
 		}
 	}
-	return effects, err
+	l.record.Placed = now
+	return effects, nil
 }
 
 // placed is the session's placing, with the source's ranges as of the lane's cursor.
@@ -144,7 +157,7 @@ func (p placing) holding(o ownership) placing {
 
 func (l *lane) leavesOf(placement string) []schema.Leaf {
 	return slices.DeleteFunc(l.mirror.Leaves(), func(leaf schema.Leaf) bool {
-		p := l.from.Placed(leaf.Root)
+		p := l.onSource(leaf)
 		return p == nil || p.Name != placement
 	})
 }
@@ -259,5 +272,7 @@ func (l *lane) addSourceStrays(ctx context.Context, v *view, leaves []schema.Lea
 			})
 		}
 	}
-	return nil
+	left, err := homeLacks(ctx, l.source, l.link.From.Home(), l.unsupplied(leaves))
+	report.Objects = append(report.Objects, left...)
+	return err
 }

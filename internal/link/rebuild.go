@@ -28,6 +28,8 @@ type picture struct {
 	ranges      *site.Map       // the source shard's own copy, for a copy or a recovery
 	after       heartbeat       // written after the snapshot, for a copy or a recovery
 	failed      atomic.Bool     // loading some lane from it has failed
+
+	targetRanges *site.Map // with its tables called as they are in the snapshot
 }
 
 // rebuild loads the lanes that the stream alone cannot bring up to date, all
@@ -94,6 +96,9 @@ func (s *session) photograph(ctx context.Context, p *picture) (err error) {
 		return err
 	}
 	if p.fingerprint, err = schema.Fingerprint(ctx, p.conn); err != nil {
+		return err
+	}
+	if p.targetRanges, err = s.requirePlacing(ctx, p.conn); err != nil {
 		return err
 	}
 	if p.ranges, err = site.ReadMap(ctx, p.conn, s.link.From); err != nil {
@@ -268,6 +273,10 @@ func (l *lane) resumeFrom(ctx context.Context, p *picture, mark landmark) error 
 
 // matched stores that the target has the picture's schema, and the rows of all but the stale tables.
 func (l *lane) matched(ctx context.Context, p *picture) error {
+	if err := l.enrolTarget(ctx, p); err != nil {
+		return err
+	}
+	l.record.Placed = l.assignments(l.mirror.Leaves())
 	l.record.Fingerprint, l.record.Polled = p.fingerprint, nil
 	for _, leaf := range l.mirror.Leaves() {
 		if why, polled := p.published.Polled[leaf.OID]; polled {

@@ -23,11 +23,12 @@ type router struct {
 	feed     *feed
 	plain    bool // neither site has a placement
 	routes   map[*change.Relation]route
-	known    map[change.OID]pg.Name // partition roots when the feed began
-	conn     *pgx.Conn              // to the source, once needed
+	known    map[change.OID]schema.Leaf // as they were when the feed began
+	conn     *pgx.Conn                  // to the source, once needed
 	old, new []change.Value
 
 	fetchedFor change.Txn
+	cleared    cleared
 }
 
 type route struct {
@@ -39,11 +40,11 @@ type route struct {
 
 func newRouter(f *feed, leaves []schema.Leaf) *router {
 	r := &router{
-		feed: f, routes: map[*change.Relation]route{}, known: map[change.OID]pg.Name{},
+		feed: f, routes: map[*change.Relation]route{}, known: map[change.OID]schema.Leaf{},
 		plain: f.home && len(f.link.From.Placements)+len(f.link.To.Placements) == 0,
 	}
 	for _, leaf := range leaves {
-		r.known[leaf.OID] = leaf.Root
+		r.known[leaf.OID] = leaf
 	}
 	return r
 }
@@ -65,7 +66,10 @@ func (r *router) route(ctx context.Context, c change.Change) (err error) {
 		r.routes[c.Relation] = way
 	}
 	switch {
-	case way.unsupplied, way.placed && r.feed.moving:
+	case way.unsupplied:
+		r.cleared.doubt(c.Relation.OID)
+		return nil
+	case way.placed && r.feed.moving:
 		return nil
 	case way.unknown:
 		return r.feed.send(everyLane, change.Change{Op: opStale, Relation: c.Relation})
@@ -76,15 +80,15 @@ func (r *router) route(ctx context.Context, c change.Change) (err error) {
 }
 
 func (r *router) plan(ctx context.Context, rel *change.Relation) (route, error) {
-	root, found, err := r.rootOf(ctx, rel.OID)
+	leaf, found, err := r.rootOf(ctx, rel.OID)
 	if err != nil || !found {
 		return route{unknown: true}, err
 	}
-	if _, supplied := r.feed.supplied(root); !supplied {
+	if _, supplied := r.feed.supplied(leaf); !supplied {
 		return route{unsupplied: true}, nil
 	}
-	way := route{placed: r.feed.from.Placed(root) != nil}
-	placed := r.feed.to.Placed(root)
+	way := route{placed: r.feed.onSource(leaf) != nil}
+	placed := r.feed.onTarget(leaf)
 	if placed == nil {
 		return way, nil
 	}
@@ -106,17 +110,17 @@ func (r *router) connect(ctx context.Context) (err error) {
 	return err
 }
 
-func (r *router) rootOf(ctx context.Context, table change.OID) (root pg.Name, found bool, err error) {
+func (r *router) rootOf(ctx context.Context, table change.OID) (leaf schema.Leaf, found bool, err error) {
 	if err := r.connect(ctx); err != nil {
-		return root, false, err
+		return leaf, false, err
 	}
-	err = r.conn.QueryRow(ctx, `SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-		WHERE c.oid = coalesce(pg_partition_root($1::oid), $1::oid)`, table).Scan(&root.Schema, &root.Name)
+	err = r.conn.QueryRow(ctx, `SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+		WHERE c.oid = coalesce(pg_partition_root($1::oid), $1::oid)`, table).Scan(&leaf.RootOID, &leaf.Root.Schema, &leaf.Root.Name)
 	if errors.Is(err, pgx.ErrNoRows) {
-		root, found = r.known[table] // dropped since
-		return root, found, nil
+		leaf, found = r.known[table] // dropped since
+		return leaf, found, nil
 	}
-	return root, err == nil, err
+	return leaf, err == nil, err
 }
 
 func (r *router) routeRow(ctx context.Context, keys *site.Router, c change.Change) error {

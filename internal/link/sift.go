@@ -24,7 +24,7 @@ func (l *lane) sieveFor(rel *change.Relation) *sieve {
 		return s
 	}
 	leaf, known := l.mirror.Table(rel.OID)
-	if placed := l.from.Placed(leaf.Root); known && placed != nil {
+	if placed := l.onSource(leaf); known && placed != nil {
 		s = &sieve{live: l.owns.live[placed.Name], superseded: slices.Contains(l.owns.superseded, placed.Name)}
 		if keys, err := placed.Router(rel); err == nil && placed.Identifies(rel) {
 			s.keys = keys

@@ -64,6 +64,9 @@ func (f *feed) trySyncPoint(ctx context.Context, p *syncPoint, poll bool, patien
 	if p.fingerprint, err = schema.Fingerprint(ctx, p.conn); err != nil {
 		return false, err
 	}
+	if p.targetRanges, err = f.requirePlacing(ctx, p.conn); err != nil {
+		return false, err
+	}
 	if slices.ContainsFunc(p.lanes, func(l *lane) bool { return l.record.Fingerprint != p.fingerprint || len(l.record.Stale) > 0 }) {
 		if p.catalog, err = schema.TryDescribe(ctx, p.conn, f.link.selection()); err != nil {
 			return false, err

@@ -56,6 +56,8 @@ type upkeep struct {
 	conn     *pgx.Conn
 	cost     time.Duration // of the last look at the catalogs
 	polledAt time.Time
+
+	nextUnsupplied time.Time // when the every-shard tables may be compared again
 }
 
 // round reports whether nothing is left owing.
@@ -74,10 +76,14 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 	if err := u.followSequences(ctx, current, thorough); err != nil {
 		return false, err
 	}
+	problem, err := u.checkUnsupplied(ctx, current, thorough)
+	if err != nil {
+		return false, err
+	}
 	for _, l := range current {
 		for _, r := range asked[l] {
 			// If the target is away the request stays pending, and the lane reports the outage.
-			if err := l.attendant.answer(ctx, r, answer{}); err != nil && !pg.Unavailable(err) && !passing(err) {
+			if err := l.attendant.answer(ctx, r, answer{Failure: problem}); err != nil && !pg.Unavailable(err) && !passing(err) {
 				return false, err
 			}
 		}

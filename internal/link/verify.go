@@ -155,7 +155,7 @@ func (l *link) verifyLane(ctx context.Context, source, target int, options Verif
 // verifyUnlinked compares a share of two sites that something else keeps alike. Unless it repairs, it only reads.
 func verifyUnlinked(ctx context.Context, spec Spec, source, target int, options VerifyOptions) (report *reconcile.Report, err error) {
 	u := unlinked{
-		source: spec.From.Shards[source], target: spec.To.Shards[target], options: options,
+		source: spec.From.Shards[source], target: spec.To.Shards[target], sourceHome: spec.From.Home(), options: options,
 		selection: schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables},
 	}
 	u.shardName, u.home = u.source.Name, source == 0
@@ -196,6 +196,7 @@ func verifyUnlinked(ctx context.Context, spec Spec, source, target int, options 
 type unlinked struct {
 	placing
 	source, target pg.Endpoint
+	sourceHome     pg.Endpoint
 	selection      schema.Selection
 	leaves         []schema.Leaf
 	options        VerifyOptions
@@ -212,6 +213,11 @@ func (u unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
 	if err != nil {
 		return nil, err
 	}
+	left, err := homeLacks(ctx, u.source, u.sourceHome, u.unsupplied(u.leaves))
+	if err != nil {
+		return nil, err
+	}
+	report.Objects = append(report.Objects, left...)
 	if err := u.addStrays(ctx, reconcile.Side{Endpoint: u.target}, u.leaves, report); err != nil {
 		return nil, err
 	}

@@ -13,7 +13,6 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
-	"waybill/internal/site"
 )
 
 const (
@@ -96,7 +95,7 @@ func (m *mover) needsFurnishing(ctx context.Context, conn *pgx.Conn) (bool, erro
 }
 
 func (m *mover) copyHome(ctx context.Context, conn *pgx.Conn) error {
-	ranges, err := site.ReadMap(ctx, conn, m.site)
+	ranges, err := m.site.Load(ctx)
 	if err != nil {
 		return err
 	}
@@ -113,6 +112,9 @@ func (m *mover) copyHome(ctx context.Context, conn *pgx.Conn) error {
 			if err := m.createSchema(ctx, mirror, home, snapshot); err != nil {
 				return err
 			}
+		}
+		if err := ranges.Enrol(ctx, conn); err != nil {
+			return err
 		}
 		var everywhere []reconcile.Scope
 		for _, leaf := range mirror.Leaves() {

@@ -42,8 +42,7 @@ func TestATableThatJoinsAPlacementGetsEveryShardsRows(t *testing.T) {
 	for name, customer := range map[string]string{"e1": "5", "e2": "105"} {
 		l.dbs[name].Exec("CREATE TABLE notes (customer int PRIMARY KEY); INSERT INTO notes VALUES (" + customer + ")")
 	}
-	l.once()
-	l.west["w1"].Expect("TABLE notes", "5")
+	l.requireLeftBehind("notes")
 	placed := &l.spec.From.Placements[0]
 	placed.Tables = append(placed.Tables, pg.Name{Schema: "public", Name: "notes"})
 	l.once()
@@ -56,7 +55,7 @@ func TestATableThatIsRenamedIntoAPlacementGetsEveryShardsRows(t *testing.T) {
 	for name, customer := range map[string]string{"e1": "5", "e2": "105"} {
 		l.dbs[name].Exec("CREATE TABLE staged (LIKE visits); INSERT INTO staged VALUES (" + customer + ")")
 	}
-	l.once()
+	l.requireLeftBehind("staged")
 	for _, db := range l.dbs {
 		db.Exec("DROP TABLE visits; ALTER TABLE staged RENAME TO visits")
 	}

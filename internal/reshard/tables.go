@@ -8,9 +8,11 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
 	"waybill/internal/reconcile"
+	"waybill/internal/site"
 )
 
 // errChanged means that the new shard's copy can no longer be trusted to follow the log.
@@ -27,6 +29,7 @@ type tables struct {
 }
 
 type leafShape struct {
+	OID          change.OID
 	Schema, Name string
 	Columns      string
 	Storage      string
@@ -34,7 +37,7 @@ type leafShape struct {
 }
 
 const shapeSQL = `
-SELECT n.nspname, c.relname,
+SELECT c.oid, n.nspname, c.relname,
   (SELECT string_agg(format('%I %s', attname, format_type(atttypid, atttypmod)), ', ' ORDER BY attname)
    FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
   format('%s %s %s %s', c.oid, c.relfilenode, c.relnatts,
@@ -45,9 +48,32 @@ WHERE c.relkind = 'r' AND CASE WHEN c.relispartition THEN pg_partition_root(c.oi
   IN (SELECT to_regclass(name) FROM unnest($1::text[]) name)
 ORDER BY 1, 2`
 
+// tablesOn lists the placement's tables as one shard calls them now.
+func (m *mover) tablesOn(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
+	own, err := site.ReadMap(ctx, q, m.site)
+	if err != nil {
+		return nil, err
+	}
+	if err := own.RequireWholeKeys(); err != nil {
+		return nil, err
+	}
+	placed := own.Named(m.placed.Name)
+	if !slices.Equal(placed.Columns(), m.placed.Columns()) {
+		return nil, &pg.UserError{
+			What: "a key column of placement " + placed.Name + " is being renamed",
+			Next: "run this again once every shard has the new name",
+		}
+	}
+	return placed.Tables, nil
+}
+
 func (m *mover) shape(ctx context.Context, q pg.Querier) ([]leafShape, error) {
+	tables, err := m.tablesOn(ctx, q)
+	if err != nil {
+		return nil, err
+	}
 	var roots []string
-	for _, table := range m.placed.Tables {
+	for _, table := range tables {
 		roots = append(roots, table.SQL())
 	}
 	rows, _ := q.Query(ctx, shapeSQL, roots, m.logName()+"_") // CollectRows reports the error
@@ -77,7 +103,10 @@ func (m *mover) survey(ctx context.Context) (t tables, err error) {
 			}
 		}
 	}
-	described, err := pg.LoadTables(ctx, m.from.conn, slices.Concat(names, m.placed.Tables)...)
+	if t.roots, err = m.tablesOn(ctx, m.from.conn); err != nil {
+		return t, err
+	}
+	described, err := pg.LoadTables(ctx, m.from.conn, slices.Concat(names, t.roots)...)
 	if err != nil {
 		return t, err
 	}
@@ -87,7 +116,7 @@ func (m *mover) survey(ctx context.Context) (t tables, err error) {
 		}
 		t.leaves = append(t.leaves, described[name])
 	}
-	t.roots = slices.DeleteFunc(slices.Clone(m.placed.Tables), func(name pg.Name) bool { return described[name] == nil })
+	t.roots = slices.DeleteFunc(t.roots, func(name pg.Name) bool { return described[name] == nil })
 	if len(t.roots) == 0 {
 		return t, &pg.UserError{What: fmt.Sprintf("shard %s has none of the tables of placement %s", m.from.Name, m.placed.Name), Next: "create them, or run waybill sync if a link fills this site"}
 	}
@@ -138,7 +167,9 @@ func (m *mover) deleteRange(ctx context.Context, e end, activity string) error {
 				part = "true" // a VACUUM FULL may have moved rows behind the earlier parts
 			}
 			err = pg.WithShortLocks(ctx, e.conn, "delete from "+name.String(), func(tx pgx.Tx) error {
-				tag, err := tx.Exec(ctx, fmt.Sprintf("%s; DELETE FROM ONLY %s WHERE %s AND (%s) IS TRUE", pg.OriginMove.MarkSQL(), name.SQL(), part, m.where("")))
+				// Another table may have taken the name since it was listed.
+				tag, err := tx.Exec(ctx, fmt.Sprintf("%s; DELETE FROM ONLY %s WHERE %s AND tableoid = %d AND (%s) IS TRUE",
+					pg.OriginMove.MarkSQL(), name.SQL(), part, leaf.OID, m.where("")))
 				task.Add(tag.RowsAffected())
 				return err
 			})

@@ -350,7 +350,7 @@ func (r *run) publishLeaves() {
 	leaves := findLeaves(r.wanted, r.applied, r.selection)
 	before := *r.m.leaves.Swap(&leaves)
 	for oid, leaf := range leaves {
-		if before[oid].root != leaf.root {
+		if before[oid].RootOID != leaf.RootOID {
 			r.stale[oid] = true
 		}
 	}

@@ -189,7 +189,7 @@ type Leaf struct {
 	Name pg.Name
 	Root pg.Name // the top of its partition tree, or Name
 
-	root key
+	RootOID change.OID
 }
 
 // findLeaves lists the selected tables that are both wanted and applied, by their applied names.
@@ -202,7 +202,7 @@ func findLeaves(wanted, applied *objects, sel Selection) map[change.OID]Leaf {
 				continue
 			}
 			root := wanted.root(table)
-			leaf := Leaf{OID: k.oid, Name: applied.name(have), Root: wanted.name(root), root: root.key}
+			leaf := Leaf{OID: k.oid, Name: applied.name(have), Root: wanted.name(root), RootOID: root.key.oid}
 			if !sel.Includes(wanted.name(table), leaf.Root) {
 				continue
 			}

@@ -24,6 +24,8 @@ type Editor struct {
 	conns  map[string]*pgx.Conn
 	copies map[string]*Map
 	latest *Map
+
+	members []member // of every shard
 }
 
 // Edit waits for the right to change the map. Every shard must be reachable,
@@ -66,7 +68,33 @@ func (e *Editor) lock(ctx context.Context) error {
 		}
 		e.latest = newest([]*Map{e.latest, e.copies[name]})
 	}
+	return e.readMembers(ctx)
+}
+
+func (e *Editor) readMembers(ctx context.Context) error {
+	e.members = nil
+	for _, name := range e.site.ShardNames() {
+		members, err := readMembers(ctx, e.conns[name])
+		if err != nil {
+			return err
+		}
+		e.members = append(e.members, members...)
+	}
 	return nil
+}
+
+// enrol records each shard's placed tables.
+func (e *Editor) enrol(ctx context.Context) error {
+	m, err := e.Map()
+	if err != nil {
+		return err
+	}
+	for _, name := range e.site.ShardNames() {
+		if err := m.Enrol(ctx, e.conns[name]); err != nil {
+			return fmt.Errorf("shard %s: %w", name, err)
+		}
+	}
+	return e.readMembers(ctx)
 }
 
 // Close gives up the right.
@@ -77,18 +105,24 @@ func (e *Editor) Close() {
 }
 
 // Map is the newest map.
-func (e *Editor) Map() (*Map, error) { return e.site.Bind(e.latest) }
+func (e *Editor) Map() (*Map, error) { return e.site.bind(e.latest, e.members) }
 
 // Conn is the editor's connection to a shard.
 func (e *Editor) Conn(shard string) *pgx.Conn { return e.conns[shard] }
 
 func (e *Editor) install(ctx context.Context, types pg.Querier) (*Map, error) {
-	m, err := e.site.complete(ctx, e.latest, types)
+	m, err := e.site.complete(ctx, e.latest, e.members, types)
 	if err != nil {
 		return nil, err
 	}
 	e.latest = m
-	return m, e.Publish(ctx)
+	if err := e.Publish(ctx); err != nil {
+		return nil, err
+	}
+	if err := e.enrol(ctx); err != nil {
+		return nil, err
+	}
+	return e.Map()
 }
 
 // Commit makes next the map, by storing it on one shard. with runs first in the

@@ -15,14 +15,17 @@ import (
 // Fence makes every shard reject writes to the keys that it does not own, with
 // SQLSTATE WB001. It locks only the tables whose fence is missing or out of date.
 func (e *Editor) Fence(ctx context.Context) error {
-	m, err := e.Map()
-	if err != nil {
-		return err
-	}
 	if err := e.Publish(ctx); err != nil {
 		return err
 	}
+	if err := e.enrol(ctx); err != nil {
+		return err
+	}
 	for _, shard := range e.site.ShardNames() {
+		m, err := ReadMap(ctx, e.conns[shard], e.site)
+		if err != nil {
+			return err
+		}
 		if err := m.fenceShard(ctx, e.conns[shard], shard); err != nil {
 			return err
 		}
@@ -74,6 +77,9 @@ func (m *Map) missingFences(ctx context.Context, q pg.Querier, shard string) ([]
 }
 
 func (m *Map) fenceShard(ctx context.Context, conn *pgx.Conn, shard string) error {
+	if err := m.RequireWholeKeys(); err != nil {
+		return err
+	}
 	missing, err := m.missingFences(ctx, conn, shard)
 	if err != nil {
 		return err

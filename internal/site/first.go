@@ -16,11 +16,11 @@ import (
 // FirstMap is the map that Install would store on a new site. It reads the
 // keys' types through types, and writes nothing.
 func (s Site) FirstMap(ctx context.Context, types pg.Querier) (*Map, error) {
-	return s.complete(ctx, &Map{}, types)
+	return s.complete(ctx, &Map{}, nil, types)
 }
 
 // complete adds to m the placements that it lacks.
-func (s Site) complete(ctx context.Context, m *Map, types pg.Querier) (*Map, error) {
+func (s Site) complete(ctx context.Context, m *Map, members []member, types pg.Querier) (*Map, error) {
 	if err := s.Validate(); err != nil {
 		return nil, err
 	}
@@ -45,7 +45,7 @@ func (s Site) complete(ctx context.Context, m *Map, types pg.Querier) (*Map, err
 		}
 		m = m.With(&Placed{Name: p.Name, Key: key, Ranges: ranges})
 	}
-	return s.Bind(m)
+	return s.bind(m, members)
 }
 
 func (s Site) firstRanges(p Placement, key keyspace.Key) ([]Range, error) {

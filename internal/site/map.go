@@ -23,8 +23,19 @@ type Placed struct {
 	Key    keyspace.Key `json:"key"`
 	Ranges []Range      `json:"ranges"` // in order, covering every key
 
-	Tables []pg.Name `json:"-"` // from the file, so a table can join at any time
-	shards []string
+	Tables []pg.Name `json:"-"` // as they are called now
+
+	listed  []pg.Name // from the file, so a table can join at any time
+	members []member
+	stored  keyspace.Key // Key, before it followed its columns' new names
+	shards  []string
+}
+
+func (p *Placed) storedKey() keyspace.Key {
+	if len(p.stored.Parts) == 0 {
+		return p.Key
+	}
+	return p.stored
 }
 
 // Range is an interval of keys and the shard that owns it.
@@ -68,7 +79,7 @@ func (m *Map) Version() int64 { return m.version }
 
 // Placements lists the placements that the site's file names.
 func (m *Map) Placements() []*Placed {
-	return slices.DeleteFunc(slices.Clone(m.placements), func(p *Placed) bool { return len(p.Tables) == 0 })
+	return slices.DeleteFunc(slices.Clone(m.placements), func(p *Placed) bool { return len(p.listed) == 0 })
 }
 
 // Named returns a placement, or nil.
@@ -156,7 +167,11 @@ type document struct {
 
 // MarshalJSON writes the map as shards store it.
 func (m *Map) MarshalJSON() ([]byte, error) {
-	return json.Marshal(document{mapFormat, m.version, m.placements})
+	d := document{Format: mapFormat, Version: m.version}
+	for _, p := range m.placements {
+		d.Placements = append(d.Placements, &Placed{Name: p.Name, Key: p.storedKey(), Ranges: p.Ranges})
+	}
+	return json.Marshal(d)
 }
 
 // ParseMap reads a stored map. Its placements have no Tables, and make no Routers.

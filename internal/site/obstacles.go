@@ -50,25 +50,48 @@ func (s Site) Plan(ctx context.Context, types pg.Querier) (*Map, error) {
 	if errors.Is(err, ErrNoMap) {
 		var stored *Map
 		if stored, _, err = (Site{Shards: s.Shards}).load(ctx); err == nil {
-			return s.complete(ctx, stored, types)
+			m, err = s.complete(ctx, stored, nil, types)
 		}
 	}
 	if err != nil {
 		return nil, err
 	}
+	if m, err = m.In(ctx, types); err != nil {
+		return nil, err
+	}
+	if err := m.RequireWholeKeys(); err != nil {
+		return nil, err
+	}
 	for _, p := range s.Placements {
-		key, err := s.typedKey(ctx, p, types)
+		placed := m.Named(p.Name)
+		key, err := s.typedKey(ctx, p.renamed(placed), types)
 		if _, missing := errors.AsType[*pg.NoTableError](err); missing {
 			continue
 		}
 		if err != nil {
 			return nil, err
 		}
-		if !slices.Equal(key.Parts, m.Named(p.Name).Key.Parts) {
+		if !slices.Equal(key.Parts, placed.Key.Parts) {
 			return nil, s.refuse(p, "its columns' types have changed since the map was stored", "restore the types; to change a key, replicate to a new site")
 		}
 	}
 	return m, nil
+}
+
+// renamed is the placement with its tables and columns called as they are now.
+func (p Placement) renamed(now *Placed) Placement {
+	if len(now.Tables) > 0 {
+		p.Tables = now.Tables
+	}
+	if now.Key.Hashed {
+		p.Hash = now.Columns()
+		return p
+	}
+	p.Range = nil
+	for _, part := range now.Key.Parts {
+		p.Range = append(p.Range, RangeColumn{Name: part.Column, Descending: part.Descending})
+	}
+	return p
 }
 
 type obstacles []Obstacle

@@ -57,11 +57,15 @@ func (s Site) Load(ctx context.Context) (*Map, error) {
 // load also reports whether every shard that answered has a map.
 func (s Site) load(ctx context.Context) (m *Map, everywhere bool, err error) {
 	copies, errs := make([]*Map, len(s.Shards)), make([]error, len(s.Shards))
+	members := make([][]member, len(s.Shards))
 	var group sync.WaitGroup
 	for i, shard := range s.Shards {
 		group.Go(func() {
 			errs[i] = shard.With(ctx, func(conn *pgx.Conn) (err error) {
-				copies[i], err = readCopy(ctx, conn, shard.Name)
+				if copies[i], err = readCopy(ctx, conn, shard.Name); err != nil {
+					return err
+				}
+				members[i], err = readMembers(ctx, conn)
 				return err
 			})
 		})
@@ -78,7 +82,7 @@ func (s Site) load(ctx context.Context) (m *Map, everywhere bool, err error) {
 	if unreachable := errors.Join(errs...); m.version == 0 && unreachable != nil {
 		return nil, false, unreachable // the shard that is down might have one
 	}
-	m, err = s.Bind(m)
+	m, err = s.bind(m, slices.Concat(members...))
 	return m, everywhere && err == nil, err
 }
 
@@ -101,7 +105,14 @@ func ReadMap(ctx context.Context, q pg.Querier, s Site) (*Map, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.Bind(m)
+	members, err := readMembers(ctx, q)
+	if err != nil {
+		return nil, err
+	}
+	if m, err = s.bind(m, members); err != nil {
+		return nil, err
+	}
+	return m.In(ctx, q)
 }
 
 // readCopy returns the stored map, or an empty one. Unless shard is "", the database must be that shard.
@@ -128,18 +139,20 @@ func readCopy(ctx context.Context, q pg.Querier, shard string) (*Map, error) {
 }
 
 // Bind joins a stored map to the file, and refuses it if they disagree.
-func (s Site) Bind(stored *Map) (*Map, error) {
+func (s Site) Bind(stored *Map) (*Map, error) { return s.bind(stored, nil) }
+
+func (s Site) bind(stored *Map, members []member) (*Map, error) {
 	m := &Map{version: stored.version}
 	for _, p := range stored.placements {
-		m.placements = append(m.placements, &Placed{Name: p.Name, Key: p.Key, Ranges: p.Ranges, shards: s.ShardNames()})
+		m.placements = append(m.placements, &Placed{Name: p.Name, Key: p.storedKey(), Ranges: p.Ranges, shards: s.ShardNames()})
 	}
 	for _, p := range s.Placements {
 		placed := m.Named(p.Name)
 		if placed == nil {
 			return nil, fmt.Errorf("placement %s of site %s: %w", p.Name, s.Name, ErrNoMap)
 		}
-		placed.Tables = p.Tables
-		if !sameKey(p.key(), placed.Key) {
+		placed.listed = p.Tables
+		if !sameKey(p.key(), placed.Key) && !sameKey(p.key(), placed.following(members).Key) {
 			cause := fmt.Sprintf("the file has %s, and the stored map has %s", p.key(), placed.Key)
 			return nil, s.refuse(p, cause, "restore the file; to change a key, replicate to a new site")
 		}
@@ -150,7 +163,7 @@ func (s Site) Bind(stored *Map) (*Map, error) {
 			}
 		}
 	}
-	return m, nil
+	return m.following(members), nil
 }
 
 func sameKey(a, b keyspace.Key) bool {

@@ -1,0 +1,119 @@
+package reshard
+
+import (
+	"strings"
+	"testing"
+
+	"waybill/internal/link"
+	"waybill/internal/pgtest"
+)
+
+func (s *shop) migrate(sql string) {
+	for _, db := range s.dbs {
+		db.Exec(sql)
+	}
+}
+
+// requireRows compares a query over all shards of both sites.
+func (l *linked) requireRows(sql string) {
+	l.t.Helper()
+	var want, got []string
+	for _, db := range l.dbs {
+		want = append(want, db.Query(sql)...)
+	}
+	for _, db := range l.west {
+		got = append(got, db.Query(sql)...)
+	}
+	pgtest.SameLines(l.t, want, got)
+}
+
+func (l *linked) requireLeftBehind(table string) {
+	l.t.Helper()
+	requireError(l.t, link.Once(l.patient(), l.spec), table)
+	if status := link.GetStatus(l.t.Context(), l.spec); status.Health != link.Diverged || !strings.Contains(status.Reason, table) {
+		l.t.Fatalf("%+v", status)
+	}
+}
+
+func TestAPlacedTableIsFollowedThroughRenames(t *testing.T) {
+	t.Parallel()
+	const keyOf = "ALTER TABLE accounts RENAME customer TO client; ALTER TABLE orders RENAME customer TO client;"
+	for name, c := range map[string]struct {
+		ddl, table string
+		running    bool
+	}{
+		"table":  {"ALTER TABLE visits RENAME TO calls", "calls", true},
+		"schema": {"CREATE SCHEMA web; ALTER TABLE visits SET SCHEMA web; ALTER SCHEMA web RENAME TO site", "site.visits", false},
+		"swap":   {"ALTER TABLE visits RENAME TO x; ALTER TABLE countries RENAME TO visits; ALTER TABLE x RENAME TO countries", "countries", false},
+		"key":    {keyOf + "ALTER TABLE visits RENAME customer TO client", "visits", true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			l := newShop(t, false).link("w1", "w2")
+			l.purchase(5, 6, 7, 105, 106, 107)
+			if c.running {
+				l.read("e1", "e2")
+			}
+			l.once()
+			l.migrate(c.ddl)
+			l.dbs["e2"].Exec("INSERT INTO " + c.table + " VALUES (150, 'after')")
+			l.once()
+			l.requireRows("TABLE " + c.table)
+
+			l.move(5, "e2")
+			l.dbs["e1"].Expect("SELECT count(*) FROM "+c.table, "0")
+			l.dbs["e2"].Expect("SELECT count(*) FROM "+c.table, "7")
+			requireError(t, l.dbs["e1"].Try("INSERT INTO "+c.table+" VALUES (5)"), "does not own")
+			l.once()
+			elsewhere := l.west["w1"].Value("SELECT CASE waybill.shard_for('customers', '[5]') WHEN 'w1' THEN 'w2' ELSE 'w1' END")
+			_, err := Move(l.patient(), l.spec.To, at(5), elsewhere)
+			pgtest.Must(t, err)
+			l.once()
+			l.requireRows("TABLE " + c.table)
+			l.verify()
+		})
+	}
+}
+
+func TestATableThatIsRenamedDuringAMoveMovesToo(t *testing.T) {
+	t.Parallel()
+	s := newShop(t, false)
+	s.dbs["e1"].Exec("INSERT INTO visits VALUES (5)")
+	_, err := move(t.Context(), s.site, at(5), "e2", func(reached step) error {
+		if reached == begun {
+			s.migrate("ALTER TABLE visits RENAME TO calls")
+		}
+		return nil
+	})
+	pgtest.Must(t, err)
+	s.dbs["e1"].Expect("SELECT count(*) FROM calls", "0")
+	s.dbs["e2"].Expect("SELECT count(*) FROM calls", "1")
+}
+
+func TestAKeyThatIsRenamedInOneTableStopsTheLinkByName(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.once()
+	l.migrate("ALTER TABLE visits RENAME customer TO client")
+	requireError(t, link.Once(l.patient(), l.spec), "public.visits")
+	_, err := Move(l.patient(), l.site, at(5), "e2")
+	requireError(t, err, "public.visits")
+}
+
+func TestRowsThatTheHomeLacksAreReportedUntilItHasThem(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.read("e1", "e2")
+	l.once()
+	l.dbs["e2"].Exec("INSERT INTO countries VALUES ('fi')")
+	l.await(func(s link.Status) bool { return s.Health == link.Diverged })
+	l.requireLeftBehind("countries")
+	report, err := link.Verify(l.patient(), l.spec, link.VerifyOptions{Repair: true})
+	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name.Name != "countries" {
+		t.Fatal(report, err)
+	}
+	l.dbs["e1"].Exec("INSERT INTO countries VALUES ('fi'), ('se')")
+	l.once()
+	l.verify()
+	l.west["w1"].Expect("SELECT count(*) FROM countries", "4")
+}
