@@ -32,6 +32,7 @@ type linkFlags struct {
 	dataDir, node string
 
 	tables, excludeTables []string
+	ignore                []string
 
 	maxRetainedWAL, queueLimit, maxRowsPerSecond int64
 	verifyEvery                                  time.Duration
@@ -67,6 +68,7 @@ func (f *linkFlags) withTables() *linkFlags {
 	flags := f.cmd.Flags()
 	flags.StringArrayVar(&f.tables, "table", nil, "only the tables that match `PATTERN`, such as 'public.order*'; can be repeated")
 	flags.StringArrayVar(&f.excludeTables, "exclude-table", nil, "leave out the tables that match `PATTERN`; can be repeated")
+	flags.StringArrayVar(&f.ignore, "ignore", nil, "overlook `KIND:PATTERN`, such as publication:feed; can be repeated")
 	return f
 }
 
@@ -149,6 +151,13 @@ func (f *linkFlags) override(spec *link.Spec) (err error) {
 		spec.Tables = f.tables
 	}
 	spec.ExcludeTables = slices.Concat(spec.ExcludeTables, f.excludeTables)
+	for _, text := range f.ignore {
+		entry, err := pg.ParseIgnore(text)
+		if err != nil {
+			return err
+		}
+		spec.Ignore = append(spec.Ignore, entry)
+	}
 	spec.MaxRetainedWAL = cmp.Or(f.maxRetainedWAL, spec.MaxRetainedWAL)
 	spec.QueueLimit = cmp.Or(f.queueLimit, spec.QueueLimit)
 	spec.VerifyEvery = cmp.Or(f.verifyEvery, spec.VerifyEvery)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"waybill/internal/link"
+	"waybill/internal/pg"
 	"waybill/internal/schema"
 )
 
@@ -24,7 +25,7 @@ func (f *File) readLinks(section value) {
 }
 
 func (f *File) readLink(v value) link.Spec {
-	keys := v.fields("from", "to", "tables", "exclude_tables", "consistency",
+	keys := v.fields("from", "to", "tables", "exclude_tables", "ignore", "consistency",
 		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair")
 	tables := keys.get("tables")
 	if tables.present() && len(tables.items()) == 0 {
@@ -40,6 +41,7 @@ func (f *File) readLink(v value) link.Spec {
 		To:               f.site(keys.require("to")),
 		Tables:           tables.patterns(),
 		ExcludeTables:    keys.get("exclude_tables").patterns(),
+		Ignore:           keys.get("ignore").ignoreList(),
 		Consistency:      link.Consistency(keys.get("consistency").oneOf(string(link.PerShard), string(link.Atomic))),
 		MaxRetainedWAL:   parsed(keys.get("max_retained_wal"), ParseWALLimit),
 		QueueLimit:       keys.get("queue_limit").size(),
@@ -55,6 +57,15 @@ func (v value) patterns() []string {
 	patterns := v.texts()
 	v.check(schema.Selection{Tables: patterns}.Validate())
 	return patterns
+}
+
+func (v value) ignoreList() (list pg.IgnoreList) {
+	for _, text := range v.texts() {
+		entry, err := pg.ParseIgnore(text)
+		v.check(err)
+		list = append(list, entry)
+	}
+	return list
 }
 
 // Select returns the item that a command's argument names, or all of them if

@@ -47,8 +47,8 @@ func readSite(v value) site.Site {
 	if v.kind != mapping {
 		return site.Plain(readShard(v))
 	}
-	keys := v.fields("shards", "placements")
-	s := site.Site{Name: v.key}
+	keys := v.fields("shards", "placements", "ignore")
+	s := site.Site{Name: v.key, Ignore: keys.get("ignore").ignoreList()}
 	for _, shard := range keys.require("shards").entries() {
 		s.Shards = append(s.Shards, readShard(shard))
 	}

@@ -33,14 +33,16 @@ type link struct {
 
 // stored is a row of waybill.link.
 type stored struct {
-	ID            string   `json:"id"`
-	Label         string   `json:"name"`
-	Sources       []peer   `json:"sources"`
-	Included      []string `json:"tables"`
-	Excluded      []string `json:"exclude_tables"`
-	VerifyEveryMS int64    `json:"verify_every_ms"`
-	Paused        bool     `json:"paused"`
-	Dropping      bool     `json:"dropping"`
+	ID            string        `json:"id"`
+	Label         string        `json:"name"`
+	Sources       []peer        `json:"sources"`
+	Included      []string      `json:"tables"`
+	Excluded      []string      `json:"exclude_tables"`
+	Followed      []string      `json:"followed"` // patterns for tables that were renamed out of Included
+	Ignored       pg.IgnoreList `json:"ignored"`
+	VerifyEveryMS int64         `json:"verify_every_ms"`
+	Paused        bool          `json:"paused"`
+	Dropping      bool          `json:"dropping"`
 }
 
 // peer is how one side of a link recognises a shard of the other.
@@ -131,7 +133,7 @@ func sameName(a, b peer) bool     { return a.Name == b.Name }
 // newLink lays the Spec over the stored row. Flags that were left out keep their stored values.
 func newLink(spec Spec, row stored, sources []peer) *link {
 	l := &link{Spec: spec, stored: row, keys: make([]string, len(sources))}
-	l.Sources, l.storedSources, l.storedSelection = slices.Clone(row.Sources), row.Sources, l.selection()
+	l.Sources, l.storedSources, l.storedSelection = slices.Clone(row.Sources), row.Sources, l.patterns()
 	for _, same := range []func(a, b peer) bool{sameIdentity, sameAddress, sameName} {
 		for i, ours := range sources {
 			at := slices.IndexFunc(l.Sources, func(theirs peer) bool { return same(ours, theirs) && !slices.Contains(l.keys, theirs.Key) })
@@ -145,6 +147,10 @@ func newLink(spec Spec, row stored, sources []peer) *link {
 	if fromFile || len(spec.Tables)+len(spec.ExcludeTables) > 0 {
 		l.Included, l.Excluded = spec.Tables, spec.ExcludeTables
 	}
+	if fromFile || len(spec.Ignore) > 0 {
+		l.Ignored = spec.Ignore
+	}
+	l.From.Ignore, l.To.Ignore = slices.Concat(l.From.Ignore, l.Ignored), slices.Concat(l.To.Ignore, l.Ignored)
 	if fromFile || spec.VerifyEvery != 0 || l.VerifyEveryMS == 0 {
 		l.VerifyEveryMS = cmp.Or(spec.VerifyEvery, DefaultVerifyEvery).Milliseconds()
 	}
@@ -174,7 +180,7 @@ func findOrCreate(ctx context.Context, spec Spec) (*link, error) {
 		if err := l.enrolSources(ctx); err != nil {
 			return err
 		}
-		l.storedSelection = l.selection()
+		l.storedSelection = l.patterns()
 		return l.store(ctx, conn)
 	})
 	return l, err
@@ -227,14 +233,25 @@ func (l *link) store(ctx context.Context, conn *pgx.Conn) error {
 	if err := pg.Migrate(ctx, conn, targetComponent); err != nil {
 		return err
 	}
-	_, err := conn.Exec(ctx, `INSERT INTO waybill.link SELECT * FROM json_populate_record(NULL::waybill.link, $1)
+	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
-			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms`, asJSON(l.stored))
+			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
+			followed = CASE WHEN old.tables <@ excluded.tables
+				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(l.stored))
 	return err
 }
 
-func (l *link) selection() schema.Selection {
+func (l *link) patterns() schema.Selection {
 	return schema.Selection{Tables: l.Included, Exclude: l.Excluded}
+}
+
+// selection adds the renamed tables to the patterns, until the user takes one of those away.
+func (l *link) selection() schema.Selection {
+	s := l.patterns()
+	if len(s.Tables) > 0 && s.HasPatterns(l.storedSelection.Tables) {
+		s.Tables = slices.Concat(s.Tables, l.Followed)
+	}
+	return s
 }
 
 // reselects reports that the Spec chooses other tables than the link has so far.

@@ -177,6 +177,9 @@ func (s *session) publish(ctx context.Context, conn *pgx.Conn) (schema.Published
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
 	published, err := schema.Publish(ctx, conn, s.link.publication(), s.link.selection(), s.link.ownTables())
+	if renamed, ok := errors.AsType[*schema.RenamedError](err); ok {
+		return published, s.followRenamed(ctx, renamed)
+	}
 	if err == nil && published.Created && s.beats != nil {
 		err = capture.ErrPublicationGone
 	}

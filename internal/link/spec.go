@@ -8,6 +8,7 @@ package link
 import (
 	"time"
 
+	"waybill/internal/pg"
 	"waybill/internal/site"
 )
 
@@ -34,6 +35,7 @@ type Spec struct {
 	From, To site.Site
 
 	Tables, ExcludeTables []string // patterns; no Tables means all
+	Ignore                pg.IgnoreList
 	Consistency           Consistency
 	MaxRetainedWAL        int64 // bytes
 	QueueLimit            int64 // bytes

@@ -24,10 +24,12 @@ var (
 	targetSQL string
 	//go:embed target_2.sql
 	target2SQL string
+	//go:embed target3.sql
+	target3SQL string
 	//go:embed source.sql
 	sourceSQL string
 
-	targetComponent = pg.Component{Name: "link", Steps: []string{targetSQL, target2SQL}, Drop: `
+	targetComponent = pg.Component{Name: "link", Steps: []string{targetSQL, target2SQL, target3SQL}, Drop: `
 		DROP FUNCTION waybill.advance, waybill.guard;
 		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict, waybill.lane_status, waybill.request`}
 	sourceComponent = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}

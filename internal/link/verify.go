@@ -39,7 +39,7 @@ func Verify(ctx context.Context, spec Spec, options VerifyOptions) (*reconcile.R
 		return nil, err
 	}
 	if linked && l.reselects() {
-		options.Only = l.selection()
+		options.Only = l.patterns()
 		l.keepSelection()
 		if err := l.checkCovered(ctx, options.Only); err != nil {
 			return nil, err

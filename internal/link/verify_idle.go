@@ -34,6 +34,9 @@ func (l *link) verifyIdle(ctx context.Context, source, target int, options Verif
 			}
 		}
 		lanes[0].attendant.set(Stopped, "no node is running, and a verification is")
+		if err := l.includeRenamed(ctx, conn); err != nil {
+			return err
+		}
 		identity, err := pg.Identity(ctx, conn)
 		if err == nil {
 			s.origin, s.echoes = pg.Origin(identity), []pg.Origin{lanes[0].identity}

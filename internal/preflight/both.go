@@ -27,6 +27,13 @@ func (c *check) judgeServer(s *shard) {
 		c.add(Obstacle, s.Name, fmt.Sprintf("role %s may not create the waybill schema: it lacks the CREATE privilege on the database", s.role()),
 			fmt.Sprintf("GRANT CREATE ON DATABASE %s TO %s;", pg.Ident(s.server.Database), s.role()))
 	}
+	for _, p := range s.wide {
+		severity := Obstacle
+		if c.Linked { // its tables are there already
+			severity = Warning
+		}
+		c.add(severity, s.Name, p.Harm(), p.Cure("with --ignore, or to the link's ignore list in the file"))
+	}
 	// pg_dump locks every table in one transaction, in a table of locks that all sessions share.
 	if n := len(c.tables); !c.Linked && n > s.server.MaxLocks*s.server.MaxConnections {
 		c.add(Warning, s.Name, fmt.Sprintf("the first sync locks %d tables at once, which may exhaust the server's shared memory for locks", n),

@@ -78,10 +78,10 @@ func Check(ctx context.Context, in Input) *Report {
 func (c *check) visit(ctx context.Context) {
 	var shards []*shard
 	for _, endpoint := range c.From.Shards {
-		shards = append(shards, &shard{Endpoint: endpoint, isSource: true})
+		shards = append(shards, &shard{Endpoint: endpoint, isSource: true, ignored: c.From.Ignore})
 	}
 	for _, endpoint := range c.To.Shards {
-		shards = append(shards, &shard{Endpoint: endpoint})
+		shards = append(shards, &shard{Endpoint: endpoint, ignored: c.To.Ignore})
 	}
 	var work sync.WaitGroup
 	for _, s := range shards {

@@ -104,6 +104,7 @@ func TestEveryObstacleComesInOneRunAndItsFixRemovesIt(t *testing.T) {
 	}
 	report := preflight.Check(t.Context(), in)
 	find(t, report, "warning: source", "event triggers")
+	find(t, report, "warning: source", "drops a table", "replica identity")
 	find(t, report, "warning: target", "session_replication_role")
 	fix(source, find(t, report, "obstacle: source", "REPLICATION"))
 	fix(source, find(t, report, "obstacle: source", "CREATE privilege"))

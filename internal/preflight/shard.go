@@ -24,12 +24,14 @@ var (
 type shard struct {
 	pg.Endpoint
 	isSource bool
+	ignored  pg.IgnoreList
 	conn     *pgx.Conn
 	err      error // why it could not be read
 
 	server  server
 	rights  rights
 	tables  []table
+	wide    []pg.WidePublication
 	objects objects // only of a source
 	lacks   lacks   // only of a target
 
@@ -103,6 +105,9 @@ func (s *shard) read(ctx context.Context) (err error) {
 		if s.pending, err = pg.PendingTopics(ctx, s.conn); err != nil {
 			return err
 		}
+	}
+	if s.wide, err = pg.WidePublications(ctx, s.conn, s.ignored); err != nil {
+		return err
 	}
 	return s.probeRights(ctx)
 }

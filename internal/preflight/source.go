@@ -28,6 +28,10 @@ func (c *check) judgeSource(s *shard) {
 		c.add(Warning, s.Name, fmt.Sprintf("role %s may not create event triggers, so schema changes are found by comparing catalogs: "+
 			"they arrive later than the rows around them, and a changed table may be compared in full", s.role()),
 			"to follow them in stream order, connect as a superuser or as the service's administrator role")
+		c.add(Warning, s.Name, "with no event trigger to step in, a migration that drops a table's primary key or replica identity index, "+
+			`and then updates or deletes its rows, fails on the source with "does not have a replica identity"`,
+			"begin such a migration with ALTER TABLE name REPLICA IDENTITY FULL, and end it with ALTER TABLE name REPLICA IDENTITY DEFAULT "+
+				"once the new key exists; or connect as a role that may create event triggers")
 	}
 	if s.objects.LargeObjects {
 		c.add(Warning, s.Name, "the database holds large objects, which are not replicated",

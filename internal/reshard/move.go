@@ -113,15 +113,15 @@ func (m *mover) run(ctx context.Context, result *Moved) error {
 
 // begin records the move in the map, after which the new shard may hold rows that it does not own.
 func (m *mover) begin(ctx context.Context) error {
+	if _, err := m.site.Install(ctx, m.from.conn); err != nil { // a new shard has no map yet
+		return err
+	}
 	for _, e := range []end{m.from, m.to} {
 		if err := pg.Migrate(ctx, e.conn, Component); err != nil {
 			return err
 		}
 	}
 	if m.r.Move == nil {
-		if _, err := m.site.Install(ctx, m.from.conn); err != nil { // a new shard has no map yet
-			return err
-		}
 		if err := m.furnish(ctx); err != nil {
 			return err
 		}

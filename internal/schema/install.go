@@ -30,6 +30,9 @@ CREATE TABLE waybill.ddl_log (id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY, 
 CREATE TABLE waybill.full_identity (relation regclass PRIMARY KEY, previous "char" NOT NULL);
 -- Newly published tables whose earlier writers may still be running.
 CREATE TABLE waybill.publishing (publication text, relation regclass, PRIMARY KEY (publication, relation));
+`, `
+-- The trigger writes in users' sessions, where a sequence would change what lastval() returns.
+ALTER TABLE waybill.ddl_log ALTER id DROP IDENTITY, ALTER id SET DEFAULT uuid_hash_extended(gen_random_uuid(), 0);
 `}, Drop: dropTriggers + "DROP TABLE waybill.ddl_log, waybill.full_identity, waybill.publishing"}
 
 var (

@@ -56,7 +56,8 @@ type publisher struct {
 // Publish makes a publication list the selected tables that hold rows, Waybill's
 // tables in always, and LogTable. It returns only when every transaction that
 // wrote to a table before it was added has ended: a snapshot taken afterwards
-// and the stream then miss nothing between them.
+// and the stream then miss nothing between them. It takes no table out for
+// having been renamed, and returns a *RenamedError instead.
 func Publish(ctx context.Context, conn *pgx.Conn, publication string, sel Selection, always []pg.Name) (Published, error) {
 	p := publisher{conn: conn, name: publication, sel: sel, always: append(slices.Clone(always), LogTable)}
 	published, err := p.publish(ctx)
@@ -75,12 +76,29 @@ func (p publisher) publish(ctx context.Context) (Published, error) {
 	if err != nil {
 		return Published{}, err
 	}
+	chosenBy, err := readPatterns(ctx, p.conn, p.name)
+	if err != nil {
+		return Published{}, err
+	}
+	rechosen := !slices.Equal(chosenBy, p.sel.Tables)
 	for {
 		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, p.name))
 		if err != nil {
 			return Published{}, err
 		}
+		if err := p.sel.requireNames(tables, chosenBy); err != nil {
+			return Published{}, err
+		}
 		amiss := slices.DeleteFunc(slices.Clone(tables), p.inOrder)
+		if rechosen {
+			now := p.sel.Tables
+			if len(amiss) > 0 {
+				now = nil // until they are mended, no patterns describe the tables
+			}
+			if err := p.writePatterns(ctx, now); err != nil {
+				return Published{}, err
+			}
+		}
 		if len(amiss) == 0 {
 			return p.conclude(ctx, tables, created)
 		}

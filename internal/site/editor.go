@@ -141,6 +141,14 @@ func (e *Editor) Commit(ctx context.Context, shard string, next *Map, with func(
 // Publish brings every shard's copy up to date.
 func (e *Editor) Publish(ctx context.Context) error {
 	for _, name := range e.site.ShardNames() {
+		if e.copies[name].version > 0 {
+			continue
+		}
+		if err := pg.RefuseWidePublications(ctx, e.conns[name], e.site.Ignore); err != nil {
+			return fmt.Errorf("store the first map on %s: %w", name, err)
+		}
+	}
+	for _, name := range e.site.ShardNames() {
 		if e.copies[name].version < e.latest.version {
 			if err := e.store(ctx, name, e.latest, nil); err != nil {
 				return err

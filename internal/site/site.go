@@ -20,6 +20,7 @@ type Site struct {
 	Name       string
 	Shards     []pg.Endpoint // in the order of the file; the first is the home
 	Placements []Placement
+	Ignore     pg.IgnoreList // by every job on the site
 }
 
 // Plain is the site of one database.

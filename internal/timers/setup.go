@@ -18,8 +18,11 @@ import (
 //go:embed schema.sql
 var schemaSQL string
 
-var component = pg.Component{Name: "timers", Steps: []string{schemaSQL}, Drop: `
-DROP VIEW waybill.topic_pending;
+//go:embed message_ids.sql
+var messageIDsSQL string
+
+var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL}, Drop: `
+DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
 DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id, waybill.hold_topic;
 DROP TABLE waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
   waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;
@@ -90,6 +93,11 @@ func Setup(ctx context.Context, spec Spec) error {
 		return err
 	}
 	spec = spec.withDefaults()
+	for _, shard := range spec.Site.Shards {
+		if err := shard.With(ctx, func(conn *pgx.Conn) error { return spareSubscribers(ctx, conn, spec) }); err != nil {
+			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)
+		}
+	}
 	var home *outbox
 	for _, shard := range spec.Site.Shards {
 		err := shard.With(ctx, func(conn *pgx.Conn) error {
@@ -128,6 +136,14 @@ func checkServer(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint) error {
 	return nil
 }
 
+// spareSubscribers refuses a shard on which a new topic's tables would stop somebody else's replication.
+func spareSubscribers(ctx context.Context, q pg.Querier, spec Spec) error {
+	if _, err := findOutbox(ctx, q, spec.Name); !errors.Is(err, ErrNotSetUp) {
+		return err
+	}
+	return pg.RefuseWidePublications(ctx, q, spec.Site.Ignore)
+}
+
 // install sets up one shard. home is nil if that shard is the home.
 func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o outbox, err error) {
 	senders, unknown, err := findSenders(ctx, conn, spec.Senders)
@@ -136,6 +152,9 @@ func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o ou
 	}
 	if len(unknown) > 0 { // a dropped role must not hold up what it sent
 		slog.Warn("some of a topic's senders are not roles; create them and run waybill topic setup, or take them out", "topic", spec.Name, "senders", unknown)
+	}
+	if err := spareSubscribers(ctx, conn, spec); err != nil {
+		return o, err
 	}
 	if err := pg.Migrate(ctx, conn, component); err != nil {
 		return o, err

@@ -189,6 +189,7 @@ SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET stan
 SET quote_all_identifiers = off SET array_nulls = on SET transform_null_equals = off SET lock_timeout = '250ms'
 SET jit = off SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET enable_nestloop = on SET enable_indexscan = on SET max_parallel_workers_per_gather = 0
+SET client_min_messages = error
 AS $$
 DECLARE
   logged text[];
