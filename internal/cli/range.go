@@ -32,7 +32,7 @@ as "range list" shows it. For a hash placement the array is hashed.`,
 	}
 	cmd.AddCommand(
 		a.rangeSiteCommand("list", "Print a site's shard map", func(context.Context, site.Site) error { return nil }),
-		a.rangeSiteCommand("setup", "Store the map, and make each shard reject keys that it does not own", reshard.Fence),
+		a.rangeSetupCommand(),
 		a.rangeKeyCommand("split", "Start a new range at KEY", reshard.Split),
 		a.rangeKeyCommand("merge", "Join the range that starts at KEY to the one before it", reshard.Merge),
 		a.rangeMoveCommand(), a.rangeAbortCommand())
@@ -90,6 +90,21 @@ func (a *app) rangeSiteCommand(verb, short string, change func(context.Context, 
 			return a.changeMap(cmd.Context(), arguments[0], change)
 		},
 	}
+}
+
+func (a *app) rangeSetupCommand() *cobra.Command {
+	var moved bool
+	const short = "Store the map, and make each shard reject keys that it does not own"
+	cmd := a.rangeSiteCommand("setup", short, func(ctx context.Context, s site.Site) error {
+		if moved {
+			if err := s.AcceptShards(ctx); err != nil {
+				return err
+			}
+		}
+		return reshard.Fence(ctx, s)
+	})
+	cmd.Flags().BoolVar(&moved, "moved", false, "confirm that a shard was promoted, restored or moved, and is not a copy")
+	return cmd
 }
 
 func (a *app) rangeKeyCommand(verb, short string, change func(context.Context, site.Site, reshard.Key) error) *cobra.Command {
@@ -155,7 +170,7 @@ func (a *app) rangeAbortCommand() *cobra.Command {
 					return len(arguments) == 2 && m.Placement != arguments[1] || to != "" && m.To != to
 				})
 				if len(moves) != 1 || at != "" {
-					return fmt.Errorf("%d such moves are under way; name one by PLACEMENT and --at KEY, as waybill range list shows it", len(moves))
+					return fmt.Errorf("%d such moves are under way; name one by PLACEMENT and --at KEY, as you see it with %s", len(moves), reshard.ListCommand(s))
 				}
 				return reshard.Abort(ctx, s, reshard.Key{Placement: moves[0].Placement, At: moves[0].Start})
 			})

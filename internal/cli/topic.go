@@ -41,15 +41,22 @@ type topicResult struct {
 	text     string
 }
 
-// eachTopic makes a command's RunE. A command that destroys must be told which of several topics.
-func (a *app) eachTopic(destroys bool, do func(context.Context, timers.Spec) (topicResult, error)) func(*cobra.Command, []string) error {
+// anyTopics is the check of a command that destroys nothing.
+func anyTopics([]string) error { return nil }
+
+// eachTopic makes a command's RunE. check sees the topics' names first.
+func (a *app) eachTopic(check func(names []string) error, do func(context.Context, timers.Spec) (topicResult, error)) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, arguments []string) error {
 		specs, err := a.topics(arguments)
 		if err != nil {
 			return err
 		}
-		if destroys && len(specs) > 1 {
-			return fmt.Errorf("the file has %d topics; name one, as in %s %s", len(specs), cmd.CommandPath(), specs[0].Name)
+		var names []string
+		for _, spec := range specs {
+			names = append(names, spec.Name)
+		}
+		if err := check(names); err != nil {
+			return err
 		}
 		var results []topicResult
 		for _, spec := range specs {
@@ -71,17 +78,23 @@ func (a *app) eachTopic(destroys bool, do func(context.Context, timers.Spec) (to
 }
 
 func (a *app) topicSetupCommand() *cobra.Command {
-	return &cobra.Command{
+	var moved bool
+	cmd := &cobra.Command{
 		Use:   "setup [TOPIC]",
 		Short: "Install the outbox, so that waybill.send() works",
 		Long: `Installs waybill.send(), waybill.cancel(), an outbox and a replication slot on
 every shard of each topic's site. Run it again after changing senders or max_payload.`,
 		Args: cobra.MaximumNArgs(1),
-		RunE: a.eachTopic(false, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		RunE: a.eachTopic(anyTopics, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
 			text := fmt.Sprintf("ready on %s; try SELECT waybill.send('%s', '{}', now() + interval '10 seconds')", spec.Site.Name, spec.Name)
-			return topicResult{text: text}, timers.Setup(ctx, spec)
+			if err := timers.Setup(ctx, spec); err != nil || !moved {
+				return topicResult{text: text}, err
+			}
+			return topicResult{text: text}, timers.AcceptHome(ctx, spec)
 		}),
 	}
+	cmd.Flags().BoolVar(&moved, "moved", false, "confirm that a sharded site's home was promoted, restored or moved, and is not a copy")
+	return cmd
 }
 
 func (a *app) topicClearCommand() *cobra.Command {
@@ -103,7 +116,11 @@ func (a *app) topicRetryCommand() *cobra.Command {
 
 func (a *app) topicRequest(command *cobra.Command, destroys bool, outcome string, request func(context.Context, timers.Spec, string) (int64, error)) *cobra.Command {
 	var subscription string
-	run := a.eachTopic(destroys, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+	check := anyTopics
+	if destroys {
+		check = needsNameOrAll(command, "topic")
+	}
+	run := a.eachTopic(check, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
 		n, err := request(ctx, spec, subscription)
 		return topicResult{Messages: &n, text: fmt.Sprintf(outcome, n)}, err
 	})
@@ -120,13 +137,14 @@ func (a *app) topicRequest(command *cobra.Command, destroys bool, outcome string
 }
 
 func (a *app) topicDropCommand() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "drop [TOPIC]",
 		Short: "Remove an empty topic's outbox, slot and files",
 		Long:  "Removes a topic from its site and its store. It refuses while a node runs the topic, or any message is pending.",
 		Args:  cobra.MaximumNArgs(1),
-		RunE: a.eachTopic(true, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
-			return topicResult{text: "dropped; take it out of the file, or a node will set it up again"}, timers.Drop(ctx, spec)
-		}),
 	}
+	cmd.RunE = a.eachTopic(needsNameOrAll(cmd, "topic"), func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		return topicResult{text: "dropped; take it out of the file, or a node will set it up again"}, timers.Drop(ctx, spec)
+	})
+	return cmd
 }

@@ -13,7 +13,9 @@ import (
 func (f *File) readSites(section value) {
 	f.Sites = map[string]site.Site{}
 	for _, v := range section.entries() {
-		f.Sites[v.name()] = readSite(v)
+		s := readSite(v)
+		s.File = f.Path
+		f.Sites[v.name()] = s
 	}
 }
 

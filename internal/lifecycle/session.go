@@ -95,7 +95,7 @@ func (s *session) connect(ctx context.Context, st *stage) (err error) {
 	for i, endpoint := range st.Site.Shards {
 		sh := &shard{Endpoint: endpoint, index: i}
 		st.shards = append(st.shards, sh)
-		if err := s.connectShard(ctx, sh); err != nil {
+		if err := s.connectShard(ctx, st, sh); err != nil {
 			return err
 		}
 	}
@@ -126,16 +126,21 @@ func (sh *shard) watchLocks(ctx context.Context) {
 	}
 }
 
-func (s *session) connectShard(ctx context.Context, sh *shard) (err error) {
+func (s *session) connectShard(ctx context.Context, st *stage, sh *shard) (err error) {
 	if sh.control, err = dial(ctx, sh.Endpoint); err != nil {
 		return err
 	}
-	if !s.readOnly {
-		return s.own(ctx, sh)
-	}
 	version, err := pg.Version(ctx, sh.control, component)
 	sh.installed = version > 0
-	return err
+	if err != nil || s.readOnly {
+		return err
+	}
+	if !sh.installed {
+		if err := pg.RefuseWidePublications(ctx, sh.control, st.Site.Ignore); err != nil {
+			return fmt.Errorf("shard %s: %w", sh.Name, err)
+		}
+	}
+	return s.own(ctx, sh)
 }
 
 func (s *session) own(ctx context.Context, sh *shard) (err error) {

@@ -20,7 +20,7 @@ func Abort(ctx context.Context, s site.Site, key Key) error {
 	}
 	r := p.Ranges[p.Find(at)]
 	if r.Move == nil {
-		return &pg.UserError{What: fmt.Sprintf("range %s of %s is not moving", p.Key.FormatInterval(r.Interval), p.Name), Next: "waybill range list shows the moves"}
+		return &pg.UserError{What: fmt.Sprintf("range %s of %s is not moving", p.Key.FormatInterval(r.Interval), p.Name), Next: "to see the moves, run " + ListCommand(s)}
 	}
 	m, err := newMover(s, p, r, r.Move.From, r.Move.To)
 	if err != nil {
@@ -30,7 +30,7 @@ func Abort(ctx context.Context, s site.Site, key Key) error {
 	if r.Move.Phase != site.Copying {
 		return &pg.UserError{
 			What: fmt.Sprintf("it is too late to abort the move of %s", m), Cause: m.from.Name + " has been fenced",
-			Next: "finish it with waybill range move --to " + m.to.Name + ", and then move the range back",
+			Next: "you can move the range back after finishing with " + m.moveCommand(),
 		}
 	}
 	return m.abort(ctx)

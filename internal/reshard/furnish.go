@@ -64,7 +64,7 @@ func (m *mover) awaitFirstCopy(ctx context.Context, e end) (linked bool, err err
 			return linked, err
 		}
 		if time.Since(began) > firstCopyPatience {
-			return linked, &pg.UserError{What: "cannot move " + m.String() + " yet", Next: "let waybill sync finish it, and run this again", Err: err}
+			return linked, &pg.UserError{What: "cannot move " + m.String() + " yet", Next: "run this again once it has, which " + m.site.Command("sync", "--once") + " sees to", Err: err}
 		}
 		if attempt == 0 {
 			slog.Info("waiting", "reason", err)

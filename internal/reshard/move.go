@@ -76,20 +76,24 @@ func findMove(ctx context.Context, s site.Site, key Key, to string) (*mover, err
 	}
 	m, err := newMover(s, p, r, r.Move.From, r.Move.To)
 	if err == nil && to != r.Move.To {
-		err = &pg.UserError{What: fmt.Sprintf("%s is moving to %s", m, r.Move.To), Next: "finish that with --to " + r.Move.To + ", or undo it with waybill range abort"}
+		err = &pg.UserError{What: fmt.Sprintf("%s is moving to %s", m, r.Move.To), Next: m.waysOut()}
 	}
 	return m, err
+}
+
+func (m *mover) waysOut() string {
+	return "finish the move with " + m.moveCommand() + " or undo it with " + m.abortCommand()
 }
 
 // state tells the user what an interrupted move has left.
 func (m *mover) state() string {
 	switch m.r.Move.Phase {
 	case site.Copying:
-		return fmt.Sprintf("Shard %s still owns %s. Run the move again to resume it, or waybill range abort to undo it.", m.from.Name, m)
+		return fmt.Sprintf("Shard %s still owns %s; %s", m.from.Name, m, m.waysOut())
 	case site.Fenced:
-		return fmt.Sprintf("No shard accepts writes to %s until you run the move again.", m)
+		return fmt.Sprintf("No shard accepts writes to %s until you run %s", m, m.moveCommand())
 	default:
-		return fmt.Sprintf("Shard %s now owns %s. Run the move again to delete its leftovers on %s.", m.to.Name, m, m.from.Name)
+		return fmt.Sprintf("Shard %s now owns %s. To delete its leftovers on %s, run %s", m.to.Name, m, m.from.Name, m.moveCommand())
 	}
 }
 

@@ -71,6 +71,15 @@ func (m *mover) String() string {
 	return fmt.Sprintf("range %s of %s", m.placed.Key.FormatInterval(m.r.Interval), m.placed.Name)
 }
 
+// moveCommand is the command that runs this move, or resumes it.
+func (m *mover) moveCommand() string {
+	return m.site.Command("range", "move", m.site.Name, m.placed.Name, "--at", m.placed.Key.Format(m.r.Start), "--to", m.to.Name)
+}
+
+func (m *mover) abortCommand() string {
+	return m.site.Command("range", "abort", m.site.Name, m.placed.Name, "--at", m.placed.Key.Format(m.r.Start))
+}
+
 // where is SQL for the range's rows. row qualifies the columns.
 func (m *mover) where(row string) string { return m.placed.Key.Predicate(m.r.Set(), row) }
 
@@ -134,7 +143,7 @@ func (m *mover) edit(ctx context.Context, change func(*site.Editor) error) error
 		p := latest.Named(m.placed.Name)
 		r := p.Ranges[p.Find(m.r.Start)]
 		if r.ID != m.r.ID || r.Epoch != m.r.Epoch || (r.Move == nil) != (m.r.Move == nil) || r.Move != nil && *r.Move != *m.r.Move {
-			return &pg.UserError{What: "another command has just changed " + m.String(), Next: "look at waybill range list, and run this again"}
+			return &pg.UserError{What: "another command has just changed " + m.String(), Next: "run this again after a look at " + ListCommand(m.site)}
 		}
 		return change(e)
 	})

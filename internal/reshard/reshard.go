@@ -100,11 +100,22 @@ func Merge(ctx context.Context, s site.Site, key Key) error {
 	return redraw(ctx, s, key, "merge", (*site.Placed).Merge)
 }
 
-var remedies = map[error]string{
-	site.ErrIsBound:     "choose a key inside a range",
-	site.ErrNotBound:    "give the start of the later range, as waybill range list shows it",
-	site.ErrTwoOwners:   "first bring them together with waybill range move",
-	site.ErrRangeMoving: "finish that with waybill range move, or undo it with waybill range abort",
+// ListCommand is the command that shows a site's ranges and moves.
+func ListCommand(s site.Site) string { return s.Command("range", "list", s.Name) }
+
+// remedy says how to get past a refusal to split or merge at a position.
+func remedy(s site.Site, p *site.Placed, at keyspace.Position, refusal error) string {
+	i := p.Find(at)
+	switch {
+	case errors.Is(refusal, site.ErrIsBound):
+		return "choose a key inside a range"
+	case errors.Is(refusal, site.ErrTwoOwners):
+		return "first bring them together with " +
+			s.Command("range", "move", s.Name, p.Name, "--at", p.Key.Format(at), "--to", p.Ranges[i-1].Shard)
+	case errors.Is(refusal, site.ErrRangeMoving):
+		return "first finish or abort the move that you see with " + ListCommand(s)
+	}
+	return "give the start of the later range, as you see it with " + ListCommand(s)
 }
 
 func redraw(ctx context.Context, s site.Site, key Key, verb string, change func(*site.Placed, keyspace.Position) (*site.Placed, error)) error {
@@ -116,7 +127,7 @@ func redraw(ctx context.Context, s site.Site, key Key, verb string, change func(
 		next, err := change(p, at)
 		if err != nil {
 			// A run that was killed may have told only some of the shards.
-			refusal := &pg.UserError{What: fmt.Sprintf("cannot %s %s at %s", verb, p.Name, p.Key.Format(at)), Next: remedies[err], Err: err}
+			refusal := &pg.UserError{What: fmt.Sprintf("cannot %s %s at %s", verb, p.Name, p.Key.Format(at)), Next: remedy(s, p, at, err), Err: err}
 			return errors.Join(refusal, e.Publish(ctx))
 		}
 		if err := e.Commit(ctx, s.Home().Name, m.With(next), nil); err != nil {

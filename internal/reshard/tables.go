@@ -118,7 +118,7 @@ func (m *mover) survey(ctx context.Context) (t tables, err error) {
 	}
 	t.roots = slices.DeleteFunc(t.roots, func(name pg.Name) bool { return described[name] == nil })
 	if len(t.roots) == 0 {
-		return t, &pg.UserError{What: fmt.Sprintf("shard %s has none of the tables of placement %s", m.from.Name, m.placed.Name), Next: "create them, or run waybill sync if a link fills this site"}
+		return t, &pg.UserError{What: fmt.Sprintf("shard %s has none of the tables of placement %s", m.from.Name, m.placed.Name), Next: "create them, or if a link fills this site, run " + m.site.Command("sync", "--once")}
 	}
 	return t, nil
 }

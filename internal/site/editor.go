@@ -31,6 +31,18 @@ type Editor struct {
 // Edit waits for the right to change the map. Every shard must be reachable,
 // because any one of them may be alone in holding the newest version.
 func (s Site) Edit(ctx context.Context) (*Editor, error) {
+	e, err := s.edit(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := e.requireOneSite(ctx); err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (s Site) edit(ctx context.Context) (*Editor, error) {
 	e := &Editor{site: s, conns: map[string]*pgx.Conn{}, copies: map[string]*Map{}, latest: &Map{}}
 	if err := e.lock(ctx); err != nil {
 		e.Close()
@@ -117,6 +129,9 @@ func (e *Editor) install(ctx context.Context, types pg.Querier) (*Map, error) {
 	}
 	e.latest = m
 	if err := e.Publish(ctx); err != nil {
+		return nil, err
+	}
+	if err := e.requireOneSite(ctx); err != nil { // which seats the new shards
 		return nil, err
 	}
 	if err := e.enrol(ctx); err != nil {

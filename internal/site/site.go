@@ -21,10 +21,19 @@ type Site struct {
 	Shards     []pg.Endpoint // in the order of the file; the first is the home
 	Placements []Placement
 	Ignore     pg.IgnoreList // by every job on the site
+	File       string        // that describes it, if one does
 }
 
 // Plain is the site of one database.
 func Plain(shard pg.Endpoint) Site { return Site{Name: shard.Name, Shards: []pg.Endpoint{shard}} }
+
+// Command is a command on the site's file, complete enough to paste.
+func (s Site) Command(words ...string) string {
+	if s.File != "" {
+		words = slices.Concat(words, []string{"-c", s.File})
+	}
+	return pg.Command(words...)
+}
 
 // Home is the shard that supplies the schema and the tables that are on every shard.
 func (s Site) Home() pg.Endpoint { return s.Shards[0] }
@@ -108,7 +117,7 @@ func (s Site) mistake(p Placement) (cause, next string) {
 	case len(p.Hash) > keyspace.MaxHashedParts:
 		return fmt.Sprintf("it hashes %d columns", len(p.Hash)), fmt.Sprintf("hash at most %d", keyspace.MaxHashedParts)
 	case len(p.Hash) > 0 && len(p.Starts) > 0:
-		return "it has both hash and starts", "remove starts: hash ranges begin equal, and waybill range changes them"
+		return "it has both hash and starts", "remove starts: hash ranges begin equal, and can be split and moved later"
 	case len(p.Hash) > 0 || len(p.Starts) == 0 && len(s.Shards) == 1:
 		return "", ""
 	}

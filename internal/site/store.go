@@ -18,7 +18,7 @@ import (
 var schemaSQL string
 
 // Component is the shard map's share of the waybill schema.
-var Component = pg.Component{Name: "site", Steps: []string{schemaSQL}, Drop: `
+var Component = pg.Component{Name: "site", Steps: []string{schemaSQL, seatStep}, Drop: `
 DROP FUNCTION waybill.reject_unowned CASCADE;
 DROP FUNCTION waybill.gained_since, waybill.assert_owner, waybill.shard_for, waybill.range_for, waybill.hash_part, waybill.encode_part;
 DROP TABLE waybill.barriers, waybill.ranges, waybill.placements, waybill.shard_map`}

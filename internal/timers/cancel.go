@@ -60,10 +60,10 @@ type cancels struct {
 	shards []*standing
 }
 
-func newCancels(spec Spec) *cancels {
+func newCancels(spec Spec, admit admission) *cancels {
 	c := &cancels{topic: spec.Name}
 	for _, shard := range spec.Site.Shards {
-		c.shards = append(c.shards, &standing{shard: shard})
+		c.shards = append(c.shards, &standing{shard: shard, admit: admit})
 	}
 	return c
 }

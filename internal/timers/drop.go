@@ -2,8 +2,10 @@ package timers
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 
@@ -42,34 +44,49 @@ func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) er
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(o.checkPlace(nil), refusePending(ctx, home, spec.Name)); err != nil {
+	if err := errors.Join(o.checkPlace(nil), refusePending(ctx, home, spec)); err != nil {
 		return err
+	}
+	_, displaced, err := o.locate(ctx, home, spec.Site.Home())
+	if err != nil {
+		return err
+	}
+	lineage := o.lineage()
+	if displaced {
+		lineage = rand.Text() // the stored one is the original's
 	}
 	// The home goes last, so that an interrupted drop can be run again.
 	for _, shard := range slices.Backward(spec.Site.Shards) {
-		err := shard.With(ctx, func(conn *pgx.Conn) error { return dropOutbox(ctx, conn, spec.Name) })
+		err := shard.With(ctx, func(conn *pgx.Conn) error { return dropOutbox(ctx, conn, spec, shard, lineage) })
 		if err != nil && !errors.Is(err, ErrNotSetUp) {
 			return fmt.Errorf("shard %s: %w", shard.Name, err)
 		}
 	}
+	if displaced {
+		slog.Info("the database is a copy or has moved, so the topic's files stay", "topic", spec.Name, "prefix", o.prefix(spec.Name))
+		return nil
+	}
 	return deleteAll(ctx, store, o.prefix(spec.Name))
 }
 
-func refusePending(ctx context.Context, q pg.Querier, name string) error {
+func refusePending(ctx context.Context, q pg.Querier, spec Spec) error {
 	var pending int64
-	err := q.QueryRow(ctx, "SELECT in_ledgers + in_outbox FROM waybill.topic_pending WHERE topic = $1", name).Scan(&pending)
+	err := q.QueryRow(ctx, "SELECT in_ledgers + in_outbox FROM waybill.topic_pending WHERE topic = $1", spec.Name).Scan(&pending)
 	if err == nil && pending > 0 {
-		return &pg.UserError{What: fmt.Sprintf("it holds %d messages", pending), Next: "let a node deliver them, or run waybill topic clear"}
+		return &pg.UserError{What: fmt.Sprintf("it holds %d messages", pending), Next: "let a node deliver them, or run " + spec.command("clear")}
 	}
 	return err
 }
 
-func dropOutbox(ctx context.Context, conn *pgx.Conn, name string) error {
-	o, err := findOutbox(ctx, conn, name)
+func dropOutbox(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, lineage string) error {
+	o, err := findOutbox(ctx, conn, spec.Name)
 	if err != nil {
 		return err
 	}
-	if err := refusePending(ctx, conn, name); err != nil {
+	if _, err := o.requireLineage(ctx, conn, spec, shard, lineage); err != nil {
+		return err
+	}
+	if err := refusePending(ctx, conn, spec); err != nil {
 		return err
 	}
 	if err := capture.DropSlot(ctx, conn, o.slot()); err != nil {
@@ -81,7 +98,7 @@ func dropOutbox(ctx context.Context, conn *pgx.Conn, name string) error {
 		if _, err := tx.Exec(ctx, "LOCK waybill.outbox"); err != nil {
 			return err
 		}
-		if err := refusePending(ctx, tx, name); err != nil {
+		if err := refusePending(ctx, tx, spec); err != nil {
 			return err
 		}
 		if _, err := tx.Exec(ctx, fmt.Sprintf(`DELETE FROM waybill.topic WHERE number = %d; DELETE FROM waybill.topic_cancel WHERE topic = %[1]d;

@@ -95,7 +95,10 @@ func (in *intake) serve(ctx context.Context, conn *pgx.Conn) (err error) {
 		home = nil
 	}
 	for {
-		if in.o, err = install(ctx, conn, in.s.spec, home); err != nil {
+		if in.o, err = install(ctx, conn, in.s.spec, in.shard, home); err != nil {
+			return err
+		}
+		if err := in.o.join(ctx, conn, in.s.spec, in.shard, in.s.home.lineage()); err != nil {
 			return err
 		}
 		trusted, err := in.trustSlot(ctx)

@@ -263,6 +263,7 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 	stop()
 
 	f.locate(copied, other)
+	pgtest.Must(t, AcceptHome(t.Context(), f.spec))
 	f.send(46, 50, "0") // with the ids that 41 to 45 had
 	mend := f.jam()     // an owner that fails before it has read the store must not hide those ledgers from the next
 	f.start()

@@ -49,10 +49,16 @@ func ask(ctx context.Context, spec Spec, what action, subscription string) (mess
 	spec = spec.withDefaults()
 	err = spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
 		home, err := findOutbox(ctx, conn, spec.Name)
+		if errors.Is(err, ErrNotSetUp) {
+			return fmt.Errorf("%w; run %s", err, spec.command("setup"))
+		}
 		if err == nil {
 			err = home.checkPlace(nil)
 		}
 		if err != nil {
+			return err
+		}
+		if err := pg.Migrate(ctx, conn, component); err != nil {
 			return err
 		}
 		batch := &pgx.Batch{}

@@ -22,6 +22,10 @@ import (
 // ledgers that the catalog lacks may be the only copy of their messages, and
 // ledgers that it lists may have been deleted on purpose.
 func (s *session) restore(ctx context.Context) error {
+	if err := s.claimPrefix(ctx); err != nil {
+		return err
+	}
+	s.shelf = ledger.NewShelf(s.store, s.home.prefix(s.spec.Name)+"ledgers/")
 	c := s.catalog
 	c.with(func() {
 		for _, sub := range s.spec.Subscriptions {
@@ -78,13 +82,24 @@ func (s *session) readRoll(ctx context.Context, stored int) (ledger.Roll, error)
 	if !errors.Is(err, blob.ErrNotFound) {
 		return roll, err
 	}
-	if listed := len(s.catalog.ledgers); listed > 0 && stored == 0 && s.errand != actionClear {
-		return roll, &pg.UserError{
-			What: fmt.Sprintf("its %d ledgers are missing from %s", listed, s.spec.Store),
-			Next: "use the store or data_dir that holds them, which all nodes must share; if they are lost, run waybill topic clear",
+	if stored == 0 {
+		if err := s.refuseEmptyStore(); err != nil {
+			return roll, err
 		}
 	}
 	return roll, s.shelf.WriteRoll(ctx, roll)
+}
+
+// refuseEmptyStore is for a store that has nothing of the topic's.
+func (s *session) refuseEmptyStore() error {
+	listed := len(s.catalog.ledgers)
+	if listed == 0 || s.errand == actionClear {
+		return nil
+	}
+	return &pg.UserError{
+		What: fmt.Sprintf("its %d ledgers are missing from %s", listed, s.spec.Store),
+		Next: "use the store or data_dir that holds them, which all nodes must share; if they are lost, run " + s.spec.command("clear"),
+	}
 }
 
 // readUnlisted returns the ledgers that the catalog never heard of, and the latest positions in them.

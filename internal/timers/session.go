@@ -63,7 +63,7 @@ func retryPause(attempt int) time.Duration {
 
 // serve sets the topic up, waits for it to be free, and then owns it.
 func serve(ctx context.Context, conn *pgx.Conn, spec Spec) error {
-	home, err := install(ctx, conn, spec, nil)
+	home, err := install(ctx, conn, spec, spec.Site.Home(), nil)
 	if err != nil {
 		return err
 	}
@@ -112,13 +112,13 @@ type session struct {
 
 // own runs a topic until ctx ends or the lease does.
 func own(ctx context.Context, spec Spec, home outbox, l *lease, errand action) error {
-	s := &session{spec: spec, errand: errand, home: home, lease: l, cancels: newCancels(spec), requested: make(chan struct{}, 1)}
+	s := &session{spec: spec, errand: errand, home: home, lease: l, requested: make(chan struct{}, 1)}
+	s.cancels = newCancels(spec, s.requireLineage)
 	defer s.cancels.close()
 	var err error
 	if s.store, err = blob.Open(ctx, spec.Store); err != nil {
 		return err
 	}
-	s.shelf = ledger.NewShelf(s.store, home.prefix(spec.Name)+"ledgers/")
 	err = l.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
 		s.catalog, err = loadCatalog(ctx, conn, l.topic)
 		return err

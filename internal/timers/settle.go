@@ -87,7 +87,7 @@ func (d *deliverer) logFailure(failed *delivery) {
 	d.logged = time.Now()
 	text := "a delivery failed, and will be tried again"
 	if failed.attempts+1 >= d.MaxAttempts {
-		text = "a message is now a dead letter; waybill topic retry sends it again"
+		text = "a message is now a dead letter; to send it again, run " + d.s.spec.command("retry", d.Name)
 	}
 	slog.Warn(text, "topic", d.s.spec.Name, "subscription", d.Name, "id", failed.message.ID, "attempt", failed.attempts+1, "cause", failed.err)
 }

@@ -21,7 +21,7 @@ var schemaSQL string
 //go:embed message_ids.sql
 var messageIDsSQL string
 
-var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL}, Drop: `
+var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL, seatStep}, Drop: `
 DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
 DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id, waybill.hold_topic;
 DROP TABLE waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
@@ -45,7 +45,8 @@ type outbox struct {
 	id       string
 	shard    int
 	database uint32
-	open     bool // send accepts the topic
+	open     bool     // send accepts the topic
+	seat     *pg.Seat // nil if none is stored
 }
 
 func (o outbox) leaf(turn int) string { return fmt.Sprintf("waybill.outbox_%d_%d", o.number, turn) }
@@ -68,17 +69,21 @@ func (o outbox) rows() string {
 	return fmt.Sprintf("waybill.outbox WHERE leaf BETWEEN %d AND %d", leaves*o.number, leaves*o.number+leaves-1)
 }
 
-// prefix is where the topic's objects are in its store. The id keeps databases that share a store apart.
-func (o outbox) prefix(name string) string { return name + "-" + o.id[:8] + "/" }
+// prefix is where the topic's objects are in its store. The id keeps databases that share a store apart,
+// and the lineage does that for a database and its copies.
+func (o outbox) prefix(name string) string {
+	return strings.TrimSuffix(name+"-"+o.id[:8]+"-"+o.lineage(), "-") + "/"
+}
 
 // ErrNotSetUp reports that a database does not have a topic.
-var ErrNotSetUp = errors.New("it is not set up; run waybill topic setup")
+var ErrNotSetUp = errors.New("it is not set up")
 
 func findOutbox(ctx context.Context, q pg.Querier, name string) (o outbox, err error) {
 	err = pg.IfInstalled(ctx, q, component, func() error {
 		return q.QueryRow(ctx, `SELECT number, id::text, shard, senders IS NOT NULL,
-			(SELECT oid FROM pg_database WHERE datname = current_database()) FROM waybill.topic WHERE name = $1`, name).
-			Scan(&o.number, &o.id, &o.shard, &o.open, &o.database)
+			(SELECT oid FROM pg_database WHERE datname = current_database()), nullif(to_jsonb(t) -> 'seat', 'null')
+			FROM waybill.topic t WHERE name = $1`, name).
+			Scan(&o.number, &o.id, &o.shard, &o.open, &o.database, &o.seat)
 	})
 	if errors.Is(err, pgx.ErrNoRows) || err == nil && o.id == "" {
 		return o, ErrNotSetUp
@@ -109,7 +114,7 @@ func Setup(ctx context.Context, spec Spec) error {
 			} else if len(unknown) > 0 {
 				return &pg.UserError{What: "there is no role " + pg.Ident(unknown[0]), Next: "create it, or take it out of the topic's senders"}
 			}
-			o, err := install(ctx, conn, spec, home)
+			o, err := install(ctx, conn, spec, shard, home)
 			if home == nil {
 				home = &o
 			}
@@ -145,13 +150,14 @@ func spareSubscribers(ctx context.Context, q pg.Querier, spec Spec) error {
 }
 
 // install sets up one shard. home is nil if that shard is the home.
-func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o outbox, err error) {
+func install(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, home *outbox) (o outbox, err error) {
 	senders, unknown, err := findSenders(ctx, conn, spec.Senders)
 	if err != nil {
 		return o, err
 	}
 	if len(unknown) > 0 { // a dropped role must not hold up what it sent
-		slog.Warn("some of a topic's senders are not roles; create them and run waybill topic setup, or take them out", "topic", spec.Name, "senders", unknown)
+		slog.Warn("some of a topic's senders are not roles; take them out, or create them and run "+spec.command("setup"),
+			"topic", spec.Name, "senders", unknown)
 	}
 	if err := spareSubscribers(ctx, conn, spec); err != nil {
 		return o, err
@@ -161,7 +167,7 @@ func install(ctx context.Context, conn *pgx.Conn, spec Spec, home *outbox) (o ou
 	}
 	err = withSetupLock(ctx, conn, func(tx pgx.Tx) error {
 		if o, err = findOutbox(ctx, tx, spec.Name); errors.Is(err, ErrNotSetUp) {
-			o, err = createOutbox(ctx, tx, spec, home)
+			o, err = createOutbox(ctx, tx, spec, shard, home)
 		}
 		if err != nil {
 			return err
@@ -207,12 +213,13 @@ func (o outbox) checkPlace(home *outbox) error {
 	return nil
 }
 
-func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, home *outbox) (o outbox, err error) {
+func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, shard pg.Endpoint, home *outbox) (o outbox, err error) {
 	if err := tx.QueryRow(ctx, "SELECT coalesce(max(number), 0) + 1, gen_random_uuid()::text FROM waybill.topic").Scan(&o.number, &o.id); err != nil {
 		return o, err
 	}
+	var lineage string
 	if home != nil {
-		o.id = home.id
+		o.id, lineage = home.id, home.lineage()
 		err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
 			return conn.QueryRow(ctx, "UPDATE waybill.topic_state SET last_shard = last_shard + 1 WHERE topic = $1 RETURNING last_shard", home.number).Scan(&o.shard)
 		})
@@ -224,6 +231,13 @@ func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, home *outbox) (o ou
 		return o, err
 	}
 	if err := pg.SetRights(ctx, tx); err != nil {
+		return o, err
+	}
+	now, err := pg.FindSeat(ctx, tx, shard)
+	if err != nil {
+		return o, err
+	}
+	if err := o.sit(ctx, tx, now, lineage); err != nil {
 		return o, err
 	}
 	return findOutbox(ctx, tx, spec.Name)

@@ -121,6 +121,11 @@ func (s Subscription) Validate() error {
 	return fmt.Errorf("subscription %s: %w", s.Name, err)
 }
 
+// command is a topic command on this topic, complete enough to paste.
+func (s Spec) command(verb string, arguments ...string) string {
+	return s.Site.Command(append([]string{"topic", verb, s.Name}, arguments...)...)
+}
+
 func (s Spec) withDefaults() Spec {
 	s.MaxPayload = cmp.Or(s.MaxPayload, DefaultMaxPayload)
 	s.MaxRetainedWAL = cmp.Or(s.MaxRetainedWAL, DefaultMaxRetainedWAL)

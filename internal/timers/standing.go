@@ -14,10 +14,14 @@ import (
 // standing is a connection to a shard that is opened when it is needed, and again after an error.
 type standing struct {
 	shard pg.Endpoint
+	admit admission // may be nil
 	mu    sync.Mutex
 	conn  *pgx.Conn
 	o     outbox
 }
+
+// admission refuses a shard that must not be used.
+type admission func(context.Context, pg.Querier, pg.Endpoint, outbox) error
 
 const queryPatience = 15 * time.Second
 
@@ -46,6 +50,11 @@ func (c *standing) connect(ctx context.Context, topic string) (err error) {
 	}
 	if c.o, err = findOutbox(ctx, c.conn, topic); err != nil {
 		return err
+	}
+	if c.admit != nil {
+		if err := c.admit(ctx, c.conn, c.shard, c.o); err != nil {
+			return err
+		}
 	}
 	// A plan made while a table was empty must not scan it once it is full.
 	_, err = c.conn.Exec(ctx, "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan")

@@ -115,7 +115,7 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 	status.describeSubscriptions(spec, c, now)
 	switch {
 	case errors.Is(err, ErrNotSetUp):
-		status.State, status.Reason = NotSetUp, "run waybill topic setup"
+		status.State, status.Reason = NotSetUp, "run "+spec.command("setup")
 		return status, nil
 	case err != nil:
 		status.State, status.Reason = Unavailable, err.Error()
@@ -214,8 +214,8 @@ func (s *Status) describeSubscriptions(spec Spec, c *catalog, now time.Time) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(unlisted)) {
 		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(c, unlisted[name], "", now))
-		s.Problems = append(s.Problems, fmt.Sprintf("subscription %[1]s is not in the file, and its messages are kept; "+
-			"put it back, or run waybill topic clear %[2]s %[1]s", name, s.Name))
+		s.Problems = append(s.Problems, fmt.Sprintf("subscription %s is not in the file, and its messages are kept; "+
+			"put it back, or run %s", name, spec.command("clear", name)))
 	}
 }
 

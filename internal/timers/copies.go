@@ -1,0 +1,168 @@
+package timers
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"golang.org/x/sync/errgroup"
+
+	"waybill/internal/blob"
+	"waybill/internal/pg"
+)
+
+// A copy of the home database lists its original's ledgers, and may well be given the same store. Nothing tells it
+// from a promoted standby, so both are treated alike: a home that finds itself in another seat copies the topic's
+// objects to a prefix of its own, and never writes under the old one. The seat's lineage names the prefix.
+
+const seatStep = "ALTER TABLE waybill.topic ADD seat jsonb -- a pg.Seat"
+
+// copyWorkers is how many objects are copied at once.
+const copyWorkers = 8
+
+// locate returns where a shard is now, and whether that is not where it stored the topic.
+func (o outbox) locate(ctx context.Context, q pg.Querier, shard pg.Endpoint) (now pg.Seat, displaced bool, err error) {
+	if now, err = pg.FindSeat(ctx, q, shard); err != nil {
+		return now, false, err
+	}
+	if o.seat != nil {
+		return now, !o.seat.Keeps(now), nil
+	}
+	// With no seat on record, go by the slot, which no dump, template or base backup has.
+	err = q.QueryRow(ctx, "SELECT NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1)", o.slot()).Scan(&displaced)
+	return now, displaced, err
+}
+
+func (o outbox) lineage() string {
+	if o.seat == nil {
+		return ""
+	}
+	return o.seat.Lineage
+}
+
+// sit stores where a shard is, and whose lineage it has.
+func (o *outbox) sit(ctx context.Context, q pg.Querier, now pg.Seat, lineage string) error {
+	if o.seat == nil {
+		o.seat = &pg.Seat{}
+	}
+	o.seat = new(o.seat.Updated(now, lineage))
+	_, err := q.Exec(ctx, "UPDATE waybill.topic SET seat = $2 WHERE number = $1 AND seat IS DISTINCT FROM $2", o.number, o.seat)
+	return err
+}
+
+// requireLineage refuses a shard that has stayed where it was while its home has not. That home may be a
+// staging copy, which must not empty the outbox of a shard in production.
+func (o outbox) requireLineage(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endpoint, lineage string) (pg.Seat, error) {
+	now, displaced, err := o.locate(ctx, q, shard)
+	if err != nil || displaced || o.shard == 0 || o.lineage() == lineage {
+		return now, err
+	}
+	return now, &pg.UserError{
+		What: fmt.Sprintf("%s may be a copy of the home that %s belongs to", spec.Site.Home(), shard),
+		Next: "correct the file; or, if it has replaced that home for good, run " + spec.command("setup", "--moved"),
+	}
+}
+
+// join makes a shard feed the home's lineage, if it may.
+func (o outbox) join(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endpoint, lineage string) error {
+	if o.shard == 0 {
+		return nil // only the lease's holder may seat the home
+	}
+	now, err := o.requireLineage(ctx, q, spec, shard, lineage)
+	if err != nil {
+		return err
+	}
+	return o.sit(ctx, q, now, lineage)
+}
+
+// AcceptHome lets the other shards feed a home that has replaced the one that they knew.
+func AcceptHome(ctx context.Context, spec Spec) error {
+	for _, shard := range spec.Site.Shards[1:] {
+		err := shard.With(ctx, func(conn *pgx.Conn) error {
+			_, err := conn.Exec(ctx, "UPDATE waybill.topic SET seat = '{}' WHERE name = $1 AND shard <> 0", spec.Name)
+			return err
+		})
+		if err != nil {
+			return fmt.Errorf("give topic %s on %s its new home: %w", spec.Name, shard.Name, err)
+		}
+	}
+	return nil
+}
+
+// claimPrefix leaves s.home with a prefix in the store that no other database writes under.
+func (s *session) claimPrefix(ctx context.Context) error {
+	var now pg.Seat
+	var displaced bool
+	err := s.lease.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
+		if s.home, err = findOutbox(ctx, conn, s.spec.Name); err != nil { // an earlier owner may have changed it
+			return err
+		}
+		now, displaced, err = s.home.locate(ctx, conn, s.spec.Site.Home())
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	lineage := s.home.lineage()
+	if displaced {
+		if lineage, err = s.branch(ctx); err != nil {
+			return err
+		}
+	}
+	return s.lease.use(func(ctx context.Context, conn *pgx.Conn) error { return s.home.sit(ctx, conn, now, lineage) })
+}
+
+// branch copies the topic's objects to a new prefix, and returns its lineage.
+func (s *session) branch(ctx context.Context) (lineage string, err error) {
+	own := s.home
+	own.seat = &pg.Seat{Lineage: strings.ToLower(rand.Text()[:8])}
+	from, to := s.home.prefix(s.spec.Name), own.prefix(s.spec.Name)
+	objects, err := s.store.List(ctx, from)
+	if err != nil {
+		return "", err
+	}
+	if len(objects) == 0 {
+		if err := s.refuseEmptyStore(); err != nil {
+			return "", err
+		}
+	}
+	copying, copyCtx := errgroup.WithContext(ctx)
+	copying.SetLimit(copyWorkers)
+	for _, object := range objects {
+		copying.Go(func() error { return copyObject(copyCtx, s.store, object.Key, to+strings.TrimPrefix(object.Key, from)) })
+	}
+	if err := copying.Wait(); err != nil {
+		return "", errors.Join(fmt.Errorf("copy the topic's ledgers to %s: %w", to, err), deleteAll(ctx, s.store, to))
+	}
+	slog.Warn("the database is a copy or has moved, so the topic goes on with copies of its ledgers; "+
+		"delete the old ones once the database that wrote them is gone for good", "topic", s.spec.Name, "old", from, "new", to)
+	return own.lineage(), nil
+}
+
+func copyObject(ctx context.Context, store blob.Store, from, to string) error {
+	object, err := store.Open(ctx, from)
+	if errors.Is(err, blob.ErrNotFound) {
+		return nil // the original's node has finished with it
+	}
+	if err != nil {
+		return err
+	}
+	defer object.Close()
+	data := make([]byte, object.Size()) // one read, where a stream would make many requests
+	if _, err := io.ReadFull(io.NewSectionReader(object, 0, object.Size()), data); err != nil {
+		return err
+	}
+	return store.Put(ctx, to, bytes.NewReader(data), object.Size())
+}
+
+// requireLineage is the outbox's, for a session that has claimed its prefix.
+func (s *session) requireLineage(ctx context.Context, q pg.Querier, shard pg.Endpoint, o outbox) error {
+	_, err := o.requireLineage(ctx, q, s.spec, shard, s.home.lineage())
+	return err
+}
