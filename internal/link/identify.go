@@ -233,11 +233,13 @@ func (l *link) store(ctx context.Context, conn *pgx.Conn) error {
 	if err := pg.Migrate(ctx, conn, targetComponent); err != nil {
 		return err
 	}
+	row := l.stored
+	row.Followed = l.selection().Tables[len(l.Included):]
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
 			followed = CASE WHEN old.tables <@ excluded.tables
-				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(l.stored))
+				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(row))
 	return err
 }
 

@@ -14,7 +14,7 @@ import (
 func (s *session) followRenamed(ctx context.Context, renamed *schema.RenamedError) error {
 	s.log.Info("following tables to their new names", "tables", renamed.Patterns)
 	next := &link{stored: s.link.stored}
-	next.Followed = slices.Concat(next.Followed, renamed.Patterns)
+	next.Followed = renamed.Patterns // which store adds to those that it has
 	failures := glance(ctx, s.link.To.Shards, func(ctx context.Context, _ int, conn *pgx.Conn) error { return next.store(ctx, conn) })
 	if !slices.Contains(failures, nil) { // one shard is enough, since each lane stores the link again
 		return errors.Join(failures...)

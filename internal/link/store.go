@@ -24,7 +24,7 @@ var (
 	targetSQL string
 	//go:embed target_2.sql
 	target2SQL string
-	//go:embed target3.sql
+	//go:embed target_3.sql
 	target3SQL string
 	//go:embed source.sql
 	sourceSQL string

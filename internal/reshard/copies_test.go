@@ -11,7 +11,8 @@ func TestNoRangeMovesBetweenAnOriginalAndACopy(t *testing.T) {
 	s := newShop(t, false)
 	original, admin := s.dbs["e2"], s.dbs["e1"]
 	admin.Exec("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '" + original.Name + "'")
-	staging := pgtest.NewDB(t, original.Server, "TEMPLATE "+original.Name)
+	admin.Exec("CREATE DATABASE staging_" + original.Name + " TEMPLATE " + original.Name)
+	staging := pgtest.Open(t, original.Server, "staging_"+original.Name)
 	s.dbs["e2"], s.site.Shards[1] = staging, staging.Endpoint("e2")
 	_, err := Move(t.Context(), s.site, at(5), "e2")
 	requireError(t, err, "waybill range setup east --moved")

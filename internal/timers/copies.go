@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"strings"
 
@@ -14,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/blob"
+	"waybill/internal/ledger"
 	"waybill/internal/pg"
 )
 
@@ -127,6 +127,11 @@ func (s *session) branch(ctx context.Context) (lineage string, err error) {
 	if err != nil {
 		return "", err
 	}
+	// A store that is only half there must not become the lasting copy.
+	_, err = ledger.NewShelf(s.store, from+"ledgers/").ReadRoll(ctx)
+	if err != nil && !errors.Is(err, ledger.ErrDamaged) && !errors.Is(err, blob.ErrNotFound) {
+		return "", err
+	}
 	if len(objects) == 0 {
 		if err := s.refuseEmptyStore(); err != nil {
 			return "", err
@@ -146,19 +151,14 @@ func (s *session) branch(ctx context.Context) (lineage string, err error) {
 }
 
 func copyObject(ctx context.Context, store blob.Store, from, to string) error {
-	object, err := store.Open(ctx, from)
+	data, err := blob.Read(ctx, store, from)
 	if errors.Is(err, blob.ErrNotFound) {
 		return nil // the original's node has finished with it
 	}
 	if err != nil {
 		return err
 	}
-	defer object.Close()
-	data := make([]byte, object.Size()) // one read, where a stream would make many requests
-	if _, err := io.ReadFull(io.NewSectionReader(object, 0, object.Size()), data); err != nil {
-		return err
-	}
-	return store.Put(ctx, to, bytes.NewReader(data), object.Size())
+	return store.Put(ctx, to, bytes.NewReader(data), int64(len(data)))
 }
 
 // requireLineage is the outbox's, for a session that has claimed its prefix.
