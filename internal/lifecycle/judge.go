@@ -41,15 +41,17 @@ func (s *session) openList(ctx context.Context, l *Lookup) (*registry.List, erro
 		return nil, nil
 	}
 	first := s.stages[0]
-	list := &registry.List{Table: l.Table, Key: l.Key, Placed: placed(first.Site, l.Table)}
+	list := &registry.List{Table: l.Table, Key: l.Key, Placed: first.places(l.Table)}
 	for _, sh := range first.shards {
 		list.Shards = append(list.Shards, sh.control)
 	}
 	return list, list.Open(ctx)
 }
 
-func placed(s site.Site, table pg.Name) bool {
-	return slices.ContainsFunc(s.Placements, func(p site.Placement) bool { return slices.Contains(p.Tables, table) })
+// places reports whether a table is spread over the stage's shards. The map, if there is one, follows renames.
+func (st *stage) places(table pg.Name) bool {
+	lists := func(p site.Placement) bool { return slices.Contains(p.Tables, table) }
+	return st.shardMap.Placed(table) != nil || slices.ContainsFunc(st.Site.Placements, lists)
 }
 
 // missingSubjects returns those of a part's subjects that are gone. tx is the snapshot that they were found in.

@@ -43,7 +43,7 @@ func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, er
 		d := delivery{shipment: ship, group: s.Name, shard: sh, target: sh.tables[ship.table]}
 		if ranges := to.shardMap.Placed(ship.table); ranges != nil {
 			d.rows += " AND (" + ranges.Predicate(sh.Name) + ")"
-		} else if len(to.shards) > 1 && placed(to.Site, ship.table) {
+		} else if len(to.shards) > 1 && to.places(ship.table) {
 			return 0, fmt.Errorf("site %s has no shard map for %s", to.Site.Name, ship.table)
 		}
 		rows, err := d.deliver(ctx)

@@ -13,7 +13,7 @@ import (
 // mirrors reports that a shard only repeats a table's rows. A table in no
 // placement is on every shard, and the first that has it supplies them.
 func (st *stage) mirrors(sh *shard, name pg.Name) bool {
-	return !placed(st.Site, name) && sh != st.holder(name)
+	return !st.places(name) && sh != st.holder(name)
 }
 
 // removeMirrors comes first, while the rows that account for them are still in place.

@@ -99,6 +99,9 @@ func (s *session) connect(ctx context.Context, st *stage) (err error) {
 			return err
 		}
 	}
+	if err := st.loadMap(ctx); err != nil {
+		return err
+	}
 	return s.readTables(ctx, st)
 }
 

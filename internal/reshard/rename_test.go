@@ -117,3 +117,13 @@ func TestRowsThatTheHomeLacksAreReportedUntilItHasThem(t *testing.T) {
 	l.verify()
 	l.west["w1"].Expect("SELECT count(*) FROM countries", "4")
 }
+
+func TestATableThatWasRenamedBeforeAnyRecordIsKnownByItsFence(t *testing.T) {
+	t.Parallel()
+	s := newShop(t, false)
+	pgtest.Must(t, Fence(t.Context(), s.site))
+	s.dbs["e1"].Exec("INSERT INTO visits VALUES (5)")
+	s.migrate("DROP TABLE waybill.members; DELETE FROM waybill.format WHERE component = 'members'; ALTER TABLE visits RENAME TO calls")
+	s.move(5, "e2")
+	s.dbs["e2"].Expect("SELECT count(*) FROM calls", "1")
+}

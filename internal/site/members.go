@@ -177,6 +177,13 @@ func (m *Map) survey(ctx context.Context, q pg.Querier) (recorded, joining []mem
 	}
 	recorded = slices.DeleteFunc(recorded, func(table member) bool { return m.placementOf(table) == nil })
 	candidates := m.candidates()
+	if len(recorded) == 0 {
+		fenced, err := m.fencedUnderOldNames(ctx, q)
+		if err != nil {
+			return nil, nil, err
+		}
+		candidates = append(candidates, fenced...)
+	}
 	names := make([]pg.Name, len(candidates))
 	for i, c := range candidates {
 		names[i] = c.Table
@@ -199,6 +206,32 @@ func (m *Map) survey(ctx context.Context, q pg.Querier) (recorded, joining []mem
 		joining = append(joining, c)
 	}
 	return recorded, joining, nil
+}
+
+// fencedUnderOldNames is for a database with no record yet. A table that has a placement's fence,
+// while one of the placement's names has no table, was renamed.
+func (m *Map) fencedUnderOldNames(ctx context.Context, q pg.Querier) (renamed []member, err error) {
+	for _, p := range m.Placements() {
+		var listed []string
+		for _, name := range p.listed {
+			listed = append(listed, name.SQL())
+		}
+		// The fence's arguments end in zero bytes, and the second is the placement.
+		rows, _ := q.Query(ctx, `SELECT json_build_object('table', t.tgrelid::regclass::text, 'listed', gone.name)
+			FROM pg_trigger t, (SELECT name FROM unnest($1::text[]) name WHERE to_regclass(name) IS NULL LIMIT 1) gone
+			WHERE t.tgname = 'waybill_range_insert' AND t.tgparentid = 0
+				AND position('\x00'::bytea || convert_to($2, getdatabaseencoding()) || '\x00'::bytea IN t.tgargs) > 0`,
+			listed, p.Name) // CollectRows reports the error
+		fenced, err := pgx.CollectRows(rows, pgx.RowTo[member])
+		if err != nil {
+			return nil, fmt.Errorf("read the fences of placement %s: %w", p.Name, err)
+		}
+		for _, table := range fenced {
+			table.Placement, table.Key, table.Columns = p.Name, p.storedKey().Columns(), p.Columns()
+			renamed = append(renamed, table)
+		}
+	}
+	return renamed, nil
 }
 
 // candidates lists the names by which a table joins: those that members have elsewhere, and the file's.
