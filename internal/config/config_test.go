@@ -35,7 +35,8 @@ func TestTheSampleReadsTheSameHoweverItIsSaved(t *testing.T) {
 	pgtest.Must(t, err)
 	const want = "/etc/waybill/data 127.0.0.1:7480 [http://127.0.0.1:2379] [{dr " +
 		"{east [e2 (east-1:5432/shop) e1 (east-2:5432/shop)] [{readings [public.readings] [] [{k1 false} {k2 true}] map[e1:[100 50] e2:[]]} " +
-		"{customers [public.accounts public.orders] [customer_id] [] map[]}]} {west [west (west:5432/shop)] []} " +
+		"{customers [public.accounts public.orders] [customer_id] [] map[]}] [] /etc/waybill/waybill.yaml} " +
+		"{west [west (west:5432/shop)] [] [] /etc/waybill/waybill.yaml} " +
 		"[public.*] atomic 8589934592 67108864 5000 36h0m0s true}]"
 	t.Setenv("PGPORT", "5432")
 	for name, text := range map[string]string{

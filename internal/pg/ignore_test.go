@@ -1,0 +1,20 @@
+package pg_test
+
+import (
+	"testing"
+
+	"waybill/internal/pg"
+)
+
+func TestAnIgnoreEntryCoversOnlyItsKindAndPattern(t *testing.T) {
+	for _, text := range []string{"", "feed", "publication:", "publication:[", "index:*"} {
+		if _, err := pg.ParseIgnore(text); err == nil {
+			t.Errorf("%q was accepted", text)
+		}
+	}
+	entry, err := pg.ParseIgnore("publication:feed_*")
+	list := pg.IgnoreList{entry}
+	if err != nil || !list.Has(pg.IgnorePublication, "feed_1") || list.Has(pg.IgnorePublication, "food") || list.Has(pg.IgnoreCollation, "feed_1") {
+		t.Error(list, err)
+	}
+}
