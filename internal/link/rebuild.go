@@ -179,7 +179,10 @@ func (l *lane) mend(ctx context.Context, p *picture, mark landmark) (outcome rec
 func (l *lane) converge(ctx context.Context, p *picture, job reconcile.Job,
 	converge func(context.Context, *schema.Catalog) (schema.Effects, error),
 ) (outcome reconcile.Outcome, err error) {
-	if _, err := l.alter(func() (schema.Effects, error) { return converge(ctx, p.catalog) }); err != nil {
+	stopWatch := l.target.WatchLocks(ctx)
+	_, err = l.alter(func() (schema.Effects, error) { return converge(ctx, p.catalog) })
+	stopWatch()
+	if err != nil {
 		return outcome, err
 	}
 	byHorizon, byDigest := l.splitByHorizon(p.published.Membership)

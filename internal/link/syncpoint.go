@@ -103,7 +103,9 @@ func (f *feed) snapshotBetweenTxns(ctx context.Context, p *syncPoint) (m *meetin
 // event, and the rows of tables that are new, rewritten, unpublished or drifted.
 func (l *lane) align(ctx context.Context, p *picture, poll bool) error {
 	if p.catalog != nil {
+		stopWatch := l.target.WatchLocks(ctx)
 		effects, err := l.alter(func() (schema.Effects, error) { return l.mirror.Converge(ctx, p.catalog) })
+		stopWatch()
 		if l.forgetTables(); err != nil {
 			return l.troubled(ctx, err)
 		}
