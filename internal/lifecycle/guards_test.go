@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -95,27 +94,26 @@ func TestACopyOfTheFirstStageLeavesTheLaterOnesAlone(t *testing.T) {
 	w := metrics(t, 1)
 	original := w.Stages[0].Site.Shards[0]
 	w.killAt("copied", 1)
-	for name, become := range map[string]func() pg.Endpoint{
-		"the same identity at another address": func() pg.Endpoint {
-			moved, err := pg.ParseEndpoint("copy", strings.Replace(w.hot.URL(), "127.0.0.1", "localhost", 1))
-			pgtest.Must(t, err)
-			return moved
-		},
-		"one from before the first run": func() pg.Endpoint {
-			early := pgtest.Source(t)
-			early.Exec(samplesSchema + samplesRows)
-			return early.Endpoint("copy")
-		},
-	} {
-		w.Stages[0].Site.Shards[0] = become()
-		w.fail("may be a copy", "--accept-source")
+	requireHeld := func(words string) {
+		t.Helper()
+		w.fail("may be a copy", words, "--accept-source")
 		_, err := Release(t.Context(), w.Spec, 1, false)
-		contains(t, name+fmt.Sprint(err), "may be a copy")
+		contains(t, fmt.Sprint(err), "may be a copy")
 		w.warm.Expect("SELECT count(*) FROM samples", "24")
 	}
+	early := pgtest.Source(t) // a copy from before the first run has no record of its own
+	early.Exec(samplesSchema + samplesRows)
+	w.Stages[0].Site.Shards[0] = early.Endpoint("copy")
+	requireHeld(original.Address())
 	w.Stages[0].Site.Shards[0] = original
+
+	// A physical copy has the identity, and a record that was written elsewhere.
+	w.hot.Exec(`UPDATE waybill.lifecycle_groups SET source = source || '{"server": "other", "addresses": ["east:5432/shop"]}'`)
+	requireHeld("east:5432/shop")
+	w.hot.Exec("UPDATE waybill.lifecycle_groups SET source = NULL")
+
 	w.hot.Exec("UPDATE waybill.identity SET birthplace = '[]'") // as a restored dump has it
-	w.fail("another database at that address")
+	requireHeld("another database at that address")
 	w.Options.AcceptSource = true
 	w.run()
 	w.Options.AcceptSource = false

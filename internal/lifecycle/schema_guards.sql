@@ -1,6 +1,6 @@
--- On the first stage's home and on every shard of the later stages: the identity
--- and the address of the home whose rows the group moves.
-ALTER TABLE waybill.lifecycle_groups ADD source_identity text, ADD source_address text;
+-- On the first stage's home and on every shard of the later stages: the pg.Seat
+-- of the home whose rows the group moves.
+ALTER TABLE waybill.lifecycle_groups ADD source jsonb;
 
 -- The table that had the name at the last run. A former name stays, because files carry it.
 ALTER TABLE waybill.lifecycle_tables ADD relation regclass, ADD renamed_to text;

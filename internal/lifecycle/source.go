@@ -2,29 +2,21 @@ package lifecycle
 
 import (
 	"context"
-	"errors"
 	"fmt"
-
-	"github.com/jackc/pgx/v5"
+	"slices"
+	"strings"
 
 	"waybill/internal/pg"
 )
 
-// source is the first stage's home. A copy of that database has the same parts
-// and receipts, and with them would replace the original's rows and files.
-// A logical copy has another identity, and a physical one only another address.
-type source struct {
-	Identity string `json:"source_identity"`
-	Address  string `json:"source_address"`
-}
-
-// requireOwnSource holds the command unless this first stage is the one that a stage has on record.
+// requireOwnSource holds the command unless the first stage's home is the one that a stage has on record.
+// A copy has the same parts and receipts, and with them would replace the original's rows and files.
 func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
-	identity, err := pg.Identity(ctx, s.home().control)
+	present, err := pg.FindSeat(ctx, s.home().control, s.home().Endpoint)
 	if err != nil {
 		return err
 	}
-	present, keepers := source{identity, s.home().Address()}, st.shards
+	keepers := st.shards
 	if st.index == 0 {
 		keepers = keepers[:1]
 	}
@@ -33,14 +25,14 @@ func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", sh.Name, err)
 		}
-		if recorded != (source{}) && recorded != present && !s.Options.AcceptSource {
-			return s.foreignSource(recorded, present)
+		if recorded.Identity != "" && !recorded.Keeps(present) && !s.Options.AcceptSource {
+			return s.foreignSource(recorded)
 		}
-		if recorded == present || s.readOnly {
+		if s.readOnly {
 			continue
 		}
-		_, err = sh.control.Exec(ctx, `INSERT INTO waybill.lifecycle_groups (name, source_identity, source_address) VALUES ($1, $2, $3)
-			ON CONFLICT (name) DO UPDATE SET source_identity = $2, source_address = $3`, s.Name, present.Identity, present.Address)
+		_, err = sh.control.Exec(ctx, `INSERT INTO waybill.lifecycle_groups (name, source) VALUES ($1, $2)
+			ON CONFLICT (name) DO UPDATE SET source = excluded.source`, s.Name, recorded.Updated(present, ""))
 		if err != nil {
 			return fmt.Errorf("%s: %w", sh.Name, err)
 		}
@@ -48,21 +40,18 @@ func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
 	return nil
 }
 
-// recordedSource reads through JSON, because a dry run may meet a schema without these columns.
-func (s *session) recordedSource(ctx context.Context, sh *shard) (recorded source, err error) {
-	if !sh.installed {
-		return recorded, nil
-	}
-	err = sh.control.QueryRow(ctx, "SELECT to_jsonb(g) FROM waybill.lifecycle_groups g WHERE name = $1", s.Name).Scan(&recorded)
-	if errors.Is(err, pgx.ErrNoRows) {
-		return recorded, nil
+// recordedSource reads through JSON, because a dry run may meet a schema without the column.
+func (s *session) recordedSource(ctx context.Context, sh *shard) (recorded pg.Seat, err error) {
+	if sh.installed {
+		err = sh.control.QueryRow(ctx, `SELECT coalesce(
+			(SELECT to_jsonb(g) -> 'source' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, s.Name).Scan(&recorded)
 	}
 	return recorded, err
 }
 
-func (s *session) foreignSource(recorded, present source) error {
-	cause := "its later stages were filled from " + recorded.Address
-	if recorded.Address == present.Address {
+func (s *session) foreignSource(recorded pg.Seat) error {
+	cause := "its later stages were filled from " + strings.Join(recorded.Addresses, " or ")
+	if slices.Contains(recorded.Addresses, s.home().Address()) {
 		cause = "its later stages were filled from another database at that address"
 	}
 	return &pg.UserError{

@@ -51,7 +51,7 @@ func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
 		if err != nil {
 			return nil, fmt.Errorf("hand over the key's passphrase: %w", err)
 		}
-		defer file.Close() //nolint:errcheck // it is thrown away
+		defer file.Close()
 		command.ExtraFiles = []*os.File{file}
 		command.Env = append(command.Env, "PGSERVICEFILE=/dev/fd/3", "PGSERVICE=waybill")
 	}

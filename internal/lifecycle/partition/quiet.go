@@ -102,11 +102,11 @@ func (w Write) reactions(ctx context.Context, tx pgx.Tx) ([]reaction, error) {
 	var oids []uint32
 	var names []string
 	if w.Parent != nil {
-		parent, names = uint32(w.Parent.OID), []string{"ONLY " + w.Parent.Name.SQL()}
+		parent, names = w.Parent.OID, []string{"ONLY " + w.Parent.Name.SQL()}
 	}
 	for _, p := range w.Partitions {
 		if !p.Unmovable {
-			oids, names = append(oids, uint32(p.OID)), append(names, p.Name.SQL())
+			oids, names = append(oids, p.OID), append(names, p.Name.SQL())
 		}
 	}
 	if _, err := tx.Exec(ctx, "LOCK "+strings.Join(names, ", ")+" IN ROW EXCLUSIVE MODE"); err != nil {
