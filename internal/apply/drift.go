@@ -38,8 +38,8 @@ type miss struct {
 func appendMisses(missed []miss, steps []step, replies []reply) ([]miss, error) {
 	for _, reply := range replies {
 		s := steps[reply.statement]
-		if s.table == nil {
-			continue // the caller's own statement
+		if s.table == nil || s.edit.op == change.Insert {
+			continue // the caller's own statement, or a confined one's count of rows
 		}
 		found := strings.FieldsFunc(reply.value, func(c rune) bool { return c == '{' || c == ',' || c == '}' })
 		m := miss{run: s.run, table: s.table, count: max(1, len(s.rows)) - len(found)}

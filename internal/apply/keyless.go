@@ -60,7 +60,7 @@ func (b builder) deleteEqualRows() string {
 	for i, at := range b.table.match {
 		if b.filters.has(at) {
 			next++
-			fmt.Fprintf(&filters, " AND %s = ANY ($%d::%s[])", b.stored(i), next, b.table.columns[at].BaseType)
+			fmt.Fprintf(&filters, " AND %s = ANY (%s)", b.stored(i), b.parameter(next, b.table.columns[at], "[]"))
 		}
 	}
 	return fmt.Sprintf(`wanted AS (SELECT %[2]s AS image, min(n) AS n, count(*) AS copies FROM %[3]s GROUP BY 1),

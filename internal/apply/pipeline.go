@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"waybill/internal/change"
+	"waybill/internal/pg"
 )
 
 const (
@@ -61,6 +62,9 @@ type pipeline struct {
 	strict  bool
 	planner planner
 
+	preparable bool             // the transaction may end in PREPARE TRANSACTION
+	entered    []pg.Confinement // that it has yet to leave
+
 	old, new, parameters []change.Value
 	arrays               []array
 }
@@ -84,6 +88,9 @@ func (p *pipeline) execute(name string, s step) {
 	s.run = p.run
 	p.steps = append(p.steps, s)
 	p.wire.execute(name, p.parameters)
+	if s.table != nil && s.table.confinement.Needed() {
+		p.runSubmitted(s.table, s)
+	}
 }
 
 func (p *pipeline) plan(wanted planner) {
@@ -101,7 +108,7 @@ func (p *pipeline) writeInOrder(t *Table, edits []edit) {
 
 func (p *pipeline) writeRow(t *Table, e edit) {
 	p.old, p.new = e.old.Values(p.old), e.new.Values(p.new)
-	s := shape{table: t, op: e.op, rows: 1}
+	s := shape{table: t, via: p.via(t), op: e.op, rows: 1}
 	if e.op != change.Insert {
 		p.plan(lookUpRows)
 		s.strict, s.moved = p.strict, e.moved && t.identity == byKey
@@ -134,7 +141,7 @@ func (p *pipeline) writeFolded(r *run) {
 		if deletes := s.rows(change.Delete); t.identity == byRow {
 			p.deleteKeyless(t, s.kinds, deletes)
 		} else {
-			p.writeSet(shape{table: t, op: change.Delete, strict: p.strict}, s.kinds, deletes)
+			p.writeSet(shape{table: t, via: p.via(t), op: change.Delete, strict: p.strict}, s.kinds, deletes)
 		}
 		p.update(t, s)
 		p.insert(t, s.kinds, s.rows(change.Insert))
@@ -177,7 +184,7 @@ func (s *segment) rows(op change.Op) []change.Tuple {
 func (p *pipeline) update(t *Table, s *segment) {
 	rows := s.rows(change.Update)
 	if !s.partial {
-		p.writeSet(shape{table: t, op: change.Update, strict: p.strict}, s.kinds, rows)
+		p.writeSet(shape{table: t, via: p.via(t), op: change.Update, strict: p.strict}, s.kinds, rows)
 		return
 	}
 	sets := map[columnSet][]change.Tuple{}
@@ -187,19 +194,19 @@ func (p *pipeline) update(t *Table, s *segment) {
 		sets[unsent] = append(sets[unsent], row)
 	}
 	for _, unsent := range slices.Sorted(maps.Keys(sets)) {
-		p.writeSet(shape{table: t, op: change.Update, strict: p.strict, unsent: unsent}, s.kinds, sets[unsent])
+		p.writeSet(shape{table: t, via: p.via(t), op: change.Update, strict: p.strict, unsent: unsent}, s.kinds, sets[unsent])
 	}
 }
 
 func (p *pipeline) insert(t *Table, kinds []change.Kind, rows []change.Tuple) {
-	if len(rows) >= copyFrom {
+	if len(rows) >= copyFrom && !t.confinement.Needed() {
 		if format := t.copyFormat(kinds); format != 0 {
 			p.sendOnce(t.copySQL(format), step{table: t, edit: edit{op: change.Insert}, rows: rows})
 			p.wire.copyRows(t, format, rows)
 			return
 		}
 	}
-	p.writeSet(shape{table: t, op: change.Insert}, kinds, rows)
+	p.writeSet(shape{table: t, via: p.via(t), op: change.Insert}, kinds, rows)
 }
 
 // writeSet writes rows that one shape fits, in as few statements as it can.
@@ -241,7 +248,7 @@ func (p *pipeline) writeEach(t *Table, op change.Op, rows []change.Tuple) {
 // deleteKeyless makes its sets large, because each may scan the table.
 func (p *pipeline) deleteKeyless(t *Table, kinds []change.Kind, rows []change.Tuple) {
 	for len(rows) >= keylessSetFrom {
-		s := shape{table: t, op: change.Delete, strict: p.strict}
+		s := shape{table: t, via: p.via(t), op: change.Delete, strict: p.strict}
 		parameters := s.takes()
 		count := max(keylessSetFrom, fitting(rows, keylessSetBytes))
 		if !t.listable(parameters) {

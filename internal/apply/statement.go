@@ -1,6 +1,7 @@
 package apply
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -23,6 +24,7 @@ type shape struct {
 	sql string // a statement given as text, with no other field set
 
 	table   *Table
+	via     pg.Confinement
 	op      change.Op
 	rows    int // how many rows of parameters it takes, or asArrays
 	moved   bool
@@ -72,15 +74,22 @@ func (s shape) statement() (string, []parameter) {
 		return s.sql, nil
 	}
 	b := builder{s, s.takes()}
-	switch {
-	case s.op == change.Insert:
-		return b.insert(), b.parameters
-	case s.op == change.Update:
-		return b.counted(b.update()), b.parameters
-	case s.table.identity == byRow && s.rows != 1:
-		return b.counted(b.deleteEqualRows()), b.parameters
+	if s.via.Needed() {
+		return b.submit(b.write()), b.parameters
 	}
-	return b.counted("hit AS (" + b.delete("", b.number()) + ")"), b.parameters
+	return b.write(), b.parameters
+}
+
+func (b builder) write() string {
+	switch {
+	case b.op == change.Insert:
+		return b.insert()
+	case b.op == change.Update:
+		return b.counted(b.update())
+	case b.table.identity == byRow && b.rows != 1:
+		return b.counted(b.deleteEqualRows())
+	}
+	return b.counted("hit AS (" + b.delete("", b.number()) + ")")
 }
 
 func (s shape) takes() []parameter {
@@ -119,9 +128,9 @@ func (b builder) insert() string {
 
 func (b builder) insertInto(names, values []string) string {
 	if len(names) == 0 {
-		return "INSERT INTO " + b.table.Name().SQL() + " SELECT"
+		return "INSERT INTO " + b.via.Table().SQL() + " SELECT"
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT %s", b.table.Name().SQL(), pg.Idents(names), strings.Join(values, ", "))
+	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT %s", b.via.Table().SQL(), pg.Idents(names), strings.Join(values, ", "))
 }
 
 // update cannot assign to a GENERATED ALWAYS identity column, so rows in which
@@ -211,7 +220,7 @@ func (b builder) given() string {
 		// In a select list, unlike in FROM, unnest leaves composite values whole.
 		columns := []string{"generate_series(0, " + b.count() + " - 1)"}
 		for i := range b.parameters {
-			columns = append(columns, "unnest("+b.placeholder(0, i)+"[])")
+			columns = append(columns, "unnest("+b.array(i)+")")
 		}
 		return "(SELECT " + strings.Join(columns, ", ") + ")" + alias
 	}
@@ -228,7 +237,7 @@ func (b builder) given() string {
 
 func (b builder) count() string {
 	if b.rows == asArrays {
-		return "cardinality(" + b.placeholder(0, 0) + "[])"
+		return "cardinality(" + b.array(0) + ")"
 	}
 	return strconv.Itoa(b.rows)
 }
@@ -241,7 +250,18 @@ func (b builder) number() string {
 }
 
 func (b builder) placeholder(row, i int) string {
-	return fmt.Sprintf("$%d::%s", row*len(b.parameters)+i+1, b.column(b.parameters[i]).BaseType)
+	return b.parameter(row*len(b.parameters)+i+1, b.column(b.parameters[i]), "")
+}
+
+func (b builder) array(i int) string { return b.parameter(i+1, b.column(b.parameters[i]), "[]") }
+
+// parameter is $n as a value of the column's base type, with dimensions after it.
+func (b builder) parameter(n int, column *pg.Column, dimensions string) string {
+	typeName := column.BaseType + dimensions
+	if b.via.Needed() {
+		return literalOf(n, column, typeName)
+	}
+	return fmt.Sprintf("$%d::%s", n, typeName)
 }
 
 // value is the i'th parameter of the row at hand.
@@ -264,12 +284,12 @@ func (b builder) stored(i int) string {
 
 func (b builder) column(p parameter) *pg.Column { return b.table.columns[p.column] }
 
-func (b builder) only() string { return "ONLY " + b.table.Name().SQL() }
+func (b builder) only() string { return "ONLY " + b.via.Table().SQL() }
 
 // truncateSQL empties tables and no others. PostgreSQL refuses to truncate a
 // table that one outside the statement refers to, even in replica mode, and one
 // with deferred checks pending. Their rows are then deleted.
-func truncateSQL(tables []*Table) string {
+func truncateSQL(tables []*Table, name func(*Table) pg.Name) string {
 	var whole []string
 	var partial, fallback strings.Builder
 	seen := map[*Table]bool{}
@@ -278,9 +298,9 @@ func truncateSQL(tables []*Table) string {
 			continue
 		}
 		seen[t] = true
-		only := "ONLY " + t.Name().SQL()
-		if t.where != "" {
-			fmt.Fprintf(&partial, "DELETE FROM %s WHERE (%s); ", only, t.where)
+		only := "ONLY " + name(t).SQL()
+		if t.where != "" || name(t) != t.Name() { // a view cannot be truncated
+			fmt.Fprintf(&partial, "DELETE FROM %s WHERE (%s); ", only, cmp.Or(t.where, "true"))
 			continue
 		}
 		whole = append(whole, only)

@@ -38,6 +38,8 @@ type Table struct {
 	// ownColumns is set if the target stores columns that the stream lacks.
 	// Their values would be lost if an update became a delete and an insert.
 	ownColumns bool
+
+	confinement pg.Confinement
 }
 
 // Bind pairs a stream relation with the target's table. Columns match by name,
@@ -59,6 +61,7 @@ func Bind(relation *change.Relation, target *pg.Table, where string) (*Table, er
 		}
 	}
 	t.ownColumns = len(t.written) < len(target.Stored())
+	t.confinement = target.Confinement(len(t.written))
 	if err := t.chooseIdentity(); err != nil {
 		return nil, err
 	}

@@ -166,6 +166,10 @@ func (w *wire) read() {
 			if len(m.Values) == 1 {
 				r.rows = append(r.rows, reply{r.completed, string(m.Values[0])})
 			}
+		case *pgproto3.NoticeResponse:
+			if m.Code == pg.ResultCode && m.Detail != "0" {
+				r.rows = append(r.rows, reply{r.completed, m.Message})
+			}
 		case *pgproto3.ErrorResponse:
 			r.failure = pgconn.ErrorResponseToPgError(m)
 			w.doomed.Store(true)

@@ -35,6 +35,9 @@ type Statement struct {
 // After any error but ErrDrift the transaction is lost, and the caller must call
 // Rollback. If a call's context ends, the connection is closed.
 type Writer struct {
+	// Prepares must be set if a transaction that Write began may be prepared.
+	Prepares bool
+
 	conn     *pgconn.PgConn
 	pipeline pipeline
 	replica  bool
@@ -126,6 +129,7 @@ func (w *Writer) write(ctx context.Context, j job) (missed []miss, err error) {
 		return nil, j.batch.err
 	}
 	p := &w.pipeline
+	p.entered = nil
 	defer p.release()
 	for {
 		replies, err := w.exchange(ctx, func() { w.send(&j) })
@@ -164,6 +168,7 @@ func (w *Writer) exchange(ctx context.Context, build func()) (replies, error) {
 func (w *Writer) send(j *job) {
 	p := &w.pipeline
 	p.strict, p.planner, j.attempts = j.commit, planAsUsual, nil
+	p.preparable = w.Prepares && !j.commit
 	if j.resuming {
 		p.sendOnce("ROLLBACK TO SAVEPOINT waybill_fold", step{})
 		p.send("RELEASE SAVEPOINT waybill_fold")
@@ -179,6 +184,7 @@ func (w *Writer) send(j *job) {
 	for p.run = j.from; p.run < len(j.batch.runs); p.run++ {
 		w.sendRun(j, j.batch.runs[p.run])
 	}
+	p.leaveConfinements()
 	if j.commit {
 		p.sendAll(j.tail)
 		p.send("COMMIT")
@@ -192,7 +198,7 @@ func (w *Writer) sendRun(j *job, r *run) {
 	switch {
 	case r.truncated != nil:
 		p.plan(planAsUsual)
-		p.sendOnce(truncateSQL(r.truncated), step{tables: r.truncated})
+		p.truncate(r.truncated)
 	case r.segments == nil:
 		p.writeInOrder(r.table, r.log)
 	case !r.mayConflict() || !slices.ContainsFunc(r.segments, func(s *segment) bool { return s.updates }):

@@ -136,7 +136,7 @@ func (d *delivery) matchColumns() error {
 			return errBehind
 		}
 		if !held.Generated {
-			c.Generated = false
+			c.Generated, c.CheckedInput = false, held.CheckedInput
 			d.written.Columns = append(d.written.Columns, c)
 			d.binary = d.binary && c.Binary && held.Binary
 		}
@@ -160,9 +160,12 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 		format = " (FORMAT binary)"
 	}
 	err := d.target.Through(tx, partition.Insert, d.cells...).Quietly(ctx, tx, func() error {
-		_, err := reconcile.Relay(ctx, d.conn.PgConn(), tx.Conn().PgConn(),
-			"COPY (SELECT "+columns+" FROM "+d.rows+") TO STDOUT"+format, "COPY "+d.table.SQL()+" ("+columns+") FROM STDIN"+format,
-			func(rows int) error { d.task.Add(int64(rows)); return nil })
+		via := d.target.Confinement(len(d.written.Columns))
+		_, err := via.CopyFrom(ctx, tx.Conn().PgConn(), d.written.Columns, format, func(copyIn string) (int64, error) {
+			return reconcile.Relay(ctx, d.conn.PgConn(), tx.Conn().PgConn(),
+				"COPY (SELECT "+columns+" FROM "+d.rows+") TO STDOUT"+format, copyIn,
+				func(rows int) error { d.task.Add(int64(rows)); return nil })
+		})
 		return err
 	})
 	if err != nil {

@@ -272,7 +272,7 @@ func (r *restorer) place(ctx context.Context, file string, name pg.Name, columns
 		if c == nil {
 			return &pg.UserError{What: fmt.Sprintf("table %s in stage %s has no column %s", name, r.into.Name, pg.Ident(column)), Next: "add it, and restore again"}
 		}
-		ship.columns, casts[i] = append(ship.columns, *c), pg.Ident(column)+"::"+c.BareType+" AS "+pg.Ident(column)
+		ship.columns, casts[i] = append(ship.columns, *c), pg.Ident(column)+"::"+c.BaseType+" AS "+pg.Ident(column)
 	}
 	for _, h := range r.holds {
 		ship.id = h.loadPrefix() + file

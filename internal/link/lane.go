@@ -83,8 +83,11 @@ func (l *lane) open(ctx context.Context) error {
 		return execute(ctx, l.conn, l.cursor.statement(l.key), l.record.statement(l.key))
 	}
 	l.share()
-	l.writer, err = apply.NewWriter(ctx, l.conn)
-	return err
+	if l.writer, err = apply.NewWriter(ctx, l.conn); err != nil {
+		return err
+	}
+	l.writer.Prepares = l.link.Consistency == Atomic
+	return nil
 }
 
 func (l *lane) reload(ctx context.Context) (err error) {

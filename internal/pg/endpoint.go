@@ -53,6 +53,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = connectTimeout
 	}
+	config.OnNotice = keepResult
 	config.DialFunc = Dialer(config.ConnectTimeout).DialContext
 	if config.RuntimeParams["application_name"] == "" {
 		config.RuntimeParams["application_name"] = "waybill"

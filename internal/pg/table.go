@@ -26,6 +26,8 @@ type Table struct {
 	// OtherUnique is set if a unique or exclusion index besides Key's could
 	// reject rows that arrive out of order.
 	OtherUnique bool
+
+	code code
 }
 
 // Column is one column of a Table.
@@ -48,6 +50,10 @@ type Column struct {
 
 	// Binary is set if the type's binary form means the same in every database.
 	Binary bool `json:"binary"`
+
+	// CheckedInput is set if reading even a value of the base type runs code that
+	// must be confined, as for an array of a domain. Such values travel as text.
+	CheckedInput bool `json:"-"`
 }
 
 // KeyPart is one column of a key, with the operator that its index answers.
@@ -143,5 +149,5 @@ func queryTables(ctx context.Context, q Querier, wanted string, names ...[]strin
 	if err != nil {
 		return nil, fmt.Errorf("describe tables: %w", err)
 	}
-	return tables, nil
+	return tables, describeCode(ctx, q, tables)
 }

@@ -75,8 +75,7 @@ func TestCostsAreWarnings(t *testing.T) {
 	find(t, report, "warning: source", "max_slot_wal_keep_size")
 	find(t, report, "warning: source", `"oders" matches no table`)
 	find(t, report, "warning: target", "LATIN1", "UTF8")
-	find(t, report, "warning: target", "superuser", ": public.keyed")
-	if out := text(t, report); len(report.Findings) != 7 || !strings.Contains(out, "copy 4 tables") || !strings.Contains(out, "Ready to sync") {
+	if out := text(t, report); len(report.Findings) != 6 || !strings.Contains(out, "copy 4 tables") || !strings.Contains(out, "Ready to sync") {
 		t.Error(out)
 	}
 }

@@ -66,7 +66,6 @@ type table struct {
 	partitioned, unlogged bool
 	estimatedRows         int64
 	owner                 string
-	superuserOwns         bool
 	owned, readable       bool
 	filtered, forced      bool // row security applies to this role; it applies to the owner
 	keyless               bool
@@ -114,7 +113,7 @@ func (s *shard) read(ctx context.Context) (err error) {
 
 func scanTable(row pgx.CollectableRow) (t table, err error) {
 	err = row.Scan(&t.name.Schema, &t.name.Name, &t.root.Schema, &t.root.Name, &t.partitioned, &t.unlogged,
-		&t.estimatedRows, &t.owner, &t.superuserOwns, &t.owned, &t.readable, &t.filtered, &t.forced, &t.keyless, &t.grantees)
+		&t.estimatedRows, &t.owner, &t.owned, &t.readable, &t.filtered, &t.forced, &t.keyless, &t.grantees)
 	return t, err
 }
 

@@ -3,7 +3,7 @@ SELECT n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(root.reln
   c.relkind = 'p' AS partitioned,
   c.relpersistence = 'u' AS unlogged,
   greatest(c.reltuples, 0)::int8 AS estimated_rows,
-  o.rolname, o.rolsuper,
+  o.rolname,
   pg_has_role(c.relowner, 'USAGE') AS owned,
   has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE') AS readable,
   row_security_active(c.oid) AS filtered,

@@ -103,9 +103,4 @@ func (c *check) judgeTargetTables(s *shard) {
 		c.add(Obstacle, s.Name, fmt.Sprintf("row-level security would keep role %s from rows of %s", s.role(), list(guarded)),
 			fmt.Sprintf("ALTER ROLE %s BYPASSRLS;", s.role()))
 	}
-	if lent := where(c.tables, func(t table) bool { return s.server.Superuser && !t.superuserOwns }); len(lent) > 0 {
-		c.add(Warning, s.Name, fmt.Sprintf("role %s is a superuser, so functions in the constraints and indexes of these tables "+
-			"would run with more rights than their owners have: %s", s.role(), list(lent)),
-			"if you do not trust the owners, connect as an ordinary role that is a member of them")
-	}
 }

@@ -191,7 +191,7 @@ func (c *copier) startOver(ctx context.Context, w *worker, p *pair) error {
 		if err := w.job.claim(ctx, w.target); err != nil {
 			return err
 		}
-		if err := w.target.exec(ctx, "DELETE"+p.from()); err != nil {
+		if _, err := w.target.deleteWhere(ctx, p, "true"); err != nil {
 			return err
 		}
 		_, err := tx.Exec(ctx, "DELETE FROM waybill.copied WHERE (copy, table_schema, table_name) = ($1, $2, $3)", c.id, p.Table.Schema, p.Table.Name)

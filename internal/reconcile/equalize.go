@@ -189,13 +189,13 @@ func (p *pair) matchKeys(keys [][]string) (string, error) {
 		}
 		values := make([]string, len(key))
 		for part, text := range key {
-			values[part] = pg.Literal(text) + "::" + p.key[part].BareType
+			values[part] = pg.Literal(text)
 		}
 		rows[i] = "(" + strings.Join(values, ", ") + ")"
 	}
 	conditions := make([]string, len(p.key))
 	for part, c := range p.key {
-		conditions[part] = fmt.Sprintf("t.%s %s k.column%d", pg.Ident(c.Name), p.equals[part], part+1)
+		conditions[part] = c.Matches("t."+pg.Ident(c.Name), p.equals[part], fmt.Sprintf("k.column%d", part+1))
 	}
 	return "EXISTS (SELECT FROM (VALUES " + strings.Join(rows, ", ") + ") k WHERE " + strings.Join(conditions, " AND ") + ")", nil
 }

@@ -22,6 +22,7 @@ var indexSQL string
 const (
 	dataCorrupted  = "XX001"
 	indexCorrupted = "XX002"
+	readOnly       = "25006" // a standby cannot confine a query
 	tooNewToCheck  = "40001" // amcheck's answer for an index that this snapshot may not use
 )
 
@@ -164,6 +165,10 @@ func (j Job) judgeInvalid(ctx context.Context, x index) (verdict, error) {
 }
 
 func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (verdict, error) {
+	s.mode = atPresent
+	if x.confinement().Needed() {
+		s.mode = confining
+	}
 	if err := s.hold(ctx, x.table); err != nil {
 		return verdict{}, err
 	}
@@ -172,7 +177,7 @@ func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (ver
 		switch {
 		case failure.Code == dataCorrupted || failure.Code == indexCorrupted:
 			v, err = verdict{fault: "is corrupt: " + failure.Message}, nil
-		case pg.Missing(err) || failure.Code == pg.InsufficientPrivilege || failure.Code == tooNewToCheck:
+		case pg.Missing(err) || failure.Code == pg.InsufficientPrivilege || failure.Code == tooNewToCheck || failure.Code == readOnly:
 			v, err = verdict{unchecked: failure.Message}, nil // dropped meanwhile, or it calls what this role may not
 		}
 	}
@@ -186,7 +191,8 @@ func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (ver
 func (s *session) examine(ctx context.Context, x index, checker amcheck) (verdict, error) {
 	switch x.method {
 	case "btree":
-		if checker != "" {
+		// amcheck acts as the table's owner, which is no help if another role wrote the code.
+		if checker != "" && x.confinement().Table() == x.table.Name {
 			return verdict{}, s.exec(ctx, fmt.Sprintf("SELECT %s(%s::regclass, true)", checker, pg.Literal(x.name.SQL())))
 		}
 		return s.scanIndex(ctx, x, x.btreeProbes(s.hasher))

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -13,6 +14,8 @@ import (
 const (
 	throughIndex = `SET LOCAL enable_seqscan = off; SET LOCAL enable_incremental_sort = off; SET LOCAL enable_tidscan = off;
 		SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_indexscan = on`
+	throughHeap = `SET LOCAL enable_seqscan = on; SET LOCAL enable_indexscan = off; SET LOCAL enable_indexonlyscan = off;
+		SET LOCAL enable_bitmapscan = off`
 
 	placesDigest = "sum(hashtidextended(ctid, 0))"
 	wrongRows    = "has entries that lead to the wrong rows"
@@ -53,7 +56,7 @@ func (x index) btreeProbes(h hasher) probes {
 	}
 	ordered := func(column string) string {
 		return fmt.Sprintf("(SELECT %s, %s FROM ONLY %s WHERE %s ORDER BY %s OFFSET 0) entries",
-			strings.Join(values, ", "), column, x.table.Name.SQL(), x.predicate, strings.Join(order, ", "))
+			strings.Join(values, ", "), column, x.confinement().Table().SQL(), x.predicate, strings.Join(order, ", "))
 	}
 	checks := probes{covers: x.predicate, list: []probe{{
 		node:    "Index Scan",
@@ -120,7 +123,7 @@ func (x index) hashProbes() probes {
 		setting: "SET LOCAL enable_indexonlyscan = off",
 		sql: fmt.Sprintf(`SELECT count(*), %s, 0 FROM (SELECT DISTINCT %s AS waybill_value FROM ONLY %s WHERE %s) wanted,
 			LATERAL (SELECT ctid FROM ONLY %[3]s WHERE %[5]s AND %[2]s %[6]s waybill_value OFFSET 0) entries`,
-			placesDigest, key.Value, x.table.Name.SQL(), covers, x.predicate, key.Operator),
+			placesDigest, key.Value, x.confinement().Table().SQL(), covers, x.predicate, key.Operator),
 		heapSum:  placesDigest,
 		mismatch: wrongRows,
 	}}}
@@ -136,7 +139,7 @@ func (x index) searchProbes(search string) probes {
 	return probes{covers: covers, list: []probe{{
 		node:     "Bitmap Index Scan",
 		setting:  "SELECT set_config('enable_indexscan', 'off', true), set_config('enable_bitmapscan', 'on', true)",
-		sql:      fmt.Sprintf("SELECT count(*), %s, 0 FROM ONLY %s WHERE %s", placesDigest, x.table.Name.SQL(), covers),
+		sql:      fmt.Sprintf("SELECT count(*), %s, 0 FROM ONLY %s WHERE %s", placesDigest, x.confinement().Table().SQL(), covers),
 		heapSum:  placesDigest,
 		mismatch: wrongRows,
 	}}}
@@ -163,20 +166,21 @@ func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdic
 		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys"}, nil
 	}
 	heap := "SELECT count(*)"
-	var statements []string
 	for _, p := range usable {
 		heap += ", " + p.heapSum
-		statements = append(statements, p.setting, p.sql)
 	}
-	results, err := s.results(ctx, append(statements, "SET LOCAL enable_seqscan = on",
-		"SET LOCAL enable_indexscan = off", "SET LOCAL enable_indexonlyscan = off", "SET LOCAL enable_bitmapscan = off",
-		heap+" FROM ONLY "+x.table.Name.SQL()+" WHERE "+checks.covers))
+	found := make([][][]byte, len(usable))
+	for i, p := range usable {
+		if found[i], err = s.numbers(ctx, x, p.setting, p.sql); err != nil {
+			return verdict{}, err
+		}
+	}
+	want, err := s.numbers(ctx, x, throughHeap, heap+" FROM ONLY "+x.confinement().Table().SQL()+" WHERE "+checks.covers)
 	if err != nil {
 		return verdict{}, err
 	}
-	want := results[len(results)-1].Rows[0]
 	for i, p := range usable {
-		switch got := results[2*i+1].Rows[0]; {
+		switch got := found[i]; {
 		case wrapped(got[0]) != wrapped(want[0]):
 			return verdict{fault: fmt.Sprintf("leads to %s rows of table %s, which has %s", got[0], x.table.Name, want[0])}, nil
 		case wrapped(got[2]) != 0:
@@ -188,24 +192,40 @@ func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdic
 	return verdict{}, nil
 }
 
+// confinement is how queries on the index run, since they evaluate its expressions.
+func (x index) confinement() pg.Confinement { return x.table.Confinement(pg.AllColumns) }
+
+// ask returns a query's first value under a setting, which lasts.
+func (s *session) ask(ctx context.Context, x index, setting, sql string) ([]byte, error) {
+	if err := s.exec(ctx, setting); err != nil {
+		return nil, err
+	}
+	value, err := x.confinement().Value(ctx, s.conn.PgConn(), sql)
+	return []byte(value), err
+}
+
+// numbers is ask for a row of numbers.
+func (s *session) numbers(ctx context.Context, x index, setting, sql string) ([][]byte, error) {
+	row, err := s.ask(ctx, x, setting, "SELECT ROW(numbers.*)::text FROM ("+sql+") numbers")
+	return bytes.Split(bytes.Trim(row, "()"), []byte(",")), err
+}
+
 // usableProbes keeps those whose plan reads the index. Where the planner cannot
 // use it, it sorts the heap instead, and the check would pass whatever the index holds.
 func (s *session) usableProbes(ctx context.Context, x index, all []probe) ([]probe, error) {
-	statements := []string{throughIndex}
-	for _, p := range all {
-		statements = append(statements, p.setting, "EXPLAIN (FORMAT JSON, COSTS off) "+p.sql)
-	}
-	results, err := s.results(ctx, statements)
-	if err != nil {
+	if err := s.exec(ctx, throughIndex); err != nil {
 		return nil, err
 	}
-	results = results[len(results)-2*len(all):]
 	var usable []probe
-	for i, p := range all {
+	for _, p := range all {
+		plan, err := s.ask(ctx, x, p.setting, "EXPLAIN (FORMAT JSON, COSTS off) "+p.sql)
+		if err != nil {
+			return nil, err
+		}
 		var explained []struct {
 			Plan planNode `json:"Plan"`
 		}
-		if err := json.Unmarshal(results[2*i+1].Rows[0][0], &explained); err != nil {
+		if err := json.Unmarshal(plan, &explained); err != nil {
 			return nil, fmt.Errorf("read a plan: %w", err)
 		}
 		if len(explained) == 1 && explained[0].Plan.has(p.node, x.name.Name) {

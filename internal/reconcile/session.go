@@ -25,6 +25,7 @@ type mode struct{ begin, end string }
 var (
 	inSnapshot = mode{"SAVEPOINT unit", "ROLLBACK TO unit; RELEASE unit"}
 	atPresent  = mode{"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "ROLLBACK"} // its snapshot follows its locks
+	confining  = mode{"BEGIN ISOLATION LEVEL REPEATABLE READ", "ROLLBACK"}           // atPresent, with temporary objects
 	forWriting = mode{"BEGIN", "COMMIT"}
 )
 

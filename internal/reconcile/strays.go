@@ -43,17 +43,21 @@ func (j Job) RemoveStrays(ctx context.Context, scope Scope) (Outcome, error) {
 		if err := j.claim(ctx, s); err != nil {
 			return err
 		}
+		var err error
 		if j.Saver == nil {
-			tag, err := s.conn.PgConn().ExecParams(ctx, "DELETE"+p.from(), nil, nil, nil, nil).Close()
-			outcome.Deleted = tag.RowsAffected()
+			outcome.Deleted, err = s.deleteWhere(ctx, p, "true")
 			return err
 		}
 		names := columnNames(p.target.Columns)
-		err := s.scan(ctx, "DELETE"+p.from()+" RETURNING "+pg.Idents(append([]string{"ctid"}, names...)), func(values [][]byte) error {
-			outcome.Add(Outcome{Deleted: 1, Saved: 1})
-			return j.Saver.Save(p.Table, reasonMisplaced, textRow(names, values[1:]))
+		err = s.scan(ctx, "SELECT "+pg.Idents(names)+p.from()+" FOR UPDATE", func(values [][]byte) error {
+			outcome.Saved++
+			return j.Saver.Save(p.Table, reasonMisplaced, textRow(names, values))
 		})
 		if err != nil {
+			return err
+		}
+		outcome.Deleted, err = s.deleteWhere(ctx, p, "true")
+		if err := expectRows(p, outcome.Deleted, int(outcome.Saved), err); err != nil {
 			return err
 		}
 		return j.Saver.Sync()

@@ -113,6 +113,7 @@ func newPair(scope Scope, source, target *table) *pair {
 			if other.Type != c.Type {
 				c.TypeOID = 0
 			}
+			c.CheckedInput = c.CheckedInput || other.CheckedInput
 			p.columns = append(p.columns, c)
 		}
 	}
@@ -167,19 +168,17 @@ func (p *pair) written() []pg.Column {
 	return columns
 }
 
-// copyStatements move the scope's rows that also match filter.
-func (p *pair) copyStatements(filter string) (out, in string) {
-	format := " (FORMAT binary)"
+// copyOut reads the scope's rows that also match filter, in the format that it returns.
+func (p *pair) copyOut(filter string) (sql, format string) {
+	format = " (FORMAT binary)"
 	if !p.source.Binary() || !p.target.Binary() || slices.ContainsFunc(p.columns, func(c pg.Column) bool { return c.TypeOID == 0 }) {
 		format = ""
 	}
-	names := pg.Idents(columnNames(p.written()))
-	out = "COPY (SELECT " + names + p.from() + " AND " + filter + ") TO STDOUT" + format
-	if names != "" {
-		names = " (" + names + ")"
-	}
-	return out, "COPY " + p.Table.SQL() + names + " FROM STDIN" + format
+	return "COPY (SELECT " + pg.Idents(columnNames(p.written())) + p.from() + " AND " + filter + ") TO STDOUT" + format, format
 }
+
+// confinement is how the target's table is written.
+func (p *pair) confinement() pg.Confinement { return p.target.Confinement(len(p.written())) }
 
 // writable says why the target's table cannot take the source's rows, if it cannot.
 func (p *pair) writable(j Job) error {

@@ -58,13 +58,22 @@ func (w *worker) write(ctx context.Context, p *pair, todo *plan) (Outcome, error
 
 // copyRows copies the scope's rows that match filter. onRows may be nil.
 func (w *worker) copyRows(ctx context.Context, p *pair, filter string, onRows func(int64)) (int64, error) {
-	out, in := p.copyStatements(filter)
-	return Relay(ctx, w.source.conn.PgConn(), w.target.conn.PgConn(), out, in, func(rows int) error {
-		if onRows != nil {
-			onRows(int64(rows))
-		}
-		return w.job.throttle(ctx, rows)
+	out, format := p.copyOut(filter)
+	source, target := w.source.conn.PgConn(), w.target.conn.PgConn()
+	return p.confinement().CopyFrom(ctx, target, p.written(), format, func(in string) (int64, error) {
+		return Relay(ctx, source, target, out, in, func(rows int) error {
+			if onRows != nil {
+				onRows(int64(rows))
+			}
+			return w.job.throttle(ctx, rows)
+		})
 	})
+}
+
+// deleteWhere deletes the scope's rows that also match filter, and counts them.
+func (s *session) deleteWhere(ctx context.Context, p *pair, filter string) (int64, error) {
+	via := p.confinement()
+	return via.Exec(ctx, s.conn.PgConn(), "DELETE"+Scope{via.Table(), p.Where}.from()+" AND "+filter)
 }
 
 func expectRows(p *pair, got int64, want int, err error) error {
@@ -90,8 +99,8 @@ func (w *worker) remove(ctx context.Context, p *pair, run []difference) error {
 }
 
 func (w *worker) deleteRows(ctx context.Context, p *pair, tids []tid) error {
-	tag, err := w.target.conn.PgConn().ExecParams(ctx, "DELETE"+p.from()+" AND "+atSQL(tids), nil, nil, nil, nil).Close()
-	return expectRows(p, tag.RowsAffected(), len(tids), err)
+	rows, err := w.target.deleteWhere(ctx, p, atSQL(tids))
+	return expectRows(p, rows, len(tids), err)
 }
 
 func (w *worker) save(ctx context.Context, p *pair, tids []tid, reason string) error {
@@ -178,7 +187,7 @@ func (w *worker) update(ctx context.Context, p *pair, run []difference) (rows in
 	batch := updateBatch{values: make([][]*string, len(columns))}
 	var refused error
 	flush := func() error {
-		updated, err := batch.send(ctx, w.target, updateSQL(p, columns))
+		updated, err := batch.send(ctx, w.target, p, columns)
 		rows += updated
 		if code := pg.Code(err); code == pg.UniqueViolation || code == exclusionViolation {
 			refused, err = err, nil
@@ -218,23 +227,43 @@ func (b *updateBatch) add(target tid, row [][]byte) {
 	}
 }
 
-func (b *updateBatch) send(ctx context.Context, target *session, sql string) (int64, error) {
-	arguments := []any{tidArray(b.targets)}
-	for _, column := range b.values {
-		arguments = append(arguments, column)
-	}
+func (b *updateBatch) send(ctx context.Context, target *session, p *pair, columns []pg.Column) (int64, error) {
+	targets, values := tidArray(b.targets), b.values
 	*b = updateBatch{values: make([][]*string, len(b.values))}
-	tag, err := target.conn.Exec(ctx, sql, arguments...)
+	if via := p.confinement(); via.Needed() { // which takes no parameters
+		arrays := []string{pg.Literal(targets)}
+		for _, column := range values {
+			arrays = append(arrays, textArray(column))
+		}
+		return via.Exec(ctx, target.conn.PgConn(), updateSQL(p, columns, arrays))
+	}
+	arguments, arrays := []any{targets}, []string{"$1"}
+	for i, column := range values {
+		arguments, arrays = append(arguments, column), append(arrays, fmt.Sprintf("$%d", i+2))
+	}
+	tag, err := target.conn.Exec(ctx, updateSQL(p, columns, arrays), arguments...)
 	return tag.RowsAffected(), err
 }
 
-func updateSQL(p *pair, columns []pg.Column) string {
-	arrays := []string{"unnest($1::text::tid[]) AS waybill_at"}
+func textArray(values []*string) string {
+	literals := make([]string, len(values))
+	for i, value := range values {
+		literals[i] = "NULL"
+		if value != nil {
+			literals[i] = pg.Literal(*value)
+		}
+	}
+	return "ARRAY[" + strings.Join(literals, ", ") + "]"
+}
+
+// updateSQL takes the SQL of an array of the rows' addresses, and then of one for each column.
+func updateSQL(p *pair, columns []pg.Column, arrays []string) string {
+	given := []string{"unnest(" + arrays[0] + "::text::tid[]) AS waybill_at"}
 	conditions := []string{"t.ctid = u.waybill_at", condition(p.Where)}
 	var assignments []string
 	for i, c := range columns {
-		arrays = append(arrays, fmt.Sprintf("unnest($%d::text[]) AS waybill_%d", i+2, i))
-		assignment := fmt.Sprintf("%s = u.waybill_%d::%s", pg.Ident(c.Name), i, c.BareType)
+		given = append(given, fmt.Sprintf("unnest(%s::text[]) AS waybill_%d", arrays[i+1], i))
+		assignment := pg.Ident(c.Name) + " = " + c.FromText(fmt.Sprintf("u.waybill_%d", i))
 		if c.IdentityAlways {
 			conditions = append(conditions, "t."+assignment)
 		} else {
@@ -242,5 +271,5 @@ func updateSQL(p *pair, columns []pg.Column) string {
 		}
 	}
 	return fmt.Sprintf("UPDATE ONLY %s t SET %s FROM (SELECT %s) u WHERE %s",
-		p.Table.SQL(), strings.Join(assignments, ", "), strings.Join(arrays, ", "), strings.Join(conditions, " AND "))
+		p.confinement().Table().SQL(), strings.Join(assignments, ", "), strings.Join(given, ", "), strings.Join(conditions, " AND "))
 }

@@ -20,7 +20,8 @@ import (
 // for as long as the tables keep their shape.
 type follower struct {
 	*mover
-	tables tables
+	tables  tables
+	targets map[pg.Name]*pg.Table
 }
 
 const (
@@ -175,26 +176,57 @@ func (f *follower) replace(ctx context.Context, to pgx.Tx, log []changed) error 
 		if entry.Lost {
 			return fmt.Errorf("%w: the key of %s was altered", errChanged, t.Name)
 		}
-		rows, columns := f.rowsSQL(t, entry.Keys), pg.Idents(t.Stored())
-		if err := to.Conn().PgConn().Exec(ctx, "DELETE"+rows).Close(); err != nil {
-			return err
-		}
-		_, err := reconcile.Relay(ctx, f.from.conn.PgConn(), f.to.conn.PgConn(),
-			"COPY (SELECT "+columns+rows+") TO STDOUT", "COPY "+t.Name.SQL()+" ("+columns+") FROM STDIN", func(int) error { return nil })
-		if err != nil {
+		if err := f.replaceRows(ctx, t, entry.Keys); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+func (f *follower) replaceRows(ctx context.Context, t *pg.Table, keys string) error {
+	target, err := f.target(ctx, t.Name)
+	if err != nil {
+		return err
+	}
+	from, to := f.from.conn.PgConn(), f.to.conn.PgConn()
+	via := target.Confinement(pg.AllColumns)
+	if _, err := via.Exec(ctx, to, "DELETE"+f.rowsSQL(t, via.Table(), keys)); err != nil {
+		return err
+	}
+	columns := slices.DeleteFunc(slices.Clone(target.Columns), func(c pg.Column) bool { return c.Generated })
+	copyOut := "COPY (SELECT " + pg.Idents(target.Stored()) + f.rowsSQL(t, t.Name, keys) + ") TO STDOUT"
+	_, err = via.CopyFrom(ctx, to, columns, "", func(copyIn string) (int64, error) {
+		return reconcile.Relay(ctx, from, to, copyOut, copyIn, nil)
+	})
+	return err
+}
+
+// target describes a table of the new shard, once, so that the pause stays short.
+func (f *follower) target(ctx context.Context, name pg.Name) (*pg.Table, error) {
+	if t := f.targets[name]; t != nil {
+		return t, nil
+	}
+	t, err := pg.LoadTable(ctx, f.to.conn, name)
+	if _, absent := errors.AsType[*pg.NoTableError](err); absent {
+		err = errors.Join(errChanged, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if f.targets == nil {
+		f.targets = map[pg.Name]*pg.Table{}
+	}
+	f.targets[name] = t
+	return t, nil
+}
+
 // rowsSQL is the FROM and WHERE of the range's rows with the given keys. IS TRUE
 // keeps the planner from scanning the whole range instead of looking up the keys.
-func (f *follower) rowsSQL(t *pg.Table, keys string) string {
+func (f *follower) rowsSQL(t *pg.Table, name pg.Name, keys string) string {
 	var match []string
 	for i, part := range f.logKey(t) {
-		match = append(match, fmt.Sprintf("%s %s (k.key ->> %d)::%s", part.value("t."), part.equals, i, part.typ))
+		match = append(match, part.column.Matches(part.value("t."), part.equals, fmt.Sprintf("(k.key ->> %d)", i)))
 	}
 	return fmt.Sprintf(" FROM ONLY %s t WHERE (%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",
-		t.Name.SQL(), f.where("t."), pg.Literal(keys), strings.Join(match, " AND "))
+		name.SQL(), f.where("t."), pg.Literal(keys), strings.Join(match, " AND "))
 }

@@ -23,7 +23,7 @@ CREATE TABLE waybill.new_shard (only_row boolean PRIMARY KEY DEFAULT true); -- h
 // keyPart is one part of what the log names a row by.
 type keyPart struct {
 	value  func(row string) string
-	typ    string
+	column *pg.Column // that has its type
 	equals string
 }
 
@@ -33,7 +33,7 @@ func (m *mover) logKey(t *pg.Table) []keyPart {
 	var parts []keyPart
 	for _, part := range t.Key {
 		column := t.Column(part.Column)
-		parts = append(parts, keyPart{func(row string) string { return row + pg.Ident(column.Name) }, column.BareType, part.Equals})
+		parts = append(parts, keyPart{func(row string) string { return row + pg.Ident(column.Name) }, column, part.Equals})
 	}
 	if len(parts) > 0 {
 		return parts
@@ -44,7 +44,7 @@ func (m *mover) logKey(t *pg.Table) []keyPart {
 			columns = append(columns, row+pg.Ident(column))
 		}
 		return "hash_record_extended(ROW(" + strings.Join(columns, ", ") + "), 0)"
-	}, "int8", "="}}
+	}, &pg.Column{BaseType: "int8"}, "="}}
 }
 
 // logName starts the names of this move's triggers and their functions.

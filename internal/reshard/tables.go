@@ -157,8 +157,13 @@ func (m *mover) deleteRange(ctx context.Context, e end, activity string) error {
 	defer task.Done()
 	for _, leaf := range leaves {
 		name := pg.Name{Schema: leaf.Schema, Name: leaf.Name}
+		table, err := pg.LoadTable(ctx, e.conn, name)
+		if err != nil {
+			return err
+		}
+		via := table.Confinement(pg.AllColumns)
 		var blocks int64
-		err := pg.WithShortLocks(ctx, e.conn, "read "+name.String(), func(tx pgx.Tx) error {
+		err = pg.WithShortLocks(ctx, e.conn, "read "+name.String(), func(tx pgx.Tx) error {
 			return tx.QueryRow(ctx, "SELECT pg_relation_size($1::text::regclass) / current_setting('block_size')::int", name.SQL()).Scan(&blocks)
 		})
 		for first, done := int64(0), false; err == nil && !done; first += deleteBlocks {
@@ -167,10 +172,13 @@ func (m *mover) deleteRange(ctx context.Context, e end, activity string) error {
 				part = "true" // a VACUUM FULL may have moved rows behind the earlier parts
 			}
 			err = pg.WithShortLocks(ctx, e.conn, "delete from "+name.String(), func(tx pgx.Tx) error {
+				if _, err := tx.Exec(ctx, pg.OriginMove.MarkSQL()); err != nil {
+					return err
+				}
 				// Another table may have taken the name since it was listed.
-				tag, err := tx.Exec(ctx, fmt.Sprintf("%s; DELETE FROM ONLY %s WHERE %s AND tableoid = %d AND (%s) IS TRUE",
-					pg.OriginMove.MarkSQL(), name.SQL(), part, leaf.OID, m.where("")))
-				task.Add(tag.RowsAffected())
+				deleted, err := via.Exec(ctx, e.conn.PgConn(), fmt.Sprintf("DELETE FROM ONLY %s WHERE %s AND tableoid = %d AND (%s) IS TRUE",
+					via.Table().SQL(), part, leaf.OID, m.where("")))
+				task.Add(deleted)
 				return err
 			})
 		}

@@ -29,7 +29,7 @@ func (r *run) create(k key) {
 func (r *run) tryCreate(goal *object) error {
 	switch {
 	case goal.is(kindColumn):
-		return r.addColumn(goal)
+		return r.confined(goal, func() error { return r.addColumn(goal) })
 	case goal.is(kindForeignKey) && goal.has("clone"): // the target makes its own, perhaps under another name
 		r.record(goal)
 		return nil
@@ -49,7 +49,7 @@ func (r *run) tryCreate(goal *object) error {
 	}
 	sql, err := r.createSQL(goal)
 	if err == nil {
-		err = r.exec(sql)
+		err = r.confined(goal, func() error { return r.exec(sql) })
 	}
 	if err != nil {
 		return err

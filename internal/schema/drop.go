@@ -120,6 +120,9 @@ func (r *run) escalate() bool {
 // that it is made again. It undoes them if they took anything that cannot be:
 // rows other than the victim's, or an object that only the target has.
 func (r *run) sweep(sql string, victim *object) error {
+	// Dropping runs no code, and may reach other roles' objects.
+	defer func(outer pg.Confinement) { r.confinement = outer }(r.confinement)
+	r.confinement = pg.Confinement{}
 	before := r.survey()
 	r.control("SAVEPOINT waybill_sweep")
 	defer r.control("RELEASE waybill_sweep")

@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -30,6 +31,9 @@ func (r *run) requireRole(role string) error {
 func (r *run) setOwner(have, goal *object) error {
 	owner := goal.get("owner")
 	if err := r.requireRole(owner); err != nil {
+		if have.is(kindRoutine) {
+			return cmp.Or(r.disown(have), err)
+		}
 		return err
 	}
 	if err := r.exec(r.applied.alter(have) + "OWNER TO " + pg.Ident(owner)); err != nil {

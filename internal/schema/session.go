@@ -28,6 +28,8 @@ type session struct {
 	conn  *pgconn.PgConn
 	fatal error // once set, the transaction is lost and nothing more is sent
 
+	confinement pg.Confinement // of what exec runs
+
 	executed int
 	futile   map[string]error // statements that failed on the rows: slow to repeat, and sure to fail again
 }
@@ -37,10 +39,11 @@ func (s *session) exec(sql string) error {
 	if err := s.futile[sql]; err != nil {
 		return err
 	}
-	_, err := s.value(sql)
+	confined := s.confinement.SQL(sql, pg.RowCount)
+	_, err := s.value(confined)
 	if pg.Code(err) == pg.ObjectInUse {
 		// Rows applied earlier in this transaction have queued checks of a deferrable constraint.
-		_, err = s.value("SET CONSTRAINTS ALL IMMEDIATE;\n" + sql + ";\nSET CONSTRAINTS ALL DEFERRED")
+		_, err = s.value("SET CONSTRAINTS ALL IMMEDIATE;\n" + confined + ";\nSET CONSTRAINTS ALL DEFERRED")
 	}
 	switch {
 	case err == nil:

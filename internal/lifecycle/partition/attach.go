@@ -82,7 +82,17 @@ func (t *Table) Attach(ctx context.Context, tx pgx.Tx, p Partition) error {
 			return err
 		}
 	}
-	_, err := tx.Exec(ctx, "ALTER TABLE "+t.Name.SQL()+" ATTACH PARTITION "+p.Name.SQL()+" "+p.Clause)
+	via := t.AlterConfinement()
+	if via.Needed() {
+		joining, err := pg.LoadTable(ctx, tx, p.Name)
+		if err != nil {
+			return err
+		}
+		if joining.AlterConfinement() != via {
+			via = pg.Confinement{} // no ordinary role may alter both
+		}
+	}
+	_, err := via.Exec(ctx, tx.Conn().PgConn(), "ALTER TABLE "+t.Name.SQL()+" ATTACH PARTITION "+p.Name.SQL()+" "+p.Clause)
 	return err
 }
 
@@ -100,11 +110,25 @@ func (t *Table) adopt(ctx context.Context, tx pgx.Tx, p Partition) error {
 	if err := t.requireAdoptable(ctx, tx, rows); err != nil {
 		return err
 	}
-	move := fmt.Sprintf("WITH moved AS (DELETE FROM %s RETURNING %s) INSERT INTO %s (%[2]s) OVERRIDING SYSTEM VALUE SELECT * FROM moved",
-		rows, pg.Idents(t.Stored()), p.Name.SQL())
 	write := Write{Events: Insert | Delete, Partitions: []Partition{*t.Default, p}, Catalog: tx}
-	return write.Quietly(ctx, tx, func() error {
-		_, err := tx.Exec(ctx, move)
+	return write.Quietly(ctx, tx, func() error { return t.moveRows(ctx, tx, rows, p.Name) })
+}
+
+// moveRows deletes rows, which is what follows FROM, and inserts them into a table.
+func (t *Table) moveRows(ctx context.Context, tx pgx.Tx, rows string, into pg.Name) error {
+	target, err := pg.LoadTable(ctx, tx, into)
+	if err != nil {
 		return err
-	})
+	}
+	via, columns := target.Confinement(pg.AllColumns), pg.Idents(t.Stored())
+	moved := "WITH moved AS (DELETE FROM " + rows + " RETURNING " + columns + ") "
+	insert := "INSERT INTO " + via.Table().SQL() + " (" + columns + ") OVERRIDING SYSTEM VALUE SELECT * FROM "
+	sql := moved + insert + "moved"
+	if via.Needed() { // the confined role may have no right to the rows where they are
+		const stage = "pg_temp.waybill_moved"
+		sql = fmt.Sprintf("CREATE TABLE %s AS %s TABLE moved; GRANT SELECT ON %[1]s TO PUBLIC; %[3]s; DROP TABLE %[1]s",
+			stage, moved, via.SQL(insert+stage, pg.RowCount))
+	}
+	_, err = tx.Exec(ctx, sql)
+	return err
 }

@@ -36,8 +36,7 @@ func (t *Table) Follow(ctx context.Context, from pg.Querier, to *pgx.Conn) error
 		return err
 	}
 	return pg.WithShortLocks(ctx, to, "alter "+t.Name.String(), func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, "ALTER TABLE "+t.Name.SQL()+" "+strings.Join(changes, ", "))
-		return err
+		return t.addColumns(ctx, tx, target, "ALTER TABLE "+t.Name.SQL()+" "+strings.Join(changes, ", "))
 	})
 }
 
@@ -68,7 +67,7 @@ func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[strin
 			sql += " COLLATE " + d.Collation
 		}
 		if constant.MatchString(d.Default) {
-			sql += " DEFAULT " + d.Default
+			sql += " DEFAULT " + t.unchecked(d.Name, d.Default)
 		}
 		definitions[d.Name] = sql
 	}
@@ -78,6 +77,15 @@ func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[strin
 		}
 	}
 	return definitions, nil
+}
+
+// unchecked spells a column's constant so that parsing it runs no domain's check.
+func (t *Table) unchecked(column, value string) string {
+	end := strings.LastIndex(value, "'::")
+	if c := t.Column(column); c == nil || !c.CheckedInput || end < 0 {
+		return value
+	}
+	return value[:end] + "'::text" + value[end+1:]
 }
 
 func (t *Table) changes(target *pg.Table, definitions map[string]string) ([]string, error) {

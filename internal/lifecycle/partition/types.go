@@ -44,7 +44,7 @@ func (u userType) follow(ctx context.Context, to *pgx.Conn) error {
 	err := to.QueryRow(ctx, `SELECT to_regtype($1) IS NOT NULL, ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = to_regtype($1))`,
 		u.Name).Scan(&exists, &labels)
 	if err == nil && !exists {
-		_, err = to.Exec(ctx, u.Create+"; SELECT NULL::"+u.Name)
+		_, err = to.Exec(ctx, u.Create+"; SELECT "+pg.Literal(u.Name)+"::regtype")
 	}
 	// Backwards, so that the label which each goes before is there already.
 	for i, position := len(u.Labels)-1, ""; i >= 0 && err == nil; i-- {

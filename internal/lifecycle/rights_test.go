@@ -1,0 +1,28 @@
+package lifecycle
+
+import (
+	"testing"
+
+	"waybill/internal/pgtest"
+)
+
+func TestARunRunsNoOwnersCodeAsASuperuser(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1)
+	w.Premake = 2
+	w.hot.Exec(pgtest.Hostile + samplesSchema + addDefault + samplesRows + `;
+		ALTER TABLE samples ADD rank code DEFAULT 1, ADD list code[] DEFAULT '{2}', ADD CHECK (ok(rank));
+		INSERT INTO samples VALUES (now() + interval '1 day', 'cpu', 1)`)
+	w.warm.Exec(pgtest.Hostile) // the table there is Waybill's own
+	aged := rowsOf(w.hots, "samples WHERE ts < now()")
+	w.run()
+	equal(t, "warm", rowsOf(w.warms, "samples"), aged)
+	w.hot.Expect("SELECT count(*), count(*) FILTER (WHERE tableoid = 'rest'::regclass) FROM samples", "1|0")
+
+	w.warm.Exec("GRANT SELECT ON samples TO hostile")
+	w.hot.Exec("ALTER TABLE samples ADD later code DEFAULT 3")
+	w.run()
+	w.warm.Expect("SELECT DISTINCT later FROM samples", "3")
+	w.warm.Expect(`SELECT relowner::regrole, has_table_privilege('hostile', oid, 'SELECT'), has_table_privilege('hostile', oid, 'DELETE')
+		FROM pg_class WHERE relname = 'samples'`, "postgres|t|f")
+}
