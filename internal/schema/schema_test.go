@@ -85,7 +85,7 @@ func (l *lane) catalog() *Catalog {
 // events takes what the trigger has logged.
 func (l *lane) events() []Event {
 	l.t.Helper()
-	rows, _ := l.from.Query(l.ctx, "SELECT event FROM waybill.ddl_log ORDER BY id")
+	rows, _ := l.from.Query(l.ctx, "SELECT event FROM waybill.ddl_log ORDER BY xmin::text::int8, cmin::text::int8") // its ids are random
 	relation := &change.Relation{Columns: []change.Column{{Name: "id"}, {Name: "event"}}}
 	events, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (Event, error) {
 		return DecodeEvent(relation, change.NewTuple(change.Value{Kind: change.Null}, change.Value{Kind: change.Text, Data: row.RawValues()[0]}))
