@@ -19,4 +19,3 @@ END $$;
 CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.ok(0); RETURN NULL; END';
 CREATE DOMAIN code AS int CHECK (ok(VALUE));
 `
-
