@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 // DB is one shard. A *pgxpool.Pool is a DB, and so is a *pgx.Conn if only one goroutine uses the Router.
@@ -52,17 +54,8 @@ func Open(ctx context.Context, shards map[string]DB) (*Router, error) {
 
 // Reload takes the newest map that any shard holds. It fails only if none supplies one.
 func (r *Router) Reload(ctx context.Context) error {
-	results := make(chan error, len(r.shards))
-	for name := range r.shards {
-		go func() { results <- r.load(ctx, name) }()
-	}
-	var failures []error
-	for range r.shards {
-		if err := <-results; err != nil {
-			failures = append(failures, err)
-		}
-	}
-	if len(failures) == len(r.shards) {
+	failures := task.Each(slices.Collect(maps.Keys(r.shards)), func(_ int, name string) error { return r.load(ctx, name) })
+	if !slices.Contains(failures, nil) {
 		return errors.Join(errors.New("route: no shard supplied a map; waybill range setup stores one"), errors.Join(failures...))
 	}
 	return nil

@@ -12,6 +12,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -35,8 +36,8 @@ type wire struct {
 
 	// A long pipeline's replies are read while it is still being sent. If they
 	// were not, both sides could block on full socket buffers.
-	reading  chan struct{} // closed when the reader ends; nil if none was started
-	doomed   atomic.Bool   // the server is skipping, so there is no use in sending
+	reading  *task.Task  // nil if no reader was started
+	doomed   atomic.Bool // the server is skipping, so there is no use in sending
 	writeErr error
 	replies  replies
 }
@@ -103,11 +104,11 @@ func (w *wire) finish() {
 	w.end(w.begin('S'))
 	if w.reading == nil && len(w.out) <= inlineBytes {
 		w.write()
-		w.read()
+		_ = w.read()
 	} else {
 		w.startReading()
 		w.write()
-		<-w.reading
+		<-w.reading.Done()
 	}
 	if w.writeErr != nil && pg.Code(w.replies.lost) == "" {
 		w.replies.lost = lostError(w.writeErr)
@@ -142,22 +143,26 @@ func (w *wire) startReading() {
 	if w.reading != nil {
 		return
 	}
-	w.reading = make(chan struct{})
-	go func() {
-		defer close(w.reading)
-		w.read()
-	}()
+	w.reading = task.Go(w.read)
 }
 
-func (w *wire) read() {
+// read gathers the replies. It leaves its error among them too.
+func (w *wire) read() error {
+	err := task.Guard(w.readReplies)
+	if err != nil {
+		w.replies.lost = lostError(err)
+		w.doomed.Store(true)
+		w.hangUp()
+	}
+	return err
+}
+
+func (w *wire) readReplies() error {
 	r := &w.replies
 	for {
 		message, err := w.conn.ReceiveMessage(context.Background()) // exchange watches the context
 		if err != nil {
-			r.lost = lostError(err)
-			w.doomed.Store(true)
-			w.hangUp()
-			return
+			return err
 		}
 		switch m := message.(type) {
 		case *pgproto3.CommandComplete, *pgproto3.EmptyQueryResponse:
@@ -174,7 +179,7 @@ func (w *wire) read() {
 			r.failure = pgconn.ErrorResponseToPgError(m)
 			w.doomed.Store(true)
 		case *pgproto3.ReadyForQuery:
-			return
+			return nil
 		}
 	}
 }

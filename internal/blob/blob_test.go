@@ -8,10 +8,14 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"go.uber.org/goleak"
+
 	"waybill/internal/blob"
 	"waybill/internal/blob/blobtest"
 	"waybill/internal/pgtest"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func open(t *testing.T, location string) blob.Store {
 	t.Helper()

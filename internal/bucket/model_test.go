@@ -11,7 +11,10 @@ import (
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2"
+	"go.uber.org/goleak"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // model runs a tracker beside a sorted list of what it must hold.
 type model struct {

@@ -9,9 +9,9 @@ import (
 	"slices"
 
 	"github.com/RoaringBitmap/roaring/v2"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/bucket/frame"
+	"waybill/internal/task"
 )
 
 const parallelReads = 8
@@ -53,7 +53,7 @@ func Open(ctx context.Context, storage Storage, options Options, pending map[Led
 	}
 	signal(t.tidyWanted)
 
-	var group errgroup.Group
+	var group task.Group
 	group.SetLimit(parallelReads)
 	for _, b := range t.stored() {
 		group.Go(func() error { return t.load(ctx, b, longAgo) })
@@ -68,7 +68,7 @@ func (t *Tracker) readFooters(ctx context.Context) ([]*bucket, error) {
 		return nil, fmt.Errorf("list bucket snapshots: %w", err)
 	}
 	found := make([]*bucket, len(sizes))
-	var group errgroup.Group
+	var group task.Group
 	group.SetLimit(parallelReads)
 	for i, name := range slices.Sorted(maps.Keys(sizes)) {
 		group.Go(func() error {

@@ -14,6 +14,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/task"
 )
 
 const (
@@ -166,22 +167,15 @@ func (c *copyRows) Write(data []byte) (int, error) {
 // keepAdvancing moves the real slot behind the caller while a copy of it is
 // read, and a last time when stop is called.
 func (r *reading) keepAdvancing(ctx context.Context) (stop func()) {
-	stopping, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
+	return task.Background(context.WithoutCancel(ctx), func(ctx context.Context) {
 		var reached change.LSN
 		for last := false; !last; {
-			select {
-			case <-stopping:
-				last = true
-			case <-time.After(advanceEvery):
-			}
+			last = pg.Sleep(ctx, advanceEvery) != nil
 			if to := r.confirmed(); to > reached && r.advance(ctx, to) == nil {
 				reached = to // a failure only keeps WAL for longer
 			}
 		}
-	}()
-	return func() { close(stopping); <-stopped }
+	})
 }
 
 func (r *reading) advance(ctx context.Context, to change.LSN) error {

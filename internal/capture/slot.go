@@ -12,6 +12,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // Slot is the state of a replication slot. The zero value is a slot that does not exist.
@@ -49,9 +50,9 @@ func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
 	if pg.Major(conn.PgConn()) >= 17 {
 		sql = "SELECT pg_create_logical_replication_slot($1, 'pgoutput', failover => true)"
 	}
-	watching, stop := context.WithCancel(ctx)
+	config, pid := conn.Config(), conn.PgConn().PID()
+	stop := task.Background(ctx, func(ctx context.Context) { reportWait(ctx, config, pid, name) })
 	defer stop()
-	go reportWait(watching, conn.Config(), conn.PgConn().PID(), name)
 	if _, err := conn.Exec(ctx, sql, name); err != nil {
 		return fmt.Errorf("create slot %s: %w", name, err)
 	}

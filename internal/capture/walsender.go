@@ -17,6 +17,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -65,11 +66,8 @@ func (r *reading) follow(ctx context.Context) error {
 		return err
 	}
 
-	ctx, cancel := context.WithCancel(ctx)
-	var reporter sync.WaitGroup
-	defer reporter.Wait()
-	defer cancel()
-	reporter.Go(func() { w.report(ctx) })
+	stop := task.Background(ctx, w.report)
+	defer stop()
 	for {
 		if err := w.receive(); err != nil {
 			return err
@@ -87,6 +85,8 @@ func (r *reading) startCommand(slot string) string {
 
 // report confirms until ctx ends, and then asks the server to hang up.
 func (w *walsender) report(ctx context.Context) {
+	var linger time.Duration
+	defer func() { time.AfterFunc(linger, func() { _ = w.socket.Close() }) }() // ends the read, which reports any failure
 	for pg.Sleep(ctx, statusEvery) == nil {
 		if w.confirm(true) != nil {
 			break
@@ -94,10 +94,8 @@ func (w *walsender) report(ctx context.Context) {
 	}
 	if w.confirm(false) == nil && w.send(&pgproto3.Terminate{}) == nil {
 		// Closing with unread data resets the connection, which could lose the last confirmation.
-		time.AfterFunc(time.Second, func() { _ = w.socket.Close() })
-		return
+		linger = time.Second
 	}
-	_ = w.socket.Close() // ends the read, which reports the failure
 }
 
 // confirm moves the slot, and then withdraws the position. A client with no

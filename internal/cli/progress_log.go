@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"log/slog"
 	"strings"
 	"sync"
@@ -9,7 +10,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/task"
 )
 
 const progressLogInterval = 5 * time.Second
@@ -86,19 +89,13 @@ func (t loggedTask) Done() { t.end() }
 
 func (progressLog) Start(name string, total int64, unit progress.Unit) progress.Task {
 	m := newMeter(name, total, unit)
-	ended := make(chan struct{})
-	go func() {
-		for {
-			select {
-			case <-time.After(progressLogInterval):
-				m.logProgress()
-			case <-ended:
-				return
-			}
+	stop := task.Background(context.Background(), func(ctx context.Context) {
+		for pg.Sleep(ctx, progressLogInterval) == nil {
+			m.logProgress()
 		}
-	}()
+	})
 	return loggedTask{m, sync.OnceFunc(func() {
-		close(ended)
+		stop()
 		m.logEnd()
 	})}
 }

@@ -8,12 +8,12 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/config"
 	"waybill/internal/console"
 	"waybill/internal/node"
 	"waybill/internal/progress"
+	"waybill/internal/task"
 )
 
 func init() { register((*app).runCommand) }
@@ -46,7 +46,7 @@ func runNode(ctx context.Context, file *config.File, name string) error {
 	if err != nil {
 		return err
 	}
-	group, ctx := errgroup.WithContext(ctx)
+	group, ctx := task.WithContext(ctx)
 	if file.Console.Listen != config.ListenOff {
 		switch c, err := console.Listen(file, n); {
 		case err == nil:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -13,6 +12,7 @@ import (
 
 	"waybill/internal/link"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -63,7 +63,7 @@ func (a *app) watchStatus(ctx context.Context, specs []link.Spec) error {
 // linkStatuses asks side by side, so that unreachable links share one timeout.
 func linkStatuses(ctx context.Context, specs []link.Spec) []link.Status {
 	statuses := make([]link.Status, len(specs))
-	var asking sync.WaitGroup
+	var asking task.WaitGroup
 	for i, spec := range specs {
 		asking.Go(func() { statuses[i] = link.GetStatus(ctx, spec) })
 	}

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
 
 	"github.com/spf13/cobra"
 
 	"waybill/internal/link"
+	"waybill/internal/task"
 )
 
 func init() { register((*app).syncCommand) }
@@ -40,16 +40,13 @@ func follow(ctx context.Context, specs []link.Spec) error {
 	if len(specs) == 1 {
 		return link.Run(ctx, specs[0])
 	}
-	failures := make([]error, len(specs))
-	var running sync.WaitGroup
-	for i, spec := range specs {
-		running.Go(func() {
-			if err := link.Run(ctx, spec); err != nil && ctx.Err() == nil {
-				slog.Error("link stopped", "link", spec.Name, "error", err)
-				failures[i] = fmt.Errorf("link %s: %w", spec.Name, err)
-			}
-		})
-	}
-	running.Wait()
+	failures := task.Each(specs, func(_ int, spec link.Spec) error {
+		err := link.Run(ctx, spec)
+		if ctx.Err() != nil || err == nil {
+			return nil
+		}
+		slog.Error("link stopped", "link", spec.Name, "error", err)
+		return fmt.Errorf("link %s: %w", spec.Name, err)
+	})
 	return errors.Join(failures...)
 }

@@ -16,13 +16,13 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"sync"
 	"syscall"
 	"time"
 
 	"waybill/internal/config"
 	"waybill/internal/node"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 //go:embed page
@@ -93,11 +93,6 @@ func (c *Console) URL() string { return c.url }
 
 // Run serves until ctx ends.
 func (c *Console) Run(ctx context.Context) error {
-	ctx, stop := context.WithCancel(ctx)
-	var running sync.WaitGroup
-	defer running.Wait()
-	defer stop()
-
 	watcher := newWatcher(c.sources)
 	server := &http.Server{
 		Handler:           c.guard.wrap(routes(watcher)),
@@ -107,11 +102,10 @@ func (c *Console) Run(ctx context.Context) error {
 		WriteTimeout:      time.Minute,
 		IdleTimeout:       2 * time.Minute,
 	}
-	running.Go(func() { watcher.sample(ctx) })
-	running.Go(func() {
-		<-ctx.Done()
-		_ = server.Close() // answers only read, so there is nothing to finish
-	})
+	stopSampling := task.Background(ctx, watcher.sample)
+	defer stopSampling()
+	stopClosing := context.AfterFunc(ctx, func() { _ = server.Close() }) // answers only read, so there is nothing to finish
+	defer stopClosing()
 	err := server.Serve(c.listener)
 	if ctx.Err() != nil {
 		return context.Cause(ctx)

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"waybill/internal/config"
 	"waybill/internal/lifecycle"
 	"waybill/internal/link"
@@ -17,6 +19,8 @@ import (
 	"waybill/internal/site"
 	"waybill/internal/timers"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // markup is a name that a database's user may give to anything.
 const markup = `<img src=x onerror="document.title='run'">`

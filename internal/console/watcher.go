@@ -7,6 +7,7 @@ import (
 
 	"waybill/internal/link"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 	"waybill/internal/timers"
 )
 
@@ -44,7 +45,7 @@ func newWatcher(s sources) *watcher {
 
 // status reads all parts side by side, so those that are unreachable share one timeout.
 func (w *watcher) status(ctx context.Context) Status {
-	var reading sync.WaitGroup
+	var reading task.WaitGroup
 	s := Status{
 		Links: getAll(ctx, &reading, w.links), Sites: getAll(ctx, &reading, w.sites),
 		Groups: getAll(ctx, &reading, w.groups), Topics: getAll(ctx, &reading, w.topics),
@@ -58,9 +59,10 @@ func (w *watcher) status(ctx context.Context) Status {
 // sample keeps the history going while nobody looks.
 func (w *watcher) sample(ctx context.Context) {
 	for pg.Sleep(ctx, sampleInterval) == nil {
-		var reading sync.WaitGroup
-		getAll(ctx, &reading, w.links)
-		reading.Wait()
+		task.Each(w.links, func(_ int, c *cached[link.Status]) error { // a panic is logged, and costs one sample
+			c.get(ctx)
+			return nil
+		})
 	}
 }
 
@@ -83,7 +85,7 @@ func cacheAll[T any](readers []func(context.Context) T, freshFor time.Duration) 
 }
 
 // getAll returns a slice that is filled once reading is done.
-func getAll[T any](ctx context.Context, reading *sync.WaitGroup, all []*cached[T]) []T {
+func getAll[T any](ctx context.Context, reading *task.WaitGroup, all []*cached[T]) []T {
 	values := make([]T, len(all))
 	for i, c := range all {
 		reading.Go(func() { values[i] = c.get(ctx) })

@@ -15,10 +15,9 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"waybill/internal/localpg"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -95,7 +94,7 @@ func (s *stage) setUp(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	var servers errgroup.Group
+	var servers task.Group
 	servers.Go(start(&s.east, oldest))
 	servers.Go(start(&s.west, newest))
 	err = servers.Wait()

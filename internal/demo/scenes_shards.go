@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -36,16 +37,15 @@ func moveRange(s *stage) {
 	s.say("The application goes on paying into wallets, and tries the other shard when one answers WB001.")
 	var paid int
 	s.connected(b1, func(first *pgx.Conn) error {
-		s.connected(b2, func(second *pgx.Conn) (err error) {
-			stop, stopped := make(chan struct{}), make(chan struct{})
-			go func() {
-				defer close(stopped)
+		s.connected(b2, func(second *pgx.Conn) error {
+			stop := make(chan struct{})
+			paying := task.Go(func() (err error) {
 				paid, err = pay(s.ctx, [2]*pgx.Conn{first, second}, stop)
-			}()
+				return err
+			})
 			s.waybill(0, "range move -c shards.yaml bank wallets --at '[10001]' --to b2")
 			close(stop)
-			<-stopped
-			return err
+			return paying.Wait()
 		})
 		return nil
 	})

@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 //go:embed shop.sql
@@ -37,7 +38,7 @@ type shop struct {
 func (sh *shop) open(s *stage) {
 	ctx, cancel := context.WithCancel(context.Background())
 	sh.stopped = make(chan struct{})
-	go func() {
+	task.Go(func() error {
 		defer close(sh.stopped)
 		conn, err := pgx.Connect(ctx, sh.east.url)
 		defer pg.Close(conn)
@@ -50,7 +51,8 @@ func (sh *shop) open(s *stage) {
 			err = errors.Join(err, pg.Sleep(ctx, 5*time.Millisecond))
 		}
 		sh.paused(func() { sh.err = err })
-	}()
+		return err
+	})
 	s.atEnd(func() error {
 		cancel()
 		<-sh.stopped

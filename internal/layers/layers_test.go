@@ -22,13 +22,14 @@ var layers = [][]string{
 	{"cli", "demo", "console", "node", "config"},
 	{"reshard", "lifecycle", "timers", "link"},
 	{"preflight", "reconcile", "schema", "capture", "apply"},
-	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "task", "fault"},
+	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "fault"},
 	{"serial", "trust", "bucket", "change", "keyspace"},
+	{"task"},
 }
 
 var (
 	order     = slices.Concat(layers...)
-	decisions = layers[len(layers)-1]
+	decisions = layers[len(layers)-2]
 
 	outsideWorld = []string{"os", "net", "syscall", "database/sql", "log", "github.com/jackc", "golang.org/x/sys"}
 	clock        = []string{"Now", "Since", "Until", "Sleep", "After", "AfterFunc", "Tick", "NewTimer", "NewTicker"}

@@ -10,12 +10,15 @@ import (
 	"testing"
 
 	etcd "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
 	"go.uber.org/zap"
 
 	"waybill/internal/lease"
 	"waybill/internal/lease/leasetest"
 	"waybill/internal/pgtest"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var jobs = []string{"a", "b", "c", "d"}
 

@@ -6,12 +6,11 @@ import (
 	"maps"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"waybill/internal/blob"
 	"waybill/internal/lifecycle/cold"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // coldFile is a file of the cold stage, and what its footer says.
@@ -30,7 +29,7 @@ func (s *session) coldFiles(ctx context.Context, st *stage) ([]coldFile, error) 
 		return nil, err
 	}
 	files := make([]coldFile, len(entries))
-	readers, ctx := errgroup.WithContext(ctx)
+	readers, ctx := task.WithContext(ctx)
 	readers.SetLimit(footerReaders)
 	for i, entry := range entries {
 		readers.Go(func() error {

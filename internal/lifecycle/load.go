@@ -6,13 +6,13 @@ import (
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
 	"waybill/internal/reconcile"
+	"waybill/internal/task"
 )
 
 // shipment is rows on their way into a PostgreSQL stage.
@@ -194,7 +194,7 @@ func copyPrefix(sh *shard) string { return sh.Name + "/" }
 // compare digests the rows at their origin and, at the same time, those that
 // one transaction wrote here. It also counts the window's other rows.
 func (d *delivery) compare(ctx context.Context, xid string) (sent, held digest, others int64, err error) {
-	var both errgroup.Group
+	var both task.Group
 	both.Go(func() (err error) {
 		sent, err = digestOf(ctx, d.conn, &d.written, d.rows)
 		return err

@@ -17,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // Server is a throwaway cluster on loopback. Its superuser is postgres, with no password.
@@ -119,7 +120,7 @@ func (s *Server) Start(ctx context.Context) error {
 	cmd.Stdout, cmd.Stderr = log, log
 
 	started, exited := make(chan error), make(chan struct{})
-	go func() {
+	task.Go(func() error {
 		// The parent-death signal follows the thread that forked, so keep that thread.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
@@ -128,7 +129,8 @@ func (s *Server) Start(ctx context.Context) error {
 		if started <- err; err == nil {
 			_ = cmd.Wait() // the log has the reason for any exit
 		}
-	}()
+		return err
+	})
 	if err := <-started; err != nil {
 		return err
 	}

@@ -1,23 +1,14 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"sync"
 	"time"
 
-	"waybill/internal/pg"
-)
-
-const (
-	firstRetry = time.Second
-	lastRetry  = 30 * time.Second
-
-	// settled is how long a job must run for its earlier failures to be forgotten.
-	settled = time.Minute
+	"waybill/internal/job"
 )
 
 // JobState is what this node is doing about a job.
@@ -38,8 +29,8 @@ type JobStatus struct {
 	Error    string   `json:"error,omitempty"` // why it is retrying
 }
 
-// job keeps one reader, group or topic running for as long as it is assigned.
-type job struct {
+// runner keeps one reader, group or topic running for as long as it is assigned.
+type runner struct {
 	id       string
 	work     func(context.Context) error
 	assigned chan context.Context // holds a term that has yet to be served
@@ -49,12 +40,12 @@ type job struct {
 	endTerm context.CancelFunc // nil while not assigned
 }
 
-func newJob(id string, work func(context.Context) error) *job {
-	return &job{id: id, work: work, assigned: make(chan context.Context, 1), status: JobStatus{ID: id, State: Elsewhere}}
+func newRunner(id string, work func(context.Context) error) *runner {
+	return &runner{id: id, work: work, assigned: make(chan context.Context, 1), status: JobStatus{ID: id, State: Elsewhere}}
 }
 
 // assign starts or ends the job's term on this node. It does not block.
-func (j *job) assign(ctx context.Context, here bool) {
+func (j *runner) assign(ctx context.Context, here bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	switch {
@@ -73,7 +64,7 @@ func (j *job) assign(ctx context.Context, here bool) {
 }
 
 // run serves terms one after another, so a job never runs twice in one process.
-func (j *job) run(ctx context.Context) {
+func (j *runner) run(ctx context.Context) {
 	for {
 		select {
 		case term := <-j.assigned:
@@ -84,42 +75,20 @@ func (j *job) run(ctx context.Context) {
 	}
 }
 
-func (j *job) serve(term context.Context) {
+func (j *runner) serve(term context.Context) {
 	defer j.report(Elsewhere, nil)
-	for failures := 0; ; failures++ {
+	attempt := func(ctx context.Context) error {
 		j.report(Running, nil)
-		began := time.Now()
-		err := j.attempt(term)
-		if term.Err() != nil {
-			return
-		}
-		if time.Since(began) > settled {
-			failures = 0
-		}
-		pause := pg.Backoff(failures, firstRetry, lastRetry)
-		slog.Error("job failed", "job", j.id, "error", err, "retry_in", pause.Round(time.Millisecond).String())
-		j.report(Retrying, err)
-		if pg.Sleep(term, pause) != nil {
-			return
-		}
+		return cmp.Or(j.work(ctx), errors.New("it ended unasked")) // a job has no end of its own
 	}
+	_ = job.Run(term, job.Patiently, attempt, func(f job.Failure) error { // it ends only with the term
+		slog.Error("job failed", "job", j.id, "error", f.Err, "retry_in", f.Pause.Round(time.Millisecond).String())
+		j.report(Retrying, f.Err)
+		return nil
+	})
 }
 
-// attempt never returns nil: a job has no end of its own.
-func (j *job) attempt(ctx context.Context) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			slog.Error("job panicked", "job", j.id, "stack", string(debug.Stack()))
-			err = fmt.Errorf("panic: %v", cause)
-		}
-	}()
-	if err := j.work(ctx); err != nil {
-		return err
-	}
-	return errors.New("it ended unasked")
-}
-
-func (j *job) report(state JobState, err error) {
+func (j *runner) report(state JobState, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.status.State, j.status.Error = state, ""
@@ -129,7 +98,7 @@ func (j *job) report(state JobState, err error) {
 	}
 }
 
-func (j *job) currentStatus() JobStatus {
+func (j *runner) currentStatus() JobStatus {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.status

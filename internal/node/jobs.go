@@ -11,22 +11,22 @@ import (
 )
 
 // jobsOf lists a file's jobs. Their ids are what nodes agree on in etcd.
-func jobsOf(file *config.File, node string) []*job {
-	var jobs []*job
+func jobsOf(file *config.File, node string) []*runner {
+	var jobs []*runner
 	for _, spec := range file.Links {
 		spec.Node = node
 		for _, shard := range spec.From.Shards {
-			jobs = append(jobs, newJob("reader/"+spec.Name+"/"+shard.Name, func(ctx context.Context) error {
+			jobs = append(jobs, newRunner("reader/"+spec.Name+"/"+shard.Name, func(ctx context.Context) error {
 				return link.RunReader(ctx, spec, shard.Name)
 			}))
 		}
 	}
 	for _, spec := range file.Groups {
-		jobs = append(jobs, newJob("group/"+spec.Name, func(ctx context.Context) error { return lifecycle.Serve(ctx, spec) }))
+		jobs = append(jobs, newRunner("group/"+spec.Name, func(ctx context.Context) error { return lifecycle.Serve(ctx, spec) }))
 	}
 	for _, spec := range file.Topics {
 		spec.Node = node
-		jobs = append(jobs, newJob("topic/"+spec.Name, func(ctx context.Context) error { return timers.Run(ctx, spec) }))
+		jobs = append(jobs, newRunner("topic/"+spec.Name, func(ctx context.Context) error { return timers.Run(ctx, spec) }))
 	}
 	return jobs
 }

@@ -9,12 +9,12 @@ import (
 	"context"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"waybill/internal/config"
 	"waybill/internal/lease"
+	"waybill/internal/task"
 )
 
 // Coordination is how a node learns which jobs to try.
@@ -40,7 +40,7 @@ type Status struct {
 type Node struct {
 	name    string
 	started time.Time
-	jobs    []*job
+	jobs    []*runner
 	cluster *lease.Cluster // nil without etcd
 	share   atomic.Pointer[lease.Share]
 }
@@ -64,7 +64,7 @@ func New(file *config.File, name string) (*Node, error) {
 // Run runs the node's share of the jobs until ctx ends, or etcd refuses it.
 func (n *Node) Run(ctx context.Context) error {
 	ctx, stop := context.WithCancel(ctx)
-	var running sync.WaitGroup
+	var running task.WaitGroup
 	defer running.Wait()
 	defer stop()
 

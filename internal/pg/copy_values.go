@@ -8,6 +8,8 @@ import (
 	"io"
 
 	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/task"
 )
 
 const (
@@ -19,17 +21,16 @@ const (
 // binary form, and nil for NULL.
 func CopyValues(ctx context.Context, conn *pgx.Conn, table Name, each func(yield func(row [][]byte) error) error) error {
 	reader, writer := io.Pipe()
-	written := make(chan error, 1)
-	go func() {
-		err := writeValues(writer, each)
+	writing := task.Go(func() error {
+		err := task.Guard(func() error { return writeValues(writer, each) })
 		if err != nil {
 			writer.CloseWithError(errors.New("the rows could not be read"))
 		}
-		written <- errors.Join(err, writer.Close())
-	}()
+		return errors.Join(err, writer.Close())
+	})
 	_, err := conn.PgConn().CopyFrom(ctx, reader, "COPY "+table.SQL()+" FROM STDIN (FORMAT binary)")
 	reader.CloseWithError(err)
-	if writeErr := <-written; writeErr != nil {
+	if writeErr := writing.Wait(); writeErr != nil {
 		return writeErr
 	}
 	return err

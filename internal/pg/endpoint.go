@@ -12,6 +12,7 @@ import (
 	"net"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -31,7 +32,8 @@ type Endpoint struct {
 	// Behind pointers, so that no formatting verb can print a password.
 	config   *pgx.ConnConfig
 	keywords *keywords
-	spare    *spare
+
+	brief *atomic.Pointer[Pool] // nil unless Briefly was called a moment ago
 }
 
 // ParseEndpoint accepts whatever libpq does: URLs, keyword strings, PG*
@@ -66,7 +68,7 @@ func ParseEndpoint(name, connString string) (Endpoint, error) {
 	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: cancelGrace}
 	}
-	return Endpoint{Name: name, config: config, keywords: &given, spare: &spare{}}, nil
+	return Endpoint{Name: name, config: config, keywords: &given, brief: new(atomic.Pointer[Pool])}, nil
 }
 
 // Dialer notices within half a minute that a peer has vanished.
@@ -125,8 +127,10 @@ func (e Endpoint) Config() *pgx.ConnConfig { return e.config.Copy() }
 
 // Connect opens a connection with pinned settings.
 func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
-	if conn := e.spare.takeAlive(ctx); conn != nil {
-		return conn, nil
+	if brief := e.brief.Load(); brief != nil && brief.pool.Stat().IdleConns() > 0 {
+		if conn, err := brief.acquire(ctx); err == nil {
+			return conn.Hijack(), nil
+		}
 	}
 	return e.ConnectWith(ctx, e.Config())
 }

@@ -18,7 +18,7 @@ type Component struct {
 }
 
 // schemaLock serialises changes to the waybill schema within a database.
-const schemaLock = "SELECT pg_advisory_xact_lock(1463900501, 0)"
+var schemaLock = fmt.Sprintf("SELECT pg_advisory_xact_lock(%d, 0)", LockSchema)
 
 //go:embed jobs.sql
 var jobsStep string

@@ -147,4 +147,5 @@ func TestASpareConnectionIsReusedOnlyWhileAlive(t *testing.T) {
 	if visit() == killed {
 		t.Error("a dead connection was reused")
 	}
+	db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'", "0")
 }

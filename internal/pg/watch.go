@@ -9,18 +9,17 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+
+	"waybill/internal/task"
 )
 
-const (
-	processLockClass = 1463900509
-	heartbeat        = frozenAfter / 4
-)
+const heartbeat = frozenAfter / 4
 
 // processKey tells this process's sessions from those of other processes.
 var processKey = rand.Int32()
 
 // markProcessSQL ends the settings of every session. Nobody ever waits for this lock.
-var markProcessSQL = fmt.Sprintf("; SELECT pg_catalog.pg_advisory_lock_shared(%d, %d)", processLockClass, processKey)
+var markProcessSQL = fmt.Sprintf("; SELECT pg_catalog.pg_advisory_lock_shared(%d, %d)", LockProcess, processKey)
 
 // watchSQL ends this process's transactions, unless it is cancelled in time.
 var watchSQL = fmt.Sprintf(`DO $$ BEGIN -- frees Waybill's locks if its process freezes
@@ -29,7 +28,7 @@ var watchSQL = fmt.Sprintf(`DO $$ BEGIN -- frees Waybill's locks if its process 
   WHERE usename = session_user AND datname = current_database() AND pid <> pg_backend_pid()
     AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (%d, %d))
     AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'relation');
-EXCEPTION WHEN query_canceled THEN END $$`, frozenAfter.Seconds(), processLockClass, processKey)
+EXCEPTION WHEN query_canceled THEN END $$`, frozenAfter.Seconds(), LockProcess, processKey)
 
 // WatchLocks has the server take back this process's locks in the database if
 // the process freezes before it calls stop. It is for work that WithShortLocks
@@ -38,28 +37,18 @@ EXCEPTION WHEN query_canceled THEN END $$`, frozenAfter.Seconds(), processLockCl
 //
 // So a further session counts down on the server, and a live process keeps restarting the count.
 func (e Endpoint) WatchLocks(ctx context.Context) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	armed, done := make(chan struct{}, 1), make(chan struct{})
-	arm := func() {
-		select {
-		case armed <- struct{}{}:
-		default:
-		}
-	}
-	go func() {
-		defer close(done)
+	arming, arm := context.WithCancel(ctx)
+	stop = task.Background(ctx, func(ctx context.Context) {
+		defer arm()
 		for ctx.Err() == nil {
 			err := e.watch(ctx, arm)
 			arm() // the work goes on without it, and reports an outage itself
 			slog.Debug("stopped watching for a freeze", "database", e.String(), "cause", err)
 			_ = Sleep(ctx, heartbeat) // the loop looks at ctx
 		}
-	}()
-	select {
-	case <-armed:
-	case <-done:
-	}
-	return func() { cancel(); <-done }
+	})
+	<-arming.Done()
+	return stop
 }
 
 func (e Endpoint) watch(ctx context.Context, armed func()) error {
@@ -88,15 +77,14 @@ func countDown(ctx context.Context, conn *pgx.Conn, armed func()) error {
 	armed()
 	beat, endBeat := context.WithTimeout(ctx, heartbeat)
 	defer endBeat()
-	ended := make(chan error, 1)
-	go func() { ended <- result.Close() }()
+	count := task.Go(result.Close)
 	select {
-	case err := <-ended:
-		return err
+	case <-count.Done():
+		return count.Wait()
 	case <-beat.Done():
 	}
 	request, endRequest := context.WithTimeout(context.WithoutCancel(ctx), cancelGrace)
 	defer endRequest()
 	_ = conn.PgConn().CancelRequest(request) // if it is lost, the limit closes the connection
-	return <-ended
+	return count.Wait()
 }

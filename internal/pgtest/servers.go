@@ -15,6 +15,9 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
+
+	"go.uber.org/goleak"
 
 	"waybill/internal/localpg"
 )
@@ -44,12 +47,14 @@ var shared = struct {
 	servers map[sharedKey]*localpg.Server
 }{servers: map[sharedKey]*localpg.Server{}}
 
-// Main runs a package's tests and then removes its shared servers. Call it from TestMain.
+// Main runs a package's tests and then removes its shared servers. It fails
+// if a goroutine is left. Call it from TestMain.
 func Main(m *testing.M) { os.Exit(Run(m)) }
 
 // Run is Main for a TestMain that has more to clean up. It returns the exit status.
 func Run(m *testing.M) int {
 	preferMemory()
+	earlier := goleak.IgnoreCurrent()
 	status := m.Run()
 	var err error
 	for _, server := range shared.servers {
@@ -59,7 +64,23 @@ func Run(m *testing.M) int {
 		fmt.Fprintln(os.Stderr, "remove test servers:", err)
 		return 1
 	}
-	return status
+	if status != 0 {
+		return status
+	}
+	if err := findLeaks(earlier); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
+	}
+	return 0
+}
+
+// findLeaks allows for the pools that close themselves after a moment.
+func findLeaks(except goleak.Option) error {
+	for began := time.Now(); ; {
+		if err := goleak.Find(except); err == nil || time.Since(began) > 5*time.Second {
+			return err
+		}
+	}
 }
 
 // SourceInstall is the version that sources run.

@@ -7,11 +7,11 @@ package preflight
 
 import (
 	"context"
-	"sync"
 
 	"waybill/internal/localpg"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 // Input is the link to check.
@@ -44,7 +44,7 @@ func Check(ctx context.Context, in Input) *Report {
 	c.visit(ctx)
 	defer c.leave()
 
-	var work sync.WaitGroup
+	var work task.WaitGroup
 	var dumpErr error
 	if c.home != nil && !in.Linked {
 		work.Go(func() { c.dump, dumpErr = schema.FindDump(ctx, c.home.major()) })
@@ -83,7 +83,7 @@ func (c *check) visit(ctx context.Context) {
 	for _, endpoint := range c.To.Shards {
 		shards = append(shards, &shard{Endpoint: endpoint, ignored: c.To.Ignore})
 	}
-	var work sync.WaitGroup
+	var work task.WaitGroup
 	for _, s := range shards {
 		work.Go(func() { s.err = s.read(ctx) })
 		if s.isSource {

@@ -144,7 +144,9 @@ func (c *copier) readCommitted(ctx context.Context, w *worker) (map[pg.Name]*com
 	return tables, err
 }
 
-func (c *copier) lockKey() string { return "1463900520, hashtext(" + pg.Literal(c.id) + ")" }
+func (c *copier) lockKey() string {
+	return fmt.Sprintf("%d, hashtext(%s)", pg.LockCopy, pg.Literal(c.id))
+}
 
 // plan lists the transactions that remain, and estimates their rows.
 func (c *copier) plan(ctx context.Context, w *worker, pairs []*pair) (tasks [][]chunk, rows int64, err error) {

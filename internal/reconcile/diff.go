@@ -8,6 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
+
+	"waybill/internal/task"
 )
 
 // tid is a row's place in its table: a page, and 16 bits of line number. Lines
@@ -83,13 +85,10 @@ func (l *listing) advance() {
 
 // listBoth starts a listing on each side at once.
 func (w *worker) listBoth(ctx context.Context, p *pair, f filter) (source, target *listing) {
-	started := make(chan struct{})
-	go func() {
-		defer close(started)
-		target = w.target.list(ctx, p, f)
-	}()
-	source = w.source.list(ctx, p, f)
-	<-started
+	var starting task.WaitGroup
+	starting.Go(func() { target = w.target.list(ctx, p, f) })
+	starting.Go(func() { source = w.source.list(ctx, p, f) })
+	starting.Wait()
 	return source, target
 }
 

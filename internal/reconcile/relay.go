@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"waybill/internal/task"
 )
 
 const (
@@ -31,25 +33,27 @@ func Relay(ctx context.Context, from, to *pgconn.PgConn, copyOut, copyIn string,
 	// The first end to fail gives the cause; the other only echoes it.
 	sendCtx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	sent := make(chan struct{})
-	go func() {
-		defer close(sent)
+	sending := task.Go(func() error {
 		defer close(p.full)
-		tag, err := from.CopyTo(sendCtx, p, copyOut)
-		if err == nil {
-			err = p.finish(tag.RowsAffected())
+		p.err = task.Guard(func() error { // or the reader would take a panic for the end of the rows
+			tag, err := from.CopyTo(sendCtx, p, copyOut)
+			if err != nil {
+				return err
+			}
+			return p.finish(tag.RowsAffected())
+		})
+		if p.err != nil {
+			fail(p.err)
 		}
-		if p.err = err; err != nil {
-			fail(err)
-		}
-	}()
+		return p.err
+	})
 	tag, err := to.CopyFrom(ctx, p, copyIn)
 	if err != nil {
 		fail(err)
 	}
 	close(p.ended)
-	<-sent
-	if err != nil || p.err != nil {
+	sendErr := sending.Wait()
+	if err != nil || sendErr != nil {
 		return 0, context.Cause(sendCtx)
 	}
 	return tag.RowsAffected(), nil

@@ -8,9 +8,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"golang.org/x/sync/errgroup"
-
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -115,7 +114,7 @@ func onBoth[T any](ctx context.Context, w *worker, ask func(context.Context, *se
 }
 
 func together(ctx context.Context, steps ...func(context.Context) error) error {
-	group, ctx := errgroup.WithContext(ctx)
+	group, ctx := task.WithContext(ctx)
 	for _, step := range steps {
 		group.Go(func() error { return step(ctx) })
 	}

@@ -9,9 +9,9 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // Create makes what the target lacks of the source's tables, types, functions
@@ -225,7 +225,7 @@ func runJobs(ctx context.Context, target pg.Endpoint, jobs []job) error {
 		queue <- j
 	}
 	close(queue)
-	group, ctx := errgroup.WithContext(ctx)
+	group, ctx := task.WithContext(ctx)
 	for range min(len(jobs), max(2, min(runtime.GOMAXPROCS(0), 4))) {
 		group.Go(func() error {
 			return target.With(ctx, func(conn *pgx.Conn) error { return work(ctx, conn, queue) })

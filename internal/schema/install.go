@@ -19,10 +19,10 @@ const (
 		waybill.ddl_allow_unlogged, waybill.ddl_reach, waybill.ddl_describe, waybill.ddl_touched, waybill.ddl_wrote`
 	dropTriggers = `DROP EVENT TRIGGER IF EXISTS waybill_ddl_start, waybill_ddl_end, waybill_ddl_drop, waybill_ddl_rewrite;
 		DROP FUNCTION IF EXISTS ` + triggerFunctions + ";\n"
-
-	// sourceLock serialises the changes that Waybill's processes make to one source.
-	sourceLock = "SELECT pg_advisory_xact_lock(1463900501, 1935894629)"
 )
+
+// sourceLock serialises the changes that Waybill's processes make to one source.
+var sourceLock = fmt.Sprintf("SELECT pg_advisory_xact_lock(%d, 1935894629)", pg.LockSchema)
 
 var sourceComponent = pg.Component{Name: "ddl", Steps: []string{`
 CREATE TABLE waybill.ddl_log (id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY, event text NOT NULL);

@@ -295,9 +295,9 @@ func (m *Mirror) transact(ctx context.Context, work func(*run) error) (effects E
 
 // lock takes the link's lock until the transaction ends, and brings the states in memory up to date.
 func (r *run) lock(wait bool) (locked bool, err error) {
-	sql := "SELECT pg_try_advisory_xact_lock(1463900502, hashtext($1))"
+	sql := fmt.Sprintf("SELECT pg_try_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
 	if wait {
-		sql = "SELECT true FROM pg_advisory_xact_lock(1463900502, hashtext($1))"
+		sql = fmt.Sprintf("SELECT true FROM pg_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
 	}
 	if r.ownTransaction && r.m.options.Head != "" {
 		err = r.conn.Exec(r.ctx, r.m.options.Head).Close()

@@ -11,9 +11,9 @@ import (
 )
 
 // The advisory locks of package site. The second is shared by waybill.assert_owner.
-const (
-	lockMapSQL      = "SELECT pg_advisory_lock(1463900580, 0)"
-	awaitAssertsSQL = "SELECT pg_advisory_xact_lock(1463900580, 1)"
+var (
+	lockMapSQL      = fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", pg.LockShardMap)
+	awaitAssertsSQL = fmt.Sprintf("SELECT pg_advisory_xact_lock(%d, 1)", pg.LockShardMap)
 )
 
 // Editor is the sole right to change a site's map. It holds a lock on every

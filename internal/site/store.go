@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 //go:embed schema.sql
@@ -56,21 +56,16 @@ func (s Site) Load(ctx context.Context) (*Map, error) {
 
 // load also reports whether every shard that answered has a map.
 func (s Site) load(ctx context.Context) (m *Map, everywhere bool, err error) {
-	copies, errs := make([]*Map, len(s.Shards)), make([]error, len(s.Shards))
-	members := make([][]member, len(s.Shards))
-	var group sync.WaitGroup
-	for i, shard := range s.Shards {
-		group.Go(func() {
-			errs[i] = shard.With(ctx, func(conn *pgx.Conn) (err error) {
-				if copies[i], err = readCopy(ctx, conn, shard.Name); err != nil {
-					return err
-				}
-				members[i], err = readMembers(ctx, conn)
+	copies, members := make([]*Map, len(s.Shards)), make([][]member, len(s.Shards))
+	errs := task.Each(s.Shards, func(i int, shard pg.Endpoint) error {
+		return shard.With(ctx, func(conn *pgx.Conn) (err error) {
+			if copies[i], err = readCopy(ctx, conn, shard.Name); err != nil {
 				return err
-			})
+			}
+			members[i], err = readMembers(ctx, conn)
+			return err
 		})
-	}
-	group.Wait()
+	})
 	everywhere = true
 	for i, err := range errs {
 		if err != nil && !pg.Unavailable(err) {

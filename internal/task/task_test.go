@@ -5,7 +5,11 @@ import (
 	"fmt"
 	"log/slog"
 	"testing"
+
+	"go.uber.org/goleak"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestAPanicBecomesTheErrorOfItsOwnWork(t *testing.T) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))

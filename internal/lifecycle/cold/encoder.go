@@ -7,7 +7,8 @@ import (
 
 	"github.com/parquet-go/parquet-go"
 	"github.com/parquet-go/parquet-go/compress/zstd"
-	"golang.org/x/sync/errgroup"
+
+	"waybill/internal/task"
 )
 
 // These bound memory, whatever the size of a part.
@@ -60,7 +61,7 @@ type encoder struct {
 	checksums []checksum
 
 	filling, encoding batch
-	worker            errgroup.Group
+	worker            task.Group
 
 	// The worker's.
 	writer     *parquet.GenericWriter[any] // written by column, so it has no row type

@@ -9,10 +9,10 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/parquet-go/parquet-go"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/blob"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -95,7 +95,7 @@ func (f *File) each(visit func(row [][]byte) error) (err error) {
 // checksums decodes every value, a few columns at a time.
 func (f *File) checksums() ([]checksum, error) {
 	sums := make([]checksum, len(f.Columns))
-	var readers errgroup.Group
+	var readers task.Group
 	readers.SetLimit(columnReaders)
 	for i := range sums {
 		readers.Go(func() error {
