@@ -13,8 +13,8 @@ import (
 // rewrites entries whose ledgers are gone. An error ends the chain, and leaves
 // a working tracker. One chain runs at a time.
 func (t *Tracker) Tidy(ctx context.Context) error {
-	t.chain.Lock()
-	defer t.chain.Unlock()
+	t.chain <- struct{}{}
+	defer func() { <-t.chain }()
 	var err error
 	if t.overLimit() {
 		err = t.trim(ctx)
@@ -82,8 +82,8 @@ func (t *Tracker) deleteGarbage(ctx context.Context) error {
 // chain, and no other starts until it is done. The entries are gone even if it
 // returns an error.
 func (t *Tracker) Clear(ctx context.Context) error {
-	t.chain.Lock()
-	defer t.chain.Unlock()
+	t.chain <- struct{}{}
+	defer func() { <-t.chain }()
 	t.sealing.Lock()
 	defer t.sealing.Unlock()
 	t.locked(func() {

@@ -68,8 +68,8 @@ type Tracker struct {
 	options                Options
 	sealWanted, tidyWanted chan struct{}
 
-	chain   sync.Mutex // held by Tidy and Clear; taken before sealing
-	sealing sync.Mutex // held by Seal and Clear
+	chain   chan struct{} // a lock, full while Tidy or Clear runs; taken before sealing
+	sealing sync.Mutex    // held by Seal and Clear
 
 	mu      sync.Mutex // guards the rest; never held during I/O
 	mutable mutable
@@ -88,6 +88,7 @@ func newTracker(storage Storage, options Options) *Tracker {
 	return &Tracker{
 		storage: storage, options: options,
 		sealWanted: make(chan struct{}, 1), tidyWanted: make(chan struct{}, 1),
+		chain:   make(chan struct{}, 1),
 		mutable: mutable{held: holdings{}}, missing: holdings{},
 	}
 }

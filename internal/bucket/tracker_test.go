@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
+	"testing/synctest"
 
 	"waybill/internal/bucket/frame"
 )
@@ -113,7 +113,9 @@ func TestWithinTheLimitNothingIsTrimmedOrMerged(t *testing.T) {
 	expectWrites(t, storage)
 }
 
-func TestClearWaitsForAFailingTrimAndLeavesNothing(t *testing.T) {
+func TestClearWaitsForAFailingTrimAndLeavesNothing(t *testing.T) { synctest.Test(t, clearDuringATrim) }
+
+func clearDuringATrim(t *testing.T) {
 	tracker, storage := filled(t, 1, 4)
 	storage.first = 7
 	deleting, fail := make(chan struct{}), make(chan error, 1)
@@ -131,7 +133,7 @@ func TestClearWaitsForAFailingTrimAndLeavesNothing(t *testing.T) {
 	go func() { first <- tracker.Tidy(t.Context()) }()
 	<-deleting
 	go func() { cleared <- tracker.Clear(t.Context()) }()
-	time.Sleep(50 * time.Millisecond) // room for a Clear that does not wait to show itself
+	synctest.Wait() // until Clear has gone as far as it can
 	if len(cleared) > 0 || tracker.Stats().Delayed != 30 {
 		t.Fatalf("clear did not wait: %+v", tracker.Stats())
 	}
@@ -140,7 +142,7 @@ func TestClearWaitsForAFailingTrimAndLeavesNothing(t *testing.T) {
 	}
 
 	<-deleting // now it is Clear that deletes
-	if tracker.chain.TryLock() {
+	if len(tracker.chain) == 0 {
 		t.Fatal("a chain could start during clear")
 	}
 	close(fail)
