@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -30,7 +31,7 @@ var placements = []site.Placement{{
 	Name: "events", Tables: []pg.Name{{Schema: "public", Name: "events"}}, Hash: []string{"id", "at", "data", "name"},
 }}
 
-// TestMain builds the site that Example finds through its environment.
+// TestMain builds the site that examples/route finds through its environment.
 func TestMain(m *testing.M) {
 	ctx := context.Background()
 	installs := localpg.Find(ctx, "initdb")
@@ -49,6 +50,17 @@ func TestMain(m *testing.M) {
 		log.Fatal(err)
 	}
 	os.Exit(status)
+}
+
+// Go refuses the example any of Waybill's internal packages, as it would any application.
+func TestAnOutsideModuleRoutesItsKeys(t *testing.T) {
+	program := exec.CommandContext(t.Context(), "go", "run", ".")
+	program.Dir = "../examples/route"
+	program.Env = append(os.Environ(), "GOPROXY=off", "GOWORK=off")
+	output, err := program.CombinedOutput()
+	if want := "[100 51] is on e1\n[100 7] is on e2\n"; err != nil || string(output) != want {
+		t.Fatalf("got %v and\n%swant\n%s", err, output, want)
+	}
 }
 
 func exampleSite(ctx context.Context, server *localpg.Server) error {

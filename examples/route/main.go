@@ -1,4 +1,13 @@
-package route_test
+// Command route shows an application, in a module of its own, that writes to a sharded site.
+// EAST_1_URL and EAST_2_URL name the shards.
+//
+// The site has the placement
+//
+//	readings:
+//	  tables: [public.readings]
+//	  range: [k1 asc, k2 desc]
+//	  starts: {e1: min, e2: [100, 50]}
+package main
 
 import (
 	"context"
@@ -12,13 +21,7 @@ import (
 	"waybill/route"
 )
 
-// The site has the placement
-//
-//	readings:
-//	  tables: [public.readings]
-//	  range: [k1 asc, k2 desc]
-//	  starts: {e1: min, e2: [100, 50]}
-func Example() {
+func main() {
 	ctx := context.Background()
 	shards := map[string]route.DB{}
 	for name, url := range map[string]string{"e1": os.Getenv("EAST_1_URL"), "e2": os.Getenv("EAST_2_URL")} {
@@ -49,7 +52,4 @@ func Example() {
 		}
 		fmt.Println(key, "is on", shard)
 	}
-	// Output:
-	// [100 51] is on e1
-	// [100 7] is on e2
 }

@@ -18,7 +18,7 @@ import (
 // A package may import those in later rows, and those to its right. A
 // sub-package counts as its parent.
 var layers = [][]string{
-	{"cmd", "bench", "route"},
+	{"cmd", "bench", "examples", "route"},
 	{"cli", "demo", "console", "node", "config"},
 	{"reshard", "lifecycle", "timers", "link"},
 	{"preflight", "reconcile", "schema", "capture", "apply"},
