@@ -11,6 +11,12 @@ import (
 // Tidy removes the half-written files that killed writers left beside key. The
 // caller must be the only writer there. S3 shows no such objects.
 func Tidy(store Store, key string) error {
+	if g, ok := store.(guarded); ok {
+		if err := g.allowed(); err != nil {
+			return err
+		}
+		store = g.Store
+	}
 	d, local := store.(directory)
 	if err := checkKey(key); err != nil || !local {
 		return err

@@ -57,6 +57,8 @@ func TestALiveOwnerKeepsItsJobAndAFrozenOneLosesIt(t *testing.T) {
 	// It freezes inside a guarded transaction.
 	writer := db.Session()
 	writer.Exec("BEGIN; " + first.GuardSQL() + "; INSERT INTO swept VALUES (2)")
+	enlisted := db.Connect()
+	pgtest.Must(t, first.Enlist(t.Context(), enlisted))
 	first.stopKeeper()
 	conn := db.Connect()
 	pgtest.Eventually(t, func() error { return sweep.Lock(t.Context(), conn) })
@@ -66,6 +68,12 @@ func TestALiveOwnerKeepsItsJobAndAFrozenOneLosesIt(t *testing.T) {
 
 	if err := insert(t.Context(), first); !Lost(err) || writer.Try("COMMIT") == nil {
 		t.Errorf("the first owner could still write: %v", err)
+	}
+	if _, err := enlisted.Exec(t.Context(), "INSERT INTO public.swept VALUES (3)"); err == nil {
+		t.Error("the first owner's other session could still write")
+	}
+	if err := first.Enlist(t.Context(), db.Connect()); !Lost(err) {
+		t.Errorf("enlisting a further session: %v", err)
 	}
 	db.Expect("SELECT n FROM swept", "1")
 	if status, err := sweep.Status(t.Context(), conn); err != nil || !status.Alive() || status.Owner != "second" {

@@ -71,7 +71,6 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 		stop()
 		cancel()
 		if Lost(err) {
-			l.claim.Lost(err)
 			return err
 		}
 	}

@@ -3,6 +3,7 @@ package job
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -27,7 +28,7 @@ type Claim struct {
 	// make the row that Job names, or refuse.
 	Prepare func(pgx.Tx) error
 
-	// Lost is called, from another goroutine, if a later epoch begins.
+	// Lost, if set, is called from another goroutine when a later epoch begins.
 	Lost func(error)
 }
 
@@ -61,6 +62,20 @@ func (c Claim) Acquire(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
 	return c.Begin(ctx, conn)
 }
 
+// Await is Acquire that stands by while a live process has the job, until keepWaiting returns an error.
+func (c Claim) Await(ctx context.Context, conn *pgx.Conn, keepWaiting func(first bool) error) (lease *Lease, err error) {
+	err = Run(ctx, Promptly, func(ctx context.Context) (err error) {
+		lease, err = c.Acquire(ctx, conn)
+		return err
+	}, func(f Failure) error {
+		if errors.Is(f.Err, ErrOwned) {
+			return keepWaiting(f.New)
+		}
+		return f.Err
+	})
+	return lease, err
+}
+
 // Begin starts an epoch on conn, which has the owner's lock. That fences every
 // earlier owner, and makes durable what they committed. The caller must Release the lease.
 func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
@@ -82,12 +97,21 @@ func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
 		return nil, err
 	}
 	ctx, l.stopKeeper = context.WithCancel(context.WithoutCancel(ctx))
-	l.keeper = task.Go(func() error { return l.keep(ctx, listener) })
+	l.keeper = task.Go(func() error {
+		err := task.Guard(func() error { return l.keep(ctx, listener) })
+		if c.Lost != nil && (Lost(err) || task.OnlyPanic(err) != nil) {
+			c.Lost(err)
+		}
+		return err
+	})
 	return l, nil
 }
 
-// Starting is the state of a lease until its first Report.
-const Starting = "starting"
+// The states that every kind of job has.
+const (
+	Starting = "starting" // until a lease's first Report
+	Stopped  = "stopped"
+)
 
 func (l *Lease) raiseEpoch(ctx context.Context, tx pgx.Tx) error {
 	if l.claim.Prepare != nil {
@@ -110,8 +134,26 @@ func (l *Lease) Epoch() int64 { return l.epoch }
 // GuardSQL must begin each transaction that writes for the job. It fails if a
 // later epoch has begun, and otherwise lets the next owner end the transaction.
 func (l *Lease) GuardSQL() string {
-	return fmt.Sprintf("SELECT pg_advisory_xact_lock_shared(%d, %d); SELECT waybill.require_epoch(EXISTS (SELECT %s))",
-		pg.LockJobWriter, l.claim.Key(), l.epochSQL())
+	return fmt.Sprintf("SELECT pg_advisory_xact_lock_shared(%d, %d); %s", pg.LockJobWriter, l.claim.Key(), l.CheckSQL())
+}
+
+// Enlist guards all that a session will ever write for the job, as GuardSQL does one transaction.
+func (l *Lease) Enlist(ctx context.Context, conn *pgx.Conn) error {
+	_, err := conn.Exec(ctx, fmt.Sprintf("SELECT pg_advisory_lock_shared(%d, %d); %s", pg.LockJobWriter, l.claim.Key(), l.CheckSQL()))
+	return err
+}
+
+// CheckSQL is one statement that fails if a later epoch has begun.
+func (l *Lease) CheckSQL() string {
+	return "SELECT waybill.require_epoch(EXISTS (SELECT " + l.epochSQL() + "))"
+}
+
+// Check fails if a later epoch has begun. It comes before a change that no transaction covers, such as to a file.
+func (l *Lease) Check(ctx context.Context) error {
+	return l.pool.With(ctx, func(conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, l.CheckSQL())
+		return err
+	})
 }
 
 // epochSQL is a FROM clause that has a row for as long as the epoch lasts.

@@ -22,6 +22,9 @@ var (
 
 	// Patiently is for a job that has given up by itself, which seldom mends at once.
 	Patiently = Policy{First: time.Second, Last: 30 * time.Second, Settled: time.Minute}
+
+	// Seldom is for a scheduled run, which costs much and is in no hurry.
+	Seldom = Policy{First: 30 * time.Second, Last: 30 * time.Minute, Settled: 24 * time.Hour}
 )
 
 // standByPoll is how often a process asks for a job that is another's.

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/blob"
+	"waybill/internal/fault"
 	"waybill/internal/lifecycle/archive"
 	"waybill/internal/lifecycle/cold"
 	"waybill/internal/lifecycle/segment"
@@ -16,22 +17,25 @@ import (
 	"waybill/internal/progress"
 )
 
+// accountant gives a part's rows a place outside their stage: the next stage, or the archive.
+type accountant struct{ *session }
+
 // account makes sure that every row of a survey, but for the gaps, exists
 // outside its stage exactly once or is counted as discarded.
-func (s *session) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
-	if err := s.begin(ctx, p); err != nil {
+func (ac accountant) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
+	if err := ac.begin(ctx, p); err != nil {
 		return err
 	}
-	if err := s.archiveOrphans(ctx, tx, st, p, v); err != nil {
+	if err := ac.archiveOrphans(ctx, tx, st, p, v); err != nil {
 		return &pg.UserError{What: "cannot archive the orphans", Next: "the segment stays; mend the archive and run again", Err: err}
 	}
-	if err := s.countOrphans(ctx, p, v.orphans); err != nil {
+	if err := ac.countOrphans(ctx, p, v.orphans); err != nil {
 		return err
 	}
-	if err := s.reached("archived"); err != nil {
+	if err := fault.At(ctx, "archived"); err != nil {
 		return err
 	}
-	next := s.next(st)
+	next := ac.next(st)
 	if next == nil || p.mirror {
 		return nil
 	}
@@ -39,13 +43,13 @@ func (s *session) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v 
 	if err != nil {
 		return err
 	}
-	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to %s", s.Name, p.segment, p, next.Name), v.moving, progress.Rows)
+	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to %s", ac.Name, p.segment, p, next.Name), v.moving, progress.Rows)
 	defer task.Done()
 	var copied int64
 	if next.Cold() {
-		copied, err = s.export(ctx, tx, next, p, v, cells, task)
+		copied, err = ac.export(ctx, tx, next, p, v, cells, task)
 	} else {
-		copied, err = s.load(ctx, next, shipment{
+		copied, err = ac.load(ctx, next, shipment{
 			id: fmt.Sprintf("part %016x", p.id), table: p.table.Name, window: p.Window, cells: cells,
 			conn: tx.Conn(), rows: p.rows() + " AND " + v.isMoving(), columns: v.relation.Columns, announce: p.announce, task: task,
 		})
@@ -56,14 +60,7 @@ func (s *session) account(ctx context.Context, tx pgx.Tx, st *stage, p *part, v 
 	if err != nil {
 		return err
 	}
-	return s.reached("copied")
-}
-
-func (s *session) reached(step string) error {
-	if s.step == nil {
-		return nil
-	}
-	return s.step(step)
+	return fault.At(ctx, "copied")
 }
 
 // cellsOf lists the next stage's segments that a part's rows go to.
@@ -82,7 +79,7 @@ func cellsOf(ctx context.Context, tx pgx.Tx, p *part, v *survey, length segment.
 }
 
 // export writes a file for each cell, and removes those of an earlier pass that it has not replaced.
-func (s *session) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, v *survey, cells []segment.Window, task progress.Task) (int64, error) {
+func (ac accountant) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, v *survey, cells []segment.Window, task progress.Task) (int64, error) {
 	axis := p.table.Axis
 	var total int64
 	var keys []string
@@ -92,12 +89,12 @@ func (s *session) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, v *
 		}
 	}
 	for _, cell := range cells {
-		key := cold.Key(s.Name, p.table.Name, axis.Name(cell), p.id)
+		key := cold.Key(ac.Name, p.table.Name, axis.Name(cell), p.id)
 		if err := p.announce(ctx, key); err != nil {
 			return 0, err
 		}
 		file := cold.Export{
-			Group: s.Name, Table: p.table.Name, Segment: axis.Moments(cell), Progress: task,
+			Group: ac.Name, Table: p.table.Name, Segment: axis.Moments(cell), Progress: task,
 			Conn: tx.Conn(), Columns: v.relation.Columns, From: p.rows() + " AND " + v.isMoving(),
 		}
 		if len(cells) > 1 {
@@ -124,15 +121,15 @@ func (s *session) archive(ctx context.Context) (archive.Archive, error) {
 	if s.Catalog == Stream {
 		root = s.Options.StreamRoot
 	}
-	store, err := blob.Open(ctx, root)
+	store, err := s.openStore(ctx, root)
 	return archive.Archive{Store: store, Subdir: s.Options.ArchiveSubdir, Group: s.Name, Catalog: string(s.Catalog)}, err
 }
 
-func (s *session) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
-	if s.Options.Policy == Discard || v.orphaned == 0 && !p.archived {
+func (ac accountant) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
+	if ac.Options.Policy == Discard || v.orphaned == 0 && !p.archived {
 		return nil
 	}
-	a, err := s.archive(ctx)
+	a, err := ac.archive(ctx)
 	if err != nil {
 		return err
 	}
@@ -143,14 +140,14 @@ func (s *session) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *p
 	if v.orphaned == 0 {
 		return a.Withdraw(ctx, file)
 	}
-	layout, err := s.layout(ctx, tx, p, v.relation)
+	layout, err := ac.layout(ctx, tx, p, v.relation)
 	if err != nil {
 		return err
 	}
 	if err := p.announceArchive(ctx); err != nil {
 		return err
 	}
-	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to the archive", s.Name, p.segment, p), v.orphaned, progress.Rows)
+	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to the archive", ac.Name, p.segment, p), v.orphaned, progress.Rows)
 	defer task.Done()
 	return a.Write(ctx, file, st.Name, layout, func(yield func([][]byte) error) error {
 		result := tx.Conn().PgConn().ExecParams(ctx, "SELECT "+layout.SelectList()+" FROM "+p.rows()+" AND "+v.isOrphan, nil, nil, nil, nil)
@@ -168,16 +165,16 @@ func (s *session) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *p
 }
 
 // layout takes names and types from the part itself: the registry no longer has them.
-func (s *session) layout(ctx context.Context, tx pgx.Tx, p *part, relation *pg.Table) (l archive.Layout, err error) {
+func (ac accountant) layout(ctx context.Context, tx pgx.Tx, p *part, relation *pg.Table) (l archive.Layout, err error) {
 	l = archive.Layout{
-		Table: p.table.Name, Columns: relation.Columns, Axis: p.table.Axis, Time: p.table.Time, Stream: s.Catalog == Stream,
-		Version: s.Version, ElementID: s.ElementID, Fields: s.Fields, Entity: s.Entity,
+		Table: p.table.Name, Columns: relation.Columns, Axis: p.table.Axis, Time: p.table.Time, Stream: ac.Catalog == Stream,
+		Version: ac.Version, ElementID: ac.ElementID, Fields: ac.Fields, Entity: ac.Entity,
 	}
-	if s.Subject != nil {
-		l.Subject = s.Subject.Column
+	if ac.Subject != nil {
+		l.Subject = ac.Subject.Column
 	}
-	if s.Series != nil {
-		l.Series = s.Series.Column
+	if ac.Series != nil {
+		l.Series = ac.Series.Column
 	}
 	for _, key := range relation.Key {
 		l.Key = append(l.Key, key.Column)
@@ -187,16 +184,16 @@ func (s *session) layout(ctx context.Context, tx pgx.Tx, p *part, relation *pg.T
 }
 
 // writeManifests brings up to date the manifest of each segment that the parts have touched.
-func (s *session) writeManifests(ctx context.Context, parts ...*part) error {
+func (ac accountant) writeManifests(ctx context.Context, parts ...*part) error {
 	written := map[string]bool{}
 	for _, p := range parts {
 		if !p.archived || written[p.segment] {
 			continue
 		}
 		written[p.segment] = true
-		a, err := s.archive(ctx)
+		a, err := ac.archive(ctx)
 		if err == nil {
-			err = a.WriteManifest(ctx, p.segment, s.now)
+			err = a.WriteManifest(ctx, p.segment, ac.now)
 		}
 		if err != nil {
 			return &pg.UserError{What: "cannot write the archive's manifest", Next: "the segment stays; mend the archive and run again", Err: err}

@@ -50,16 +50,16 @@ func monthsBefore(t time.Time, months int) time.Time {
 }
 
 // discover lists, oldest first, the segments that are due or that an earlier run began.
-func (s *session) discover(ctx context.Context, st *stage) ([]*dueSegment, error) {
+func (mg *migration) discover(ctx context.Context, st *stage) ([]*dueSegment, error) {
 	var parts []*part
 	for _, sh := range st.shards {
-		open, err := s.livingParts(ctx, sh)
+		open, err := mg.livingParts(ctx, sh)
 		if err != nil {
 			return nil, err
 		}
-		for _, name := range s.Tables {
+		for _, name := range mg.Tables {
 			if table := sh.tables[name]; table != nil {
-				found, err := s.partsOf(ctx, st, sh, table, open)
+				found, err := mg.partsOf(ctx, st, sh, table, open)
 				if err != nil {
 					return nil, fmt.Errorf("look through %s on %s: %w", name, sh.Name, err)
 				}
@@ -94,7 +94,7 @@ func (s *session) livingParts(ctx context.Context, sh *shard) ([]openPart, error
 	return slices.DeleteFunc(open, func(o openPart) bool { return o.Name == "" }), err
 }
 
-func (s *session) partsOf(ctx context.Context, st *stage, sh *shard, table *partition.Table, open []openPart) ([]*part, error) {
+func (mg *migration) partsOf(ctx context.Context, st *stage, sh *shard, table *partition.Table, open []openPart) ([]*part, error) {
 	var parts []*part
 	for _, o := range open {
 		if o.Root == table.Name.String() {
@@ -104,7 +104,7 @@ func (s *session) partsOf(ctx context.Context, st *stage, sh *shard, table *part
 	if st.keepsForEver() {
 		return parts, nil
 	}
-	cutoff := table.Axis.Point(s.cutoff(st))
+	cutoff := table.Axis.Point(mg.cutoff(st))
 	candidates := slices.DeleteFunc(slices.Clone(table.Partitions), func(p partition.Partition) bool { return p.Window.To.After(cutoff) })
 	if table.Default != nil {
 		cells, err := table.Cells(ctx, sh.control, table.Default.Name.SQL()+" WHERE true", table.Axis.Grid(st.Segment), cutoff)
@@ -144,15 +144,15 @@ func resume(sh *shard, table *partition.Table, o openPart) *part {
 }
 
 // obstacle says why a segment must stay as it is for now, or is "".
-func (s *session) obstacle(ctx context.Context, st *stage, seg *dueSegment) (string, error) {
-	if h := s.holdOn(st, seg.moments); h != nil {
+func (mg *migration) obstacle(ctx context.Context, st *stage, seg *dueSegment) (string, error) {
+	if h := mg.holdOn(st, seg.moments); h != nil {
 		return h.reason(), nil
 	}
 	for _, p := range seg.parts {
 		if p.obstacle != "" {
 			return p.obstacle, nil
 		}
-		if next := s.next(st); moving(st.shardMap, p.table.Name) || next != nil && moving(next.shardMap, p.table.Name) {
+		if next := mg.next(st); moving(st.shardMap, p.table.Name) || next != nil && moving(next.shardMap, p.table.Name) {
 			return fmt.Sprintf("a range of %s is moving between shards", p.table.Name), nil
 		}
 	}
@@ -160,8 +160,8 @@ func (s *session) obstacle(ctx context.Context, st *stage, seg *dueSegment) (str
 		return "", nil
 	}
 	// An open part's copy can still be taken back, which it could not if it had moved on.
-	for _, sh := range s.stages[st.index-1].shards {
-		open, err := sh.openParts(ctx, s.Name)
+	for _, sh := range mg.stages[st.index-1].shards {
+		open, err := sh.openParts(ctx, mg.Name)
 		if err != nil {
 			return "", err
 		}

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"bufio"
 	"compress/gzip"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"waybill/internal/fault"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
@@ -55,6 +57,7 @@ type world struct {
 	hot, warm   *pgtest.DB // the homes
 	hots, warms []*pgtest.DB
 	dir         string
+	step        func(name string) error // see at
 }
 
 // newWorld has no tables yet. Sites of several shards are split by different keys.
@@ -120,7 +123,7 @@ func (w *world) onHot(sql string) {
 // run requires a run without errors.
 func (w *world) run() *Report {
 	w.t.Helper()
-	report := Run(w.t.Context(), w.Spec)
+	report := Run(w.context(), w.Spec)
 	if len(report.Errors) > 0 {
 		w.t.Fatal(report.Errors)
 	}
@@ -130,7 +133,7 @@ func (w *world) run() *Report {
 // fail requires a run with one error, which has all the words.
 func (w *world) fail(words ...string) *Report {
 	w.t.Helper()
-	report := Run(w.t.Context(), w.Spec)
+	report := Run(w.context(), w.Spec)
 	if len(report.Errors) != 1 {
 		w.t.Fatalf("got errors %q, want one with %q", report.Errors, words)
 	}
@@ -163,20 +166,25 @@ func (w *world) execAt(name string, nth int, db *pgtest.DB, sql string) {
 	w.at(name, nth, func() error { return db.Try(sql) })
 }
 
-var errKilled = errors.New("killed")
+func (w *world) context() context.Context {
+	if w.step == nil {
+		return w.t.Context()
+	}
+	return fault.With(w.t.Context(), w.step)
+}
 
 // kill ends a run as kill -9 would: with its connections gone, it can tidy nothing up.
 func (w *world) kill() error {
 	for _, db := range append(w.hots, w.warms...) {
 		db.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'`)
 	}
-	return errKilled
+	return fault.ErrKilled
 }
 
 func (w *world) killAt(name string, nth int) {
 	w.t.Helper()
 	w.at(name, nth, w.kill)
-	w.fail(errKilled.Error())
+	w.fail(fault.ErrKilled.Error())
 }
 
 func rowsOf(dbs []*pgtest.DB, from string) []string {

@@ -61,9 +61,9 @@ func (s *session) holdOn(st *stage, moments segment.Window) *hold {
 }
 
 // extendHold must commit before the rows that it protects.
-func (s *session) extendHold(ctx context.Context, h hold, moments segment.Window) error {
+func (r *restorer) extendHold(ctx context.Context, h hold, moments segment.Window) error {
 	starts, ends := moments.Seconds()
-	_, err := s.home().control.Exec(ctx, `UPDATE waybill.lifecycle_holds
+	_, err := r.home().control.Exec(ctx, `UPDATE waybill.lifecycle_holds
 		SET held_starts = least(held_starts, $2), held_ends = greatest(held_ends, $3) WHERE id = $1`, h.ID, starts, ends)
 	return err
 }
@@ -155,7 +155,7 @@ func (s *session) connectAll(ctx context.Context) error {
 		if err := s.connect(ctx, st); err != nil {
 			return err
 		}
-		if err := s.admit(ctx, st); err != nil {
+		if err := (admission{s}).admit(ctx, st); err != nil {
 			return err
 		}
 	}

@@ -27,20 +27,20 @@ type judge struct {
 	seen, vanished, earlier map[string]bool
 }
 
-func (s *session) newJudge(ctx context.Context) (j *judge, err error) {
+func newJudge(ctx context.Context, s *session) (j *judge, err error) {
 	j = &judge{session: s, seen: map[string]bool{}, vanished: map[string]bool{}}
-	if j.subjects, err = s.openList(ctx, s.Subject); err != nil {
+	if j.subjects, err = j.openList(ctx, s.Subject); err != nil {
 		return nil, err
 	}
-	j.series, err = s.openList(ctx, s.Series)
+	j.series, err = j.openList(ctx, s.Series)
 	return j, err
 }
 
-func (s *session) openList(ctx context.Context, l *Lookup) (*registry.List, error) {
+func (j *judge) openList(ctx context.Context, l *Lookup) (*registry.List, error) {
 	if l == nil {
 		return nil, nil
 	}
-	first := s.stages[0]
+	first := j.session.stages[0]
 	list := &registry.List{Table: l.Table, Key: l.Key, Placed: first.places(l.Table)}
 	for _, sh := range first.shards {
 		list.Shards = append(list.Shards, sh.control)

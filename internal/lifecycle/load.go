@@ -7,6 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
@@ -48,7 +49,7 @@ func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, er
 		}
 		rows, err := d.deliver(ctx)
 		if err == nil {
-			err = s.reached("delivered")
+			err = fault.At(ctx, "delivered")
 		}
 		if err != nil {
 			return 0, fmt.Errorf("load into %s: %w", sh.Name, err)

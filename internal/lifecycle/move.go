@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/pg"
 	"waybill/internal/site"
@@ -23,6 +24,9 @@ var errChanged = errors.New("it is still being written to")
 // move is the work on one segment.
 type move struct {
 	*session
+	judge      *judge
+	accountant accountant
+
 	stage *stage
 	seg   *dueSegment
 	tally *SegmentReport
@@ -37,7 +41,7 @@ func (m *move) run(ctx context.Context) error {
 	if err := m.visitAll(ctx); err != nil {
 		return err
 	}
-	if err := m.writeManifests(ctx, m.unsettled()...); err != nil {
+	if err := m.accountant.writeManifests(ctx, m.unsettled()...); err != nil {
 		return err
 	}
 	for _, p := range m.unsettled() {
@@ -112,10 +116,10 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 		return err
 	}
 	defer rollback(ctx, tx)
-	if err := m.reached("snapshot"); err != nil {
+	if err := fault.At(ctx, "snapshot"); err != nil {
 		return err
 	}
-	v, err := m.survey(ctx, tx, m.stage, p)
+	v, err := m.judge.survey(ctx, tx, m.stage, p)
 	if err != nil {
 		return err
 	}
@@ -135,7 +139,7 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 			return err // before any row is in two stages
 		}
 	}
-	if err := m.account(ctx, tx, m.stage, p, v); err != nil {
+	if err := m.accountant.account(ctx, tx, m.stage, p, v); err != nil {
 		return err
 	}
 	if !sweep {
@@ -150,7 +154,7 @@ const serializationFailure = "40001"
 // sweep deletes in the snapshot that was accounted for. So a later row stays,
 // and a row that has changed since fails the transaction.
 func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
-	if err := m.writeManifests(ctx, p); err != nil {
+	if err := m.accountant.writeManifests(ctx, p); err != nil {
 		return err
 	}
 	if _, err := tx.Exec(ctx, pg.ShortLocksSQL+"; "+partition.Origin.MarkSQL()); err != nil {
@@ -177,7 +181,7 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 	}
 	p.id = 0
 	m.count(p, v)
-	return m.reached("settled")
+	return fault.At(ctx, "settled")
 }
 
 // drop detaches a part, compares it once more and drops it. Locking it while
@@ -186,7 +190,7 @@ func (m *move) drop(ctx context.Context, p *part) error {
 	if err := m.detach(ctx, p); err != nil {
 		return fmt.Errorf("detach %s: %w", p, err)
 	}
-	if err := m.reached("detached"); err != nil {
+	if err := fault.At(ctx, "detached"); err != nil {
 		return err
 	}
 	for range attempts {
@@ -195,7 +199,7 @@ func (m *move) drop(ctx context.Context, p *part) error {
 			m.count(p, p.accounted)
 			p.id, p.detached, p.accounted = 0, false, nil
 			m.tally.dropped = true
-			return m.reached("settled")
+			return fault.At(ctx, "settled")
 		}
 		if !errors.Is(err, errChanged) {
 			return fmt.Errorf("drop %s: %w", p, err)
@@ -204,7 +208,7 @@ func (m *move) drop(ctx context.Context, p *part) error {
 		if err := m.visit(ctx, p, false); err != nil || p.accounted == nil {
 			return err
 		}
-		if err := m.writeManifests(ctx, p); err != nil {
+		if err := m.accountant.writeManifests(ctx, p); err != nil {
 			return err
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
@@ -18,9 +19,9 @@ const deleteDisk = "DELETE FROM metrics WHERE name = 'disk'"
 func TestOnlyATrueNotFoundMakesAnOrphan(t *testing.T) {
 	// The registry is a view over a function, so that reading it can go wrong in any way.
 	const failing = `ALTER TABLE metrics RENAME TO stored;
-		CREATE VIEW metrics AS SELECT name FROM stored WHERE public.fault()`
-	fault := func(body string) string {
-		return "CREATE OR REPLACE FUNCTION fault() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN " + body + "; RETURN true; END $$"
+		CREATE VIEW metrics AS SELECT name FROM stored WHERE public.sabotage()`
+	sabotage := func(body string) string {
+		return "CREATE OR REPLACE FUNCTION sabotage() RETURNS bool LANGUAGE plpgsql AS $$ BEGIN " + body + "; RETURN true; END $$"
 	}
 	for _, catalog := range []Catalog{Measure, Stream} {
 		t.Run(string(catalog), func(t *testing.T) {
@@ -28,11 +29,11 @@ func TestOnlyATrueNotFoundMakesAnOrphan(t *testing.T) {
 			w := metrics(t, 1)
 			w.Catalog, w.Fields = catalog, nil
 			role := "reader_" + w.hot.Name
-			w.hot.Exec(deleteDisk + ";" + fault("NULL") + ";" + failing + `; CREATE ROLE ` + role + `; GRANT SELECT ON stored TO ` + role)
+			w.hot.Exec(deleteDisk + ";" + sabotage("NULL") + ";" + failing + `; CREATE ROLE ` + role + `; GRANT SELECT ON stored TO ` + role)
 			before := rowsOf(w.hots, "samples")
 			for _, c := range []struct{ damage, mend, word string }{
-				{fault("PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"), fault("NULL"), "57P01"},
-				{fault("PERFORM pg_cancel_backend(pg_backend_pid()), pg_sleep(60)"), fault("NULL"), "57014"},
+				{sabotage("PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"), sabotage("NULL"), "57P01"},
+				{sabotage("PERFORM pg_cancel_backend(pg_backend_pid()), pg_sleep(60)"), sabotage("NULL"), "57014"},
 				{"ALTER VIEW metrics RENAME TO away", "ALTER VIEW away RENAME TO metrics", "does not exist"},
 				{"ALTER VIEW metrics RENAME name TO title", "ALTER VIEW metrics RENAME title TO name", "no column"},
 				{"ALTER VIEW metrics OWNER TO " + role + "; REVOKE ALL ON stored FROM " + role, "GRANT SELECT ON stored TO " + role, "42501"},
@@ -45,7 +46,7 @@ func TestOnlyATrueNotFoundMakesAnOrphan(t *testing.T) {
 			}
 			ctx, cancel := context.WithCancel(t.Context())
 			w.at("snapshot", 1, func() error { cancel(); return nil })
-			contains(t, strings.Join(Run(ctx, w.Spec).Errors, ""), "context")
+			contains(t, strings.Join(Run(fault.With(ctx, w.step), w.Spec).Errors, ""), "context")
 
 			pgtest.SameLines(t, before, rowsOf(w.hots, "samples"))
 			equal(t, "files", w.files(string(catalog)), nil)

@@ -12,70 +12,59 @@ import (
 )
 
 // prepare connects every stage and readies the later ones for the first one's rows.
-func (s *session) prepare(ctx context.Context) error {
-	first := s.stages[0]
-	if err := s.connect(ctx, first); err != nil {
+func (mg *migration) prepare(ctx context.Context) error {
+	first, admitting := mg.stages[0], admission{mg.session}
+	if err := mg.connect(ctx, first); err != nil {
 		return err
 	}
 	// The application's writes need these partitions, so no hold and no later stage's outage may delay them.
-	if err := errors.Join(s.premake(ctx), s.admit(ctx, first)); err != nil {
+	if err := errors.Join(mg.premake(ctx), admitting.admit(ctx, first)); err != nil {
 		return err
 	}
-	if err := s.checkTables(); err != nil {
+	if err := mg.checkTables(); err != nil {
 		return err
 	}
 	var err error
-	if s.judge, err = s.newJudge(ctx); err != nil {
+	if mg.judge, err = newJudge(ctx, mg.session); err != nil {
 		return err
 	}
-	for _, st := range s.stages[1:] {
-		if err := s.connect(ctx, st); err != nil {
+	for _, st := range mg.stages[1:] {
+		if err := mg.connect(ctx, st); err != nil {
 			return err
 		}
-		if err := s.admit(ctx, st); err != nil {
+		if err := admitting.admit(ctx, st); err != nil {
 			return err
 		}
-		if err := s.followAll(ctx, s.stages[st.index-1], st); err != nil {
+		if err := mg.followAll(ctx, mg.stages[st.index-1], st); err != nil {
 			return err
 		}
-		if err := s.recordTables(ctx, st); err != nil {
+		if err := admitting.recordTables(ctx, st); err != nil {
 			return err
 		}
 	}
-	if err := s.readHolds(ctx); err != nil || !s.View || s.readOnly {
+	if err := mg.readHolds(ctx); err != nil || !mg.View || mg.readOnly {
 		return err
 	}
-	return s.keepViews(ctx)
-}
-
-// admit makes sure that a connected stage's databases and tables are the ones that the group worked on before.
-func (s *session) admit(ctx context.Context, st *stage) error {
-	if err := s.requireOwnSource(ctx, st); err != nil {
-		return err
-	}
-	if err := s.followRenames(ctx, st); err != nil {
-		return err
-	}
-	return s.recordTables(ctx, st)
+	return mg.keepViews(ctx)
 }
 
 // checkTables tells one table's absence, which must not stop the others, from that of the whole group.
-func (s *session) checkTables() error {
-	first := s.stages[0]
-	if !slices.ContainsFunc(s.Tables, func(name pg.Name) bool { return first.holder(name) != nil }) {
-		return s.schemaGone()
+func (mg *migration) checkTables() error {
+	first := mg.stages[0]
+	if !slices.ContainsFunc(mg.Tables, func(name pg.Name) bool { return first.holder(name) != nil }) {
+		return mg.schemaGone()
 	}
-	for _, name := range s.Tables {
+	for _, name := range mg.Tables {
 		if first.holder(name) == nil {
-			s.report.warn(s.Name, fmt.Sprintf("site %s has no table %s", first.Site.Name, name))
+			mg.report.warn(mg.Name, fmt.Sprintf("site %s has no table %s", first.Site.Name, name))
 		}
 	}
-	for _, column := range slices.Concat(s.Fields, s.Entity, []string{s.Version, s.ElementID}) {
-		if column != "" && !slices.ContainsFunc(s.Tables, func(name pg.Name) bool {
+	for _, column := range slices.Concat(mg.Fields, mg.Entity, []string{mg.Version, mg.ElementID}) {
+		if column != "" && !slices.ContainsFunc(mg.Tables, func(name pg.Name) bool {
 			holder := first.holder(name)
 			return holder != nil && holder.tables[name].Column(column) != nil
 		}) {
-			s.report.warn(s.Name, fmt.Sprintf("no table has a column %s; check fields, entity, version and element_id", pg.Ident(column)))
+			mg.report.warn(mg.Name, fmt.Sprintf("no table has a column %s; check fields, entity, version and element_id", pg.Ident(column)))
 		}
 	}
 	return nil
@@ -89,26 +78,26 @@ func (s *session) schemaGone() error {
 	}
 }
 
-func (s *session) premake(ctx context.Context) error {
-	if s.Premake == 0 || s.readOnly {
+func (mg *migration) premake(ctx context.Context) error {
+	if mg.Premake == 0 || mg.readOnly {
 		return nil
 	}
-	first := s.stages[0]
+	first := mg.stages[0]
 	for _, sh := range first.shards {
 		for _, table := range sh.tables {
 			if !table.UnitKnown {
 				return fmt.Errorf("table %s: %w", table.Name, partition.ErrUnit)
 			}
-			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(s.now)
-			for range s.Premake + 1 {
+			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(mg.now)
+			for range mg.Premake + 1 {
 				cell := grid.Cell(point)
 				err := table.Cover(ctx, sh.work, cell)
 				if errors.Is(err, partition.ErrManaged) {
-					s.report.warn(s.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
+					mg.report.warn(mg.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
 					break
 				}
 				if errors.Is(err, partition.ErrReferenced) {
-					s.report.warn(s.Name, fmt.Sprintf("the rows of seg-%s stay in the default partition on %s: %v", table.Axis.Name(cell), sh.Name, err))
+					mg.report.warn(mg.Name, fmt.Sprintf("the rows of seg-%s stay in the default partition on %s: %v", table.Axis.Name(cell), sh.Name, err))
 				} else if err != nil {
 					return fmt.Errorf("%s: %w", sh.Name, err)
 				}
@@ -119,13 +108,13 @@ func (s *session) premake(ctx context.Context) error {
 	return nil
 }
 
-func (s *session) followAll(ctx context.Context, from, to *stage) error {
-	if to.Cold() || s.readOnly {
+func (mg *migration) followAll(ctx context.Context, from, to *stage) error {
+	if to.Cold() || mg.readOnly {
 		return nil
 	}
-	for _, name := range s.Tables {
+	for _, name := range mg.Tables {
 		if holder := from.holder(name); holder != nil {
-			if err := s.follow(ctx, holder, to, name); err != nil {
+			if err := mg.follow(ctx, holder, to, name); err != nil {
 				return err
 			}
 		}
@@ -134,7 +123,7 @@ func (s *session) followAll(ctx context.Context, from, to *stage) error {
 	var err error
 	if to.shardMap, err = to.Site.Install(ctx, to.shards[0].control); err != nil {
 		var second error
-		if to.shardMap, second = to.Site.Install(ctx, s.home().control); second != nil {
+		if to.shardMap, second = to.Site.Install(ctx, mg.home().control); second != nil {
 			return err
 		}
 	}

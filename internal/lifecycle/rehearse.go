@@ -30,7 +30,7 @@ func (m *move) rehearsePart(ctx context.Context, p *part) (err error) {
 		return err
 	}
 	defer rollback(ctx, tx)
-	v, err := m.survey(ctx, tx, m.stage, p)
+	v, err := m.judge.survey(ctx, tx, m.stage, p)
 	if err != nil {
 		return err
 	}

@@ -24,52 +24,52 @@ const knownTablesSQL = `SELECT to_jsonb(t) || jsonb_build_object('taken', to_reg
 	  (SELECT oid::regclass FROM pg_class WHERE relkind = 'p' AND oid::regclass::text = coalesce(to_jsonb(t) ->> 'relation', name)))
 	FROM waybill.lifecycle_tables t WHERE group_name = $1 ORDER BY name`
 
-func (s *session) lists(name pg.Name) bool { return slices.Contains(s.Tables, name) }
+func (ad admission) lists(name pg.Name) bool { return slices.Contains(ad.Tables, name) }
 
 // followRenames goes on under a table's new name if the group lists that in place
 // of the old one. Any other rename would leave rows behind, and is refused.
-func (s *session) followRenames(ctx context.Context, st *stage) error {
+func (ad admission) followRenames(ctx context.Context, st *stage) error {
 	for _, sh := range st.shards {
 		if !sh.installed {
 			continue
 		}
-		rows, _ := sh.control.Query(ctx, knownTablesSQL, s.Name) // CollectRows reports the error
+		rows, _ := sh.control.Query(ctx, knownTablesSQL, ad.Name) // CollectRows reports the error
 		known, err := pgx.CollectRows(rows, pgx.RowTo[knownTable])
 		// Former names come first, so that a further rename updates them.
 		for _, t := range known {
-			if t.RenamedTo != nil && sh == s.home() && !s.lists(t.Name) {
-				s.renames[t.Name] = *t.RenamedTo
+			if t.RenamedTo != nil && sh == ad.home() && !ad.lists(t.Name) {
+				ad.renames[t.Name] = *t.RenamedTo
 			}
 		}
 		for i := 0; i < len(known) && err == nil; i++ {
-			err = s.followRename(ctx, st, sh, known[i])
+			err = ad.followRename(ctx, st, sh, known[i])
 		}
 		if err != nil {
 			return err
 		}
 	}
-	return s.readTables(ctx, st)
+	return ad.readTables(ctx, st)
 }
 
-func (s *session) followRename(ctx context.Context, st *stage, sh *shard, t knownTable) error {
+func (ad admission) followRename(ctx context.Context, st *stage, sh *shard, t knownTable) error {
 	if t.RenamedTo != nil || t.Now == nil {
 		return nil
 	}
 	now := *t.Now
-	atHome, followed := s.renames[t.Name]
+	atHome, followed := ad.renames[t.Name]
 	switch {
 	case followed && now != atHome && st.index == 0:
 		return &pg.UserError{
-			What: fmt.Sprintf("table %s is called %s on %s, and %s on %s", t.Name, atHome, s.home().Name, now, sh.Name),
+			What: fmt.Sprintf("table %s is called %s on %s, and %s on %s", t.Name, atHome, ad.home().Name, now, sh.Name),
 			Next: "give it one name on every shard",
 		}
 	case followed:
-		return s.rename(ctx, sh, t, atHome)
-	case now == t.Name || t.Taken && s.lists(now):
+		return ad.rename(ctx, sh, t, atHome)
+	case now == t.Name || t.Taken && ad.lists(now):
 		return nil
-	case !s.lists(t.Name) && s.lists(now):
-		return s.rename(ctx, sh, t, now)
-	case !s.lists(t.Name):
+	case !ad.lists(t.Name) && ad.lists(now):
+		return ad.rename(ctx, sh, t, now)
+	case !ad.lists(t.Name):
 		return nil
 	}
 	next := fmt.Sprintf("list %s in its place under the group's tables, or rename it back", now)
@@ -82,16 +82,16 @@ func (s *session) followRename(ctx context.Context, st *stage, sh *shard, t know
 }
 
 // rename brings a shard's records, and its table if need be, to a new name.
-func (s *session) rename(ctx context.Context, sh *shard, t knownTable, to pg.Name) error {
-	if sh == s.home() {
-		for former, current := range s.renames {
+func (ad admission) rename(ctx context.Context, sh *shard, t knownTable, to pg.Name) error {
+	if sh == ad.home() {
+		for former, current := range ad.renames {
 			if current == t.Name {
-				s.renames[former] = to
+				ad.renames[former] = to
 			}
 		}
-		s.renames[t.Name] = to
+		ad.renames[t.Name] = to
 	}
-	if s.readOnly {
+	if ad.readOnly {
 		return nil
 	}
 	err := pg.WithShortLocks(ctx, sh.work, "rename "+t.Name.String(), func(tx pgx.Tx) error {
@@ -102,7 +102,7 @@ func (s *session) rename(ctx context.Context, sh *shard, t knownTable, to pg.Nam
 			parts AS (UPDATE waybill.lifecycle_parts SET root = $3 WHERE group_name = $1 AND root = $2),
 			receipts AS (UPDATE waybill.lifecycle_receipts SET root = $3 WHERE group_name = $1 AND root = $2)
 			UPDATE waybill.lifecycle_tables SET renamed_to = $3 WHERE group_name = $1 AND $2 IN (name, renamed_to)`,
-			s.Name, t.Name.String(), to.String())
+			ad.Name, t.Name.String(), to.String())
 		return err
 	})
 	if err != nil {
@@ -112,8 +112,8 @@ func (s *session) rename(ctx context.Context, sh *shard, t knownTable, to pg.Nam
 }
 
 // recordTables notes which table has each of the group's names.
-func (s *session) recordTables(ctx context.Context, st *stage) error {
-	if s.readOnly {
+func (ad admission) recordTables(ctx context.Context, st *stage) error {
+	if ad.readOnly {
 		return nil
 	}
 	for _, sh := range st.shards {

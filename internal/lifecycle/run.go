@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"waybill/internal/fault"
+	"waybill/internal/job"
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/pg"
 )
@@ -18,30 +20,40 @@ func Run(ctx context.Context, groups ...Spec) *Report {
 	began := time.Now()
 	all := newReport(began, groups[0].Options)
 	for _, spec := range groups {
-		s := newSession(spec, spec.Options.DryRun)
-		s.report = newReport(began, spec.Options)
-		if err := spec.Validate(); err != nil {
-			s.report.fail(spec.Name, err)
-		} else {
-			s.finish(ctx, s.migrate(ctx))
-		}
-		s.close()
-		all.merge(s.report)
+		mg := &migration{session: newSession(spec, spec.Options.DryRun)}
+		mg.report = newReport(began, spec.Options)
+		mg.run(ctx)
+		all.merge(mg.report)
 	}
 	return all
 }
 
+// migration is one pass over a group.
+type migration struct {
+	*session
+	judge *judge
+}
+
+func (mg *migration) run(ctx context.Context) {
+	defer mg.close()
+	if err := mg.Validate(); err != nil {
+		mg.report.fail(mg.Name, err)
+		return
+	}
+	mg.finish(ctx, mg.migrate(ctx))
+}
+
 // migrate takes the stages in order, so a segment that is due at several gets to its last one.
-func (s *session) migrate(ctx context.Context) error {
-	if err := s.prepare(ctx); err != nil {
+func (mg *migration) migrate(ctx context.Context) error {
+	if err := mg.prepare(ctx); err != nil {
 		return err
 	}
-	for _, st := range s.stages {
+	for _, st := range mg.stages {
 		var err error
 		if st.Cold() {
-			err = s.expireFiles(ctx, st)
+			err = mg.expireFiles(ctx, st)
 		} else {
-			err = s.drain(ctx, st)
+			err = mg.drain(ctx, st)
 		}
 		if err != nil {
 			return fmt.Errorf("stage %s: %w", st.Name, err)
@@ -51,23 +63,23 @@ func (s *session) migrate(ctx context.Context) error {
 }
 
 // drain moves a stage's due segments on.
-func (s *session) drain(ctx context.Context, st *stage) error {
-	if err := errors.Join(s.readTables(ctx, st), st.loadMap(ctx)); err != nil {
+func (mg *migration) drain(ctx context.Context, st *stage) error {
+	if err := errors.Join(mg.readTables(ctx, st), st.loadMap(ctx)); err != nil {
 		return err
 	}
-	segments, err := s.discover(ctx, st)
+	segments, err := mg.discover(ctx, st)
 	if err != nil {
 		return err
 	}
 	for _, seg := range segments {
-		err := s.moveSegment(ctx, st, seg)
+		err := mg.moveSegment(ctx, st, seg)
 		if err == nil {
 			continue
 		}
 		if err = fmt.Errorf("seg-%s: %w", seg.name, err); !refused(err) {
 			return err
 		}
-		s.report.fail(s.Name, fmt.Errorf("stage %s: %w", st.Name, err))
+		mg.report.fail(mg.Name, fmt.Errorf("stage %s: %w", st.Name, err))
 	}
 	return nil
 }
@@ -78,11 +90,14 @@ func refused(err error) bool {
 	return strings.HasPrefix(pg.Code(err), "23") || pg.Code(err) == dependentObjects || errors.Is(err, errNotMirrored) || errors.Is(err, partition.ErrReferenced)
 }
 
-func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (err error) {
-	m := &move{session: s, stage: st, seg: seg, tally: &SegmentReport{Group: s.Name, Stage: st.Name, Segment: "seg-" + seg.name}}
-	switch m.tally.Reason, err = s.obstacle(ctx, st, seg); {
+func (mg *migration) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (err error) {
+	m := &move{
+		session: mg.session, judge: mg.judge, accountant: accountant{mg.session}, stage: st, seg: seg,
+		tally: &SegmentReport{Group: mg.Name, Stage: st.Name, Segment: "seg-" + seg.name},
+	}
+	switch m.tally.Reason, err = mg.obstacle(ctx, st, seg); {
 	case err != nil || m.tally.Reason != "":
-	case s.readOnly:
+	case mg.readOnly:
 		err = m.rehearse(ctx)
 	default:
 		err = m.run(ctx)
@@ -94,34 +109,37 @@ func (s *session) moveSegment(ctx context.Context, st *stage, seg *dueSegment) (
 		m.tally.Reason = "an error stopped it"
 	} else {
 		for _, p := range seg.parts {
-			delete(s.orphans, p.id) // if it is still open, the run that finishes it counts them
+			delete(mg.orphans, p.id) // if it is still open, the run that finishes it counts them
 		}
 	}
-	s.report.add(*m.tally)
-	if s.readOnly {
+	mg.report.add(*m.tally)
+	if mg.readOnly {
 		return err
 	}
-	slog.Debug("finished a segment", "group", s.Name, "stage", st.Name, "segment", seg.name, "rows", m.tally.RowsMoved)
+	slog.Debug("finished a segment", "group", mg.Name, "stage", st.Name, "segment", seg.name, "rows", m.tally.RowsMoved)
 	return errors.Join(err, m.abandon(ctx))
 }
 
 // expireFiles deletes the cold files whose time is up.
-func (s *session) expireFiles(ctx context.Context, st *stage) error {
+func (mg *migration) expireFiles(ctx context.Context, st *stage) error {
 	if st.keepsForEver() {
 		return nil
 	}
-	files, err := s.coldFiles(ctx, st)
+	files, err := mg.coldFiles(ctx, st)
 	if err != nil {
 		return err
 	}
+	if err := fault.At(ctx, "listed"); err != nil {
+		return err
+	}
 	for _, seg := range bySegment(files) {
-		tally := SegmentReport{Group: s.Name, Stage: st.Name, Segment: "seg-" + seg[0].Segment}
+		tally := SegmentReport{Group: mg.Name, Stage: st.Name, Segment: "seg-" + seg[0].Segment}
 		for _, f := range seg {
 			// A hold's rows are copies, which its release deletes.
-			if f.window.To.After(s.cutoff(st)) || s.holdOn(s.stages[st.index-1], f.window) != nil {
+			if f.window.To.After(mg.cutoff(st)) || mg.holdOn(mg.stages[st.index-1], f.window) != nil {
 				continue
 			}
-			if !s.readOnly {
+			if !mg.readOnly {
 				if err := st.store.Delete(ctx, f.Key); err != nil {
 					return err
 				}
@@ -130,7 +148,7 @@ func (s *session) expireFiles(ctx context.Context, st *stage) error {
 			tally.dropped = true
 		}
 		if tally.dropped {
-			s.report.add(tally)
+			mg.report.add(tally)
 		}
 	}
 	return nil
@@ -138,20 +156,24 @@ func (s *session) expireFiles(ctx context.Context, st *stage) error {
 
 // finish stores the report. Only a run without errors ends the pass, so the
 // next one after any other adds to its orphan counts.
-func (s *session) finish(ctx context.Context, err error) {
-	s.report.fail(s.Name, err)
-	if s.readOnly || s.pass == 0 {
+func (mg *migration) finish(ctx context.Context, err error) {
+	mg.report.fail(mg.Name, err)
+	if mg.readOnly || mg.pass == 0 {
 		return
 	}
-	for _, counts := range s.orphans {
-		s.report.Orphans.add(s.Catalog, s.Name, counts)
+	for _, counts := range mg.orphans {
+		mg.report.Orphans.add(mg.Catalog, mg.Name, counts)
 	}
 	ctx, cancel := afterwards(ctx)
 	defer cancel()
-	s.report.fail(s.Name, s.report.save(ctx, s.Options.ReportDir, s.Name))
-	_, err = s.home().control.Exec(ctx, "UPDATE waybill.lifecycle_groups SET pass = pass + $2::bool::int, last_report = $3 WHERE name = $1",
-		s.Name, len(s.report.Errors) == 0, s.report)
-	if len(s.report.Errors) == 0 {
-		s.report.fail(s.Name, err)
+	if lost := mg.home().lease.Check(ctx); job.Lost(lost) {
+		mg.report.fail(mg.Name, fmt.Errorf("another run has taken over: %w", lost))
+		return
+	}
+	mg.report.fail(mg.Name, mg.report.save(ctx, mg.Options.ReportDir, mg.Name))
+	_, err = mg.home().control.Exec(ctx, "UPDATE waybill.lifecycle_groups SET pass = pass + $2::bool::int, last_report = $3 WHERE name = $1",
+		mg.Name, len(mg.report.Errors) == 0, mg.report)
+	if len(mg.report.Errors) == 0 {
+		mg.report.fail(mg.Name, err)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -28,8 +29,8 @@ func TestAKillAtAnyStepLosesAndDoublesNothing(t *testing.T) {
 		settled := "SELECT count(*) FROM waybill.lifecycle_settled"
 		before, _ := w.hot.TryQuery(settled) // the table is not there before the first run
 		w.at("", steps, w.kill)
-		if report = Run(t.Context(), w.Spec); len(report.Errors) > 0 {
-			contains(t, report.Errors[0], errKilled.Error())
+		if report = Run(w.context(), w.Spec); len(report.Errors) > 0 {
+			contains(t, report.Errors[0], fault.ErrKilled.Error())
 		}
 		if steps++; len(before) > 0 && before[0] != w.hot.Value(settled) {
 			steps = 1
@@ -167,7 +168,7 @@ func TestASecondRunWaitsForTheFirst(t *testing.T) {
 	second, spec := make(chan *Report, 1), w.Spec
 	w.at("copied", 1, func() error {
 		go func() { second <- Run(context.WithoutCancel(t.Context()), spec) }()
-		w.hot.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'pg_try_advisory|hashtext' AND application_name = 'waybill'", "1")
+		w.hot.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'pg_try_advisory|min.pid' AND application_name = 'waybill'", "1")
 		status, err := GetStatus(t.Context(), spec)
 		equal(t, "running", status.Running, true)
 		return err
@@ -175,6 +176,29 @@ func TestASecondRunWaitsForTheFirst(t *testing.T) {
 	equal(t, "rows moved", w.run().Summary.RowsMoved, 48)
 	report := <-second
 	equal(t, "the second run", []any{report.Errors, report.Summary}, []any{[]string{}, Summary{}})
+}
+
+func TestAFrozenRunIsTakenOverAndThenChangesNothing(t *testing.T) {
+	t.Parallel()
+	for _, step := range []string{"copied", "listed"} {
+		t.Run(step, func(t *testing.T) {
+			t.Parallel()
+			w := metrics(t, 1).withCold()
+			rows, keeping := rowsOf(w.hots, "samples"), w.Spec
+			keeping.Stages = slices.Clone(w.Stages)
+			w.Stages[2].TTL = day // the frozen run means to delete every file
+			w.at(step, 1, func() error {
+				w.hot.SilenceOwners()
+				w.warm.SilenceOwners()
+				equal(t, "the second run's errors", Run(t.Context(), keeping).Errors, []string{})
+				return nil
+			})
+			contains(t, strings.Join(Run(w.context(), w.Spec).Errors, "\n"), "another run has taken over")
+			w.hot.Expect("SELECT last_report -> 'errors' FROM waybill.lifecycle_groups", "[]")
+			w.restore(Wanted{})
+			pgtest.SameLines(t, rows, rowsOf(append(w.hots, w.warm), "samples"))
+		})
+	}
 }
 
 func TestOverlappingStagesAndGroupsAreRefused(t *testing.T) {

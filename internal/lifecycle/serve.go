@@ -2,18 +2,19 @@ package lifecycle
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/job"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
-const (
-	firstRetry = 30 * time.Second
-	lastRetry  = 30 * time.Minute
-)
+// errNextRun ends the retries of a run when the schedule's next one comes sooner.
+var errNextRun = errors.New("the next run is due")
 
 // Serve runs a group on its schedule until ctx ends. It makes up a run that was
 // missed while no node was up, and retries one that failed. It never returns nil.
@@ -35,21 +36,34 @@ func Serve(ctx context.Context, spec Spec) error {
 	} else if last != nil {
 		due = earlier(due, schedule.Next(last.GeneratedAt))
 	}
-	for failures := 0; ; {
-		if err := pg.Sleep(ctx, time.Until(due)); err != nil {
-			return err
-		}
+	run := func(ctx context.Context) error {
 		report := Run(ctx, spec)
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		report.log(spec.Name)
-		if due = schedule.Next(time.Now()); len(report.Errors) == 0 {
-			failures = 0
-			continue
+		due = schedule.Next(time.Now())
+		if len(report.Errors) > 0 {
+			return errors.New(report.Errors[0])
 		}
-		due = earlier(due, time.Now().Add(pg.Backoff(failures, firstRetry, lastRetry)))
-		failures++
+		return nil
+	}
+	failed := func(f job.Failure) error {
+		if task.OnlyPanic(f.Err) != nil {
+			return f.Err
+		}
+		if time.Until(due) < f.Pause {
+			return errNextRun
+		}
+		return nil
+	}
+	for {
+		if err := pg.Sleep(ctx, time.Until(due)); err != nil {
+			return err
+		}
+		if err := job.Run(ctx, job.Seldom, run, failed); err != nil && !errors.Is(err, errNextRun) {
+			return err
+		}
 	}
 }
 

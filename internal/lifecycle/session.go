@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/blob"
+	"waybill/internal/job"
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/pg"
 	"waybill/internal/site"
@@ -28,7 +29,6 @@ type session struct {
 	pass    int64
 	orphans map[int64]map[string]int64 // the pass's counts, by part and subject
 	holds   []hold
-	judge   *judge
 	report  *Report
 }
 
@@ -45,9 +45,10 @@ type stage struct {
 type shard struct {
 	pg.Endpoint
 	index     int
-	installed bool      // it has the lifecycle's tables
-	work      *pgx.Conn // runs the transactions, and holds the group's lock
-	control   *pgx.Conn // is never in a transaction
+	installed bool       // it has the lifecycle's tables
+	work      *pgx.Conn  // runs the transactions, and has the owner's lock
+	control   *pgx.Conn  // is never in a transaction
+	lease     *job.Lease // nil in a session that only reads
 
 	stopWatch func() // nil unless the server watches over the session's locks
 
@@ -78,6 +79,9 @@ func (s *session) next(st *stage) *stage {
 func (s *session) close() {
 	for _, st := range slices.Backward(s.stages) {
 		for _, sh := range slices.Backward(st.shards) {
+			if sh.lease != nil {
+				sh.lease.Release(job.Stopped, "")
+			}
 			pg.Close(sh.control)
 			pg.Close(sh.work)
 			if sh.stopWatch != nil {
@@ -89,7 +93,7 @@ func (s *session) close() {
 
 func (s *session) connect(ctx context.Context, st *stage) (err error) {
 	if st.Cold() {
-		st.store, err = blob.Open(ctx, st.Store)
+		st.store, err = s.openStore(ctx, st.Store)
 		return err
 	}
 	for i, endpoint := range st.Site.Shards {
@@ -103,6 +107,15 @@ func (s *session) connect(ctx context.Context, st *stage) (err error) {
 		return err
 	}
 	return s.readTables(ctx, st)
+}
+
+// openStore returns a store whose files the session can change only while it owns the group.
+func (s *session) openStore(ctx context.Context, location string) (blob.Store, error) {
+	store, err := blob.Open(ctx, location)
+	if err != nil || s.readOnly {
+		return store, err
+	}
+	return blob.Guarded(store, func() error { return s.home().lease.Check(ctx) }), nil
 }
 
 // A commit that a later deletion relies on must be durable, and a killed run's
@@ -150,10 +163,10 @@ func (s *session) own(ctx context.Context, sh *shard) (err error) {
 	if sh.work, err = dial(ctx, sh.Endpoint); err != nil {
 		return err
 	}
-	if err := s.lock(ctx, sh); err != nil {
+	if err := pg.Migrate(ctx, sh.work, component); err != nil {
 		return err
 	}
-	if err := pg.Migrate(ctx, sh.work, component); err != nil {
+	if err := s.acquire(ctx, sh); err != nil {
 		return err
 	}
 	sh.installed = true
@@ -173,40 +186,33 @@ func (s *session) own(ctx context.Context, sh *shard) (err error) {
 // ErrBusy reports that another process is at work on the group.
 var ErrBusy = errors.New("another run of the group is under way")
 
-const (
-	lockClass     = 1463900570
-	lockPatience  = time.Minute
-	lockHolderSQL = `SELECT coalesce(min(pid), 0) FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2
-		AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND classid = $1 AND objid = hashtext($2)::oid`
-)
+const ownerPatience = time.Minute
 
-// lock takes the group's lock on the connection that does the shard's writes.
-// So a run starts only when every transaction of a killed one has ended.
-func (s *session) lock(ctx context.Context, sh *shard) error {
-	deadline := time.Now().Add(lockPatience)
-	for attempt := 0; ; attempt++ {
-		var locked bool
+func groupJob(name string) job.Job { return job.Job{Name: "group " + name} }
+
+// acquire takes the group's lease on a shard, and puts both of its sessions under it.
+// So a run starts only when every transaction of a killed or frozen one has ended.
+func (s *session) acquire(ctx context.Context, sh *shard) (err error) {
+	claim, began := job.Claim{Job: groupJob(s.Name), Shard: sh.Endpoint}, time.Now()
+	sh.lease, err = claim.Await(ctx, sh.work, func(first bool) error {
 		var holder uint32
-		err := sh.work.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, hashtext($2))", lockClass, s.Name).Scan(&locked)
-		if err != nil || locked {
+		err := sh.work.QueryRow(ctx, "SELECT coalesce(min(pid), 0) "+pg.LockJobOwner.HoldersSQL(claim.Key())).Scan(&holder)
+		switch twin := s.shardWith(holder); {
+		case err != nil:
 			return err
-		}
-		if err := sh.work.QueryRow(ctx, lockHolderSQL, lockClass, s.Name).Scan(&holder); err != nil {
-			return err
-		}
-		if twin := s.shardWith(holder); twin != nil && twin != sh {
+		case twin != nil && twin != sh:
 			return &pg.UserError{What: fmt.Sprintf("shards %s and %s are one database", twin.Name, sh.Name), Next: "give each stage its own"}
-		}
-		if time.Now().After(deadline) {
+		case time.Since(began) > ownerPatience:
 			return &pg.UserError{What: "cannot start", Next: "let it finish; waybill lifecycle status shows it", Err: ErrBusy}
-		}
-		if attempt == 4 {
+		case first:
 			slog.Info("waiting for another run to finish", "group", s.Name)
 		}
-		if err := pg.Sleep(ctx, pg.Backoff(attempt, 50*time.Millisecond, time.Second)); err != nil {
-			return err
-		}
+		return nil
+	})
+	if err != nil {
+		return err
 	}
+	return sh.lease.Enlist(ctx, sh.control)
 }
 
 func (s *session) shardWith(pid uint32) *shard {

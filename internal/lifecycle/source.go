@@ -9,10 +9,23 @@ import (
 	"waybill/internal/pg"
 )
 
+// admission makes sure that a connected stage's databases and tables are the ones that the group worked on before.
+type admission struct{ *session }
+
+func (ad admission) admit(ctx context.Context, st *stage) error {
+	if err := ad.requireOwnSource(ctx, st); err != nil {
+		return err
+	}
+	if err := ad.followRenames(ctx, st); err != nil {
+		return err
+	}
+	return ad.recordTables(ctx, st)
+}
+
 // requireOwnSource holds the command unless the first stage's home is the one that a stage has on record.
 // A copy has the same parts and receipts, and with them would replace the original's rows and files.
-func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
-	present, err := pg.FindSeat(ctx, s.home().control, s.home().Endpoint)
+func (ad admission) requireOwnSource(ctx context.Context, st *stage) error {
+	present, err := pg.FindSeat(ctx, ad.home().control, ad.home().Endpoint)
 	if err != nil {
 		return err
 	}
@@ -21,18 +34,18 @@ func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
 		keepers = keepers[:1]
 	}
 	for _, sh := range keepers {
-		recorded, err := s.recordedSource(ctx, sh)
+		recorded, err := ad.recordedSource(ctx, sh)
 		if err != nil {
 			return fmt.Errorf("%s: %w", sh.Name, err)
 		}
-		if recorded.Identity != "" && !recorded.Keeps(present) && !s.Options.AcceptSource {
-			return s.foreignSource(recorded)
+		if recorded.Identity != "" && !recorded.Keeps(present) && !ad.Options.AcceptSource {
+			return ad.foreignSource(recorded)
 		}
-		if s.readOnly {
+		if ad.readOnly {
 			continue
 		}
 		_, err = sh.control.Exec(ctx, `INSERT INTO waybill.lifecycle_groups (name, source) VALUES ($1, $2)
-			ON CONFLICT (name) DO UPDATE SET source = excluded.source`, s.Name, recorded.Updated(present, ""))
+			ON CONFLICT (name) DO UPDATE SET source = excluded.source`, ad.Name, recorded.Updated(present, ""))
 		if err != nil {
 			return fmt.Errorf("%s: %w", sh.Name, err)
 		}
@@ -41,23 +54,23 @@ func (s *session) requireOwnSource(ctx context.Context, st *stage) error {
 }
 
 // recordedSource reads through JSON, because a dry run may meet a schema without the column.
-func (s *session) recordedSource(ctx context.Context, sh *shard) (recorded pg.Seat, err error) {
+func (ad admission) recordedSource(ctx context.Context, sh *shard) (recorded pg.Seat, err error) {
 	if sh.installed {
 		err = sh.control.QueryRow(ctx, `SELECT coalesce(
-			(SELECT to_jsonb(g) -> 'source' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, s.Name).Scan(&recorded)
+			(SELECT to_jsonb(g) -> 'source' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, ad.Name).Scan(&recorded)
 	}
 	return recorded, err
 }
 
-func (s *session) foreignSource(recorded pg.Seat) error {
+func (ad admission) foreignSource(recorded pg.Seat) error {
 	cause := "its later stages were filled from " + strings.Join(recorded.Addresses, " or ")
-	if slices.Contains(recorded.Addresses, s.home().Address()) {
+	if slices.Contains(recorded.Addresses, ad.home().Address()) {
 		cause = "its later stages were filled from another database at that address"
 	}
 	return &pg.UserError{
-		What:  fmt.Sprintf("held, because %s may be a copy of the group's first stage", s.home().Endpoint),
+		What:  fmt.Sprintf("held, because %s may be a copy of the group's first stage", ad.home().Endpoint),
 		Cause: cause,
 		Next: "a copy needs later stages and an archive of its own; if it has them, or has taken the original's place, run " +
-			s.runCommand("--accept-source"),
+			ad.runCommand("--accept-source"),
 	}
 }

@@ -58,9 +58,6 @@ type Spec struct {
 
 	Options Options
 	File    string // where the group is defined, for the commands that errors suggest; "" is the default file
-
-	// step, which only tests set, is called between the steps of a move. Its error ends the run there.
-	step func(name string) error
 }
 
 // Lookup says that a Column's values are listed in the Key column of a Table

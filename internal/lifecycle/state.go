@@ -86,17 +86,17 @@ const nextIDSQL = `UPDATE waybill.lifecycle_groups
 	SET last_id = greatest(last_id + 1, (extract(epoch FROM clock_timestamp()) * 1000000)::int8) WHERE name = $1 RETURNING last_id`
 
 // begin opens a part, unless it is open.
-func (s *session) begin(ctx context.Context, p *part) error {
+func (ac accountant) begin(ctx context.Context, p *part) error {
 	if p.id != 0 {
 		return nil
 	}
 	var id int64
-	if err := s.home().control.QueryRow(ctx, nextIDSQL, s.Name).Scan(&id); err != nil {
+	if err := ac.home().control.QueryRow(ctx, nextIDSQL, ac.Name).Scan(&id); err != nil {
 		return err
 	}
 	starts, ends := p.Window.Seconds()
 	_, err := p.shard.control.Exec(ctx, `INSERT INTO waybill.lifecycle_parts (id, group_name, segment, root, relation, clause, starts, ends)
-		VALUES ($1, $2, $3, $4, $5::oid, $6, $7, $8)`, id, s.Name, p.segment, p.table.Name.String(), p.OID, p.Clause, starts, ends)
+		VALUES ($1, $2, $3, $4, $5::oid, $6, $7, $8)`, id, ac.Name, p.segment, p.table.Name.String(), p.OID, p.Clause, starts, ends)
 	if err == nil {
 		p.id = id
 	}
@@ -120,10 +120,10 @@ func (p *part) announceArchive(ctx context.Context) error {
 }
 
 // countOrphans replaces what any earlier pass counted for the part.
-func (s *session) countOrphans(ctx context.Context, p *part, orphans map[string]int64) error {
-	_, err := p.shard.control.Exec(ctx, "UPDATE waybill.lifecycle_parts SET pass = $2, orphans = $3 WHERE id = $1", p.id, s.pass, orphans)
+func (ac accountant) countOrphans(ctx context.Context, p *part, orphans map[string]int64) error {
+	_, err := p.shard.control.Exec(ctx, "UPDATE waybill.lifecycle_parts SET pass = $2, orphans = $3 WHERE id = $1", p.id, ac.pass, orphans)
 	if err == nil {
-		s.orphans[p.id] = orphans
+		ac.orphans[p.id] = orphans
 	}
 	return err
 }

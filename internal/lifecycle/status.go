@@ -61,11 +61,9 @@ func (s *session) describeRuns(ctx context.Context, status *Status) error {
 	if schedule != nil {
 		status.NextRun = new(schedule.Next(s.now).UTC())
 	}
-	var holder uint32
-	if err := s.home().control.QueryRow(ctx, lockHolderSQL, lockClass, s.Name).Scan(&holder); err != nil {
+	if status.Running, err = groupJob(s.Name).Owned(ctx, s.home().control); err != nil {
 		return err
 	}
-	status.Running = holder != 0
 	if s.report, err = storedReport(ctx, s.home().control, s.Name); err != nil {
 		return err
 	}

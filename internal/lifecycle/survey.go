@@ -90,7 +90,7 @@ type seriesTally struct {
 const seriesBatch = 10_000
 
 // survey judges a part's rows. A mirror's need no judging, nor do those that are leaving the last stage.
-func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*survey, error) {
+func (j *judge) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*survey, error) {
 	v := &survey{isOrphan: "false", isGap: "false", orphans: map[string]int64{}, first: segment.Max, last: segment.Min}
 	var err error
 	if v.relation, err = pg.LoadTable(ctx, tx, p.Name); err != nil {
@@ -99,26 +99,26 @@ func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*s
 	if v.relation.OID != p.OID {
 		return nil, fmt.Errorf("%s was replaced by another table just now; run again", p)
 	}
-	if s.next(st) == nil || p.mirror {
+	if j.session.next(st) == nil || p.mirror {
 		v.fingerprint, err = p.fingerprint(ctx, tx)
 		v.moving = v.fingerprint.rows
-		if err == nil && s.next(st) != nil && v.moving > 0 {
+		if err == nil && j.session.next(st) != nil && v.moving > 0 {
 			err = p.requireMirrored(ctx, tx, st.holder(p.table.Name), v.relation)
 		}
 		return v, err
 	}
-	subject, series, err := s.identities(p, v.relation)
+	subject, series, err := j.identities(p, v.relation)
 	if err != nil {
 		return nil, err
 	}
-	c := &census{judge: s.judge, subjects: map[string]*subjectTally{}, nameless: newTally()}
+	c := &census{judge: j, subjects: map[string]*subjectTally{}, nameless: newTally()}
 	if v.fingerprint, err = c.take(ctx, tx, p, subject, series); err != nil {
 		return nil, err
 	}
 	names := slices.Sorted(maps.Keys(c.subjects))
-	gone, err := s.judge.missingSubjects(ctx, tx, p, subject, names)
+	gone, err := j.missingSubjects(ctx, tx, p, subject, names)
 	if err == nil {
-		err = s.judge.requireFewVanished(ctx, names, gone)
+		err = j.requireFewVanished(ctx, names, gone)
 	}
 	if err != nil {
 		return nil, err
@@ -134,7 +134,7 @@ func (s *session) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*s
 func newTally() *subjectTally { return &subjectTally{first: segment.Max, last: segment.Min} }
 
 // identities gives the SQL for a row's subject and series, as text.
-func (s *session) identities(p *part, relation *pg.Table) (subject, series string, err error) {
+func (j *judge) identities(p *part, relation *pg.Table) (subject, series string, err error) {
 	column := func(l *Lookup, otherwise string) string {
 		if l == nil {
 			return otherwise + "::text"
@@ -144,7 +144,7 @@ func (s *session) identities(p *part, relation *pg.Table) (subject, series strin
 		}
 		return pg.Ident(l.Column) + `::text COLLATE "C"`
 	}
-	subject, series = column(s.Subject, pg.Literal(p.table.Name.String())), column(s.Series, "NULL")
+	subject, series = column(j.session.Subject, pg.Literal(p.table.Name.String())), column(j.session.Series, "NULL")
 	return subject, series, err
 }
 

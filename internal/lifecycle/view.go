@@ -21,15 +21,15 @@ type view struct {
 	version string // changes with the columns and the addresses
 }
 
-func (s *session) keepViews(ctx context.Context) error {
-	for _, name := range s.Tables {
-		if table := s.home().tables[name]; table != nil {
-			v := s.newView(table)
-			err := pg.WithShortLocks(ctx, s.home().work, "update "+v.name().String(), func(tx pgx.Tx) error { return v.keep(ctx, tx) })
+func (mg *migration) keepViews(ctx context.Context) error {
+	for _, name := range mg.Tables {
+		if table := mg.home().tables[name]; table != nil {
+			v := mg.newView(table)
+			err := pg.WithShortLocks(ctx, mg.home().work, "update "+v.name().String(), func(tx pgx.Tx) error { return v.keep(ctx, tx) })
 			if err != nil {
 				return &pg.UserError{
 					What: "cannot keep the view " + v.name().String(),
-					Next: "install postgres_fdw on " + s.home().Name + " and grant this role USAGE on it, or set view: false",
+					Next: "install postgres_fdw on " + mg.home().Name + " and grant this role USAGE on it, or set view: false",
 					Err:  err,
 				}
 			}
@@ -38,10 +38,10 @@ func (s *session) keepViews(ctx context.Context) error {
 	return nil
 }
 
-func (s *session) newView(table *partition.Table) *view {
-	v := &view{session: s, table: table, family: "waybill_" + shortHash(table.Name.Name) + "_"}
+func (mg *migration) newView(table *partition.Table) *view {
+	v := &view{session: mg.session, table: table, family: "waybill_" + shortHash(table.Name.Name) + "_"}
 	shape := []string{table.Name.SQL(), v.columnDefinitions(), v.guard()}
-	for _, st := range s.stages {
+	for _, st := range mg.stages {
 		for _, sh := range st.shards {
 			shape = append(shape, sh.Name, serverOptions(sh), fmt.Sprint(st.mirrors(sh, table.Name)))
 		}

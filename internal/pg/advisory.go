@@ -19,12 +19,12 @@ const (
 	LockJobWriter    LockClass = 1463900503 // shared by the transactions of a job's owner
 	LockJobOwner     LockClass = 1463900504 // held by a job's owner
 	LockReaderAlive  LockClass = 1463900505 // shared by the nodes that run a link's reader
-	LockTopic        LockClass = 1463900508 // one topic's set-up
+	LockTopic        LockClass = 1463900508 // the set-up of topics
 	LockProcess      LockClass = 1463900509 // shared by the sessions of one process
 	LockCopy         LockClass = 1463900520 // one first copy's chunks
 	LockHandover     LockClass = 1463900530 // switchovers, failovers and rejoins to one site
 	LockRegistration LockClass = 1463900531 // on a source: its list of readers
-	LockShardMap     LockClass = 1463900580 // 0 for edits of the map, 1 for transactions that assert a range
+	LockShardMap     LockClass = 1463900580 // 0 for edits of the map, 1 for asserts of a range, 2 for a new shard's set-up
 )
 
 // Holding runs work with the session's lock on key 0 of the class.

@@ -15,8 +15,9 @@ import (
 
 // Pool keeps connections to one database. It opens them when they are needed, and again after an error.
 type Pool struct {
-	endpoint Endpoint
-	pool     *pgxpool.Pool
+	endpoint  Endpoint
+	pool      *pgxpool.Pool
+	pingAfter time.Duration // for which a connection may be idle, and still be lent untried
 }
 
 // Pool returns a pool of up to size connections, each with pinned settings and then set up. The caller must Close it.
@@ -26,8 +27,8 @@ func (e Endpoint) Pool(size int32, setUp ...func(context.Context, *pgx.Conn) err
 		return nil, err
 	}
 	config.ConnConfig, config.MaxConns = e.Config(), size
-	// A server that has just restarted must not fail the first piece of work.
-	config.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return true }
+	p := &Pool{endpoint: e, pingAfter: time.Second}
+	config.ShouldPing = func(_ context.Context, conn pgxpool.ShouldPingParams) bool { return conn.IdleDuration >= p.pingAfter }
 	config.PingTimeout = time.Second
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 		return task.Guard(func() error { // the pool has its own goroutine for this
@@ -38,8 +39,8 @@ func (e Endpoint) Pool(size int32, setUp ...func(context.Context, *pgx.Conn) err
 			return err
 		})
 	}
-	pool, err := pgxpool.NewWithConfig(context.Background(), config)
-	return &Pool{e, pool}, err
+	p.pool, err = pgxpool.NewWithConfig(context.Background(), config)
+	return p, err
 }
 
 // With lends a connection to work that leaves nothing on its session.
@@ -85,6 +86,7 @@ func (e Endpoint) Briefly(ctx context.Context, use func(*pgx.Conn) error) error 
 		if pool, err = e.Pool(math.MaxInt16); err != nil {
 			return err
 		}
+		pool.pingAfter = 0 // the caller expects a connection as good as new
 		e.brief.Store(pool)
 		time.AfterFunc(briefPoolLife, func() {
 			e.brief.CompareAndSwap(pool, nil)

@@ -161,3 +161,9 @@ func (db *DB) disconnect() {
 	pg.Close(db.conn)
 	db.conn = nil
 }
+
+// SilenceOwners makes the owners of the database's jobs look frozen: their reports no longer count as signs of life.
+func (db *DB) SilenceOwners() {
+	db.Exec(`CREATE FUNCTION silence() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.seen_at := old.seen_at; RETURN new; END';
+		CREATE TRIGGER silence BEFORE UPDATE ON waybill.job_status FOR EACH ROW EXECUTE FUNCTION silence()`)
+}

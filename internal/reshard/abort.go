@@ -26,7 +26,7 @@ func Abort(ctx context.Context, s site.Site, key Key) error {
 	if err != nil {
 		return err
 	}
-	defer m.close()
+	defer m.owner.release(ctx)
 	if r.Move.Phase != site.Copying {
 		return &pg.UserError{
 			What: fmt.Sprintf("it is too late to abort the move of %s", m), Cause: m.from.Name + " has been fenced",
@@ -42,13 +42,16 @@ func (m *mover) abort(ctx context.Context) error {
 	if err := m.connect(ctx, &m.from); err != nil {
 		return err
 	}
-	if err := m.unfollow(ctx); err != nil {
+	if err := m.owner.acquire(ctx, m.String(), m.from.Endpoint); err != nil {
 		return err
 	}
-	if err := m.connect(ctx, &m.to); err != nil {
+	if err := m.log().stop(ctx); err != nil {
 		return err
 	}
-	// Only now, with both locks, can the phase no longer change.
+	if err := m.own(ctx); err != nil {
+		return err
+	}
+	// Only now, with every lease, can the phase no longer change.
 	if err := m.edit(ctx, func(*site.Editor) error { return nil }); err != nil {
 		return err
 	}

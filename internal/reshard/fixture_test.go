@@ -13,6 +13,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -42,7 +43,10 @@ CREATE TABLE countries (code text PRIMARY KEY);
 INSERT INTO countries VALUES ('nz'), ('pt')`
 )
 
-var errKilled = errors.New("killed")
+// move is Move with a hook that is called after each step.
+func move(ctx context.Context, s site.Site, key Key, to string, hook func(step string) error) (Moved, error) {
+	return Move(fault.With(ctx, hook), s, key, to)
+}
 
 // shop is a site of two shards, and the number of purchases that it has acknowledged.
 type shop struct {
@@ -135,15 +139,15 @@ func (s *shop) trade() (stop func()) {
 }
 
 // killedAt runs a move that dies at a step.
-func (s *shop) killedAt(last step, customer int, to string) {
+func (s *shop) killedAt(last string, customer int, to string) {
 	s.t.Helper()
-	_, err := move(s.t.Context(), s.site, at(customer), to, func(reached step) error {
+	_, err := move(s.t.Context(), s.site, at(customer), to, func(reached string) error {
 		if reached == last {
-			return errKilled
+			return fault.ErrKilled
 		}
 		return nil
 	})
-	if !errors.Is(err, errKilled) {
+	if !errors.Is(err, fault.ErrKilled) {
 		s.t.Fatalf("the move did not reach step %s: %v", last, err)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
 	"time"
@@ -28,11 +27,13 @@ const (
 	// A round this quick leaves so little behind that the next can run in the pause.
 	quickRound = 50 * time.Millisecond
 	mostRounds = 20
+
+	takeChanges = "copy the latest changes" // what a round waits for a lock to do
 )
 
 // start makes the old owner log its changes.
 func (f *follower) start(ctx context.Context) error {
-	if err := f.follow(ctx, f.tables.leaves); err != nil {
+	if err := f.log().start(ctx, f.tables.leaves); err != nil {
 		return err
 	}
 	// The triggers are part of the shape from here on. Nothing else may differ.
@@ -47,7 +48,7 @@ func (f *follower) start(ctx context.Context) error {
 func (m *mover) job(snapshot pg.Export) reconcile.Job {
 	return reconcile.Job{
 		Source: reconcile.Side{Endpoint: m.from.Endpoint, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: m.to.Endpoint},
-		Origin: pg.OriginMove, Guard: m.guard(),
+		Origin: pg.OriginMove, Guard: m.owner.leases[m.to.Name].GuardSQL(),
 	}
 }
 
@@ -72,7 +73,7 @@ func (f *follower) copy(ctx context.Context) (rows int64, err error) {
 
 // verify brings the copy to one snapshot of the old owner, and compares every row.
 func (f *follower) verify(ctx context.Context) (rows int64, err error) {
-	err = patiently(ctx, func() error {
+	err = pg.RetryLocked(ctx, takeChanges, func() error {
 		return f.round(ctx, func(snapshot pg.Export) error {
 			report, err := f.job(snapshot).Compare(ctx, f.scopes(f.tables), reconcile.CompareOptions{RowsOnly: true, MaxKeys: 3})
 			if err != nil {
@@ -106,20 +107,6 @@ func (f *follower) catchUp(ctx context.Context) error {
 		previous = took
 	}
 	return nil
-}
-
-// patiently repeats work for as long as it times out waiting for a lock.
-func patiently(ctx context.Context, work func() error) error {
-	for attempt := 0; ; attempt++ {
-		err := work()
-		if !pg.Locked(err) {
-			return err
-		}
-		slog.Info("waiting for a lock to copy the latest changes")
-		if err := pg.Sleep(ctx, pg.Backoff(attempt, pg.LockTimeout/2, 3*time.Second)); err != nil {
-			return err
-		}
-	}
 }
 
 // changed is the keys of one table that the log holds, as a JSON array of arrays.
@@ -224,7 +211,7 @@ func (f *follower) target(ctx context.Context, name pg.Name) (*pg.Table, error) 
 // keeps the planner from scanning the whole range instead of looking up the keys.
 func (f *follower) rowsSQL(t *pg.Table, name pg.Name, keys string) string {
 	var match []string
-	for i, part := range f.logKey(t) {
+	for i, part := range f.log().key(t) {
 		match = append(match, part.column.Matches(part.value("t."), part.equals, fmt.Sprintf("(k.key ->> %d)", i)))
 	}
 	return fmt.Sprintf(" FROM ONLY %s t WHERE (%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",

@@ -33,8 +33,11 @@ func (m *mover) furnish(ctx context.Context) error {
 		return err
 	}
 	return m.to.With(ctx, func(conn *pgx.Conn) error {
+		if err := m.owner.enlist(ctx, m.to.Name, conn); err != nil {
+			return err
+		}
 		// Two moves to one new shard take turns.
-		if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock($1, -1)", runnerLock); err != nil {
+		if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock($1, 2)", pg.LockShardMap); err != nil {
 			return err
 		}
 		wanted, err := m.needsFurnishing(ctx, conn)

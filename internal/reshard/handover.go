@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
+	"waybill/internal/pg"
 	"waybill/internal/serial"
 	"waybill/internal/site"
 )
@@ -21,7 +23,7 @@ func (f *follower) handOver(ctx context.Context) (pause time.Duration, err error
 	if err := f.advanceSequences(ctx); err != nil {
 		return 0, err
 	}
-	if err := patiently(ctx, func() error { return f.catchUp(ctx) }); err != nil {
+	if err := pg.RetryLocked(ctx, takeChanges, func() error { return f.catchUp(ctx) }); err != nil {
 		return 0, err
 	}
 	err = f.edit(ctx, func(e *site.Editor) error {
@@ -42,7 +44,7 @@ func (f *follower) handOver(ctx context.Context) (pause time.Duration, err error
 		if err := e.Publish(lasting); err != nil {
 			return err
 		}
-		return f.onStep(published)
+		return fault.At(ctx, published)
 	})
 	return pause, err
 }
@@ -77,7 +79,7 @@ func (f *follower) fence(ctx context.Context, e *site.Editor) (since time.Time, 
 	if err != nil {
 		return since, err
 	}
-	return since, f.onStep(fenced)
+	return since, fault.At(ctx, fenced)
 }
 
 // open copies the last changes, and starts the next epoch on the new shard. It locks no user's table.
@@ -86,13 +88,13 @@ func (f *follower) open(ctx context.Context, e *site.Editor) error {
 	if err := f.inbound(f.from.Endpoint).Evict(ctx, f.from.conn); err != nil {
 		return err
 	}
-	if err := patiently(ctx, func() error { return f.round(ctx, nil) }); err != nil {
+	if err := pg.RetryLocked(ctx, takeChanges, func() error { return f.round(ctx, nil) }); err != nil {
 		return err
 	}
 	if err := f.advanceSequences(ctx); err != nil {
 		return err
 	}
-	if err := f.onStep(drained); err != nil {
+	if err := fault.At(ctx, drained); err != nil {
 		return err
 	}
 	r := f.in(site.Cleaning)
@@ -113,7 +115,7 @@ func (f *follower) open(ctx context.Context, e *site.Editor) error {
 	if err != nil {
 		return err
 	}
-	return f.onStep(opened)
+	return fault.At(ctx, opened)
 }
 
 func (m *mover) barrier(kind serial.Kind, epoch int64, peer string) serial.Barrier {

@@ -237,7 +237,7 @@ func TestOrderHoldsWhenAHashRangeMoves(t *testing.T) {
 }
 
 func TestALinkCreatedInMidMove(t *testing.T) {
-	for _, last := range []step{verified, fenced} {
+	for _, last := range []string{verified, fenced} {
 		t.Run(string(last), func(t *testing.T) {
 			t.Parallel()
 			l := newShop(t, false).link("w1")
@@ -327,7 +327,7 @@ func TestATargetRangeMovesUnderLoad(t *testing.T) {
 	stop := l.trade()
 	west := l.spec.To
 	pgtest.Must(t, Split(t.Context(), west, Key{"customers", "0x4000000000000000"}))
-	_, err := move(t.Context(), west, Key{"customers", "min"}, "w2", func(reached step) error {
+	_, err := move(t.Context(), west, Key{"customers", "min"}, "w2", func(reached string) error {
 		if reached == copied || reached == cleaned {
 			l.verify() // the copy is no stray
 		}

@@ -20,6 +20,16 @@ ALTER TABLE waybill.move_log REPLICA IDENTITY FULL; -- or a publication of all t
 CREATE TABLE waybill.new_shard (only_row boolean PRIMARY KEY DEFAULT true); -- has its row while the shard is being set up
 `}, Drop: "DROP TABLE waybill.move_log, waybill.new_shard"}
 
+// changeLog is one move's share of the log, with the triggers that fill it.
+type changeLog struct {
+	move    int32
+	shard   end      // the old owner
+	columns []string // of the placement's key
+	where   func(row string) string
+}
+
+func (m *mover) log() changeLog { return changeLog{m.id, m.from, m.placed.Columns(), m.where} }
+
 // keyPart is one part of what the log names a row by.
 type keyPart struct {
 	value  func(row string) string
@@ -27,9 +37,9 @@ type keyPart struct {
 	equals string
 }
 
-// logKey is the table's own key. Without one it is a hash of the placement's
+// key is the table's own key. Without one it is a hash of the placement's
 // key, and all rows that share it are copied again together.
-func (m *mover) logKey(t *pg.Table) []keyPart {
+func (l changeLog) key(t *pg.Table) []keyPart {
 	var parts []keyPart
 	for _, part := range t.Key {
 		column := t.Column(part.Column)
@@ -40,15 +50,15 @@ func (m *mover) logKey(t *pg.Table) []keyPart {
 	}
 	return []keyPart{{func(row string) string {
 		var columns []string
-		for _, column := range m.placed.Columns() {
+		for _, column := range l.columns {
 			columns = append(columns, row+pg.Ident(column))
 		}
 		return "hash_record_extended(ROW(" + strings.Join(columns, ", ") + "), 0)"
 	}, &pg.Column{BaseType: "int8"}, "="}}
 }
 
-// logName starts the names of this move's triggers and their functions.
-func (m *mover) logName() string { return fmt.Sprintf("waybill_move_%d", m.id) }
+// name starts the names of this move's triggers and their functions.
+func (l changeLog) name() string { return fmt.Sprintf("waybill_move_%d", l.move) }
 
 // logBody must never fail the application's statement. If a key column is
 // renamed under it, it logs NULL, and the move compares the range again.
@@ -64,54 +74,54 @@ BEGIN
   RETURN NULL;
 END`
 
-// followSQL makes a table log its changes to the range. ALWAYS covers a link's lanes, which write in replica mode.
-func (m *mover) followSQL(t *pg.Table) string {
+// triggersSQL makes a table log its changes to the range. ALWAYS covers a link's lanes, which write in replica mode.
+func (l changeLog) triggersSQL(t *pg.Table) string {
 	var before, after []string
-	for _, part := range m.logKey(t) {
+	for _, part := range l.key(t) {
 		// format calls the type's output function, where a cast could call its owner's code.
 		before, after = append(before, "format('%s', "+part.value("old.")+")"), append(after, "format('%s', "+part.value("new.")+")")
 	}
-	function := fmt.Sprintf("waybill.%s_%d", m.logName(), t.OID)
+	function := fmt.Sprintf("waybill.%s_%d", l.name(), t.OID)
 	sql := fmt.Sprintf(`CREATE OR REPLACE FUNCTION %s() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
 		SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET extra_float_digits = 3 SET lc_monetary = 'C'
 		AS %s; REVOKE ALL ON FUNCTION %[1]s FROM PUBLIC;`,
-		function, pg.Literal(fmt.Sprintf(logBody, strings.Join(before, ", "), strings.Join(after, ", "), m.id)))
-	for _, on := range [][2]string{{"insert", m.where("new.")}, {"update", m.where("old.") + " OR " + m.where("new.")}, {"delete", m.where("old.")}} {
+		function, pg.Literal(fmt.Sprintf(logBody, strings.Join(before, ", "), strings.Join(after, ", "), l.move)))
+	for _, on := range [][2]string{{"insert", l.where("new.")}, {"update", l.where("old.") + " OR " + l.where("new.")}, {"delete", l.where("old.")}} {
 		sql += fmt.Sprintf(`CREATE OR REPLACE TRIGGER %s_%s AFTER %[2]s ON %s FOR EACH ROW WHEN (%s) EXECUTE FUNCTION %s();
-			ALTER TABLE %[3]s ENABLE ALWAYS TRIGGER %[1]s_%[2]s;`, m.logName(), on[0], t.Name.SQL(), on[1], function)
+			ALTER TABLE %[3]s ENABLE ALWAYS TRIGGER %[1]s_%[2]s;`, l.name(), on[0], t.Name.SQL(), on[1], function)
 	}
 	return sql
 }
 
-// follow starts the log. Creating a trigger waits out running writers, so a later snapshot and the log miss nothing.
-func (m *mover) follow(ctx context.Context, leaves []*pg.Table) error {
+// start starts the log. Creating a trigger waits out running writers, so a later snapshot and the log miss nothing.
+func (l changeLog) start(ctx context.Context, leaves []*pg.Table) error {
 	for _, t := range leaves {
-		if err := m.alter(ctx, t.Name, m.followSQL(t)); err != nil {
-			return fmt.Errorf("follow the changes to %s on %s: %w", t.Name, m.from.Name, err)
+		if err := l.alter(ctx, t.Name, l.triggersSQL(t)); err != nil {
+			return fmt.Errorf("follow the changes to %s on %s: %w", t.Name, l.shard.Name, err)
 		}
 	}
-	return m.emptyLog(ctx)
+	return l.empty(ctx)
 }
 
-// unfollow stops the log, and leaves nothing of it.
-func (m *mover) unfollow(ctx context.Context) error {
-	rows, _ := m.from.conn.Query(ctx, `SELECT DISTINCT p.oid::regproc::text, coalesce(n.nspname, 'waybill'), coalesce(c.relname, 'move_log')
+// stop stops the log, and leaves nothing of it.
+func (l changeLog) stop(ctx context.Context) error {
+	rows, _ := l.shard.conn.Query(ctx, `SELECT DISTINCT p.oid::regproc::text, coalesce(n.nspname, 'waybill'), coalesce(c.relname, 'move_log')
 		FROM pg_proc p LEFT JOIN pg_trigger t ON t.tgfoid = p.oid LEFT JOIN pg_class c ON c.oid = t.tgrelid LEFT JOIN pg_namespace n ON n.oid = c.relnamespace
-		WHERE p.pronamespace = 'waybill'::regnamespace AND starts_with(p.proname, $1)`, m.logName()+"_") // CollectRows reports the error
+		WHERE p.pronamespace = 'waybill'::regnamespace AND starts_with(p.proname, $1)`, l.name()+"_") // CollectRows reports the error
 	functions, err := pgx.CollectRows(rows, pgx.RowToStructByPos[struct{ Function, Schema, Table string }])
 	for _, f := range functions {
 		if err == nil {
-			err = m.alter(ctx, pg.Name{Schema: f.Schema, Name: f.Table}, "DROP FUNCTION "+f.Function+" CASCADE")
+			err = l.alter(ctx, pg.Name{Schema: f.Schema, Name: f.Table}, "DROP FUNCTION "+f.Function+" CASCADE")
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("remove the move's triggers on %s: %w", m.from.Name, err)
+		return fmt.Errorf("remove the move's triggers on %s: %w", l.shard.Name, err)
 	}
-	return m.emptyLog(ctx)
+	return l.empty(ctx)
 }
 
-func (m *mover) alter(ctx context.Context, table pg.Name, sql string) error {
-	return pg.WithShortLocks(ctx, m.from.conn, "change the triggers of "+table.String(), func(tx pgx.Tx) error {
+func (l changeLog) alter(ctx context.Context, table pg.Name, sql string) error {
+	return pg.WithShortLocks(ctx, l.shard.conn, "change the triggers of "+table.String(), func(tx pgx.Tx) error {
 		if err := site.OutlastVacuum(ctx, tx, table); err != nil {
 			return err
 		}
@@ -120,9 +130,9 @@ func (m *mover) alter(ctx context.Context, table pg.Name, sql string) error {
 	})
 }
 
-func (m *mover) emptyLog(ctx context.Context) error {
-	if _, err := m.from.conn.Exec(ctx, "DELETE FROM waybill.move_log WHERE move = $1", m.id); err != nil {
-		return fmt.Errorf("empty the move's log on %s: %w", m.from.Name, err)
+func (l changeLog) empty(ctx context.Context) error {
+	if _, err := l.shard.conn.Exec(ctx, "DELETE FROM waybill.move_log WHERE move = $1", l.move); err != nil {
+		return fmt.Errorf("empty the move's log on %s: %w", l.shard.Name, err)
 	}
 	return nil
 }

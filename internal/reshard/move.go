@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/site"
@@ -41,23 +42,25 @@ const attempts = 5
 
 // Move gives the range that holds a key to another shard, or resumes doing so.
 func Move(ctx context.Context, s site.Site, key Key, to string) (Moved, error) {
-	return move(ctx, s, key, to, func(step) error { return nil })
-}
-
-func move(ctx context.Context, s site.Site, key Key, to string, onStep func(step) error) (Moved, error) {
 	m, err := findMove(ctx, s, key, to)
 	if err != nil {
 		return Moved{}, err
 	}
-	defer m.close()
-	m.onStep = onStep
+	defer m.owner.release(ctx)
 	result := Moved{Placement: m.placed.Name, Start: m.placed.Key.Format(m.r.Start), End: m.placed.Key.FormatEnd(m.r.End), From: m.from.Name, To: to}
 	if m.from.Name == to {
 		err = m.edit(ctx, func(e *site.Editor) error { return e.Publish(ctx) }) // all that a killed run can have left
-	} else if err = m.run(ctx, &result); err != nil && m.r.Move != nil {
-		err = fmt.Errorf("%w\n%s", err, m.state())
+	} else {
+		err = m.run(ctx, &result)
 	}
 	result.Epoch = m.r.Epoch
+	switch {
+	case err == nil || m.r.Move == nil:
+	case m.owner.replaced(ctx):
+		err = &pg.UserError{What: "another process has taken over the move of " + m.String(), Next: "to see how it stands, run " + ListCommand(s), Err: err}
+	default:
+		err = fmt.Errorf("%w\n%s", err, m.state())
+	}
 	return result, err
 }
 
@@ -98,7 +101,10 @@ func (m *mover) state() string {
 }
 
 func (m *mover) run(ctx context.Context, result *Moved) error {
-	if err := m.lock(ctx); err != nil {
+	if err := m.connect(ctx, &m.from); err != nil {
+		return err
+	}
+	if err := m.own(ctx); err != nil {
 		return err
 	}
 	if err := m.begin(ctx); err != nil {
@@ -117,9 +123,6 @@ func (m *mover) run(ctx context.Context, result *Moved) error {
 
 // begin records the move in the map, after which the new shard may hold rows that it does not own.
 func (m *mover) begin(ctx context.Context) error {
-	if _, err := m.site.Install(ctx, m.from.conn); err != nil { // a new shard has no map yet
-		return err
-	}
 	for _, e := range []end{m.from, m.to} {
 		if err := pg.Migrate(ctx, e.conn, Component); err != nil {
 			return err
@@ -148,7 +151,7 @@ func (m *mover) begin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return m.onStep(begun)
+	return fault.At(ctx, begun)
 }
 
 // requireRoom refuses a new shard that has rows in the range, since the move would destroy them.
@@ -183,20 +186,20 @@ func (m *mover) transfer(ctx context.Context, result *Moved) error {
 	if err := f.start(ctx); err != nil {
 		return err
 	}
-	if err := m.onStep(following); err != nil {
+	if err := fault.At(ctx, following); err != nil {
 		return err
 	}
 	rows, err := f.copy(ctx)
 	if result.RowsCopied += rows; err != nil {
 		return err
 	}
-	if err := m.onStep(copied); err != nil {
+	if err := fault.At(ctx, copied); err != nil {
 		return err
 	}
 	if result.RowsVerified, err = f.verify(ctx); err != nil {
 		return err
 	}
-	if err := m.onStep(verified); err != nil {
+	if err := fault.At(ctx, verified); err != nil {
 		return err
 	}
 	var pause time.Duration
@@ -210,7 +213,7 @@ func (m *mover) clean(ctx context.Context) error {
 	if err := m.edit(ctx, func(e *site.Editor) error { return e.Fence(ctx) }); err != nil {
 		return err
 	}
-	if err := m.unfollow(ctx); err != nil {
+	if err := m.log().stop(ctx); err != nil {
 		return err
 	}
 	if err := site.AwaitAsserts(ctx, m.from.conn); err != nil {
@@ -219,7 +222,7 @@ func (m *mover) clean(ctx context.Context) error {
 	if err := m.deleteRange(ctx, m.from, "deleting leftovers on "+m.from.Name); err != nil {
 		return err
 	}
-	if err := m.onStep(cleaned); err != nil {
+	if err := fault.At(ctx, cleaned); err != nil {
 		return err
 	}
 	for _, conn := range []*pgx.Conn{m.from.conn, m.to.conn} {

@@ -50,7 +50,7 @@ func TestOppositeMovesAtOnce(t *testing.T) {
 		moves.Go(func() {
 			arrive := sync.OnceFunc(both.Done)
 			defer arrive()
-			_, err := move(t.Context(), s.site, at(customer), to, func(reached step) error {
+			_, err := move(t.Context(), s.site, at(customer), to, func(reached string) error {
 				if reached == verified {
 					arrive()
 					both.Wait()
@@ -72,11 +72,11 @@ func TestResumesAfterAKillAtEveryStep(t *testing.T) {
 	s := newShop(t, false)
 	router := s.router()
 	pgtest.Must(t, Split(t.Context(), s.site, at(50)))
-	for _, last := range []step{begun, following, copied, verified, fenced, drained, opened, published, cleaned} {
+	for _, last := range []string{begun, following, copied, verified, fenced, drained, opened, published, cleaned} {
 		from, to := s.owner(60), s.other(60)
 		pgtest.Must(t, s.buy(t.Context(), router, 60))
 		s.killedAt(last, 60, to)
-		want := map[step][]string{fenced: {}, drained: {}, opened: {to}, published: {to}, cleaned: {to}}[last]
+		want := map[string][]string{fenced: {}, drained: {}, opened: {to}, published: {to}, cleaned: {to}}[last]
 		if want == nil {
 			want = []string{from}
 		}
@@ -96,7 +96,7 @@ func TestTheLastWritesBeforeTheFenceArrive(t *testing.T) {
 	s := newShop(t, false)
 	writer := s.dbs["e1"].Session()
 	var commit sync.WaitGroup
-	_, err := move(t.Context(), s.site, at(7), "e2", func(reached step) error {
+	_, err := move(t.Context(), s.site, at(7), "e2", func(reached string) error {
 		if reached == verified {
 			writer.Exec(`BEGIN; UPDATE accounts SET balance = 1 WHERE customer = 7; INSERT INTO orders VALUES (7); INSERT INTO visits VALUES (7)`)
 			commit.Go(func() {
@@ -142,7 +142,7 @@ func TestChangesThatNoTriggerSeesAreCaught(t *testing.T) {
 		return func(from, to *pgtest.DB) { from.Exec(sql); to.Exec(sql) }
 	}
 	for _, c := range []struct {
-		after step
+		after string
 		spoil func(from, to *pgtest.DB)
 	}{
 		{copied, func(_, to *pgtest.DB) {
@@ -160,7 +160,7 @@ func TestChangesThatNoTriggerSeesAreCaught(t *testing.T) {
 		const rows = `SELECT a::text FROM accounts a WHERE customer < 100 UNION ALL SELECT v::text FROM visits v UNION ALL SELECT o::text FROM orders o`
 		var want []string
 		spoil := sync.OnceFunc(func() { c.spoil(from, to); want = from.Query(rows) })
-		_, err := move(t.Context(), s.site, at(7), s.other(7), func(reached step) error {
+		_, err := move(t.Context(), s.site, at(7), s.other(7), func(reached string) error {
 			if reached == c.after {
 				spoil()
 			}
@@ -217,16 +217,39 @@ func TestRefusalsChangeNothing(t *testing.T) {
 	s.dbs["e1"].Expect("SELECT version FROM waybill.shard_map", "1")
 }
 
-func TestAMoverThatLostItsLockWritesNothing(t *testing.T) {
+func TestAMoverThatWasReplacedWritesNothing(t *testing.T) {
 	s := newShop(t, false)
-	_, err := move(t.Context(), s.site, at(7), "e2", func(reached step) error {
-		if reached == following {
-			s.dbs["e2"].Exec(fmt.Sprintf("SELECT pg_terminate_backend(pid, 60000) FROM pg_locks WHERE locktype = 'advisory' AND classid = %d", runnerLock))
+	_, err := move(t.Context(), s.site, at(7), "e2", func(reached string) error {
+		if reached != following {
+			return nil
 		}
-		return nil
+		for _, db := range s.dbs {
+			db.Exec(fmt.Sprintf("SELECT pg_terminate_backend(pid, 60000) FROM pg_locks WHERE locktype = 'advisory' AND classid = %d"+
+				" AND pid IN (SELECT pid FROM pg_stat_activity WHERE datname = current_database())", pg.LockJobOwner))
+		}
+		return Abort(t.Context(), s.site, at(7))
 	})
-	requireError(t, err, "lost its lock")
+	requireError(t, err, "another process has taken over")
 	s.dbs["e2"].Expect("SELECT count(*) FROM accounts WHERE customer < 100", "0")
+}
+
+// It stops with the range closed, and with the map's lock on every shard.
+func TestALiveMoverKeepsItsMoveAndAFrozenOneLosesIt(t *testing.T) {
+	s := newShop(t, false)
+	_, err := move(t.Context(), s.site, at(7), "e2", func(reached string) error {
+		if reached != fenced {
+			return nil
+		}
+		_, err := Move(t.Context(), s.site, at(7), "e2")
+		requireError(t, err, "another process is moving")
+		for _, db := range s.dbs {
+			db.SilenceOwners()
+		}
+		s.move(7, "e2")
+		return s.buy(t.Context(), s.router(), 7)
+	})
+	requireError(t, err, "another process has taken over")
+	s.audit()
 }
 
 func TestSequencesKeepTheirStride(t *testing.T) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"hash/crc32"
-	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -12,45 +11,33 @@ import (
 	"waybill/internal/site"
 )
 
-// The classes of a move's advisory locks. The second key is the move's id.
-const (
-	runnerLock = 1463900581 // held on both shards by the process that runs the move
-	writerLock = 1463900582 // shared by its other connections while they write
-)
-
-// mover is the sole right to work on one range's move. It writes through the
-// sessions that hold its locks, or under guard, so a mover that has lost them writes nothing.
+// mover works on one range's move.
 type mover struct {
 	site     site.Site
 	placed   *site.Placed
 	r        site.Range // as last read or written
 	id       int32
 	from, to end
-
-	watches []func() // each stops a watch over the locks on one shard
-
-	onStep func(step) error // a test's chance to act, or to die
+	owner    *ownership
 }
 
 // end is one of a move's two shards.
 type end struct {
 	pg.Endpoint
-	conn *pgx.Conn
+	conn *pgx.Conn // has the owner's lock
 }
 
-// step names a point between two of a move's commits.
-type step string
-
+// The points between two of a move's commits, for package fault.
 const (
-	begun     step = "begun"
-	following step = "following"
-	copied    step = "copied"
-	verified  step = "verified"
-	fenced    step = "fenced"
-	drained   step = "drained"
-	opened    step = "opened"
-	published step = "published"
-	cleaned   step = "cleaned"
+	begun     = "begun"
+	following = "following"
+	copied    = "copied"
+	verified  = "verified"
+	fenced    = "fenced"
+	drained   = "drained"
+	opened    = "opened"
+	published = "published"
+	cleaned   = "cleaned"
 )
 
 func newMover(s site.Site, p *site.Placed, r site.Range, from, to string) (*mover, error) {
@@ -59,11 +46,11 @@ func newMover(s site.Site, p *site.Placed, r site.Range, from, to string) (*move
 			return nil, &pg.UserError{What: fmt.Sprintf("site %s has no shard %s", s.Name, pg.Literal(shard)), Next: "add it under shards in the file"}
 		}
 	}
+	id := int32(crc32.ChecksumIEEE(fmt.Appendf(nil, "%s/%d", p.Name, r.ID)) >> 1)
 	return &mover{
 		site: s, placed: p, r: r,
-		id:   int32(crc32.ChecksumIEEE(fmt.Appendf(nil, "%s/%d", p.Name, r.ID)) >> 1),
+		id: id, owner: newOwnership(id),
 		from: end{Endpoint: s.Shards[s.Index(from)]}, to: end{Endpoint: s.Shards[s.Index(to)]},
-		onStep: func(step) error { return nil },
 	}, nil
 }
 
@@ -83,34 +70,12 @@ func (m *mover) abortCommand() string {
 // where is SQL for the range's rows. row qualifies the columns.
 func (m *mover) where(row string) string { return m.placed.Key.Predicate(m.r.Set(), row) }
 
-// lock takes the move's lock on both shards, in an order that no two movers disagree on.
-func (m *mover) lock(ctx context.Context) error {
-	ends := []*end{&m.from, &m.to}
-	if m.to.Name < m.from.Name {
-		slices.Reverse(ends)
-	}
-	for _, e := range ends {
-		if err := m.connect(ctx, e); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
+// connect opens the session through which the move writes to one of its two shards.
 func (m *mover) connect(ctx context.Context, e *end) (err error) {
-	if e.conn, err = e.Connect(ctx); err != nil {
+	if e.conn, err = m.owner.connect(ctx, e.Endpoint); err != nil {
 		return err
 	}
-	m.watches = append(m.watches, e.WatchLocks(ctx))
-	// The sessions of a mover that was killed may take a moment to notice.
-	_, err = e.conn.Exec(ctx, fmt.Sprintf(`SET lock_timeout = '5s'; SELECT pg_advisory_lock(%d, %d);
-		SET lock_timeout = 0; SELECT pg_advisory_xact_lock(%d, %[2]d); SET lock_timeout = '1s'`, runnerLock, m.id, writerLock))
-	if pg.Code(err) == pg.LockNotAvailable {
-		return &pg.UserError{What: "another process is moving " + m.String(), Next: "let it finish, or stop it and run this again"}
-	}
-	if err != nil {
-		return fmt.Errorf("lock the move on %s: %w", e.Name, err)
-	}
+	m.owner.watchLocks(ctx, e.Endpoint)
 	if allowed, err := pg.EnterReplicaMode(ctx, e.conn); err != nil || allowed {
 		return err
 	}
@@ -121,20 +86,15 @@ func (m *mover) connect(ctx context.Context, e *end) (err error) {
 	}
 }
 
-// guard is SQL for the write transactions of other connections to the new shard.
-func (m *mover) guard() string {
-	return fmt.Sprintf(`SELECT pg_advisory_xact_lock_shared(%d, %d); DO $$ BEGIN
-		IF NOT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND granted AND (classid, objid, pid) = (%d, %[2]d, %[4]d)) THEN
-			RAISE 'this process has lost its lock on the move';
-		END IF; END $$`, writerLock, m.id, runnerLock, m.to.conn.PgConn().PID())
-}
-
-func (m *mover) close() {
-	pg.Close(m.from.conn)
-	pg.Close(m.to.conn)
-	for _, stop := range m.watches {
-		stop()
+// own takes the move on every shard, since an editor of the map has a lock on each. m.from must be connected.
+func (m *mover) own(ctx context.Context) error {
+	if err := m.connect(ctx, &m.to); err != nil {
+		return err
 	}
+	if _, err := m.site.Install(ctx, m.from.conn); err != nil { // a new shard has no map yet
+		return err
+	}
+	return m.owner.acquire(ctx, m.String(), m.site.Shards...)
 }
 
 // edit is the package's edit, with m.r brought up to date. The range must still be the one that was locked.
@@ -146,7 +106,7 @@ func (m *mover) edit(ctx context.Context, change func(*site.Editor) error) error
 			return &pg.UserError{What: "another command has just changed " + m.String(), Next: "run this again after a look at " + ListCommand(m.site)}
 		}
 		return change(e)
-	})
+	}, m.owner.enlist)
 }
 
 // commit stores on one shard a map in which the range is r, and restarts the lanes into it.

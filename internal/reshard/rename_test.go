@@ -79,7 +79,7 @@ func TestATableThatIsRenamedDuringAMoveMovesToo(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, false)
 	s.dbs["e1"].Exec("INSERT INTO visits VALUES (5)")
-	_, err := move(t.Context(), s.site, at(5), "e2", func(reached step) error {
+	_, err := move(t.Context(), s.site, at(5), "e2", func(reached string) error {
 		if reached == begun {
 			s.migrate("ALTER TABLE visits RENAME TO calls")
 		}

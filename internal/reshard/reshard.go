@@ -77,8 +77,8 @@ func Fence(ctx context.Context, s site.Site) error {
 }
 
 // edit runs change with the sole right to change the map, and the newest map.
-func edit(ctx context.Context, s site.Site, change func(*site.Editor, *site.Map) error) error {
-	e, err := s.Edit(ctx)
+func edit(ctx context.Context, s site.Site, change func(*site.Editor, *site.Map) error, enlist ...site.Enlist) error {
+	e, err := s.Edit(ctx, enlist...)
 	if err != nil {
 		return err
 	}

@@ -16,7 +16,7 @@ func TestAMoveRunsNoOwnersCodeAsASuperuser(t *testing.T) {
 			ALTER TABLE accounts ENABLE ALWAYS TRIGGER gone`)
 	}
 	pgtest.Must(t, Split(t.Context(), s.site, at(50)))
-	_, err := move(t.Context(), s.site, at(50), "e2", func(reached step) error {
+	_, err := move(t.Context(), s.site, at(50), "e2", func(reached string) error {
 		if reached == copied {
 			return s.dbs["e1"].Try("UPDATE accounts SET note = 'late' WHERE customer = 60") // which the log must carry
 		}

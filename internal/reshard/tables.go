@@ -76,7 +76,7 @@ func (m *mover) shape(ctx context.Context, q pg.Querier) ([]leafShape, error) {
 	for _, table := range tables {
 		roots = append(roots, table.SQL())
 	}
-	rows, _ := q.Query(ctx, shapeSQL, roots, m.logName()+"_") // CollectRows reports the error
+	rows, _ := q.Query(ctx, shapeSQL, roots, m.log().name()+"_") // CollectRows reports the error
 	shape, err := pgx.CollectRows(rows, pgx.RowToStructByPos[leafShape])
 	if err != nil {
 		return nil, fmt.Errorf("describe the tables of %s: %w", m.placed.Name, err)

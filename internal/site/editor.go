@@ -28,10 +28,14 @@ type Editor struct {
 	members []member // of every shard
 }
 
+// Enlist puts a session on a shard under the lease of the job that edits.
+type Enlist func(ctx context.Context, shard string, conn *pgx.Conn) error
+
 // Edit waits for the right to change the map. Every shard must be reachable,
 // because any one of them may be alone in holding the newest version.
-func (s Site) Edit(ctx context.Context) (*Editor, error) {
-	e, err := s.edit(ctx)
+// Each enlist sees each session before it takes its lock.
+func (s Site) Edit(ctx context.Context, enlist ...Enlist) (*Editor, error) {
+	e, err := s.edit(ctx, enlist...)
 	if err != nil {
 		return nil, err
 	}
@@ -42,16 +46,16 @@ func (s Site) Edit(ctx context.Context) (*Editor, error) {
 	return e, nil
 }
 
-func (s Site) edit(ctx context.Context) (*Editor, error) {
+func (s Site) edit(ctx context.Context, enlist ...Enlist) (*Editor, error) {
 	e := &Editor{site: s, conns: map[string]*pgx.Conn{}, copies: map[string]*Map{}, latest: &Map{}}
-	if err := e.lock(ctx); err != nil {
+	if err := e.lock(ctx, enlist); err != nil {
 		e.Close()
 		return nil, err
 	}
 	return e, nil
 }
 
-func (e *Editor) lock(ctx context.Context) error {
+func (e *Editor) lock(ctx context.Context, enlist []Enlist) error {
 	identities := map[string]string{}
 	for _, name := range slices.Sorted(slices.Values(e.site.ShardNames())) {
 		conn, err := e.site.Shards[e.site.Index(name)].Connect(ctx)
@@ -59,6 +63,11 @@ func (e *Editor) lock(ctx context.Context) error {
 			return err
 		}
 		e.conns[name] = conn
+		for _, enlist := range enlist {
+			if err := enlist(ctx, name, conn); err != nil {
+				return err
+			}
+		}
 		// One database under two addresses would wait for itself.
 		var identity string
 		if err := conn.QueryRow(ctx, "SELECT concat_ws('/', pg_postmaster_start_time(), inet_server_port(), current_database())").Scan(&identity); err != nil {

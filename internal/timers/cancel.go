@@ -2,6 +2,7 @@ package timers
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2"
@@ -56,28 +57,54 @@ func (s cancelSet) read(rows pgx.Rows) (ids []int64, err error) {
 // cancels reads the cancels that are still rows on the shards. Asking there just
 // before an attempt honours a cancel at once, however far intake lags.
 type cancels struct {
-	topic  string
-	shards []*standing
+	spec  Spec
+	pools []*pg.Pool // by shard
 }
 
-func newCancels(spec Spec, admit admission) *cancels {
-	c := &cancels{topic: spec.Name}
+const (
+	queryPatience = 15 * time.Second
+
+	// topicCancels is a FROM clause, with the topic's name as $1.
+	topicCancels = "waybill.topic_cancel WHERE topic = (SELECT number FROM waybill.topic WHERE name = $1)"
+)
+
+// openCancels connects when it needs to. admit refuses a shard that must not be used.
+func openCancels(spec Spec, admit func(context.Context, pg.Querier, pg.Endpoint, outbox) error) (*cancels, error) {
+	c := &cancels{spec: spec}
 	for _, shard := range spec.Site.Shards {
-		c.shards = append(c.shards, &standing{shard: shard, admit: admit})
+		pool, err := shard.Pool(1, func(ctx context.Context, conn *pgx.Conn) error {
+			o, err := findOutbox(ctx, conn, spec.Name)
+			if err != nil {
+				return err
+			}
+			if err := admit(ctx, conn, shard, o); err != nil {
+				return err
+			}
+			// A plan made while a table was empty must not scan it once it is full.
+			_, err = conn.Exec(ctx, "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off")
+			return err
+		})
+		if err != nil {
+			c.close()
+			return nil, err
+		}
+		c.pools = append(c.pools, pool)
 	}
-	return c
+	return c, nil
 }
 
 func (c *cancels) close() {
-	for _, shard := range c.shards {
-		pg.Close(shard.conn)
+	for _, pool := range c.pools {
+		pool.Close()
 	}
 }
 
-func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Conn, outbox) error) error {
-	for _, shard := range c.shards {
-		if err := shard.use(ctx, c.topic, work); err != nil {
-			return err
+func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Conn) error) error {
+	ctx, cancel := context.WithTimeout(ctx, queryPatience)
+	defer cancel()
+	for i, pool := range c.pools {
+		if err := pool.With(ctx, func(conn *pgx.Conn) error { return work(ctx, conn) }); err != nil {
+			return fmt.Errorf("shard %s: %w", c.spec.Site.Shards[i].Name, err)
 		}
 	}
 	return nil
@@ -86,9 +113,9 @@ func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Co
 // of returns the latest cancel of each key in each era.
 func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
 	set := cancelSet{}
-	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
-		rows, _ := conn.Query(ctx, `SELECT key, max(id), max(sent) FROM waybill.topic_cancel
-			WHERE topic = $1 AND key = ANY($2) GROUP BY key, id >> $3`, o.number, keys, eraShift) // read reports the error
+	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		rows, _ := conn.Query(ctx, "SELECT key, max(id), max(sent) FROM "+topicCancels+" AND key = ANY($2) GROUP BY key, id >> $3",
+			c.spec.Name, keys, eraShift) // read reports the error
 		_, err := set.read(rows)
 		return err
 	})
@@ -96,12 +123,12 @@ func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
 
 // foldCancels marks the cancelled messages in the catalog, and then deletes the
 // cancels' rows. So the rows stay few beside the messages that are pending.
-func (s *session) foldCancels(ctx context.Context) error {
-	if worthwhile, err := s.worthFolding(ctx); err != nil || !worthwhile {
+func (k compactor) foldCancels(ctx context.Context) error {
+	if worthwhile, err := k.worthFolding(ctx); err != nil || !worthwhile {
 		return err
 	}
-	set, ids := cancelSet{}, make([][]int64, len(s.spec.Site.Shards))
-	err := s.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) (err error) {
+	set, ids := cancelSet{}, make([][]int64, len(k.s.spec.Site.Shards))
+	err := k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) (err error) {
 		rows, _ := conn.Query(ctx, "SELECT key, id, sent FROM waybill.topic_cancel WHERE topic = $1 LIMIT $2", o.number, maxFold/len(ids)) // read reports the error
 		ids[i], err = set.read(rows)
 		return err
@@ -110,42 +137,42 @@ func (s *session) foldCancels(ctx context.Context) error {
 		return err
 	}
 	// The messages that they cancel may still be in an outbox.
-	if err := s.catchUp(ctx); err != nil {
+	if err := k.s.catchUp(ctx); err != nil {
 		return err
 	}
-	for _, r := range s.keyedLedgers() {
-		if err := s.markCancelled(ctx, r, set); err != nil {
+	for _, r := range k.keyedLedgers() {
+		if err := k.markCancelled(ctx, r, set); err != nil {
 			return err
 		}
 	}
-	if err := s.commit(); err != nil {
+	if err := k.s.commit(); err != nil {
 		return err
 	}
-	return s.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) error {
+	return k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) error {
 		_, err := conn.Exec(ctx, "DELETE FROM waybill.topic_cancel WHERE topic = $1 AND id IN (SELECT unnest($2::int8[]))", o.number, ids[i])
 		return err
 	})
 }
 
-func (s *session) worthFolding(ctx context.Context) (bool, error) {
+func (k compactor) worthFolding(ctx context.Context) (bool, error) {
 	var waiting, messages int
-	err := s.cancels.onEach(ctx, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
+	err := k.s.cancels.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
 		var n int
-		err := conn.QueryRow(ctx, "SELECT count(*) FROM waybill.topic_cancel WHERE topic = $1", o.number).Scan(&n)
+		err := conn.QueryRow(ctx, "SELECT count(*) FROM "+topicCancels, k.s.spec.Name).Scan(&n)
 		waiting += n
 		return err
 	})
-	for _, r := range s.keyedLedgers() {
+	for _, r := range k.keyedLedgers() {
 		messages += r.messages
 	}
 	return waiting > 0 && waiting >= min(messages/foldRatio, maxFold), err
 }
 
 // onShards runs slow work on connections of its own, so that it holds up no delivery.
-func (s *session) onShards(ctx context.Context, work func(i int, conn *pgx.Conn, o outbox) error) error {
-	for i, shard := range s.spec.Site.Shards {
+func (k compactor) onShards(ctx context.Context, work func(i int, conn *pgx.Conn, o outbox) error) error {
+	for i, shard := range k.s.spec.Site.Shards {
 		err := shard.With(ctx, func(conn *pgx.Conn) error {
-			o, err := findOutbox(ctx, conn, s.spec.Name)
+			o, err := findOutbox(ctx, conn, k.s.spec.Name)
 			if err != nil {
 				return err
 			}
@@ -158,9 +185,9 @@ func (s *session) onShards(ctx context.Context, work func(i int, conn *pgx.Conn,
 	return nil
 }
 
-func (s *session) keyedLedgers() (keyed []*ledgerRecord) {
-	s.catalog.with(func() {
-		for _, r := range s.catalog.ledgers {
+func (k compactor) keyedLedgers() (keyed []*ledgerRecord) {
+	k.s.catalog.with(func() {
+		for _, r := range k.s.catalog.ledgers {
 			if r.keyed {
 				keyed = append(keyed, r)
 			}
@@ -169,11 +196,11 @@ func (s *session) keyedLedgers() (keyed []*ledgerRecord) {
 	return keyed
 }
 
-func (s *session) markCancelled(ctx context.Context, r *ledgerRecord, set cancelSet) error {
-	c := s.catalog
-	l, err := s.shelf.Read(ctx, r.Ref)
+func (k compactor) markCancelled(ctx context.Context, r *ledgerRecord, set cancelSet) error {
+	c := k.s.catalog
+	l, err := k.s.shelf.Read(ctx, r.Ref)
 	marks := roaring.New()
-	if s.noteDamage(r.ID, err); err == nil {
+	if k.s.noteDamage(r.ID, err); err == nil {
 		for i, m := range l.Messages {
 			if set.covers(m) {
 				marks.AddInt(i)

@@ -20,6 +20,7 @@ import (
 // given up. So to act on a change, make it, commit, and only then act.
 type catalog struct {
 	mu            sync.Mutex
+	steps         int // that have begun and not ended; a panic leaves one
 	restoredEpoch int64
 	next          ledger.ID
 	positions     []byte // a note
@@ -92,7 +93,9 @@ func newSubscriber(name string) *subscriber {
 func (c *catalog) with(step func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.steps++
 	step()
+	c.steps--
 }
 
 // subscribe adds a subscription, which starts with whatever any other has pending.

@@ -27,6 +27,23 @@ const (
 	smallBytes    = maxLedgerBytes / 16
 )
 
+// compactor keeps what a topic stores in proportion to the messages that are pending.
+type compactor struct{ s *session }
+
+// run folds cancels and compacts ledgers. They take turns, so that
+// no message moves past a fold. A slow fold is followed by a long rest.
+func (k compactor) run(ctx context.Context) error {
+	var nextFold time.Time
+	return every(ctx, 2*upkeepEvery, func() error {
+		if began := time.Now(); began.After(nextFold) {
+			k.s.report(ctx, "folding cancels", k.foldCancels(ctx))
+			nextFold = time.Now().Add(10 * time.Since(began))
+		}
+		k.s.report(ctx, "compacting ledgers", k.compact(ctx))
+		return nil
+	})
+}
+
 // moved is a message on its way to a new ledger.
 type moved struct {
 	ledger.Message
@@ -35,13 +52,13 @@ type moved struct {
 }
 
 // compact rewrites the unsettled messages of pinned and small ledgers forward, so that those can be deleted.
-func (s *session) compact(ctx context.Context) error {
+func (k compactor) compact(ctx context.Context) error {
 	var candidates []*ledgerRecord
-	s.catalog.with(func() { candidates = s.catalog.worthCompacting(s.clock.now()) })
+	k.s.catalog.with(func() { candidates = k.s.catalog.worthCompacting(k.s.clock.now()) })
 	for len(candidates) > 0 {
-		messages, used, err := s.gather(ctx, candidates)
+		messages, used, err := k.gather(ctx, candidates)
 		if err == nil && len(messages) > 0 {
-			err = s.forward(ctx, messages)
+			err = k.forward(ctx, messages)
 		}
 		if err != nil {
 			return err
@@ -82,23 +99,23 @@ func (c *catalog) worthCompacting(now int64) (candidates []*ledgerRecord) {
 }
 
 // gather reads the unsettled messages of as many candidates as fill a ledger, and says how many it used.
-func (s *session) gather(ctx context.Context, candidates []*ledgerRecord) (messages []moved, used int, err error) {
+func (k compactor) gather(ctx context.Context, candidates []*ledgerRecord) (messages []moved, used int, err error) {
 	size := 0
 	for _, r := range candidates {
 		// The new ledger expires with its youngest message, so the oldest must not be much older.
-		apart := s.spec.Retention > 0 && r.sealed.Sub(candidates[0].sealed) > s.spec.Retention/20
+		apart := k.s.spec.Retention > 0 && r.sealed.Sub(candidates[0].sealed) > k.s.spec.Retention/20
 		if apart || len(messages) >= maxLedgerMessages/2 || size >= maxLedgerBytes/2 {
 			break
 		}
 		used++
-		l, err := s.shelf.Read(ctx, r.Ref)
-		if s.noteDamage(r.ID, err) {
+		l, err := k.s.shelf.Read(ctx, r.Ref)
+		if k.s.noteDamage(r.ID, err) {
 			continue
 		} else if err != nil {
 			return nil, 0, err
 		}
 		var unsettled *roaring.Bitmap
-		s.catalog.with(func() { unsettled = s.catalog.unsettled(r.ID) })
+		k.s.catalog.with(func() { unsettled = k.s.catalog.unsettled(r.ID) })
 		for index := range roaring.Values(unsettled) {
 			m := l.Messages[index]
 			m.Key, m.Payload = bytes.Clone(m.Key), bytes.Clone(m.Payload) // lets the rest of the block go
@@ -110,10 +127,10 @@ func (s *session) gather(ctx context.Context, candidates []*ledgerRecord) (messa
 }
 
 // forward writes messages to a new ledger, and moves their accounts there.
-func (s *session) forward(ctx context.Context, messages []moved) (err error) {
-	s.journal.sealing.Lock()
-	defer s.journal.sealing.Unlock()
-	l := &ledger.Ledger{Ref: s.journal.nextRef()}
+func (k compactor) forward(ctx context.Context, messages []moved) (err error) {
+	k.s.journal.sealing.Lock()
+	defer k.s.journal.sealing.Unlock()
+	l := &ledger.Ledger{Ref: k.s.journal.nextRef()}
 	var sources []ledger.ID
 	var sealed time.Time
 	for _, m := range messages {
@@ -124,7 +141,7 @@ func (s *session) forward(ctx context.Context, messages []moved) (err error) {
 	slices.Sort(sources)
 	sources = slices.Compact(sources)
 	n := note{Version: noteVersion, Replaces: sources}
-	s.catalog.with(func() {
+	k.s.catalog.with(func() {
 		for i, m := range messages {
 			if m.from.cancelled.Contains(m.index) {
 				n.Cancelled = append(n.Cancelled, uint32(i))
@@ -134,10 +151,10 @@ func (s *session) forward(ctx context.Context, messages []moved) (err error) {
 	if l.Note, err = json.Marshal(n); err != nil {
 		return err
 	}
-	size, err := s.shelf.Write(ctx, l)
-	if err != nil || !s.swap(ctx, l, describe(l, size, sealed), sources, messages) {
-		s.catalog.with(func() {
-			c := s.catalog
+	size, err := k.s.shelf.Write(ctx, l)
+	if err != nil || !k.swap(ctx, l, describe(l, size, sealed), sources, messages) {
+		k.s.catalog.with(func() {
+			c := k.s.catalog
 			c.next, c.changed, c.garbage = l.ID+1, true, append(c.garbage, l.Ref)
 		})
 	}
@@ -146,26 +163,26 @@ func (s *session) forward(ctx context.Context, messages []moved) (err error) {
 
 // swap puts a new ledger in place of its sources, unless one of their messages
 // is being delivered: that would be delivered twice, or out of its order.
-func (s *session) swap(ctx context.Context, l *ledger.Ledger, r *ledgerRecord, sources []ledger.ID, messages []moved) (swapped bool) {
+func (k compactor) swap(ctx context.Context, l *ledger.Ledger, r *ledgerRecord, sources []ledger.ID, messages []moved) (swapped bool) {
 	// Queueing for the lock would make one subscription wait for another's storage.
-	for attempt := 0; !s.moving.TryLock(); attempt++ {
+	for attempt := 0; !k.s.moving.TryLock(); attempt++ {
 		if attempt == 50 || pg.Sleep(ctx, time.Millisecond) != nil {
 			return false
 		}
 	}
-	defer s.moving.Unlock()
-	c, entries := s.catalog, l.Entries()
-	pending := make([][]bucket.Entry, len(s.deliverers))
+	defer k.s.moving.Unlock()
+	c, entries := k.s.catalog, l.Entries()
+	pending := make([][]bucket.Entry, len(k.s.deliverers))
 	c.with(func() {
 		if swapped = !slices.ContainsFunc(sources, c.busy); !swapped {
 			return
 		}
 		c.move(r, sources, messages)
-		for i, d := range s.deliverers {
+		for i, d := range k.s.deliverers {
 			pending[i] = slices.DeleteFunc(slices.Clone(entries), func(e bucket.Entry) bool { return !d.book.owes(e) })
 		}
 	})
-	for i, d := range s.deliverers {
+	for i, d := range k.s.deliverers {
 		if swapped {
 			d.add(l.ID, pending[i])
 		}

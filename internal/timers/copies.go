@@ -10,11 +10,11 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/blob"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // A copy of the home database lists its original's ledgers, and may well be given the same store. Nothing tells it
@@ -99,7 +99,7 @@ func AcceptHome(ctx context.Context, spec Spec) error {
 func (s *session) claimPrefix(ctx context.Context) error {
 	var now pg.Seat
 	var displaced bool
-	err := s.lease.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
+	err := s.stored.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
 		if s.home, err = findOutbox(ctx, conn, s.spec.Name); err != nil { // an earlier owner may have changed it
 			return err
 		}
@@ -115,7 +115,7 @@ func (s *session) claimPrefix(ctx context.Context) error {
 			return err
 		}
 	}
-	return s.lease.use(func(ctx context.Context, conn *pgx.Conn) error { return s.home.sit(ctx, conn, now, lineage) })
+	return s.stored.use(func(ctx context.Context, conn *pgx.Conn) error { return s.home.sit(ctx, conn, now, lineage) })
 }
 
 // branch copies the topic's objects to a new prefix, and returns its lineage.
@@ -137,7 +137,7 @@ func (s *session) branch(ctx context.Context) (lineage string, err error) {
 			return "", err
 		}
 	}
-	copying, copyCtx := errgroup.WithContext(ctx)
+	copying, copyCtx := task.WithContext(ctx)
 	copying.SetLimit(copyWorkers)
 	for _, object := range objects {
 		copying.Go(func() error { return copyObject(copyCtx, s.store, object.Key, to+strings.TrimPrefix(object.Key, from)) })

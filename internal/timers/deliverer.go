@@ -11,6 +11,7 @@ import (
 	"waybill/internal/bucket"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 	"waybill/internal/timers/sink"
 )
 
@@ -77,7 +78,7 @@ func newDeliverer(ctx context.Context, s *session, sub Subscription) (d *deliver
 		return nil, err
 	}
 	options := s.spec.Buckets
-	options.Tag = strconv.FormatInt(s.lease.epoch, 16)
+	options.Tag = strconv.FormatInt(s.lease.Epoch(), 16)
 	d.tracker, err = bucket.Open(ctx, trackerStorage{snapshots, s}, options, pending)
 	return d, err
 }
@@ -90,29 +91,32 @@ func (d *deliverer) run(ctx context.Context) error {
 	defer out.Close()
 	attempts, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	defer abandon()
-	var workers sync.WaitGroup
+	var workers task.WaitGroup
 	for range d.Concurrency {
 		workers.Go(func() {
 			for next := range d.work {
-				next.err = d.attempt(attempts, out, next)
+				next.err = task.Guard(func() error { return d.attempt(attempts, out, next) })
 				d.results <- next
 			}
 		})
 	}
-	d.loop(ctx)
+	err = task.Guard(func() error { return d.loop(ctx) })
 
 	defer time.AfterFunc(shutdownGrace, abandon).Stop()
 	close(d.work)
 	workers.Wait()
+	if task.OnlyPanic(err) != nil {
+		return err
+	}
 	for range d.inFlight {
 		if last := <-d.results; last.err == nil { // a failure now may be the shutdown's doing
 			d.finish(last)
 		}
 	}
-	return context.Cause(ctx)
+	return err
 }
 
-func (d *deliverer) loop(ctx context.Context) {
+func (d *deliverer) loop(ctx context.Context) error {
 	part, timer := "delivery to "+d.Name, time.NewTimer(0)
 	defer timer.Stop()
 	var published time.Time
@@ -121,6 +125,9 @@ func (d *deliverer) loop(ctx context.Context) {
 		readErr, err := d.refill(ctx), d.dispatch(ctx)
 		if err == nil {
 			err = readErr
+		}
+		if task.OnlyPanic(err) != nil {
+			return err
 		}
 		if err != nil || failures > 0 {
 			d.s.report(ctx, part, err)
@@ -145,6 +152,7 @@ func (d *deliverer) loop(ctx context.Context) {
 			d.collect(done)
 		}
 	}
+	return context.Cause(ctx)
 }
 
 // collect finishes an attempt, and all others that have ended.

@@ -13,6 +13,7 @@ import (
 
 	"waybill/internal/blob"
 	"waybill/internal/capture"
+	"waybill/internal/job"
 	"waybill/internal/pg"
 )
 
@@ -25,12 +26,21 @@ func Drop(ctx context.Context, spec Spec) error {
 		if err != nil {
 			return err
 		}
-		var free bool
-		if err := home.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", lockClass, o.number).Scan(&free); err != nil {
+		if err := o.checkPlace(nil); err != nil {
 			return err
-		} else if !free {
+		}
+		if err := pg.Migrate(ctx, home); err != nil {
+			return err
+		}
+		claim := job.Claim{Job: o.job(spec.Name), Shard: spec.Site.Home()}
+		lease, err := claim.Acquire(ctx, home)
+		if errors.Is(err, job.ErrOwned) {
 			return &pg.UserError{What: "a node is running it", Next: "stop the node, or restart it with a file that lacks the topic"}
 		}
+		if err != nil {
+			return err
+		}
+		defer lease.Release(job.Stopped, "")
 		return dropEverywhere(ctx, spec, home, o)
 	})
 	if err != nil && !errors.Is(err, ErrNotSetUp) {
@@ -44,7 +54,7 @@ func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) er
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(o.checkPlace(nil), refusePending(ctx, home, spec)); err != nil {
+	if err := refusePending(ctx, home, spec); err != nil {
 		return err
 	}
 	_, displaced, err := o.locate(ctx, home, spec.Site.Home())
@@ -105,6 +115,11 @@ func dropOutbox(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoin
 			DROP PUBLICATION IF EXISTS %s; DROP TABLE %s; DROP SEQUENCE %s`,
 			o.number, o.publication(), strings.Join(o.leaves(), ", "), o.turn())); err != nil {
 			return err
+		}
+		if o.shard == 0 {
+			if err := o.job(spec.Name).Forget(ctx, tx); err != nil {
+				return err
+			}
 		}
 		return tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM waybill.topic)").Scan(&others)
 	})

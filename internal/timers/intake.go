@@ -12,7 +12,9 @@ import (
 
 	"waybill/internal/capture"
 	"waybill/internal/change"
+	"waybill/internal/job"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -47,17 +49,19 @@ func (in *intake) part() string { return "intake from " + in.shard.Name }
 
 // run goes on through this shard's failures, which hold up no other shard.
 func (in *intake) run(ctx context.Context) error {
-	for attempt := 0; ; attempt++ {
-		began := time.Now()
-		err := in.shard.With(ctx, func(conn *pgx.Conn) error { return in.serve(ctx, conn) })
-		if in.s.report(ctx, in.part(), err); time.Since(began) > time.Minute {
-			attempt = 0
+	return job.Run(ctx, job.Promptly, func(ctx context.Context) error {
+		return in.shard.With(ctx, func(conn *pgx.Conn) error { return in.serve(ctx, conn) })
+	}, func(f job.Failure) error {
+		in.s.report(ctx, in.part(), f.Err)
+		for {
+			select {
+			case ask := <-in.asks:
+				ask <- fmt.Errorf("%s: %w", in.part(), f.Err)
+			default:
+				return task.OnlyPanic(f.Err)
+			}
 		}
-		ask, stopped := in.pause(ctx, retryPause(attempt))
-		if ask <- fmt.Errorf("%s: %w", in.part(), err); stopped != nil {
-			return stopped
-		}
-	}
+	})
 }
 
 // pause waits, unless someone asks for a round. It returns where to answer, whether or not anyone listens.
@@ -81,7 +85,12 @@ func (s *session) catchUp(ctx context.Context) error {
 			case <-ctx.Done():
 				return context.Cause(ctx)
 			}
-			if err = <-answer; err != nil && !errors.Is(err, errGap) {
+			select {
+			case err = <-answer:
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+			if err != nil && !errors.Is(err, errGap) {
 				return err
 			}
 		}
@@ -130,7 +139,7 @@ func (in *intake) setCursor(cursor change.LSN) {
 // cursor. If it does not after all, the next round finds the rows that it missed.
 func (in *intake) trustSlot(ctx context.Context) (bool, error) {
 	// An owner that was frozen must not take the slot back from its successor.
-	if err := in.s.poll(); err != nil {
+	if err := in.s.readClock(); err != nil {
 		return false, err
 	}
 	if err := capture.ReleaseSlot(ctx, in.conn, in.o.slot()); err != nil {
@@ -161,22 +170,17 @@ func (in *intake) forgetSwept() {
 	clear(in.swept)
 }
 
-// guardWAL gives up a slot that keeps too much WAL, whatever holds its reader
-// up. It needs no lease, since losing the slot loses no message.
-func guardWAL(ctx context.Context, spec Spec, shard pg.Endpoint) {
-	c := &standing{shard: shard}
-	defer func() { pg.Close(c.conn) }()
-	for pg.Sleep(ctx, roundEvery) == nil {
-		err := c.use(ctx, spec.Name, func(ctx context.Context, conn *pgx.Conn, o outbox) error {
-			slot, err := capture.ReadSlot(ctx, conn, o.slot())
-			if err != nil || slot.Retained <= spec.MaxRetainedWAL {
-				return err
-			}
-			slog.Warn("giving up a slot that keeps more than max_retained_wal; the outbox keeps its messages", "topic", spec.Name, "shard", shard.Name)
-			return capture.DropSlot(ctx, conn, o.slot())
-		})
-		if err != nil {
-			slog.Debug("cannot check the slot", "topic", spec.Name, "cause", err) // intake reports the same fault
+// budget limits the WAL that a shard's slot keeps. The outbox still has the messages of a slot that is given up.
+func budget(spec Spec, shard pg.Endpoint) capture.Budget {
+	allow := func(ctx context.Context, conn *pgx.Conn) (capture.Allowance, error) {
+		o, err := findOutbox(ctx, conn, spec.Name)
+		if errors.Is(err, ErrNotSetUp) {
+			return capture.Allowance{}, nil
 		}
+		if err != nil {
+			return capture.Allowance{}, err
+		}
+		return capture.Allowance{Slot: o.slot(), Bytes: spec.MaxRetainedWAL}, nil
 	}
+	return capture.Budget{Source: shard, Every: roundEvery, Log: slog.With("topic", spec.Name, "shard", shard.Name), Allow: allow}
 }

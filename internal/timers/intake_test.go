@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"waybill/internal/job"
 	"waybill/internal/pgtest"
 )
 
@@ -278,6 +279,12 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 
 func TestASecondNodeStandsByAndAStaleOneCommitsNothing(t *testing.T) {
 	f := newTopic(t).setup()
+	conn := f.db.Connect()
+	home, err := findOutbox(t.Context(), conn, "t")
+	pgtest.Must(t, err)
+	stale, err := job.Claim{Job: home.job("t"), Shard: f.spec.Site.Home()}.Acquire(t.Context(), conn)
+	pgtest.Must(t, err)
+	stale.Release(job.Stopped, "")
 	f.spec.Node = "one"
 	stop := f.start()
 	f.send(1, 5, "1 h")
@@ -295,11 +302,10 @@ func TestASecondNodeStandsByAndAStaleOneCommitsNothing(t *testing.T) {
 	}
 	pgtest.SameLines(t, numbers(6, 15), f.inbox.payloads())
 
-	conn := f.db.Connect()
 	c, err := loadCatalog(t.Context(), conn, 1)
 	pgtest.Must(t, err)
 	c.clear("main", false)
-	expectRefusal(t, (&lease{topic: 1, epoch: 1, conn: conn}).commit(c), "another node has taken the topic over")
+	expectRefusal(t, (&catalogStore{topic: 1, lease: stale, conn: conn}).commit(c), "no longer owns the job")
 	f.db.Expect("SELECT sum(pending) FROM waybill.topic_account", "5")
 }
 

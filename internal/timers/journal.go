@@ -10,6 +10,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -136,7 +137,7 @@ func (j *journal) seal(ctx context.Context) error {
 	l.Note, j.err = json.Marshal(note{Version: noteVersion, Positions: j.positions})
 	j.mu.Unlock()
 	if j.err == nil {
-		j.err = j.store(ctx, l)
+		j.err = task.Guard(func() error { return j.store(ctx, l) })
 	}
 	return j.err
 }
@@ -188,6 +189,6 @@ func (j *journal) store(ctx context.Context, l *ledger.Ledger) error {
 
 // nextRef names the next ledger. The caller holds sealing.
 func (j *journal) nextRef() (ref ledger.Ref) {
-	j.s.catalog.with(func() { ref = ledger.Ref{ID: j.s.catalog.next, Epoch: j.s.lease.epoch} })
+	j.s.catalog.with(func() { ref = ledger.Ref{ID: j.s.catalog.next, Epoch: j.s.lease.Epoch()} })
 	return ref
 }

@@ -1,32 +1,29 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2"
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/job"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
-type action string
+// An action is asked for a subscription, or "" for all, and answered with a number of messages.
+type action = job.Kind[string, int64]
 
 const (
 	actionClear action = "clear"
 	actionRetry action = "retry"
-
-	requestPoll = 20 * time.Millisecond
-
-	// openRequests is a FROM clause, with the topic as $1.
-	openRequests = `waybill.topic_request r WHERE topic = $1 AND messages IS NULL
-		AND EXISTS (SELECT FROM pg_stat_get_activity(r.pid) a WHERE coalesce(a.backend_start <= r.asked, true))`
 )
 
 // Clear discards the pending messages and dead letters of one subscription, or
@@ -61,13 +58,7 @@ func ask(ctx context.Context, spec Spec, what action, subscription string) (mess
 		if err := pg.Migrate(ctx, conn, component); err != nil {
 			return err
 		}
-		batch := &pgx.Batch{}
-		batch.Queue("DELETE FROM waybill.topic_request WHERE pid = pg_backend_pid() OR pid NOT IN (SELECT pid FROM pg_stat_activity)")
-		batch.Queue("INSERT INTO waybill.topic_request (topic, action, subscription) VALUES ($1, $2, $3)", home.number, what, subscription)
-		if err := conn.SendBatch(ctx, batch).Close(); err != nil {
-			return err
-		}
-		messages, err = awaitAnswer(ctx, conn, spec, home, what)
+		messages, err = awaitAnswer(ctx, conn, spec, home, what, subscription)
 		return err
 	})
 	if err != nil {
@@ -76,63 +67,41 @@ func ask(ctx context.Context, spec Spec, what action, subscription string) (mess
 	return messages, nil
 }
 
-func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, what action) (int64, error) {
-	waiting, stop := context.WithCancelCause(ctx)
-	var standIn sync.WaitGroup
-	defer standIn.Wait()
-	defer stop(nil)
-	standIn.Go(func() {
-		stop(spec.Site.Home().With(waiting, func(conn *pgx.Conn) error {
-			l, err := awaitLease(waiting, conn, spec, home, func() {})
-			if err != nil {
-				return err
-			}
-			return own(waiting, spec, home, l, what)
-		}))
+func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, what action, subscription string) (int64, error) {
+	waiting, fail := context.WithCancelCause(ctx)
+	stopStandIn := task.Background(waiting, func(ctx context.Context) {
+		fail(task.Guard(func() error { return own(ctx, spec, home, what) }))
 	})
-	for {
-		var messages int64
-		var failure *string
-		err := conn.QueryRow(ctx, `DELETE FROM waybill.topic_request WHERE topic = $1 AND pid = pg_backend_pid() AND messages IS NOT NULL
-			RETURNING messages, failure`, home.number).Scan(&messages, &failure)
-		if failure != nil {
-			return messages, errors.New(*failure)
-		}
-		if !errors.Is(err, pgx.ErrNoRows) {
-			return messages, err
-		}
-		if err := pg.Sleep(waiting, requestPoll); err != nil {
-			return 0, err
-		}
+	defer stopStandIn()
+	messages, err := what.Ask(waiting, conn, home.job(spec.Name), subscription, func(job.Wait) error { return nil })
+	if err != nil {
+		err = cmp.Or(context.Cause(waiting), err)
 	}
+	return messages, err
 }
 
 func (s *session) answerRequests(ctx context.Context) error {
-	return whenever(ctx, s.requested, func() error {
-		var pid int
-		var what action
-		var subscription string
-		err := s.lease.use(func(ctx context.Context, conn *pgx.Conn) error {
-			rows, _ := conn.Query(ctx, "SELECT pid, action, subscription FROM "+openRequests+" ORDER BY asked LIMIT 1", s.lease.topic) // ForEachRow reports the error
-			_, err := pgx.ForEachRow(rows, []any{&pid, &what, &subscription}, func() error { return nil })
-			return err
-		})
-		if err != nil || pid == 0 {
-			return err
+	requested := make(chan struct{}, 1)
+	s.lease.OnRequest(func() { signal(requested) })
+	signal(requested)
+	return whenever(ctx, requested, func() error {
+		for _, what := range []action{actionClear, actionRetry} {
+			// One at a time, since the next one's asker may leave meanwhile.
+			if pending := what.Pending(s.lease); len(pending) > 0 {
+				signal(requested)
+				return s.answer(ctx, what, pending[0])
+			}
 		}
-		messages, failure := s.perform(ctx, what, subscription)
-		if err := errors.Join(context.Cause(ctx), s.commit()); err != nil {
-			return err // the next owner does it again
-		}
-		var text *string
-		if failure != nil {
-			text = new(storable(failure.Error()))
-		}
-		return s.lease.use(func(ctx context.Context, conn *pgx.Conn) error {
-			_, err := conn.Exec(ctx, "UPDATE waybill.topic_request SET messages = $3, failure = $4 WHERE topic = $1 AND pid = $2", s.lease.topic, pid, messages, text)
-			return err
-		})
+		return nil
 	})
+}
+
+func (s *session) answer(ctx context.Context, what action, asked job.Asked[string, int64]) error {
+	messages, failure := s.perform(ctx, what, asked.Question)
+	if err := errors.Join(context.Cause(ctx), s.commit()); err != nil {
+		return err // the next owner does it again
+	}
+	return asked.Answer(ctx, messages, failure)
 }
 
 func (s *session) perform(ctx context.Context, what action, subscription string) (int64, error) {
@@ -143,13 +112,10 @@ func (s *session) perform(ctx context.Context, what action, subscription string)
 	} else if subscription != "" {
 		names = []string{subscription}
 	}
-	switch what {
-	case actionClear:
+	if what == actionClear {
 		return s.clear(ctx, names)
-	case actionRetry:
-		return s.retry(names), nil
 	}
-	return 0, fmt.Errorf("node %s cannot %s; upgrade it", s.spec.Node, what)
+	return s.retry(names), nil
 }
 
 // deliverer is nil for a subscription that is no longer in the file.

@@ -139,7 +139,7 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 // square drops from the catalog what the store retired, flags what it lacks, and lists what it need not keep.
 func (s *session) square(stored map[ledger.Ref]int64, roll ledger.Roll) {
 	c := s.catalog
-	c.restoredEpoch, c.next, c.changed = s.lease.epoch, max(c.next, roll.Next), true
+	c.restoredEpoch, c.next, c.changed = s.lease.Epoch(), max(c.next, roll.Next), true
 	for id, r := range c.ledgers {
 		if size, found := stored[r.Ref]; roll.Retired(id) {
 			slog.Warn("the home database has lost the commits that settled a ledger; its totals miss them", "topic", s.spec.Name, "ledger", id)
@@ -150,7 +150,7 @@ func (s *session) square(stored map[ledger.Ref]int64, roll ledger.Roll) {
 		}
 	}
 	for ref := range stored {
-		if r := c.ledgers[ref.ID]; ref.Epoch < s.lease.epoch && (r == nil || r.Ref != ref) {
+		if r := c.ledgers[ref.ID]; ref.Epoch < s.lease.Epoch() && (r == nil || r.Ref != ref) {
 			c.next, c.garbage = max(c.next, ref.ID+1), append(c.garbage, ref) // a snapshot may name it, so its number is spent
 		}
 	}

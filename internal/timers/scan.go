@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -13,6 +12,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 const (
@@ -77,14 +77,12 @@ func (in *intake) createSlot(ctx context.Context) (slot capture.Slot, err error)
 
 // scanDuring takes messages by scanning for as long as work runs.
 func (in *intake) scanDuring(ctx context.Context, work func(context.Context)) error {
-	working, stop := context.WithCancel(ctx)
-	var worker sync.WaitGroup
-	defer worker.Wait()
-	defer stop()
-	worker.Go(func() {
-		defer stop()
-		work(working)
+	working, done := context.WithCancel(ctx)
+	stop := task.Background(working, func(ctx context.Context) {
+		defer done()
+		work(ctx)
 	})
+	defer stop()
 	for pause := scanEvery; ; {
 		ask, stopped := in.pause(working, pause)
 		if stopped != nil {

@@ -1,8 +1,10 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"sync"
@@ -10,81 +12,93 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
 	"waybill/internal/blob"
+	"waybill/internal/job"
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
-const (
-	// commitEvery bounds the acknowledgements that a kill can lose.
-	commitEvery  = 100 * time.Millisecond
-	standbyEvery = 250 * time.Millisecond
-)
+// commitEvery bounds the acknowledgements that a kill can lose.
+const commitEvery = 100 * time.Millisecond
 
 // errReload ends a session so that the next starts from what is stored.
 var errReload = errors.New("reloading the topic")
 
 // Run sets a topic up and delivers its messages until ctx ends. It reconnects,
 // and stands by while another node owns the topic. It returns early only if the
-// spec is invalid.
+// spec is invalid, or after a panic.
 func Run(ctx context.Context, spec Spec) error {
 	if err := spec.Validate(); err != nil {
 		return err
 	}
 	spec = spec.withDefaults()
-	var guards sync.WaitGroup
-	defer guards.Wait()
+	group, ctx := task.WithContext(ctx)
 	for _, shard := range spec.Site.Shards {
-		guards.Go(func() { guardWAL(ctx, spec, shard) })
+		group.Go(func() error { return budget(spec, shard).Run(ctx) })
 	}
-	for attempt := 0; ; attempt++ {
-		began := time.Now()
-		err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error { return serve(ctx, conn, spec) })
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		if time.Since(began) > time.Minute || errors.Is(err, errReload) {
-			attempt = 0
-		}
-		if !errors.Is(err, errReload) {
-			slog.Warn("topic interrupted; trying again", "topic", spec.Name, "cause", err)
-		}
-		if err := pg.Sleep(ctx, retryPause(attempt)); err != nil {
-			return err
-		}
-	}
-}
-
-func retryPause(attempt int) time.Duration {
-	return pg.Backoff(attempt, 100*time.Millisecond, 5*time.Second)
+	group.Go(func() error {
+		return job.Run(ctx, job.Promptly, func(ctx context.Context) error { return serve(ctx, spec) }, func(f job.Failure) error {
+			if f.New && !errors.Is(f.Err, errReload) {
+				slog.Warn("topic interrupted; trying again", "topic", spec.Name, "cause", f.Err)
+			}
+			return task.OnlyPanic(f.Err)
+		})
+	})
+	return group.Wait()
 }
 
 // serve sets the topic up, waits for it to be free, and then owns it.
-func serve(ctx context.Context, conn *pgx.Conn, spec Spec) error {
-	home, err := install(ctx, conn, spec, spec.Site.Home(), nil)
+func serve(ctx context.Context, spec Spec) error {
+	var home outbox
+	err := spec.Site.Home().Briefly(ctx, func(conn *pgx.Conn) (err error) {
+		home, err = install(ctx, conn, spec, spec.Site.Home(), nil)
+		return err
+	})
 	if err != nil {
 		return err
 	}
-	l, err := awaitLease(ctx, conn, spec, home, func() { slog.Info("standing by while another node has the topic", "topic", spec.Name) })
-	if err != nil {
-		return err
-	}
-	slog.Info("delivering", "topic", spec.Name)
-	return own(ctx, spec, home, l, "")
+	return own(ctx, spec, home, "")
 }
 
-// awaitLease calls waiting once if the topic is not free at first.
-func awaitLease(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, waiting func()) (*lease, error) {
-	for waiting = sync.OnceFunc(waiting); ; waiting() {
-		if l, err := acquire(ctx, conn, home.number, spec.Node); err != nil || l != nil {
-			return l, err
-		}
-		if err := pg.Sleep(ctx, standbyEvery); err != nil {
-			return nil, err
-		}
+// job names the topic to package job. o must be the home.
+func (o outbox) job(name string) job.Job {
+	return job.Job{Name: "topic " + name, Table: "waybill.topic_state", Where: fmt.Sprint("topic = ", o.number)}
+}
+
+// Other shards' outboxes are emptied on the strength of the owner's commits.
+const durableSQL = "SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'"
+
+// own waits for a topic to be free, and runs it until ctx ends or the lease does.
+func own(ctx context.Context, spec Spec, home outbox, errand action) error {
+	ctx, lost := context.WithCancelCause(ctx)
+	defer lost(nil)
+	conn, err := spec.Site.Home().Connect(ctx)
+	if err != nil {
+		return err
 	}
+	defer pg.Close(conn)
+	if _, err := conn.Exec(ctx, durableSQL); err != nil {
+		return err
+	}
+	claim := job.Claim{Job: home.job(spec.Name), Shard: spec.Site.Home(), Owner: spec.Node, Lost: lost}
+	lease, err := claim.Await(ctx, conn, func(first bool) error {
+		if first && errand == "" {
+			slog.Info("standing by while another node has the topic", "topic", spec.Name)
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	defer lease.Release(job.Stopped, "")
+	if errand == "" {
+		slog.Info("delivering", "topic", spec.Name)
+	}
+	s := &session{spec: spec, errand: errand, home: home, lease: lease}
+	s.stored = &catalogStore{topic: home.number, lease: lease, conn: conn}
+	return s.run(ctx)
 }
 
 // session is one period of owning a topic. Nothing in it outlives the lease.
@@ -92,7 +106,8 @@ type session struct {
 	spec    Spec
 	errand  action // set if a command stands in for a node; then nothing is delivered
 	home    outbox
-	lease   *lease
+	lease   *job.Lease
+	stored  *catalogStore
 	catalog *catalog
 	clock   clock
 	store   blob.Store
@@ -107,27 +122,25 @@ type session struct {
 	moving sync.RWMutex
 	// collecting keeps an older roll from overwriting a newer one.
 	collecting sync.Mutex
-	requested  chan struct{}
 }
 
-// own runs a topic until ctx ends or the lease does.
-func own(ctx context.Context, spec Spec, home outbox, l *lease, errand action) error {
-	s := &session{spec: spec, errand: errand, home: home, lease: l, requested: make(chan struct{}, 1)}
-	s.cancels = newCancels(spec, s.requireLineage)
-	defer s.cancels.close()
-	var err error
-	if s.store, err = blob.Open(ctx, spec.Store); err != nil {
+func (s *session) run(ctx context.Context) (err error) {
+	if s.store, err = blob.Open(ctx, s.spec.Store); err != nil {
 		return err
 	}
-	err = l.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
-		s.catalog, err = loadCatalog(ctx, conn, l.topic)
+	if s.cancels, err = openCancels(s.spec, s.requireLineage); err != nil {
+		return err
+	}
+	defer s.cancels.close()
+	err = s.stored.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
+		s.catalog, err = loadCatalog(ctx, conn, s.stored.topic)
 		return err
 	})
-	if err = errors.Join(err, s.poll()); err != nil {
+	if err = cmp.Or(err, s.readClock()); err != nil {
 		return err
 	}
 
-	group, running := errgroup.WithContext(ctx)
+	group, running := task.WithContext(ctx)
 	group.Go(func() error { return every(running, commitEvery, s.checkIn) })
 	group.Go(func() error {
 		err := s.restore(running)
@@ -143,12 +156,12 @@ func own(ctx context.Context, spec Spec, home outbox, l *lease, errand action) e
 		sub.restUntil = time.Time{}
 	}
 	if last := s.commit(); last != nil && !errors.Is(err, last) {
-		slog.Warn("some acknowledgements were not stored, so their messages will be delivered again", "topic", spec.Name, "cause", last)
+		slog.Warn("some acknowledgements were not stored, so their messages will be delivered again", "topic", s.spec.Name, "cause", last)
 	}
 	return err
 }
 
-func (s *session) start(ctx context.Context, group *errgroup.Group) {
+func (s *session) start(ctx context.Context, group *task.Group) {
 	deliver := s.errand == ""
 	for i, shard := range s.spec.Site.Shards {
 		s.intakes = append(s.intakes, newIntake(s, shard, i == 0))
@@ -163,35 +176,27 @@ func (s *session) start(ctx context.Context, group *errgroup.Group) {
 		}
 	}
 	if deliver {
-		services = append(services, s.keepCollecting, s.keepCompacting, s.keepScrubbing)
+		services = append(services, s.keepCollecting, compactor{s}.run, s.keepScrubbing)
 	}
 	for _, service := range services {
 		group.Go(func() error { return service(ctx) })
 	}
 }
 
-func (s *session) commit() error { return s.lease.commit(s.catalog) }
+func (s *session) commit() error { return s.stored.commit(s.catalog) }
 
-// checkIn stores what has changed, and shows the server that the owner is alive.
-func (s *session) checkIn() error {
-	if err := s.commit(); err != nil {
-		return err
-	}
-	return s.poll()
-}
+// checkIn stores what has changed, and keeps the clock in step.
+func (s *session) checkIn() error { return cmp.Or(s.commit(), s.readClock()) }
 
-func (s *session) poll() error {
-	return s.lease.use(func(ctx context.Context, conn *pgx.Conn) error {
+// readClock fails once the session that has the owner's lock is gone.
+func (s *session) readClock() error {
+	return s.stored.use(func(ctx context.Context, conn *pgx.Conn) error {
 		var now time.Time
-		var requested bool
 		asked := time.Now()
-		err := conn.QueryRow(ctx, "SELECT clock_timestamp(), EXISTS (SELECT FROM "+openRequests+")", s.lease.topic).Scan(&now, &requested)
-		if err != nil {
+		if err := conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&now); err != nil {
 			return err
 		}
-		if s.clock.observe(asked, now, time.Now()); requested {
-			signal(s.requested)
-		}
+		s.clock.observe(asked, now, time.Now())
 		return nil
 	})
 }
@@ -209,15 +214,11 @@ func (s *session) report(ctx context.Context, part string, err error) {
 
 // persist calls step until it succeeds or ctx ends.
 func (s *session) persist(ctx context.Context, part string, step func() error) error {
-	for attempt := 0; ; attempt++ {
+	return job.Run(ctx, job.Promptly, func(context.Context) error {
 		err := step()
-		if s.report(ctx, part, err); err == nil {
-			return nil
-		}
-		if err := pg.Sleep(ctx, retryPause(attempt)); err != nil {
-			return err
-		}
-	}
+		s.report(ctx, part, err)
+		return err
+	}, func(f job.Failure) error { return task.OnlyPanic(f.Err) })
 }
 
 // noteDamage records a failed read of a ledger if the ledger is to blame, and reports whether it is.

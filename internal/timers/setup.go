@@ -21,19 +21,20 @@ var schemaSQL string
 //go:embed message_ids.sql
 var messageIDsSQL string
 
-var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL, seatStep}, Drop: `
+// jobStep removes what package job does for every kind of job.
+const jobStep = "DROP TABLE waybill.topic_request; DROP FUNCTION waybill.hold_topic; ALTER TABLE waybill.topic_state DROP owner"
+
+var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL, seatStep, jobStep}, Drop: `
 DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
-DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id, waybill.hold_topic;
-DROP TABLE waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
+DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id;
+DROP FUNCTION IF EXISTS waybill.hold_topic;
+DROP TABLE IF EXISTS waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
   waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;
 DROP SEQUENCE waybill.message_number`}
 
 const (
 	// leaves is how many tables an outbox rotates through. schema.sql relies on it.
 	leaves = 4
-
-	// lockClass is the first half of the advisory locks. The second is a topic's number, or 0 for set-up.
-	lockClass = 1463900508
 
 	// slotPatience bounds set-up's wait for the open transactions that hold up a new slot.
 	slotPatience = 10 * time.Second
@@ -188,7 +189,7 @@ func install(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, 
 
 func withSetupLock(ctx context.Context, conn *pgx.Conn, work func(pgx.Tx) error) error {
 	return pg.WithShortLocks(ctx, conn, "change a topic", func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, "SELECT pg_advisory_xact_lock($1, 0)", lockClass); err != nil {
+		if _, err := tx.Exec(ctx, "SELECT pg_advisory_xact_lock($1, 0)", pg.LockTopic); err != nil {
 			return err
 		}
 		return work(tx)

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/capture"
 	"waybill/internal/pg"
+	"waybill/internal/task"
 )
 
 // State sums a topic up.
@@ -130,14 +130,10 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 func (s *Status) readOthers(ctx context.Context, shards []pg.Endpoint, patience time.Duration) (problems []string) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	loads, errs := make([]outboxLoad, len(shards)), make([]error, len(shards))
-	var readers sync.WaitGroup
-	for i, shard := range shards {
-		readers.Go(func() {
-			errs[i] = shard.With(ctx, func(conn *pgx.Conn) (err error) { _, loads[i], err = readLoad(ctx, conn, s.Name); return err })
-		})
-	}
-	readers.Wait()
+	loads := make([]outboxLoad, len(shards))
+	errs := task.Each(shards, func(i int, shard pg.Endpoint) error {
+		return shard.With(ctx, func(conn *pgx.Conn) (err error) { _, loads[i], err = readLoad(ctx, conn, s.Name); return err })
+	})
 	for i, shard := range shards {
 		if s.add(loads[i]); errs[i] != nil {
 			problems = append(problems, fmt.Sprintf("shard %s: %v", shard.Name, errs[i]))
@@ -177,11 +173,15 @@ func (s *Status) readHome(ctx context.Context, conn *pgx.Conn) (c *catalog, err 
 	if err != nil {
 		return nil, err
 	}
+	owner, err := o.job(s.Name).Status(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	if owner.Alive() {
+		s.Owner = owner.Owner
+	}
 	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
-		err := tx.QueryRow(ctx, `SELECT problems, CASE WHEN EXISTS (SELECT FROM pg_locks
-				WHERE locktype = 'advisory' AND classid = $2::int::oid AND objid = $1::int::oid AND objsubid = 2 AND granted
-				AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) THEN owner ELSE '' END
-			FROM waybill.topic_state WHERE topic = $1`, o.number, lockClass).Scan(&s.Problems, &s.Owner)
+		err := tx.QueryRow(ctx, "SELECT problems FROM waybill.topic_state WHERE topic = $1", o.number).Scan(&s.Problems)
 		if err == nil {
 			c, err = loadCatalog(ctx, tx, o.number)
 		}

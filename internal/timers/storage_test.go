@@ -40,10 +40,8 @@ func (f *topic) standIn() (stop func()) {
 	ctx, cancel := context.WithCancel(f.t.Context())
 	home, err := findOutbox(ctx, conn, "t")
 	pgtest.Must(f.t, err)
-	l, err := awaitLease(ctx, conn, f.spec.withDefaults(), home, func() {})
-	pgtest.Must(f.t, err)
 	ended := make(chan error)
-	go func() { ended <- own(ctx, f.spec.withDefaults(), home, l, actionRetry) }()
+	go func() { ended <- own(ctx, f.spec.withDefaults(), home, actionRetry) }()
 	return func() {
 		cancel()
 		<-ended
@@ -182,7 +180,7 @@ func TestCompactionKeepsCancelsAndSparesMessagesInDelivery(t *testing.T) {
 	s := &session{catalog: c}
 	l = &ledger.Ledger{Ref: ledger.Ref{ID: 2}, Messages: make([]ledger.Message, 2)}
 	swap := func() bool {
-		return s.swap(t.Context(), l, describe(l, 0, time.Time{}), []ledger.ID{1}, []moved{{from: old, index: 0}, {from: old, index: 2}})
+		return (compactor{s}).swap(t.Context(), l, describe(l, 0, time.Time{}), []ledger.ID{1}, []moved{{from: old, index: 0}, {from: old, index: 2}})
 	}
 	if c.subscriptions["main"].accounts[1].lent = 1; swap() {
 		t.Error("a ledger was replaced while one of its messages was lent")

@@ -8,13 +8,13 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"path/filepath"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"waybill/internal/capture"
 	"waybill/internal/change"
 	"waybill/internal/ledger"
+	"waybill/internal/task"
 )
 
 // postgresEpoch is 2000-01-01 in microseconds since 1970.
@@ -32,13 +32,12 @@ type stream struct {
 
 	awaited atomic.Int64 // a pulse's nonce
 	pulsed  chan struct{}
-	ended   chan struct{}
-	err     error // why it ended
+	reader  *task.Task
 }
 
 // follow streams, and empties the outbox behind the stream, until something fails.
 func (in *intake) follow(ctx context.Context) error {
-	st := &stream{intake: in, ctx: ctx, haul: in.newHaul(), pulsed: make(chan struct{}, 1), ended: make(chan struct{})}
+	st := &stream{intake: in, ctx: ctx, haul: in.newHaul(), pulsed: make(chan struct{}, 1)}
 	source := capture.Stream{
 		Source: in.shard, Slot: in.o.slot(), Publication: in.o.publication(), Binary: true,
 		SpoolDir:  filepath.Join(in.s.spec.DataDir, "spool"),
@@ -46,21 +45,22 @@ func (in *intake) follow(ctx context.Context) error {
 		Confirmed: func() change.LSN { return change.LSN(in.confirmed.Load()) },
 	}
 	streaming, stop := context.WithCancel(ctx)
-	var reader sync.WaitGroup
-	defer reader.Wait()
-	defer stop()
-	reader.Go(func() {
-		defer close(st.ended)
-		if st.err = source.Run(streaming, st); errors.Is(st.err, capture.ErrPublicationGone) {
-			st.err = errGap
+	st.reader = task.Go(func() error {
+		defer stop()
+		err := source.Run(streaming, st)
+		if errors.Is(err, capture.ErrPublicationGone) {
+			return errGap
 		}
-		stop()
+		return err
 	})
+	defer func() {
+		stop()
+		<-st.reader.Done()
+	}()
 	for pause := time.Duration(0); ; {
 		ask, stopped := in.pause(streaming, pause)
 		if stopped != nil {
-			<-st.ended
-			return st.err
+			return st.reader.Wait()
 		}
 		effort, err := in.round(ctx, st.catchUp)
 		if ask <- err; err != nil {
@@ -89,8 +89,8 @@ func (st *stream) catchUp(ctx context.Context, found rowSet) error {
 		case <-st.pulsed:
 			st.forgetSwept() // they committed before the pulse, where the cursor now is
 			return nil
-		case <-st.ended:
-			return st.err
+		case <-st.reader.Done():
+			return st.reader.Wait()
 		case <-time.After(roundEvery):
 		}
 		if whole, err := st.o.published(ctx, st.conn); err != nil {

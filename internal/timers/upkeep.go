@@ -70,20 +70,6 @@ func (s *session) collect(ctx context.Context) error {
 	return err
 }
 
-// keepCompacting folds cancels and compacts ledgers. They take turns, so that
-// no message moves past a fold. A slow fold is followed by a long rest.
-func (s *session) keepCompacting(ctx context.Context) error {
-	var nextFold time.Time
-	return every(ctx, 2*upkeepEvery, func() error {
-		if began := time.Now(); began.After(nextFold) {
-			s.report(ctx, "folding cancels", s.foldCancels(ctx))
-			nextFold = time.Now().Add(10 * time.Since(began))
-		}
-		s.report(ctx, "compacting ledgers", s.compact(ctx))
-		return nil
-	})
-}
-
 // keepScrubbing finds damage before its messages are due, and notices when a damaged ledger is restored.
 func (s *session) keepScrubbing(ctx context.Context) error {
 	for {

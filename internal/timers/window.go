@@ -6,10 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"waybill/internal/bucket"
 	"waybill/internal/ledger"
+	"waybill/internal/task"
 )
 
 const (
@@ -190,7 +189,7 @@ func (d *deliverer) read(ctx context.Context, batch []*delivery) error {
 		}
 		next.err = nil
 	}
-	var group errgroup.Group
+	var group task.Group
 	group.SetLimit(parallelReads)
 	for id, wanted := range uncached {
 		group.Go(func() (err error) {

@@ -13,68 +13,55 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/bucket/frame"
+	"waybill/internal/job"
 	"waybill/internal/ledger"
+	"waybill/internal/task"
 )
 
 const (
-	// The server ends an owner's session, and so frees its lock, after this much silence.
-	ownerSilence = 10 * time.Second
-
 	commitPatience = 30 * time.Second
 	restPerFailure = 200 * time.Microsecond
 )
 
-// lease is the ownership of a topic: a session on the home database that holds
-// the topic's lock, and the epoch that each of its transactions checks.
-type lease struct {
+// catalogStore keeps the catalog in the home database, through the session that has the owner's lock.
+type catalogStore struct {
 	topic int
-	epoch int64
+	lease *job.Lease
 
 	mu   sync.Mutex
 	conn *pgx.Conn
 	err  error // once set, nothing more is committed
 }
 
-// acquire takes a topic over on conn, or returns nil if another session has it.
-func acquire(ctx context.Context, conn *pgx.Conn, topic int, node string) (*lease, error) {
-	var locked bool
-	if err := conn.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", lockClass, topic).Scan(&locked); err != nil || !locked {
-		return nil, err
-	}
-	// Other shards' outboxes are emptied on the strength of these commits, so they must be durable.
-	_, err := conn.Exec(ctx, fmt.Sprintf(`SET idle_session_timeout = %[1]d; SET idle_in_transaction_session_timeout = %[1]d;
-		SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'`, ownerSilence.Milliseconds()))
-	if err != nil {
-		return nil, err
-	}
-	// The clock keeps epochs rising on a promoted standby that missed the last one.
-	l := &lease{topic: topic, conn: conn}
-	err = conn.QueryRow(ctx, `UPDATE waybill.topic_state SET epoch = greatest(epoch + 1, extract(epoch FROM now()) * 1e6), owner = $2
-		WHERE topic = $1 RETURNING epoch`, topic, storable(node)).Scan(&l.epoch)
-	return l, err
-}
-
 // use runs work on the owner's session. It outlasts the owner's context, so
-// that a shutdown can store its last acknowledgements. Any failure ends the lease.
-func (l *lease) use(work func(context.Context, *pgx.Conn) error) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.err == nil {
+// that a shutdown can store its last acknowledgements. Any failure ends the session.
+func (cs *catalogStore) use(work func(context.Context, *pgx.Conn) error) error {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	if cs.err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), commitPatience)
 		defer cancel()
-		if err := work(ctx, l.conn); err != nil {
-			l.err = fmt.Errorf("keep the catalog: %w", err)
+		if err := task.Guard(func() error { return work(ctx, cs.conn) }); err != nil {
+			cs.err = fmt.Errorf("keep the catalog: %w", err)
 		}
 	}
-	return l.err
+	return cs.err
 }
 
 // commit stores every change made to the catalog before the call.
-func (l *lease) commit(c *catalog) error {
-	return l.use(func(ctx context.Context, conn *pgx.Conn) error {
+func (cs *catalogStore) commit(c *catalog) error {
+	return cs.use(func(ctx context.Context, conn *pgx.Conn) error {
 		batch := &pgx.Batch{}
-		batch.Queue("SELECT waybill.hold_topic($1, $2)", l.topic, l.epoch)
-		if c.with(func() { c.queueChanges(batch, l.topic) }); batch.Len() == 1 {
+		batch.Queue(cs.lease.CheckSQL())
+		var torn bool
+		c.with(func() {
+			torn = c.steps > 1
+			c.queueChanges(batch, cs.topic)
+		})
+		switch {
+		case torn:
+			return fmt.Errorf("a change was cut short by a %w", task.ErrPanic)
+		case batch.Len() == 1:
 			return nil
 		}
 		return conn.SendBatch(ctx, batch).Close() // one transaction

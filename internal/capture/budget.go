@@ -1,0 +1,79 @@
+package capture
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/job"
+	"waybill/internal/pg"
+	"waybill/internal/task"
+)
+
+// Budget gives up a slot that keeps more WAL than max_retained_wal, whatever holds its reader up.
+// It needs only the source, and no lease, because a job can go on without its slot.
+type Budget struct {
+	Source pg.Endpoint
+	Every  time.Duration
+	Log    *slog.Logger
+
+	// Allow is asked before each look. Its connection lasts until an error.
+	Allow func(context.Context, *pgx.Conn) (Allowance, error)
+}
+
+// Allowance is the WAL that a slot may keep for now.
+type Allowance struct {
+	Slot  string // "" if there is none to look at
+	Bytes int64
+
+	// Excuse, if set, can keep a slot that is over its allowance.
+	Excuse func(Slot) bool
+}
+
+// Run keeps to the budget until ctx ends.
+func (b Budget) Run(ctx context.Context) error {
+	return job.Run(ctx, job.Promptly, b.watch, func(f job.Failure) error {
+		if f.New && !pg.Unavailable(f.Err) { // the slot's reader reports an outage
+			b.Log.Warn("cannot check how much WAL the slot retains", "error", f.Err)
+		}
+		return task.OnlyPanic(f.Err)
+	})
+}
+
+func (b Budget) watch(ctx context.Context) error {
+	// Most commands are over before their first look is due.
+	if err := pg.Sleep(ctx, b.Every); err != nil {
+		return err
+	}
+	return b.Source.With(ctx, func(conn *pgx.Conn) error {
+		for {
+			if err := b.enforce(ctx, conn); err != nil {
+				return err
+			}
+			if err := pg.Sleep(ctx, b.Every); err != nil {
+				return err
+			}
+		}
+	})
+}
+
+func (b Budget) enforce(ctx context.Context, conn *pgx.Conn) error {
+	allowed, err := b.Allow(ctx, conn)
+	if err != nil || allowed.Slot == "" {
+		return err
+	}
+	if err := EndCopies(ctx, conn, allowed.Slot, allowed.Bytes); err != nil {
+		return err
+	}
+	slot, err := ReadSlot(ctx, conn, allowed.Slot)
+	if err != nil || slot.Retained <= allowed.Bytes {
+		return err
+	}
+	if allowed.Excuse != nil && allowed.Excuse(slot) {
+		return nil
+	}
+	b.Log.Warn("max_retained_wal is reached: giving up the slot, which loses no data", "retained_bytes", slot.Retained)
+	return DropSlot(ctx, conn, allowed.Slot)
+}
