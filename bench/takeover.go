@@ -67,7 +67,7 @@ func (r replica) loseOwner(ctx context.Context, file string, fault syscall.Signa
 		}
 	}
 	// By then the second node has joined, and the two have agreed on an owner.
-	const settled = " FROM waybill.lane_status WHERE state = 'streaming' AND seen_at > since + interval '3 s'"
+	const settled = " FROM waybill.job_status WHERE state = 'streaming' AND seen_at > since + interval '3 s'"
 	var owner string
 	if err := errors.Join(r.to.await(ctx, "SELECT count(*) = 1"+settled), r.to.scan(ctx, "SELECT owner"+settled, &owner)); err != nil {
 		return s, err

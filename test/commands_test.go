@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 )
@@ -144,7 +144,7 @@ func TestPauseResumeAndWait(t *testing.T) {
 	w.Must("pause")
 	source.Exec("UPDATE item SET n = 1")
 	w.Expect(2, "wait", "--timeout", "1s")
-	if status := w.AwaitState(link.Paused); status.Reason == "" {
+	if status := w.AwaitState(health.Paused); status.Reason == "" {
 		t.Error("a paused link gives no reason")
 	}
 	node.Kill()
@@ -189,7 +189,7 @@ func TestDropWithOneSideGone(t *testing.T) {
 			w := linked(t, source, target, items)
 			pgtest.Must(t, doomed.Server.Crash())
 
-			if status := w.Status(); status.Health != link.Unavailable || status.Reason == "" {
+			if status := w.Status(); status.Health != health.Unavailable || status.Reason == "" {
 				t.Errorf("status is %+v", status)
 			}
 			w.Expect(2, "verify")
@@ -209,7 +209,7 @@ func TestRejectedChangeBlocksUntilMendedOrSkipped(t *testing.T) {
 	w.Start("sync")
 
 	source.Exec("UPDATE item SET n = 500 WHERE id = 77")
-	requireText(t, w.AwaitState(link.Blocked).Reason, "item", "77", "small")
+	requireText(t, w.AwaitState(health.Blocked).Reason, "item", "77", "small")
 	target.Exec("ALTER TABLE item DROP CONSTRAINT small")
 	w.Must("wait")
 	pgtest.Equal(t, source, target)
@@ -218,7 +218,7 @@ func TestRejectedChangeBlocksUntilMendedOrSkipped(t *testing.T) {
 	source.Exec("UPDATE item SET n = 1 WHERE id = 1")
 	source.Exec("UPDATE item SET n = 31337 WHERE id = 2")
 	source.Exec("UPDATE item SET n = 3 WHERE id = 3")
-	w.AwaitStatus(func(s link.Status) bool { return s.State == link.Blocked && strings.Contains(s.Reason, "(2)") })
+	w.AwaitStatus(func(s health.Status) bool { return s.State == health.Blocked && strings.Contains(s.Reason, "(2)") })
 	w.Must("skip")
 	w.Must("wait")
 	target.Expect("SELECT n FROM item WHERE id <= 3 ORDER BY id", "1\n0\n3")

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 	"waybill/test/proxy"
@@ -113,7 +113,7 @@ func TestCutAndSlowConnections(t *testing.T) {
 	for _, route := range routes {
 		awaitProgress(target)
 		route.Cut()
-		w.AwaitStatus(func(s link.Status) bool { return s.Health == link.Unavailable })
+		w.AwaitStatus(func(s health.Status) bool { return s.Health == health.Unavailable })
 		route.Mend()
 	}
 	awaitProgress(target)
@@ -137,7 +137,7 @@ func TestCopyResumesAfterAKill(t *testing.T) {
 	node := w.Start("sync")
 	target.Await("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objid = 900 AND NOT granted", "1")
 	target.Await("SELECT count(*) FROM quick", "20000")
-	if status := w.Status(); status.State != link.Copying {
+	if status := w.Status(); status.State != health.Copying {
 		t.Errorf("the state is %s", status.State)
 	}
 	const version = "SELECT xmin FROM quick WHERE id = 5000"
@@ -170,12 +170,12 @@ func TestFirstCopyAndVerificationsUnderLoad(t *testing.T) {
 	w.Must("wait")
 	target.Exec("UPDATE pgbench_accounts SET filler = 'damaged' WHERE aid = 424242")
 	requireText(t, w.Expect(1, "verify").Stdout, "pgbench_accounts", "424242", "filler")
-	if status := w.Status(); status.Health != link.Diverged {
+	if status := w.Status(); status.Health != health.Diverged {
 		t.Errorf("after a difference, health is %s", status.Health)
 	}
 	w.Must("verify", "--repair")
 	requireText(t, savedRows(t, w), "damaged")
-	w.AwaitStatus(func(s link.Status) bool { return s.Health == link.Healthy })
+	w.AwaitStatus(func(s health.Status) bool { return s.Health == health.Healthy })
 
 	if !load.Running() {
 		t.Fatalf("the application failed:\n%s", load.Output())

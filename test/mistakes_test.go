@@ -8,7 +8,7 @@ import (
 	"slices"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 )
@@ -21,7 +21,7 @@ func (s shipped) expectHeld(why ...string) harness.Result {
 	requireText(s.t, result.Stderr, why...)
 	pgtest.SameLines(s.t, before, s.target.Contents())
 	status := s.Status()
-	if requireText(s.t, status.Reason, why...); status.State != link.Blocked || status.Health == link.Healthy {
+	if requireText(s.t, status.Reason, why...); status.State != health.Blocked || status.Health == health.Healthy {
 		s.t.Fatalf("a held link is %+v", status)
 	}
 	return result
@@ -107,7 +107,7 @@ func TestANodeGoesOnOnceItsSourceIsAccepted(t *testing.T) {
 	dropSlot(source)
 	source.Exec("DELETE FROM stock WHERE id > 10")
 	s.Start("sync")
-	s.AwaitState(link.Blocked)
+	s.AwaitState(health.Blocked)
 	requireText(t, s.Must("resync", "--accept-source").Stdout, "deleted: 59")
 	pgtest.Equal(t, source, s.target)
 }
@@ -233,7 +233,7 @@ func TestSkipFreesALaneWhateverBytesTheKeyHolds(t *testing.T) {
 	target.Expect("TABLE t", "é")
 	requireText(t, harness.Saved(t, w), "日本😀")
 	requireText(t, w.Expect(1, "verify").Stdout, "日本😀")
-	if status := w.Status(); status.Health != link.Diverged {
+	if status := w.Status(); status.Health != health.Diverged {
 		t.Errorf("status is %+v", status)
 	}
 }

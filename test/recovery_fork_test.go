@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 )
@@ -78,11 +78,11 @@ func TestAStandbyPromotedAheadOfTheTargetIsFoundAndRecoveredFrom(t *testing.T) {
 	pgtest.Must(t, primary.Server.Crash())
 
 	s.Start("sync")
-	awaitHealth(s.Waybill, link.Unavailable)
+	awaitHealth(s.Waybill, health.Unavailable)
 	pgtest.Must(t, standby.Server.Promote(t.Context()))
 	s.Must("wait")
 	pgtest.Equal(t, standby, s.target)
-	if status := awaitHealth(s.Waybill, link.Healthy); status.Recoveries != 1 || status.RowsRecovered != stockChangedRows || status.RowsSaved != 0 {
+	if status := awaitHealth(s.Waybill, health.Healthy); status.Recoveries != 1 || status.RowsRecovered != stockChangedRows || status.RowsSaved != 0 {
 		t.Fatalf("after the promotion: %+v", status)
 	}
 }

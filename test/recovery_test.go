@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
@@ -107,7 +107,7 @@ func TestARestartedSourceIsTrusted(t *testing.T) {
 	// With no evidence to read, nothing is decided and nothing is written.
 	before := s.target.Contents()
 	node := s.Start("sync")
-	awaitHealth(s.Waybill, link.Unavailable)
+	awaitHealth(s.Waybill, health.Unavailable)
 	node.Stop()
 	pgtest.SameLines(t, before, s.target.Contents())
 
@@ -130,7 +130,7 @@ func TestRecoveryFollowsSchemaChangesInTheGapAndIsVerified(t *testing.T) {
 
 	restarted := time.Now()
 	s.Start("sync")
-	status := s.AwaitStatus(func(s link.Status) bool { return s.Recoveries == 1 && s.Health == link.Healthy })
+	status := s.AwaitStatus(func(s health.Status) bool { return s.Recoveries == 1 && s.Health == health.Healthy })
 	if status.VerifiedAt.Before(restarted) {
 		t.Fatalf("healthy on a verification from before the recovery: %+v", status)
 	}
@@ -186,7 +186,7 @@ func TestARecoveryThatIsKilledInEachPhaseGoesOn(t *testing.T) {
 	}
 	kill := func(node *harness.Process, holder *pgtest.DB) {
 		awaitHeld(holder)
-		status := s.AwaitState(link.Recovering)
+		status := s.AwaitState(health.Recovering)
 		if status.RecoveriesPending != 1 || !status.Lanes[0].LastShipTime.Equal(shipTime) {
 			t.Fatalf("during a recovery from %s: %+v", shipTime, status)
 		}
@@ -225,10 +225,10 @@ func TestASourceThatGoesAwayIsUnavailableUntilItReturns(t *testing.T) {
 	path := proxyTo(t, source)
 	s := ship(t, source, path.Via(source.URL()))
 	s.Start("sync")
-	awaitHealth(s.Waybill, link.Healthy)
+	awaitHealth(s.Waybill, health.Healthy)
 
 	path.Cut()
-	status := awaitHealth(s.Waybill, link.Unavailable)
+	status := awaitHealth(s.Waybill, health.Unavailable)
 	if lane := status.Lanes[0]; lane.Available || lane.InQueue != 0 || status.SafeTime == nil || status.LagSeconds != nil && *status.LagSeconds > 0 {
 		t.Fatalf("with the source away: %+v", status)
 	}
@@ -236,7 +236,7 @@ func TestASourceThatGoesAwayIsUnavailableUntilItReturns(t *testing.T) {
 	path.Mend()
 	s.Must("wait")
 	pgtest.Equal(t, source, s.target)
-	if status = awaitHealth(s.Waybill, link.Healthy); status.RowsRecovered != 0 {
+	if status = awaitHealth(s.Waybill, health.Healthy); status.RowsRecovered != 0 {
 		t.Fatalf("the WAL was still there, yet: %+v", status)
 	}
 }
@@ -259,7 +259,7 @@ func TestRetainedWALStaysWithinItsBudget(t *testing.T) {
 	w := linkFile(t, source.URL(), path.Via(target.URL()), "max_retained_wal: 48MiB")
 	requireText(t, w.Must("sync", "--once").Stderr, "max_slot_wal_keep_size")
 	w.Start("sync")
-	w.AwaitState(link.Streaming)
+	w.AwaitState(health.Streaming)
 
 	path.Cut()
 	source.Exec(stockChanges)
@@ -270,7 +270,7 @@ func TestRetainedWALStaysWithinItsBudget(t *testing.T) {
 	path.Mend()
 	w.Must("wait")
 	pgtest.Equal(t, source, target)
-	if status := awaitHealth(w, link.Healthy); status.Recoveries != 1 || status.RowsRecovered != stockChangedRows {
+	if status := awaitHealth(w, health.Healthy); status.Recoveries != 1 || status.RowsRecovered != stockChangedRows {
 		t.Fatalf("after the target's return: %+v", status)
 	}
 }
@@ -281,7 +281,7 @@ func TestAnIdleDatabaseInABusyClusterRetainsNothing(t *testing.T) {
 	idle := pgtest.NewDB(t, busy.Server)
 	s := ship(t, idle, idle.URL())
 	s.Start("sync")
-	s.AwaitState(link.Streaming)
+	s.AwaitState(health.Streaming)
 	fillWAL(busy, 4)
 	busy.Await("CHECKPOINT; "+retainsLittle, "t") // a slot lets go only at the records that a checkpoint writes
 	if status := s.Status(); status.Recoveries != 0 {
@@ -296,7 +296,7 @@ func TestAQueueThatOverflowsCatchesUpFromWAL(t *testing.T) {
 	w := linkFile(t, source.URL(), target.URL(), "queue_limit: 1MiB")
 	w.Must("sync", "--once")
 	w.Start("sync")
-	awaitHealth(w, link.Healthy)
+	awaitHealth(w, health.Healthy)
 
 	holder := target.Session()
 	holder.Exec("BEGIN; LOCK stock")
@@ -304,7 +304,7 @@ func TestAQueueThatOverflowsCatchesUpFromWAL(t *testing.T) {
 	for round := range rounds {
 		source.Exec(fmt.Sprintf("UPDATE stock SET n = %d, note = '%s' WHERE id <= %d", round, strings.Repeat("y", 1000), rows))
 	}
-	if queued := w.AwaitStatus(func(s link.Status) bool { return *s.LagSeconds > 3 }).Lanes[0].InQueue; queued > rounds*rows/4 {
+	if queued := w.AwaitStatus(func(s health.Status) bool { return *s.LagSeconds > 3 }).Lanes[0].InQueue; queued > rounds*rows/4 {
 		t.Fatalf("%d changes are queued", queued)
 	}
 	holder.Exec("COMMIT")

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 )
@@ -141,13 +141,13 @@ func TestTwoShardsToThree(t *testing.T) {
 	}
 	w1.Exec("INSERT INTO readings VALUES (101, 5)") // and this one is now on two shards
 	requireText(t, s.Expect(1, "verify", "--json").Stdout, `"key":["100","81"]`, `"key":["101","81"]`, `"key":["101","5"]`, "misplaced")
-	applied := s.AwaitStatus(func(status link.Status) bool { return status.Health == link.Diverged && *status.LagSeconds < 2 }).RowsApplied
+	applied := s.AwaitStatus(func(status health.Status) bool { return status.Health == health.Diverged && *status.LagSeconds < 2 }).RowsApplied
 	const untouched = "SELECT xmin FROM readings WHERE (k1, k2) = (101, 1)"
 	before := w3.Value(untouched)
 	s.Must("verify", "--repair")
 	s.equal()
 	w3.Expect(untouched, before)
-	if status := s.Status(); status.Health == link.Diverged || status.RowsApplied != applied || status.Recoveries != 0 {
+	if status := s.Status(); status.Health == health.Diverged || status.RowsApplied != applied || status.Recoveries != 0 {
 		t.Fatalf("%+v", status)
 	}
 
@@ -241,10 +241,10 @@ func TestIntentsAndOutages(t *testing.T) {
 
 	t.Log("with one source shard down the lag is the other's, and health and safe time tell the truth")
 	pgtest.Must(t, e2.Server.Stop())
-	status := s.AwaitStatus(func(status link.Status) bool {
+	status := s.AwaitStatus(func(status health.Status) bool {
 		return status.LagSeconds != nil && *status.LagSeconds < 2 && status.Lanes[0].LastShipTime.Sub(*status.SafeTime).Seconds() > 2
 	})
-	if available := slices.IndexFunc(status.Lanes, func(l link.LaneStatus) bool { return !l.Available }); status.Health != link.Unavailable || available != 2 {
+	if available := slices.IndexFunc(status.Lanes, func(l health.Lane) bool { return !l.Available }); status.Health != health.Unavailable || available != 2 {
 		t.Fatalf("%+v", status)
 	}
 	pgtest.Must(t, e2.Server.Start(t.Context()))

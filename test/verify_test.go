@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/internal/reconcile"
 	"waybill/test/harness"
@@ -101,8 +101,8 @@ func linkFile(t *testing.T, from, to string, settings ...string) *harness.Waybil
 		from, to, strings.Join(settings, "\n    ")))
 }
 
-func awaitHealth(w *harness.Waybill, health link.Health) link.Status {
-	return w.AwaitStatus(func(s link.Status) bool { return s.Health == health })
+func awaitHealth(w *harness.Waybill, want health.Health) health.Status {
+	return w.AwaitStatus(func(s health.Status) bool { return s.Health == want })
 }
 
 func TestBackgroundVerificationDecidesHealth(t *testing.T) {
@@ -111,20 +111,20 @@ func TestBackgroundVerificationDecidesHealth(t *testing.T) {
 	source.Exec("CREATE TABLE item (id int PRIMARY KEY, v text); INSERT INTO item VALUES (1, 'one'), (2, 'two')")
 	w := linkFile(t, source.URL(), target.URL(), "verify_every: 2s")
 	node := w.Start("sync")
-	awaitHealth(w, link.Healthy)
+	awaitHealth(w, health.Healthy)
 
 	target.Exec("UPDATE item SET v = 'mine' WHERE id = 1")
-	requireText(t, awaitHealth(w, link.Diverged).Reason, "item")
+	requireText(t, awaitHealth(w, health.Diverged).Reason, "item")
 	target.Expect("SELECT v FROM item WHERE id = 1", "mine")
 	node.Stop()
-	if health := w.Status().Health; health != link.Diverged {
-		t.Fatalf("with no node, a known difference shows as %s", health)
+	if got := w.Status().Health; got != health.Diverged {
+		t.Fatalf("with no node, a known difference shows as %s", got)
 	}
 
 	w = linkFile(t, source.URL(), target.URL(), "verify_every: 2s", "auto_repair: true")
 	w.Start("sync")
 	target.Await("SELECT v FROM item WHERE id = 1", "one")
-	awaitHealth(w, link.Healthy)
+	awaitHealth(w, health.Healthy)
 	requireText(t, harness.Saved(t, w), `"v":"mine"`)
 }
 

@@ -20,6 +20,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/link"
+	"waybill/internal/link/state"
 	"waybill/internal/pgtest"
 	"waybill/internal/progress"
 	"waybill/internal/site"
@@ -126,7 +127,7 @@ func TestTheSampleFileLoadsWithItsExamplesSwitchedOn(t *testing.T) {
 	t.Setenv("HOOK_SECRET", "whsec_c2VjcmV0c2VjcmV0c2VjcmV0c2VjcmV0")
 	file, err := config.Parse("waybill.yaml", exampleLine.ReplaceAll(sampleConfig, []byte("$1$2")))
 	pgtest.Must(t, err)
-	if len(file.Sites) != 3 || file.Links[0].QueueLimit != link.DefaultQueueLimit || file.Etcd == nil || file.Console.Token == "" {
+	if len(file.Sites) != 3 || file.Links[0].QueueLimit != state.DefaultQueueLimit || file.Etcd == nil || file.Console.Token == "" {
 		t.Errorf("read %+v", file)
 	}
 }

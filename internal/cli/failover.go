@@ -9,6 +9,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/link"
+	"waybill/internal/link/handover"
 )
 
 // defaultSequenceMargin covers values that the source handed out and never shipped.
@@ -24,9 +25,9 @@ func (a *app) failoverCommand() *cobra.Command {
 		Long: `Open the target for writes without the source. What the source had not shipped is
 missing there. When it returns it is fenced, those rows are saved, and it follows.`,
 	}, func(cmd *cobra.Command, specs []link.Spec) error {
-		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (link.FailedOver, error) {
-			return link.Failover(ctx, spec, margin)
-		}, func(w io.Writer, failedOver link.FailedOver) { fmt.Fprintln(w, failedOver) })
+		return eachLink(cmd.Context(), a, specs, func(ctx context.Context, spec link.Spec) (handover.FailedOver, error) {
+			return handover.Failover(ctx, spec, margin)
+		}, func(w io.Writer, failedOver handover.FailedOver) { fmt.Fprintln(w, failedOver) })
 	}).withTables().oneUnlessAll().cmd
 	cmd.Flags().Var(parsedFlag(&margin, config.ParseCount), "sequence-margin",
 		fmt.Sprintf("advance each sequence `N` past the highest value seen (default %d)", defaultSequenceMargin))

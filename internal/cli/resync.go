@@ -12,13 +12,14 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/link"
+	"waybill/internal/link/state"
 	"waybill/internal/reconcile"
 )
 
 func init() { register((*app).resyncCommand) }
 
 func (a *app) resyncCommand() *cobra.Command {
-	var options link.ResyncOptions
+	var options state.ResyncOptions
 	cmd := a.linkCommand(&cobra.Command{
 		Use:     "resync",
 		Short:   "Reconcile the target with the source",

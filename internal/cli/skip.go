@@ -8,13 +8,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"waybill/internal/link"
+	"waybill/internal/link/state"
 )
 
 func init() { register((*app).skipCommand) }
 
 func (a *app) skipCommand() *cobra.Command {
 	type result struct {
-		Skipped []link.Skipped `json:"skipped"`
+		Skipped []state.Skipped `json:"skipped"`
 	}
 	return a.linkCommand(&cobra.Command{
 		Use:   "skip",

@@ -11,6 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"waybill/internal/link"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 )
@@ -61,18 +63,18 @@ func (a *app) watchStatus(ctx context.Context, specs []link.Spec) error {
 }
 
 // linkStatuses asks side by side, so that unreachable links share one timeout.
-func linkStatuses(ctx context.Context, specs []link.Spec) []link.Status {
-	statuses := make([]link.Status, len(specs))
+func linkStatuses(ctx context.Context, specs []link.Spec) []health.Status {
+	statuses := make([]health.Status, len(specs))
 	var asking task.WaitGroup
 	for i, spec := range specs {
-		asking.Go(func() { statuses[i] = link.GetStatus(ctx, spec) })
+		asking.Go(func() { statuses[i] = health.Of(ctx, spec) })
 	}
 	asking.Wait()
 	return statuses
 }
 
-func (a *app) printStatus(statuses []link.Status) error {
-	return a.print(map[string][]link.Status{"links": statuses}, func(w io.Writer) {
+func (a *app) printStatus(statuses []health.Status) error {
+	return a.print(map[string][]health.Status{"links": statuses}, func(w io.Writer) {
 		for i, status := range statuses {
 			if i > 0 {
 				fmt.Fprintln(w)
@@ -82,7 +84,7 @@ func (a *app) printStatus(statuses []link.Status) error {
 	})
 }
 
-func writeLinkStatus(w io.Writer, s link.Status) {
+func writeLinkStatus(w io.Writer, s health.Status) {
 	fmt.Fprintf(w, "Link %s (%s -> %s): %s, %s\n", s.Name, oneLine(s.From), oneLine(s.To), s.State, s.Health)
 	var rows [][]string
 	add := func(label, text string) { rows = append(rows, []string{"", label, text}) }
@@ -95,7 +97,7 @@ func writeLinkStatus(w io.Writer, s link.Status) {
 	}
 	add("lag", lag)
 	never := "never"
-	if s.Health == link.Unavailable {
+	if s.Health == health.Unavailable {
 		never = "unknown"
 	}
 	add("safe time", moment(s.SafeTime, "unknown"))
@@ -116,14 +118,14 @@ func writeLinkStatus(w io.Writer, s link.Status) {
 	writeLanes(w, s)
 }
 
-func describeDifference(d link.Difference) string {
+func describeDifference(d state.Difference) string {
 	if d.Detail != "" {
 		return d.Detail
 	}
 	return fmt.Sprintf("%d missing, %d extra, %d changed", d.Missing, d.Extra, d.Changed)
 }
 
-func writeLanes(w io.Writer, s link.Status) {
+func writeLanes(w io.Writer, s health.Status) {
 	if len(s.Lanes) == 0 {
 		return
 	}

@@ -7,13 +7,15 @@ import (
 	"github.com/spf13/cobra"
 
 	"waybill/internal/link"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/reconcile"
 )
 
 func init() { register((*app).verifyCommand) }
 
 func (a *app) verifyCommand() *cobra.Command {
-	var options link.VerifyOptions
+	var options state.VerifyOptions
 	cmd := a.linkCommand(&cobra.Command{
 		Use:   "verify",
 		Short: "Compare source and target, and name what differs",
@@ -27,14 +29,14 @@ Exit status: 0 equal; 1 they differ; 2 no verdict could be reached.`,
 	return cmd
 }
 
-func (a *app) verify(ctx context.Context, specs []link.Spec, options link.VerifyOptions) error {
+func (a *app) verify(ctx context.Context, specs []link.Spec, options state.VerifyOptions) error {
 	type result struct {
 		IsEqual bool `json:"equal"`
 		*reconcile.Report
 	}
 	differs := false
 	err := eachLink(ctx, a, specs, func(ctx context.Context, spec link.Spec) (result, error) {
-		report, err := link.Verify(ctx, spec, options)
+		report, err := verify.Run(ctx, spec, options)
 		if err != nil {
 			return result{}, err
 		}

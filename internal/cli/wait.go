@@ -9,6 +9,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pg"
 )
 
@@ -53,7 +54,7 @@ func waitUntil(ctx context.Context, spec link.Spec, deadline time.Time, timeout 
 	}
 	asking, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	status := link.GetStatus(asking, spec)
+	status := health.Of(asking, spec)
 	cause := "the link is " + string(status.State)
 	if status.Reason != "" {
 		cause += " (" + status.Reason + ")"

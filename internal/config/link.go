@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"waybill/internal/link"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 )
@@ -42,7 +43,7 @@ func (f *File) readLink(v value) link.Spec {
 		Tables:           tables.patterns(),
 		ExcludeTables:    keys.get("exclude_tables").patterns(),
 		Ignore:           keys.get("ignore").ignoreList(),
-		Consistency:      link.Consistency(keys.get("consistency").oneOf(string(link.PerShard), string(link.Atomic))),
+		Consistency:      state.Consistency(keys.get("consistency").oneOf(string(state.PerShard), string(state.Atomic))),
 		MaxRetainedWAL:   parsed(keys.get("max_retained_wal"), ParseWALLimit),
 		QueueLimit:       keys.get("queue_limit").size(),
 		MaxRowsPerSecond: keys.get("max_rows_per_second").count(),

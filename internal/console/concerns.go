@@ -5,7 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/node"
 	"waybill/internal/timers"
 )
@@ -56,17 +56,17 @@ func concernsOf(s Status) []Concern {
 	return append(urgent, rest...)
 }
 
-func linkFindings(l link.Status) (findings []finding) {
-	if l.Health != link.Healthy || l.State != link.Streaming {
-		broken := l.Health == link.Diverged || l.Health == link.Unavailable
+func linkFindings(l health.Status) (findings []finding) {
+	if l.Health != health.Healthy || l.State != health.Streaming {
+		broken := l.Health == health.Diverged || l.Health == health.Unavailable
 		what := "is " + string(l.Health)
-		if !broken && l.State != link.Streaming {
+		if !broken && l.State != health.Streaming {
 			what = "is " + string(l.State)
 		}
 		if l.Reason != "" {
 			what += ": " + l.Reason
 		}
-		findings = append(findings, finding{what, broken || l.State == link.Blocked || l.State == link.Stopped})
+		findings = append(findings, finding{what, broken || l.State == health.Blocked || l.State == health.Stopped})
 	}
 	if len(l.NotFollowed) > 0 {
 		findings = append(findings, warning("does not follow %s", english.Plural(len(l.NotFollowed), "schema change", "")))

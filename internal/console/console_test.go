@@ -14,7 +14,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/lease/leasetest"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 )
 
 func TestOnlyItsOwnHostNamesAndOnlyReads(t *testing.T) {
@@ -73,17 +73,17 @@ func TestListenExplainsARefusal(t *testing.T) {
 
 func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
 	for _, c := range []struct {
-		state  link.State
-		health link.Health
+		state  health.State
+		health health.Health
 		want   string
 	}{
-		{link.Streaming, link.Healthy, "[]"},
-		{link.Streaming, link.Unverified, "[{link dr is unverified false}]"},
-		{link.Paused, link.Healthy, "[{link dr is paused false}]"},
-		{link.Blocked, link.Lagging, "[{link dr is blocked true}]"},
-		{link.Recovering, link.Diverged, "[{link dr is diverged true}]"},
+		{health.Streaming, health.Healthy, "[]"},
+		{health.Streaming, health.Unverified, "[{link dr is unverified false}]"},
+		{health.Paused, health.Healthy, "[{link dr is paused false}]"},
+		{health.Blocked, health.Lagging, "[{link dr is blocked true}]"},
+		{health.Recovering, health.Diverged, "[{link dr is diverged true}]"},
 	} {
-		if got := fmt.Sprint(concernsOf(Status{Links: []link.Status{{Name: "dr", State: c.state, Health: c.health}}})); got != c.want {
+		if got := fmt.Sprint(concernsOf(Status{Links: []health.Status{{Name: "dr", State: c.state, Health: c.health}}})); got != c.want {
 			t.Errorf("%s and %s: got %s, want %s", c.state, c.health, got, c.want)
 		}
 	}
@@ -92,12 +92,12 @@ func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
 func TestHistoryKeepsAnHourAndShowsAnOutageAsAGap(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		began, reads := time.Now(), 0
-		w := newWatcher(sources{node: quietNode, links: []func(context.Context) link.Status{func(context.Context) link.Status {
+		w := newWatcher(sources{node: quietNode, links: []func(context.Context) health.Status{func(context.Context) health.Status {
 			reads++
 			if since := time.Since(began); since < 90*time.Minute || since >= 91*time.Minute {
-				return link.Status{Name: "dr", RowsApplied: 100 * int64(since.Seconds())}
+				return health.Status{Name: "dr", RowsApplied: 100 * int64(since.Seconds())}
 			}
-			return link.Status{Name: "dr", Health: link.Unavailable}
+			return health.Status{Name: "dr", Health: health.Unavailable}
 		}}})
 		for range 10 {
 			w.status(t.Context())

@@ -13,7 +13,8 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/lifecycle"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
 	"waybill/internal/node"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -37,13 +38,13 @@ func quietNode() node.Status {
 		Jobs: []node.JobStatus{{ID: "reader/dr/e1", State: node.Running}}}
 }
 
-func healthyLink() link.Status {
+func healthyLink() health.Status {
 	now := time.Now()
-	l := link.Status{Name: "dr", From: "east", To: "west", State: link.Streaming, Health: link.Healthy,
+	l := health.Status{Name: "dr", From: "east", To: "west", State: health.Streaming, Health: health.Healthy,
 		LagSeconds: new(0.02), SafeTime: &now, VerifiedAt: &now, RetainedWALBytes: 81920, Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}
 	for _, from := range []string{"e1", "e2"} {
 		for _, to := range []string{"w1", "w2", "w3"} {
-			l.Lanes = append(l.Lanes, link.LaneStatus{From: from, To: to, State: link.Streaming, Available: true,
+			l.Lanes = append(l.Lanes, health.Lane{From: from, To: to, State: health.Streaming, Available: true,
 				Owner: "alpha", Cursor: 0x1A2B3C8, LastShipTime: &now, VerifiedAt: &now})
 		}
 	}
@@ -54,11 +55,11 @@ func healthyLink() link.Status {
 func troubled() sources {
 	now := time.Now()
 	diverged := healthyLink()
-	diverged.Health, diverged.Reason, diverged.NotFollowed = link.Diverged, "3 rows differ in "+markup, []string{markup}
-	diverged.Lanes[1].Differences = []link.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}}}
-	diverged.Lanes[5].State, diverged.Lanes[5].VerifiedAt, diverged.Lanes[5].Reason = link.Waiting, nil, "waits for e1 to close epoch 3"
-	away := link.Status{Name: "away", From: "west", To: "attic", State: link.Stopped, Health: link.Unavailable, Reason: "cannot connect to attic",
-		Lanes: []link.LaneStatus{{From: "w1", To: "attic", State: link.Stopped}}}
+	diverged.Health, diverged.Reason, diverged.NotFollowed = health.Diverged, "3 rows differ in "+markup, []string{markup}
+	diverged.Lanes[1].Differences = []state.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}}}
+	diverged.Lanes[5].State, diverged.Lanes[5].VerifiedAt, diverged.Lanes[5].Reason = health.Waiting, nil, "waits for e1 to close epoch 3"
+	away := health.Status{Name: "away", From: "west", To: "attic", State: health.Stopped, Health: health.Unavailable, Reason: "cannot connect to attic",
+		Lanes: []health.Lane{{From: "w1", To: "attic", State: health.Stopped}}}
 
 	west := Site{Name: "west", MapVersion: 4, Shards: []Shard{{Name: "w1"}, {Name: "w2"}, {Name: "w3"}},
 		Placements: []Placement{{Name: "readings", Key: "range (k1 asc)", Ranges: []Range{

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 )
 
 const historySpan = time.Hour
@@ -28,7 +28,7 @@ type history struct {
 
 func newHistory() *history { return &history{samples: map[string][]sample{}} }
 
-func (h *history) add(now time.Time, status link.Status) {
+func (h *history) add(now time.Time, status health.Status) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	samples := h.samples[status.Name]
@@ -54,11 +54,11 @@ func (h *history) all() map[string][]sample {
 
 // countersKnown is false if a shard could not be read. Its share of each total
 // is then missing, and its return would look like a burst of work.
-func countersKnown(status link.Status) bool {
+func countersKnown(status health.Status) bool {
 	for _, lane := range status.Lanes {
 		if !lane.Available {
 			return false
 		}
 	}
-	return status.Health != link.Unavailable
+	return status.Health != health.Unavailable
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"waybill/internal/lifecycle"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/node"
 	"waybill/internal/site"
 	"waybill/internal/timers"
@@ -49,11 +49,11 @@ func (s statusCollector) Collect(out chan<- prometheus.Metric) {
 	exportNode(root.of("node"), s.Node)
 }
 
-func exportLink(m series, l link.Status) {
+func exportLink(m series, l health.Status) {
 	oneOf(m, "state", "What the link is doing.", l.State,
-		link.Copying, link.Streaming, link.Waiting, link.Recovering, link.Paused, link.Blocked, link.Stopped)
+		health.Copying, health.Streaming, health.Waiting, health.Recovering, health.Paused, health.Blocked, health.Stopped)
 	oneOf(m, "health", "How far the target can be trusted.", l.Health,
-		link.Diverged, link.Unavailable, link.Lagging, link.Unverified, link.Healthy)
+		health.Diverged, health.Unavailable, health.Lagging, health.Unverified, health.Healthy)
 	if l.LagSeconds != nil {
 		m.emit("lag_seconds", "How far the slowest available lane is behind.", prometheus.GaugeValue, *l.LagSeconds)
 	}
@@ -75,7 +75,7 @@ func exportLink(m series, l link.Status) {
 	}
 }
 
-func exportLane(m series, lane link.LaneStatus) {
+func exportLane(m series, lane health.Lane) {
 	m.flag("available", "1 if both of the lane's shards answer.", lane.Available)
 	m.with("state", string(lane.State)).with("owner", lane.Owner).gauge("info", "The lane's state, and the node that owns it.", 1)
 	m.timestamp("last_ship", "The source's time up to which the lane has shipped.", lane.LastShipTime)

@@ -15,7 +15,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"waybill/internal/config"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 )
 
@@ -135,10 +135,10 @@ func TestThePageShowsWhereAndWhy(t *testing.T) {
 
 func TestThePageIsLiveAndSaysWhenItIsNot(t *testing.T) {
 	var paused atomic.Bool
-	url, stop := serve(t, config.Console{}, sources{node: quietNode, links: []func(context.Context) link.Status{func(context.Context) link.Status {
+	url, stop := serve(t, config.Console{}, sources{node: quietNode, links: []func(context.Context) health.Status{func(context.Context) health.Status {
 		l := healthyLink()
 		if paused.Load() {
-			l.State, l.Reason = link.Paused, "run waybill resume"
+			l.State, l.Reason = health.Paused, "run waybill resume"
 		}
 		return l
 	}}})

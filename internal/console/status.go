@@ -7,7 +7,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/lifecycle"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/node"
 	"waybill/internal/site"
 	"waybill/internal/timers"
@@ -19,7 +19,7 @@ type Status struct {
 	GeneratedAt time.Time       `json:"generated_at"`
 	Concerns    []Concern       `json:"concerns"`
 	Node        node.Status     `json:"node"`
-	Links       []link.Status   `json:"links"`
+	Links       []health.Status `json:"links"`
 	Sites       []Site          `json:"sites"`
 	Groups      []Group         `json:"groups"`
 	Topics      []timers.Status `json:"topics"`
@@ -65,7 +65,7 @@ type Range struct {
 // sources reads each part of a Status from where it is stored.
 type sources struct {
 	node   func() node.Status
-	links  []func(context.Context) link.Status
+	links  []func(context.Context) health.Status
 	sites  []func(context.Context) Site
 	groups []func(context.Context) Group
 	topics []func(context.Context) timers.Status
@@ -74,7 +74,7 @@ type sources struct {
 func sourcesOf(file *config.File, n *node.Node) sources {
 	s := sources{node: n.Status}
 	for _, spec := range file.Links {
-		s.links = append(s.links, func(ctx context.Context) link.Status { return link.GetStatus(ctx, spec) })
+		s.links = append(s.links, func(ctx context.Context) health.Status { return health.Of(ctx, spec) })
 	}
 	for _, name := range file.SiteNames() {
 		s.sites = append(s.sites, func(ctx context.Context) Site { return readSite(ctx, file.Sites[name]) })

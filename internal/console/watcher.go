@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 	"waybill/internal/timers"
@@ -25,7 +25,7 @@ type watcher struct {
 	sources sources
 	history *history
 
-	links  []*cached[link.Status]
+	links  []*cached[health.Status]
 	sites  []*cached[Site]
 	groups []*cached[Group]
 	topics []*cached[timers.Status]
@@ -38,7 +38,7 @@ func newWatcher(s sources) *watcher {
 		groups: cacheAll(s.groups, groupFreshFor), topics: cacheAll(s.topics, freshFor),
 	}
 	for _, c := range w.links {
-		c.onRead = func(status link.Status) { w.history.add(time.Now(), status) }
+		c.onRead = func(status health.Status) { w.history.add(time.Now(), status) }
 	}
 	return w
 }
@@ -59,7 +59,7 @@ func (w *watcher) status(ctx context.Context) Status {
 // sample keeps the history going while nobody looks.
 func (w *watcher) sample(ctx context.Context) {
 	for pg.Sleep(ctx, sampleInterval) == nil {
-		task.Each(w.links, func(_ int, c *cached[link.Status]) error { // a panic is logged, and costs one sample
+		task.Each(w.links, func(_ int, c *cached[health.Status]) error { // a panic is logged, and costs one sample
 			c.get(ctx)
 			return nil
 		})

@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"strings"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pg"
 )
 
@@ -60,7 +60,7 @@ func loseSlot(s *stage) {
 	sh.stopSync = s.background("sync" + eastToWest)
 	sh.requireEqual(s, "depot")
 
-	var status struct{ Links [1]link.Status }
+	var status struct{ Links [1]health.Status }
 	s.fail(json.Unmarshal([]byte(s.unseen(0, "status --json"+eastToWest)), &status))
 	recovered := status.Links[0].RowsRecovered
 	s.check(0 < recovered && recovered < firstParcels/2, "the recovery wrote only %d rows", recovered)

@@ -169,6 +169,9 @@ func (l *Lease) Write(ctx context.Context, work func(pgx.Tx) error) error {
 	})
 }
 
+// Read lends one of those connections to work that writes nothing.
+func (l *Lease) Read(ctx context.Context, work func(*pgx.Conn) error) error { return l.pool.With(ctx, work) }
+
 // Report says, for status, what the owner is doing and why. It does not wait.
 func (l *Lease) Report(state, reason string) {
 	l.mu.Lock()
@@ -177,6 +180,14 @@ func (l *Lease) Report(state, reason string) {
 		l.report = report{state, reason, true}
 		l.wake()
 	}
+}
+
+// Repeat makes the last report news again, for the commands that have asked something since.
+func (l *Lease) Repeat() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.report.fresh = true
+	l.wake()
 }
 
 // ReportBacklog has each report include the size of some work that is waiting.

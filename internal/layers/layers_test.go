@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"reshard", "lifecycle", "timers", "link"},
 	{"preflight", "reconcile", "schema", "capture", "apply"},
 	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "fault"},
-	{"serial", "trust", "bucket", "change", "keyspace"},
+	{"cursor", "rows", "serial", "trust", "bucket", "change", "keyspace"},
 	{"task"},
 }
 

@@ -1,4 +1,4 @@
--- On the first stage's home and on every shard of the later stages: the pg.Seat
+-- On the first stage's home and on every shard of the later stages: the trust.Seat
 -- of the home whose rows the group moves.
 ALTER TABLE waybill.lifecycle_groups ADD source jsonb;
 

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"waybill/internal/pg"
+	"waybill/internal/trust"
 )
 
 // admission makes sure that a connected stage's databases and tables are the ones that the group worked on before.
@@ -54,7 +55,7 @@ func (ad admission) requireOwnSource(ctx context.Context, st *stage) error {
 }
 
 // recordedSource reads through JSON, because a dry run may meet a schema without the column.
-func (ad admission) recordedSource(ctx context.Context, sh *shard) (recorded pg.Seat, err error) {
+func (ad admission) recordedSource(ctx context.Context, sh *shard) (recorded trust.Seat, err error) {
 	if sh.installed {
 		err = sh.control.QueryRow(ctx, `SELECT coalesce(
 			(SELECT to_jsonb(g) -> 'source' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, ad.Name).Scan(&recorded)
@@ -62,7 +63,7 @@ func (ad admission) recordedSource(ctx context.Context, sh *shard) (recorded pg.
 	return recorded, err
 }
 
-func (ad admission) foreignSource(recorded pg.Seat) error {
+func (ad admission) foreignSource(recorded trust.Seat) error {
 	cause := "its later stages were filled from " + strings.Join(recorded.Addresses, " or ")
 	if slices.Contains(recorded.Addresses, ad.home().Address()) {
 		cause = "its later stages were filled from another database at that address"

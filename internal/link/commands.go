@@ -1,120 +1,126 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"golang.org/x/sync/errgroup"
 
+	"waybill/internal/change"
+	"waybill/internal/cursor"
+	"waybill/internal/link/handover"
+	"waybill/internal/link/reader"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/preflight"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/task"
 )
 
-var errAnswered = errors.New("the command has its answer")
+// Check lists what a sync would do and what stands in its way. It changes nothing.
+func Check(ctx context.Context, spec Spec) *preflight.Report {
+	d := state.Orient(ctx, spec)
+	l, err := state.Find(ctx, d.Spec)
+	if err != nil {
+		// The checks themselves report a side that cannot be read.
+		return state.New(d.Spec, state.Row{}, nil).Check(ctx, d.Last != nil)
+	}
+	return l.Check(ctx, true)
+}
 
 // Once applies everything that was committed before the call: rows, schema and
 // sequences. It creates the link if need be, and leaves the work to a node if one is running.
 func Once(ctx context.Context, spec Spec) error {
-	b := orient(ctx, spec)
-	if err := b.refuseStaleFlags(); err != nil {
+	d := state.Orient(ctx, spec)
+	if err := d.RefuseStaleFlags(); err != nil {
 		return err
 	}
-	if err := b.rejoin(ctx); err != nil {
+	if err := handover.Rejoin(ctx, d); err != nil {
 		return err
 	}
-	l, err := findOrCreate(ctx, b.Spec)
+	l, err := state.FindOrCreate(ctx, d.Spec)
 	if err != nil {
 		return err
 	}
-	_, err = l.command(ctx, ofEveryLane(question{Kind: askSettle}))
-	if err != nil {
+	if err := command(ctx, l, func(ctx context.Context) error { return l.Settle(ctx, state.Patience{NoOwner: true}) }); err != nil {
 		return err
 	}
-	return b.refence(ctx)
+	return handover.Refence(ctx, d)
 }
 
 // Wait returns once a node has done what Once does. The node may have yet to start, and the link to exist.
 func Wait(ctx context.Context, spec Spec) error {
 	var reached, found bool
 	for {
-		l, err := findCurrent(ctx, spec)
+		l, err := state.FindCurrent(ctx, spec)
 		switch {
-		case err == nil && !slices.Contains(l.keys, ""):
+		case err == nil && l.RequireSources() == nil:
 			// A target shard that has yet to store a new link looks the same as one that has dropped it.
-			_, err = l.askAll(ctx, ofEveryLane(question{Kind: askSettle}), always)
-			if l.Dropping || !errors.Is(err, errDropped) && !pg.Missing(err) {
+			err = l.Settle(ctx, state.Patience{NoOwner: true, Always: true})
+			if l.Dropping || !errors.Is(err, state.ErrDropped) && !pg.Missing(err) {
 				return err
 			}
 			found = true
-		case found && errors.Is(err, errNoLink):
-			return errDropped
-		case err == nil || errors.Is(err, errNoLink):
+		case found && errors.Is(err, state.ErrNoLink):
+			return state.ErrDropped
+		case err == nil || errors.Is(err, state.ErrNoLink):
 			reached = true
 		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && !strings.HasPrefix(pg.Code(err), "57")):
 			return err // a wrong name or password, which no node will mend
 		}
-		if err := pg.Sleep(ctx, requestPoll); err != nil {
+		if err := pg.Sleep(ctx, 100*time.Millisecond); err != nil {
 			return err
 		}
 	}
 }
 
-// ResyncOptions limit a resync.
-type ResyncOptions struct {
-	Tables []string  `json:"tables"` // patterns; none means all
-	Since  time.Time `json:"since"`  // only rows changed since then; zero means all
-
-	// AcceptSource lets a recovery go on that is held because it would destroy much of the target.
-	AcceptSource bool `json:"accept_source"`
-}
-
 // Resync makes the target equal to the source, first saving the rows that it overwrites.
-func Resync(ctx context.Context, spec Spec, options ResyncOptions) (total reconcile.Outcome, err error) {
+func Resync(ctx context.Context, spec Spec, options state.ResyncOptions) (total reconcile.Outcome, err error) {
 	if err := (schema.Selection{Tables: options.Tables}).Validate(); err != nil {
 		return total, err
 	}
-	l, err := findWhole(ctx, spec)
+	l, err := state.FindWhole(ctx, spec)
 	if err != nil {
 		return total, err
 	}
-	answers, err := l.command(ctx, ofEveryLane(question{Kind: askResync, Resync: options}))
-	for _, a := range answers {
-		total.Add(a.Outcome)
+	q := state.Question[state.ResyncOptions, reconcile.Outcome]{Kind: state.Resync, Body: options, Patience: state.Patience{NoOwner: true}}
+	if options.AcceptSource {
+		q.Mends = cursor.Held
 	}
+	err = command(ctx, l, func(ctx context.Context) error {
+		outcomes, err := q.AskAll(ctx, l)
+		for _, outcome := range outcomes {
+			total.Add(outcome)
+		}
+		return err
+	})
 	return total, err
 }
 
-// Skipped is a transaction that was saved instead of applied.
-type Skipped struct {
-	From    string `json:"from"`
-	To      string `json:"to"`
-	File    string `json:"file"` // on the node that owns the lane
-	Changes int64  `json:"changes"`
-}
-
 // Skip saves and passes the transaction that blocks each blocked lane.
-func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
-	l, err := findWhole(ctx, spec)
+func Skip(ctx context.Context, spec Spec) ([]state.Skipped, error) {
+	l, err := state.FindWhole(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
-	blocked := make([]map[int]question, len(l.To.Shards))
-	err = errors.Join(glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
-		blocked[target] = map[int]question{}
-		for source := range l.keys {
-			_, r, _, err := readPosition(ctx, conn, l.lane(source))
+	type blockage struct {
+		from, to int
+		at       change.LSN
+	}
+	byTarget := make([][]blockage, len(l.To.Shards))
+	err = errors.Join(state.Glance(ctx, l.To.Shards, func(ctx context.Context, to int, conn *pgx.Conn) error {
+		for from := range l.Keys {
+			stored, err := l.Lane(from).Read(ctx, conn)
 			if err != nil {
 				return err
 			}
-			if r.Blocked != "" {
-				blocked[target][source] = question{Kind: askSkip, At: r.CarefulUntil}
+			if stored.Blocked != "" {
+				byTarget[to] = append(byTarget[to], blockage{from, to, stored.IsolateUntil})
 			}
 		}
 		return nil
@@ -122,94 +128,52 @@ func Skip(ctx context.Context, spec Spec) ([]Skipped, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !slices.ContainsFunc(blocked, func(lanes map[int]question) bool { return len(lanes) > 0 }) {
+	blocked := slices.Concat(byTarget...)
+	if len(blocked) == 0 {
 		return nil, &pg.UserError{What: "no transaction blocks this link", Next: "see " + l.Command("status")}
 	}
-	answers, err := l.command(ctx, func(source, target int) (question, bool) {
-		q, ok := blocked[target][source]
-		return q, ok
+	skipped := make([]state.Skipped, len(blocked))
+	err = command(ctx, l, func(ctx context.Context) error {
+		return cmp.Or(task.Each(blocked, func(i int, b blockage) (err error) {
+			q := state.Question[change.LSN, state.Skipped]{Kind: state.Skip, Body: b.at, Patience: state.Patience{NoOwner: true, Mends: cursor.Blocked}}
+			skipped[i], err = q.Ask(ctx, l, b.from, b.to)
+			return err
+		})...)
 	})
-	var skipped []Skipped
-	for _, a := range answers {
-		if a.Skipped != nil {
-			skipped = append(skipped, *a.Skipped)
-		}
-	}
-	return skipped, err
+	return slices.DeleteFunc(skipped, func(s state.Skipped) bool { return s.From == "" }), err
 }
 
-// findWhole is find for commands that need every source shard to have joined.
-func findWhole(ctx context.Context, spec Spec) (*link, error) {
-	l, err := findCurrent(ctx, spec)
-	if err != nil {
-		return nil, err
-	}
-	if i := slices.Index(l.keys, ""); i >= 0 {
-		return nil, &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "run " + l.Command("sync", "--once") + " first"}
-	}
-	l.keepSelection()
-	return l, nil
-}
-
-func ofEveryLane(q question) func(source, target int) (question, bool) {
-	return func(int, int) (question, bool) { return q, true }
-}
-
-// command asks the lanes, and runs the link's readers until they have answered.
-// If a node is running, those only stand by.
-func (l *link) command(ctx context.Context, questions func(source, target int) (question, bool)) ([]answer, error) {
+// command runs ask, with readers that stand in if no node is running.
+func command(ctx context.Context, l *state.Link, ask func(context.Context) error) error {
 	for _, shard := range l.To.Shards {
 		err := shard.Briefly(ctx, func(conn *pgx.Conn) error {
-			if err := l.refuseOtherTables(ctx, conn); err != nil {
+			if err := refuseOtherTables(ctx, conn, l); err != nil {
 				return err
 			}
-			return l.store(ctx, conn)
+			return l.Store(ctx, conn)
 		})
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	ctx, finish := context.WithCancelCause(ctx)
-	var reading sync.WaitGroup
-	defer reading.Wait()
-	defer finish(errAnswered)
-	reading.Go(func() {
-		err := runReaders(ctx, l.Spec, true)
-		// An answer given just before the failure still counts.
-		_ = pg.Sleep(ctx, 2*requestPoll)
-		finish(err)
-	})
-	return l.askAll(ctx, questions, whileWorking)
+	return reader.StandIn(ctx, l.Spec, ask)
 }
 
 // refuseOtherTables keeps a running node from answering for its own tables, when the command means others.
-func (l *link) refuseOtherTables(ctx context.Context, conn *pgx.Conn) error {
-	if !l.reselects() {
+func refuseOtherTables(ctx context.Context, conn *pgx.Conn, l *state.Link) error {
+	if !l.Reselects() {
 		return nil
 	}
-	for source := range l.keys {
-		if owned, err := isOwned(ctx, conn, l.lane(source)); err != nil {
+	for _, key := range l.Lanes() {
+		owned, err := key.Job().Owned(ctx, conn)
+		if err != nil {
 			return err
-		} else if owned {
+		}
+		if owned {
 			return &pg.UserError{What: "a node is running this link with other table patterns", Next: "restart it with the new ones"}
 		}
 	}
 	return nil
-}
-
-func (l *link) askAll(ctx context.Context, questions func(source, target int) (question, bool), p patience) ([]answer, error) {
-	answers := make([]answer, len(l.keys)*len(l.To.Shards))
-	asking, ctx := errgroup.WithContext(ctx)
-	for i := range answers {
-		source, target := i/len(l.To.Shards), i%len(l.To.Shards)
-		if q, ok := questions(source, target); ok {
-			asking.Go(func() (err error) {
-				answers[i], err = l.ask(ctx, source, target, q, p)
-				return err
-			})
-		}
-	}
-	return answers, asking.Wait()
 }
 
 // Pause stops a link's apply. When it returns, nothing more will be written until Resume.
@@ -219,52 +183,14 @@ func Pause(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, t
 func Resume(ctx context.Context, spec Spec) error { return setPaused(ctx, spec, false) }
 
 func setPaused(ctx context.Context, spec Spec, paused bool) error {
-	l, err := findCurrent(ctx, spec)
+	l, err := state.FindCurrent(ctx, spec)
 	if err != nil {
 		return err
 	}
-	l.keepSelection()
+	l.KeepSelection()
 	var failures []error
 	for _, shard := range l.To.Shards {
-		failures = append(failures, shard.With(ctx, func(conn *pgx.Conn) error {
-			if err := l.store(ctx, conn); err != nil {
-				return err
-			}
-			tag, err := conn.Exec(ctx, "UPDATE waybill.link SET paused = $2 WHERE id = $1 AND paused <> $2", l.ID, paused)
-			if err == nil && (paused || tag.RowsAffected() > 0) {
-				err = l.interrupt(ctx, conn)
-			}
-			return err
-		}))
+		failures = append(failures, shard.With(ctx, func(conn *pgx.Conn) error { return l.SetPaused(ctx, conn, paused) }))
 	}
 	return errors.Join(failures...)
-}
-
-// interrupt starts a new epoch for every lane into one target shard. Their owners
-// can commit nothing more, and start again from what is stored.
-func (l *link) interrupt(ctx context.Context, conn *pgx.Conn) error {
-	for _, source := range l.Sources {
-		key := laneKey{l.ID, source.Key}
-		if err := l.endEpoch(ctx, conn, key); err != nil {
-			return fmt.Errorf("interrupt the lane from %s: %w", source.Name, err)
-		}
-		if err := evict(ctx, conn, writerLock, key); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// endEpoch never waits long for the cursor: the owner may have just left it locked by a prepared transaction.
-func (l *link) endEpoch(ctx context.Context, conn *pgx.Conn, key laneKey) error {
-	for {
-		if err := settleInDoubt(ctx, conn, l.To.Home(), key); err != nil && pg.Code(err) != pg.UndefinedObject {
-			return err
-		}
-		_, err := conn.Exec(ctx, fmt.Sprintf("SET LOCAL lock_timeout = '1s'; UPDATE waybill.cursor SET epoch = epoch + 1 WHERE link = %s AND source = %s",
-			pg.Literal(key.link), pg.Literal(key.source)))
-		if pg.Code(err) != pg.LockNotAvailable {
-			return err
-		}
-	}
 }

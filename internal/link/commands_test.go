@@ -1,13 +1,11 @@
 package link
 
 import (
-	"context"
 	"errors"
 	"strings"
 	"testing"
 
-	"github.com/jackc/pgx/v5"
-
+	"waybill/internal/link/state"
 	"waybill/internal/pgtest"
 )
 
@@ -24,44 +22,14 @@ func TestANodeDoesNotAnswerForTablesThatItLacks(t *testing.T) {
 	p.once()
 }
 
-func TestACommandThatOwnsNoLaneLeavesTheSlotAlone(t *testing.T) {
-	p := newPair(t, accounts)
-	p.once()
-	p.source.Exec("UPDATE accounts SET balance = 0")
-	p.spec.MaxRetainedWAL = 1
-	for _, c := range []struct {
-		forCommand bool
-		slots      string
-	}{{true, "1"}, {false, "0"}} {
-		guard := &budgetGuard{reader: newReader(p.spec, 0, c.forCommand)}
-		pgtest.Must(t, guard.source.With(t.Context(), func(conn *pgx.Conn) error { return guard.enforce(t.Context(), conn) }))
-		p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", c.slots)
-	}
-}
-
-func TestALaneStopsWaitingForOthersOnceItsNeighbourHasFailed(t *testing.T) {
-	p := newPair(t, accounts)
-	p.once()
-	l, err := find(t.Context(), p.spec)
-	pgtest.Must(t, err)
-	lanes, err := newSession(newReader(p.spec, 0, true), l).claim(t.Context(), []int{0}, false)
-	pgtest.Must(t, err)
-	defer lanes[0].close(nil)
-	var shared picture
-	shared.failed.Store(true)
-	if err := lanes[0].awaitLanes(patient(t), &shared, []string{"absent"}, "rows", phaseReady); err == nil || errors.Is(err, context.DeadlineExceeded) {
-		t.Fatal(err)
-	}
-}
-
 func TestWaitEndsWhenTheLinkIsDropped(t *testing.T) {
 	p := newPair(t, accounts)
 	p.once()
 	ended := make(chan error, 1)
 	go func() { ended <- Wait(patient(t), p.spec) }()
-	p.target.Await("SELECT count(*) FROM waybill.request WHERE answer IS NULL", "1")
+	p.target.Await("SELECT count(*) FROM waybill.job_request WHERE answer IS NULL", "1")
 	p.target.Exec("DROP SCHEMA waybill CASCADE")
-	if err := <-ended; !errors.Is(err, errDropped) {
+	if err := <-ended; !errors.Is(err, state.ErrDropped) {
 		t.Fatal(err)
 	}
 }

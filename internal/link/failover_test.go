@@ -10,6 +10,9 @@ import (
 	"testing"
 	"time"
 
+	"waybill/internal/fault"
+	"waybill/internal/link/handover"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 )
 
@@ -42,12 +45,12 @@ func TestFailoverAndRejoin(t *testing.T) {
 	pgtest.Must(t, server.Stop())
 
 	for _, step := range []string{"decided", "stopped", "opened"} {
-		if _, err := Failover(killedAt(t, step), p.spec, 1000); !errors.Is(err, errKilled) {
+		if _, err := handover.Failover(killedAt(t, step), p.spec, 1000); !errors.Is(err, fault.ErrKilled) {
 			t.Fatalf("%s: %v", step, err)
 		}
 	}
 	for range 2 { // it does not fail back to a source that has not rejoined
-		result, err := Failover(patient(t), p.spec, 1000)
+		result, err := handover.Failover(patient(t), p.spec, 1000)
 		pgtest.Must(t, err)
 		if result.To != "target" || result.Fenced || result.SafeTime == nil || result.SafeTime.Before(began) || result.SafeTime.After(shipped) {
 			t.Fatalf("got %s", asJSON(result))
@@ -57,14 +60,14 @@ func TestFailoverAndRejoin(t *testing.T) {
 	back.source.Expect(addEntry+" RETURNING id BETWEEN 1020 AND 1022", "t")
 	back.source.Expect("SELECT nextval('small') BETWEEN 100 AND 500", "t")
 	back.source.Exec("ALTER TABLE entry ADD amount int; CREATE TABLE newcomer AS SELECT 1 AS n")
-	if status := GetStatus(t.Context(), p.spec); status.From != "target" || status.Health != Unavailable {
+	if status := health.Of(t.Context(), p.spec); status.From != "target" || status.Health != health.Unavailable {
 		t.Fatalf("status is %s", asJSON(status))
 	}
 
 	pgtest.Must(t, server.Start(t.Context()))
 	p.source.Exec("INSERT INTO entry (note) VALUES ('split brain')")
 	for _, step := range []string{"forked", "started"} {
-		if err := Once(killedAt(t, step), p.spec); !errors.Is(err, errKilled) || !fenced(p.source) {
+		if err := Once(killedAt(t, step), p.spec); !errors.Is(err, fault.ErrKilled) || !fenced(p.source) {
 			t.Fatalf("%s: %v", step, err)
 		}
 	}
@@ -86,7 +89,7 @@ func TestRunningNodeBringsTheOldSourceBack(t *testing.T) {
 	startNode(t, p.spec)
 	p.wait()
 	pgtest.Must(t, server.Stop())
-	_, err := Failover(patient(t), p.spec, 10)
+	_, err := handover.Failover(patient(t), p.spec, 10)
 	pgtest.Must(t, err)
 	back := p.turn()
 	back.source.Exec(addEntry)
@@ -98,10 +101,10 @@ func TestRunningNodeBringsTheOldSourceBack(t *testing.T) {
 func TestFailoverFencesASourceThatAnswers(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()
-	if _, err := Switchover(killedAt(t, "prepared"), p.spec); !errors.Is(err, errKilled) {
+	if _, err := handover.Switchover(killedAt(t, "prepared"), p.spec); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
-	result, err := Failover(patient(t), p.spec, 0)
+	result, err := handover.Failover(patient(t), p.spec, 0)
 	if err != nil || !result.Fenced || !fenced(p.source) {
 		t.Fatalf("got %s, error %v", asJSON(result), err)
 	}
@@ -114,7 +117,7 @@ func TestReplacedSourceGetsAFirstCopy(t *testing.T) {
 	p := pairOf(t, pgtest.Target(t), pgtest.Target(t), ledgerSchema)
 	p.spec.Name = "dr"
 	p.once()
-	_, err := Failover(patient(t), p.spec, 0)
+	_, err := handover.Failover(patient(t), p.spec, 0)
 	pgtest.Must(t, err)
 	admin := pgtest.Open(t, p.source.Server, "postgres")
 	admin.Exec("DROP DATABASE " + p.source.Name + " WITH (FORCE)")

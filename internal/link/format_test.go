@@ -4,6 +4,7 @@ import (
 	"os"
 	"testing"
 
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 )
 
@@ -17,12 +18,12 @@ func TestALinkStoredByVersionOneGoesOn(t *testing.T) {
 	}
 	// The source is then as if it had been upgraded in place: its identity and address in another cluster.
 	p.target.Exec("UPDATE waybill.link SET sources = jsonb_set(sources, '{0,address}', '\"" + p.spec.From.Home().Address() + "\"')")
-	if s := GetStatus(t.Context(), p.spec); s.RowsApplied != 3 || s.SafeTime == nil || s.VerifiedAt == nil {
+	if s := health.Of(t.Context(), p.spec); s.RowsApplied != 3 || s.SafeTime == nil || s.VerifiedAt == nil {
 		t.Errorf("status is %s", asJSON(s))
 	}
 	p.source.Exec("UPDATE items SET name = 'changed' WHERE id = 1")
 	p.once()
-	if s := GetStatus(t.Context(), p.spec); s.Recoveries != 1 || s.RowsSaved != 1 {
+	if s := health.Of(t.Context(), p.spec); s.Recoveries != 1 || s.RowsSaved != 1 {
 		t.Errorf("status is %s", asJSON(s))
 	}
 }

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -9,6 +10,7 @@ import (
 	"sync"
 	"testing"
 
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
 )
@@ -75,13 +77,18 @@ func startNode(t *testing.T, spec Spec) (stop func()) {
 	return stop
 }
 
-func awaitStatus(t *testing.T, spec Spec, holds func(Status) bool) (status Status) {
+func awaitStatus(t *testing.T, spec Spec, holds func(health.Status) bool) (status health.Status) {
 	t.Helper()
 	pgtest.Eventually(t, func() error {
-		if status = GetStatus(t.Context(), spec); !holds(status) {
+		if status = health.Of(t.Context(), spec); !holds(status) {
 			return fmt.Errorf("status is %s", asJSON(status))
 		}
 		return nil
 	})
 	return status
+}
+
+func asJSON[T any](value T) string {
+	text, _ := json.Marshal(value) // a failure shows as an empty text
+	return string(text)
 }

@@ -6,11 +6,18 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/job"
+	"waybill/internal/link/health"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
-	"waybill/internal/reconcile"
+	"waybill/internal/schema"
 )
 
 const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
@@ -22,7 +29,7 @@ func TestOnceCopiesFollowsAndDrops(t *testing.T) {
 	p.source.Exec("UPDATE accounts SET balance = -balance WHERE id % 3 = 0; DELETE FROM accounts WHERE id < 9; INSERT INTO accounts (balance) VALUES (1)")
 	p.once()
 	p.target.Expect("SELECT nextval('accounts_id_seq')", "202")
-	if s := GetStatus(t.Context(), p.spec); s.Recoveries != 0 || s.State != Stopped || s.SafeTime == nil {
+	if s := health.Of(t.Context(), p.spec); s.Recoveries != 0 || s.State != health.Stopped || s.SafeTime == nil {
 		t.Errorf("status is %s", asJSON(s))
 	}
 
@@ -53,13 +60,13 @@ func TestDriftIsMendedAndShownUntilVerified(t *testing.T) {
 	p.target.Exec("DELETE FROM accounts WHERE id = 7")
 	p.source.Exec("UPDATE accounts SET balance = 0 WHERE id IN (7, 8)")
 	p.once()
-	if s := GetStatus(t.Context(), p.spec); s.Health != Diverged || s.RowsDrifted != 1 {
+	if s := health.Of(t.Context(), p.spec); s.Health != health.Diverged || s.RowsDrifted != 1 {
 		t.Fatalf("status is %s", asJSON(s))
 	}
-	if report, err := Verify(t.Context(), p.spec, VerifyOptions{}); err != nil || !report.Equal() {
+	if report, err := verify.Run(t.Context(), p.spec, state.VerifyOptions{}); err != nil || !report.Equal() {
 		t.Fatal(report, err)
 	}
-	if s := GetStatus(t.Context(), p.spec); s.Health == Diverged {
+	if s := health.Of(t.Context(), p.spec); s.Health == health.Diverged {
 		t.Fatalf("status is %s", asJSON(s))
 	}
 }
@@ -72,7 +79,7 @@ func TestABlockedLaneShipsWhatCameBeforeAndGoesOnWhenMended(t *testing.T) {
 		p.source.Exec("UPDATE accounts SET balance = " + change)
 	}
 	startNode(t, p.spec)
-	s := awaitStatus(t, p.spec, func(s Status) bool { return s.State == Blocked })
+	s := awaitStatus(t, p.spec, func(s health.Status) bool { return s.State == health.Blocked })
 	for _, part := range []string{"public.accounts", "(2)", "modest"} {
 		if !strings.Contains(s.Reason, part) {
 			t.Errorf("the reason lacks %s: %s", part, s.Reason)
@@ -88,14 +95,14 @@ func TestVerifyWithNoNodeTellsUnappliedFromLost(t *testing.T) {
 	p.once()
 	p.source.Exec("UPDATE accounts SET balance = 0 WHERE id = 1")
 	for _, repair := range []bool{false, true} {
-		if report, err := Verify(t.Context(), p.spec, VerifyOptions{Repair: repair}); err == nil || !strings.Contains(err.Error(), "public.accounts") {
+		if report, err := verify.Run(t.Context(), p.spec, state.VerifyOptions{Repair: repair}); err == nil || !strings.Contains(err.Error(), "public.accounts") {
 			t.Fatal(report, err)
 		}
 	}
 	p.target.Expect("SELECT balance FROM accounts WHERE id = 1", "1")
 
 	p.target.Exec("UPDATE quiet SET n = 2")
-	report, err := Verify(t.Context(), p.spec, VerifyOptions{})
+	report, err := verify.Run(t.Context(), p.spec, state.VerifyOptions{})
 	if err != nil || len(report.Tables) != 1 || report.Tables[0].Table.Name != "quiet" {
 		t.Fatal(report, err)
 	}
@@ -105,10 +112,10 @@ func TestVerifyWithNoNodeGivesNoVerdictOnWhatNoStreamCarries(t *testing.T) {
 	p := newPair(t, accounts+"CREATE UNLOGGED TABLE scratch (n int)")
 	p.once()
 	p.source.Exec("INSERT INTO scratch VALUES (1)")
-	_, err := Verify(t.Context(), p.spec, VerifyOptions{})
+	_, err := verify.Run(t.Context(), p.spec, state.VerifyOptions{})
 	failsWith(t, err, "no verdict on public.scratch")
 	p.once()
-	if report, err := Verify(t.Context(), p.spec, VerifyOptions{}); err != nil || !report.Equal() {
+	if report, err := verify.Run(t.Context(), p.spec, state.VerifyOptions{}); err != nil || !report.Equal() {
 		t.Fatal(report, err)
 	}
 }
@@ -116,17 +123,28 @@ func TestVerifyWithNoNodeGivesNoVerdictOnWhatNoStreamCarries(t *testing.T) {
 func TestAnOldEpochCannotCommit(t *testing.T) {
 	p := newPair(t, accounts)
 	p.once()
-	l, err := find(t.Context(), p.spec)
+	found, err := state.Find(t.Context(), p.spec)
 	pgtest.Must(t, err)
-	lanes, err := newSession(newReader(p.spec, 0, true), l).claim(t.Context(), []int{0}, false)
+	s := source.New(found, 0, source.NewMemory(p.spec, true))
+	defer s.Close()
+	lanes, err := lane.ClaimAll(t.Context(), s, false)
 	pgtest.Must(t, err)
-	defer lanes[0].close(nil)
-	pgtest.Must(t, lanes[0].save(t.Context()))
+	defer lane.Close(nil, lanes...)
+	pgtest.Must(t, lane.Prepare(t.Context(), s, lanes))
+	pgtest.Must(t, lanes[0].Store(t.Context()))
+
 	p.target.Exec("UPDATE waybill.cursor SET epoch = epoch + 1")
-	if err := lanes[0].save(t.Context()); err == nil || !strings.Contains(err.Error(), notOwner) {
+	if err := lanes[0].Store(t.Context()); !job.Lost(err) {
 		t.Fatalf("a stale owner committed: %v", err)
 	}
-	failsWith(t, lanes[0].storeVerdict(t.Context(), &finding{takenAt: time.Now()}, &reconcile.Report{}, VerifyOptions{}), notOwner)
+	still := func(ctx context.Context, conn *pgx.Conn, work func(*lane.Lane, *source.Snapshot) error) error {
+		export, err := pg.ExportSnapshot(ctx, conn)
+		return errors.Join(err, work(lanes[0], &source.Snapshot{Export: export}))
+	}
+	live := verify.Live{Lane: lanes[0].Handle, AtSyncPoint: still, Sequences: func() []schema.Sequence { return nil }}
+	if _, err := live.Verify(t.Context(), state.VerifyOptions{}, 1); !job.Lost(err) {
+		t.Fatalf("a stale owner verified: %v", err)
+	}
 	p.target.Expect("SELECT count(*) FROM waybill.verdict", "0")
 }
 
@@ -136,7 +154,7 @@ func TestNoSyncPointWhileAShippedCommitIsInvisible(t *testing.T) {
 	server := pgtest.NewServer(t, pgtest.SourceInstall(t), "synchronous_standby_names=absent", "synchronous_commit=local")
 	p := pairOf(t, pgtest.NewDB(t, server), pgtest.Target(t), accounts)
 	startNode(t, p.spec)
-	awaitStatus(t, p.spec, func(s Status) bool { return s.Health == Healthy })
+	awaitStatus(t, p.spec, func(s health.Status) bool { return s.Health == health.Healthy })
 
 	committed := make(chan error)
 	go func() {
@@ -147,14 +165,14 @@ func TestNoSyncPointWhileAShippedCommitIsInvisible(t *testing.T) {
 
 	verified := make(chan error, 1)
 	go func() {
-		report, err := Verify(patient(t), p.spec, VerifyOptions{Repair: true})
+		report, err := verify.Run(patient(t), p.spec, state.VerifyOptions{Repair: true})
 		if err == nil && (!report.Equal() || report.Repaired.Rows() > 0) {
 			err = errors.New("a false alarm: " + asJSON(report))
 		}
 		verified <- err
 	}()
 	// Each attempt at a sync point writes a heartbeat.
-	p.target.Await("SELECT count(*) FROM waybill.request WHERE question::text LIKE '%verify%'", "1")
+	p.target.Await("SELECT count(*) FROM waybill.job_request WHERE kind = 'verify'", "1")
 	beats := p.source.Value("SELECT count(*) FROM waybill.heartbeat")
 	p.source.Await("SELECT count(*) > "+beats+" + 4 FROM waybill.heartbeat", "t")
 	p.source.Exec("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
@@ -171,7 +189,7 @@ func TestANodeLeavesADroppedLinkDropped(t *testing.T) {
 	p.wait()
 	_, err := Drop(ctx, p.spec)
 	pgtest.Must(t, err)
-	if err := <-ended; !errors.Is(err, errDropped) {
+	if err := <-ended; !errors.Is(err, state.ErrDropped) {
 		t.Fatal(err)
 	}
 	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
@@ -184,23 +202,23 @@ func TestALinkArrivesWhileTheLastOneLeaves(t *testing.T) {
 	done := make(chan error)
 
 	leaving := p.source.Session()
-	leaving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", registryLock))
+	leaving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", pg.LockRegistration))
 	go func() { done <- Once(patient(t), p.spec) }()
 	p.source.Await(waitingForAnAdvisoryLock, "1")
-	leaving.Exec("DELETE FROM waybill.format WHERE component = 'reader';" + sourceComponent.Drop)
+	leaving.Exec("DELETE FROM waybill.format WHERE component = 'reader';" + state.SourceTables.Drop)
 	leaving.Exec("SELECT pg_advisory_unlock_all()")
 	pgtest.Must(t, <-done)
 	pgtest.Equal(t, p.source, p.target)
 
 	arriving := p.target.Session()
-	arriving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", linkLock))
+	arriving.Exec(fmt.Sprintf("SELECT pg_advisory_lock(%d, 0)", pg.LockLinks))
 	go func() {
 		_, err := Drop(patient(t), p.spec)
 		done <- err
 	}()
 	p.target.Await(waitingForAnAdvisoryLock, "1")
 	arriving.Exec("INSERT INTO waybill.link SELECT * FROM json_populate_record(NULL::waybill.link, " +
-		pg.Literal(asJSON(stored{ID: "other", Sources: []peer{}})) + "); SELECT pg_advisory_unlock_all()")
+		pg.Literal(asJSON(state.Row{ID: "other", Sources: []state.Peer{}})) + "); SELECT pg_advisory_unlock_all()")
 	pgtest.Must(t, <-done)
 	p.target.Expect("SELECT id FROM waybill.link", "other")
 }
@@ -227,7 +245,7 @@ func TestALostRecordFallsBackOnTheGlobalHorizon(t *testing.T) {
 			p.target.Exec("DELETE FROM waybill." + table)
 			p.source.Exec("UPDATE accounts SET balance = 0 WHERE id = 1; DELETE FROM accounts WHERE id = 2")
 			p.once()
-			if s := GetStatus(t.Context(), p.spec); s.Recoveries != 1 || s.RowsRecovered != 2 || s.RowsSaved != 0 {
+			if s := health.Of(t.Context(), p.spec); s.Recoveries != 1 || s.RowsRecovered != 2 || s.RowsSaved != 0 {
 				t.Errorf("status is %s", asJSON(s))
 			}
 		})

@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"testing"
 
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 )
 
@@ -24,7 +27,7 @@ func TestASnapshotKeepsNoLockOnWhatItIsNotReading(t *testing.T) {
 			p := newPair(t, variedSchema)
 			p.once()
 			work := func() error {
-				_, err := Verify(patient(t), p.spec, VerifyOptions{})
+				_, err := verify.Run(patient(t), p.spec, state.VerifyOptions{})
 				return err
 			}
 			switch phase {
@@ -33,7 +36,7 @@ func TestASnapshotKeepsNoLockOnWhatItIsNotReading(t *testing.T) {
 				work = func() error { return Once(patient(t), p.spec) }
 			case "live verification":
 				startNode(t, p.spec)
-				awaitStatus(t, p.spec, func(s Status) bool { return s.Health == Healthy })
+				awaitStatus(t, p.spec, func(s health.Status) bool { return s.Health == health.Healthy })
 			}
 			blocker := p.target.Session()
 			blocker.Exec("BEGIN; LOCK slow")

@@ -16,7 +16,7 @@ func TestALaneIsWatchedWhileItLocksTheTargetsReadersOut(t *testing.T) {
 			reader.Exec("BEGIN; TABLE t")
 			p.source.Exec(sql)
 			p.target.Await("SELECT count(*) > 0 "+waitingForATable, "t")
-			p.target.Expect(watchers, "t")
+			p.target.Await(watchers, "t")
 			reader.Exec("ROLLBACK")
 			p.wait()
 		})

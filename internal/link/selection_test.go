@@ -4,6 +4,8 @@ import (
 	"strings"
 	"testing"
 
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
@@ -13,7 +15,7 @@ func TestATableThatIsRenamedOutOfThePatternsStaysInTheLink(t *testing.T) {
 	p.spec.Tables = []string{"orders", "notes"}
 	p.once()
 	p.source.Exec("ALTER TABLE orders RENAME TO purchases; INSERT INTO purchases VALUES (1)")
-	if report, err := Verify(patient(t), p.spec, VerifyOptions{}); err == nil && report.Equal() {
+	if report, err := verify.Run(patient(t), p.spec, state.VerifyOptions{}); err == nil && report.Equal() {
 		t.Fatal("verify overlooked the renamed table")
 	}
 	p.once()

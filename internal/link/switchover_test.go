@@ -10,7 +10,12 @@ import (
 	"sync"
 	"testing"
 
+	"waybill/internal/fault"
 	"waybill/internal/link/fence"
+	"waybill/internal/link/handover"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -28,14 +33,14 @@ const addEntry = "INSERT INTO entry (note) VALUES ('later')"
 func (p *pair) turn() *pair {
 	turned := &pair{t: p.t, source: p.target, target: p.source, spec: p.spec}
 	if p.spec.Name == "" {
-		turned.spec = p.spec.reversed()
+		turned.spec = p.spec.Reversed()
 	}
 	return turned
 }
 
 func (p *pair) switchOver() *pair {
 	p.t.Helper()
-	_, err := Switchover(patient(p.t), p.spec)
+	_, err := handover.Switchover(patient(p.t), p.spec)
 	pgtest.Must(p.t, err)
 	return p.turn()
 }
@@ -76,7 +81,7 @@ func failsWith(t *testing.T, err error, text string) {
 }
 
 func after(t *testing.T, step string, act func() error) context.Context {
-	return context.WithValue(patient(t), stepHook{}, func(passed string) error {
+	return fault.With(patient(t), func(passed string) error {
 		if passed != step {
 			return nil
 		}
@@ -85,7 +90,7 @@ func after(t *testing.T, step string, act func() error) context.Context {
 }
 
 func killedAt(t *testing.T, step string) context.Context {
-	return after(t, step, func() error { return errKilled })
+	return after(t, step, func() error { return fault.ErrKilled })
 }
 
 // clerk inserts entries until it is refused, and remembers those that were acknowledged.
@@ -130,7 +135,7 @@ func TestSwitchOverAndBackUnderLoad(t *testing.T) {
 	if err := p.target.Try("DELETE FROM newcomer"); pg.Code(err) != fence.Code {
 		t.Errorf("a table made after the switchover is not fenced: %v", err)
 	}
-	status := GetStatus(t.Context(), p.spec)
+	status := health.Of(t.Context(), p.spec)
 	if status.Name != "dr" || status.From != "source" || status.Recoveries != 0 || status.RowsDrifted != 0 {
 		t.Fatalf("status is %s", asJSON(status))
 	}
@@ -140,17 +145,17 @@ func TestSwitchoverWithoutAFile(t *testing.T) {
 	p := newPair(t, ledgerSchema+"; CREATE UNLOGGED TABLE scratch (n int)")
 	p.once()
 	// No stream carries the unlogged row, so only the drain behind the fence can.
-	_, err := Switchover(after(t, "prepared", func() error { return p.source.Try(addEntry + "; INSERT INTO scratch VALUES (1)") }), p.spec)
+	_, err := handover.Switchover(after(t, "prepared", func() error { return p.source.Try(addEntry + "; INSERT INTO scratch VALUES (1)") }), p.spec)
 	pgtest.Must(t, err)
 	pgtest.Equal(t, p.source, p.target)
 	back := p.turn()
 	p.switchOver() // the same command again changes nothing
 	failsWith(t, Once(patient(t), p.spec), "swap --from and --to")
 	failsWith(t, Run(patient(t), p.spec), "swap --from and --to")
-	_, err = findOrCreate(patient(t), p.spec) // as a node would that had not heard
+	_, err = state.FindOrCreate(patient(t), p.spec) // as a node would that had not heard
 	failsWith(t, err, "was reversed")
 	back.follows()
-	if status := GetStatus(t.Context(), back.spec); status.RowsApplied > 30 {
+	if status := health.Of(t.Context(), back.spec); status.RowsApplied > 30 {
 		t.Fatalf("the reverse link copied rows: %s", asJSON(status))
 	}
 	back.switchOver().follows()
@@ -166,14 +171,14 @@ func TestSwitchoverKilledAtEachStep(t *testing.T) {
 	// Each run gets one step further than the last.
 	for _, step := range []string{"prepared", "fenced", "drained", "seeded", "decided", "stopped", "opened", "started"} {
 		_ = p.source.Try(addEntry) // refused once the fence is up
-		if _, err := Switchover(killedAt(t, step), p.spec); !errors.Is(err, errKilled) {
+		if _, err := handover.Switchover(killedAt(t, step), p.spec); !errors.Is(err, fault.ErrKilled) {
 			t.Fatalf("%s: %v", step, err)
 		}
 		sourceOpen, targetOpen := !fenced(p.source), !fenced(p.target)
 		if sourceOpen != (step == "prepared") || targetOpen != (step == "opened" || step == "started") {
 			t.Fatalf("after %s the source is open: %v, and the target: %v", step, sourceOpen, targetOpen)
 		}
-		if reason := GetStatus(t.Context(), p.spec).Reason; !sourceOpen && !strings.Contains(reason, "cut short") {
+		if reason := health.Of(t.Context(), p.spec).Reason; !sourceOpen && !strings.Contains(reason, "cut short") {
 			t.Errorf("after %s status says %q", step, reason)
 		}
 		if targetOpen {
@@ -190,9 +195,9 @@ func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
 	node := p.source.Session()
 	switched := make(chan error)
 	go func() {
-		_, err := Switchover(after(t, "started", func() error {
+		_, err := handover.Switchover(after(t, "started", func() error {
 			return node.Try(`SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
-				BEGIN; SET LOCAL session_replication_role = replica; DELETE FROM waybill.format WHERE component = 'reader';` + sourceComponent.Drop)
+				BEGIN; SET LOCAL session_replication_role = replica; DELETE FROM waybill.format WHERE component = 'reader';` + state.SourceTables.Drop)
 		}), p.spec)
 		switched <- err
 	}()
@@ -204,7 +209,7 @@ func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
 func TestDropUndoesAKilledSwitchover(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()
-	if _, err := Switchover(killedAt(t, "seeded"), p.spec); !errors.Is(err, errKilled) {
+	if _, err := handover.Switchover(killedAt(t, "seeded"), p.spec); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
 	p.dropLeavesNothing()
@@ -214,7 +219,7 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	refused := func(text string) {
 		t.Helper()
-		_, err := Switchover(patient(t), p.spec)
+		_, err := handover.Switchover(patient(t), p.spec)
 		failsWith(t, err, text)
 		p.source.Exec(addEntry)
 		p.target.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
@@ -226,17 +231,17 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 
 	p.once()
 	p.target.Exec("UPDATE entry SET note = 'damaged' WHERE id = 1")
-	_, err := Verify(patient(t), p.spec, VerifyOptions{})
+	_, err := verify.Run(patient(t), p.spec, state.VerifyOptions{})
 	pgtest.Must(t, err)
 	refused("diverged")
 	pgtest.Must(t, Once(patient(t), p.spec))
-	_, err = Verify(patient(t), p.spec, VerifyOptions{Repair: true})
+	_, err = verify.Run(patient(t), p.spec, state.VerifyOptions{Repair: true})
 	pgtest.Must(t, err)
 
 	// A change that the target rejects is met only behind the fence.
 	p.once()
 	p.target.Exec("ALTER TABLE entry ADD CHECK (note <> 'bad')")
-	if _, err := Switchover(killedAt(t, "fenced"), p.spec); !errors.Is(err, errKilled) {
+	if _, err := handover.Switchover(killedAt(t, "fenced"), p.spec); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
 	p.source.Exec("SET LOCAL session_replication_role = replica; UPDATE entry SET note = 'bad' WHERE id = 1")
@@ -293,7 +298,7 @@ func TestShardedSwitchover(t *testing.T) {
 	}
 	for _, writers := range [][]*pgtest.DB{{left, right}, {whole}} {
 		agree()
-		_, err := Switchover(patient(t), spec)
+		_, err := handover.Switchover(patient(t), spec)
 		pgtest.Must(t, err)
 		for _, db := range []*pgtest.DB{whole, left, right} {
 			if fenced(db) == slices.Contains(writers, db) {
@@ -314,12 +319,12 @@ func TestHandoverOfFormat1(t *testing.T) {
 	pgtest.Must(t, err)
 	pgtest.Must(t, pg.Migrate(t.Context(), p.target.Connect()))
 	p.target.Exec(strings.ReplaceAll(string(fixture), "east.example:5432/shop", p.spec.From.Home().Address()))
-	result, err := Failover(patient(t), p.spec, 0)
+	result, err := handover.Failover(patient(t), p.spec, 0)
 	if err != nil || result.SafeTime == nil || result.SafeTime.Year() != 2026 {
 		t.Fatalf("got %s, error %v", asJSON(result), err)
 	}
-	if b := orient(t.Context(), p.spec); !b.turned || b.last.successor().ID != "d682ed4ca4d9" {
-		t.Fatalf("got %s", asJSON(b.last))
+	if b := state.Orient(t.Context(), p.spec); !b.Turned || b.Last.Successor().ID != "d682ed4ca4d9" {
+		t.Fatalf("got %s", asJSON(b.Last))
 	}
 }
 
@@ -339,6 +344,6 @@ func TestChainFollowsASwitchover(t *testing.T) {
 	ad.target.Expect("SELECT count(*) FROM audit", "22")
 
 	// A would get B's rows and never pass them on.
-	_, err := Switchover(patient(t), ad.spec)
+	_, err := handover.Switchover(patient(t), ad.spec)
 	failsWith(t, err, "another link")
 }

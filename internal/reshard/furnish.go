@@ -9,7 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"waybill/internal/link"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -22,8 +22,8 @@ const (
 	firstCopyPatience = time.Minute
 )
 
-func (m *mover) inbound(shard pg.Endpoint) link.Inbound {
-	return link.Inbound{Site: m.site, Shard: shard}
+func (m *mover) inbound(shard pg.Endpoint) state.Inbound {
+	return state.Inbound{Site: m.site, Shard: shard}
 }
 
 // furnish gives a new, empty shard the home's schema and its every-shard tables,
@@ -63,7 +63,7 @@ func (m *mover) furnish(ctx context.Context) error {
 
 func (m *mover) awaitFirstCopy(ctx context.Context, e end) (linked bool, err error) {
 	for attempt, began := 0, time.Now(); ; attempt++ {
-		if linked, err = m.inbound(e.Endpoint).Ready(ctx, e.conn); !errors.Is(err, link.ErrFirstCopy) {
+		if linked, err = m.inbound(e.Endpoint).Ready(ctx, e.conn); !errors.Is(err, state.ErrFirstCopy) {
 			return linked, err
 		}
 		if time.Since(began) > firstCopyPatience {

@@ -9,6 +9,9 @@ import (
 	"testing"
 
 	"waybill/internal/link"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
 )
@@ -65,10 +68,10 @@ func (l *linked) once() {
 	pgtest.Must(l.t, link.Once(l.patient(), l.spec))
 }
 
-func (l *linked) await(holds func(link.Status) bool) (status link.Status) {
+func (l *linked) await(holds func(health.Status) bool) (status health.Status) {
 	l.t.Helper()
 	pgtest.Eventually(l.t, func() error {
-		if status = link.GetStatus(l.t.Context(), l.spec); !holds(status) {
+		if status = health.Of(l.t.Context(), l.spec); !holds(status) {
 			return fmt.Errorf("status is %+v", status)
 		}
 		return nil
@@ -77,16 +80,16 @@ func (l *linked) await(holds func(link.Status) bool) (status link.Status) {
 }
 
 // awaitBarrier waits until the lane from a shard stands at an open.
-func (l *linked) awaitBarrier(from, reason string) link.LaneStatus {
+func (l *linked) awaitBarrier(from, reason string) health.Lane {
 	l.t.Helper()
 	at := l.spec.From.Index(from) * len(l.west)
-	return l.await(func(s link.Status) bool {
-		return s.Lanes[at].State == link.Waiting && strings.Contains(s.Lanes[at].Reason, reason)
+	return l.await(func(s health.Status) bool {
+		return s.Lanes[at].State == health.Waiting && strings.Contains(s.Lanes[at].Reason, reason)
 	}).Lanes[at]
 }
 
 // settle syncs, and requires by plain SQL that both sites have the same rows, each once and on its owner.
-func (l *linked) settle() link.Status {
+func (l *linked) settle() health.Status {
 	l.t.Helper()
 	l.once()
 	const rows = `SELECT customer, 'account' || a::text FROM accounts a UNION ALL SELECT customer, 'order' || o::text FROM orders o
@@ -103,7 +106,7 @@ func (l *linked) settle() link.Status {
 		}
 	}
 	pgtest.SameLines(l.t, want, got)
-	status := link.GetStatus(l.t.Context(), l.spec)
+	status := health.Of(l.t.Context(), l.spec)
 	if status.RowsDrifted+status.RecoveriesPending > 0 {
 		l.t.Fatalf("%+v", status)
 	}
@@ -112,7 +115,7 @@ func (l *linked) settle() link.Status {
 
 func (l *linked) verify() {
 	l.t.Helper()
-	report, err := link.Verify(l.patient(), l.spec, link.VerifyOptions{Repair: true, RowsOnly: true})
+	report, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true, RowsOnly: true})
 	if err != nil || !report.Equal() || report.Repaired.Rows() > 0 {
 		l.t.Fatalf("%+v, %v", report, err)
 	}
@@ -163,8 +166,8 @@ func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 	// Its checks now fail, while heartbeats, which have no rows, queue up behind the open.
 	west.Exec("ALTER TABLE waybill.reached RENAME epochs TO hidden")
 	l.awaitBarrier("e2", "cannot tell whether e1 has shipped epoch 1")
-	stalled := l.await(func(s link.Status) bool { return s.Lanes[1].InQueue > waiting.InQueue }).Lanes[1]
-	if stalled.Cursor != waiting.Cursor || stalled.State != link.Waiting {
+	stalled := l.await(func(s health.Status) bool { return s.Lanes[1].InQueue > waiting.InQueue }).Lanes[1]
+	if stalled.Cursor != waiting.Cursor || stalled.State != health.Waiting {
 		t.Fatalf("the lane went from %+v to %+v", waiting, stalled)
 	}
 	west.Expect("SELECT count(*) FROM audit.arrivals", "0")
@@ -183,7 +186,7 @@ func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 }
 
 func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {
-	for _, consistency := range []link.Consistency{link.PerShard, link.Atomic} {
+	for _, consistency := range []state.Consistency{state.PerShard, state.Atomic} {
 		t.Run(string(consistency), func(t *testing.T) {
 			t.Parallel()
 			l := newShop(t, false).link("w1", "w2")
@@ -283,7 +286,7 @@ func TestTheNewOwnersSlotIsLost(t *testing.T) {
 	l.loseSlot("e2")
 	// The new owner recovers first, so what the old owner's stream still holds is out of date.
 	l.read("e2")
-	l.await(func(s link.Status) bool { return s.Recoveries == 1 })
+	l.await(func(s health.Status) bool { return s.Recoveries == 1 })
 	l.read("e1")
 	if status := l.settle(); status.RowsDiscarded != 10 {
 		t.Fatalf("two purchases are ten changes: %+v", status)
@@ -299,7 +302,7 @@ func TestTruncateRemovesWhatItsSenderOwnedAtTheTime(t *testing.T) {
 	l.dbs["e2"].Exec("TRUNCATE visits")
 	l.move(55, "e2")
 	l.dbs["e1"].Exec("TRUNCATE visits")
-	if _, err := link.Verify(l.patient(), l.spec, link.VerifyOptions{Repair: true}); err == nil {
+	if _, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true}); err == nil {
 		t.Fatal("a verdict on a move that the link has not passed")
 	}
 	l.settle()
@@ -355,7 +358,7 @@ func TestATargetRangeMovesBetweenLanesAtDifferentPositions(t *testing.T) {
 
 			_, err := Move(t.Context(), l.spec.To, Key{"customers", "min"}, "w2")
 			pgtest.Must(t, err)
-			if status := link.GetStatus(t.Context(), l.spec); status.RecoveriesPending == 0 {
+			if status := health.Of(t.Context(), l.spec); status.RecoveriesPending == 0 {
 				t.Fatalf("%+v", status)
 			}
 			l.settle()

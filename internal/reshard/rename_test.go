@@ -5,6 +5,9 @@ import (
 	"testing"
 
 	"waybill/internal/link"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 )
 
@@ -30,7 +33,7 @@ func (l *linked) requireRows(sql string) {
 func (l *linked) requireLeftBehind(table string) {
 	l.t.Helper()
 	requireError(l.t, link.Once(l.patient(), l.spec), table)
-	if status := link.GetStatus(l.t.Context(), l.spec); status.Health != link.Diverged || !strings.Contains(status.Reason, table) {
+	if status := health.Of(l.t.Context(), l.spec); status.Health != health.Diverged || !strings.Contains(status.Reason, table) {
 		l.t.Fatalf("%+v", status)
 	}
 }
@@ -106,9 +109,9 @@ func TestRowsThatTheHomeLacksAreReportedUntilItHasThem(t *testing.T) {
 	l.read("e1", "e2")
 	l.once()
 	l.dbs["e2"].Exec("INSERT INTO countries VALUES ('fi')")
-	l.await(func(s link.Status) bool { return s.Health == link.Diverged })
+	l.await(func(s health.Status) bool { return s.Health == health.Diverged })
 	l.requireLeftBehind("countries")
-	report, err := link.Verify(l.patient(), l.spec, link.VerifyOptions{Repair: true})
+	report, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true})
 	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name.Name != "countries" {
 		t.Fatal(report, err)
 	}

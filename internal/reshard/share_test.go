@@ -5,6 +5,9 @@ import (
 	"testing"
 
 	"waybill/internal/link"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -81,11 +84,11 @@ func TestARangeBetweenOwnersGetsNoVerdictAndAMoveOutdatesTheLast(t *testing.T) {
 	l.verify()
 	l.killedAt(fenced, 5, "e2")
 	l.once()
-	_, err := link.Verify(l.patient(), l.spec, link.VerifyOptions{RowsOnly: true})
+	_, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{RowsOnly: true})
 	requireError(t, err, "between two owners")
 	l.move(5, "e2")
 	l.once()
-	if status := link.GetStatus(t.Context(), l.spec); status.Health == link.Healthy {
+	if status := health.Of(t.Context(), l.spec); status.Health == health.Healthy {
 		t.Fatalf("%+v", status)
 	}
 }
@@ -105,7 +108,7 @@ func TestAStuckLaneDoesNotHoldTheOthersWhileACommandWaits(t *testing.T) {
 	defer func() { cancel(); <-ended }()
 
 	w2 := l.west["w2"]
-	w2.Await("SELECT count(*) > 0 FROM waybill.request WHERE asked_at < clock_timestamp() - interval '3 s'", "t") // it has reached the lanes
+	w2.Await("SELECT count(*) > 0 FROM waybill.job_request WHERE asked_at < clock_timestamp() - interval '3 s'", "t") // it has reached the lanes
 	l.dbs["e1"].Exec("UPDATE accounts SET balance = 1000")
 	w2.Await("SELECT max(balance) FROM accounts", "1000")
 }

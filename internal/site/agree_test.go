@@ -14,6 +14,7 @@ import (
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/rows"
 )
 
 // samples has the awkward values of every allowed type.
@@ -38,11 +39,12 @@ var samples = []struct {
 
 // trial is a table of random keys, and a placement of it with random bounds.
 type trial struct {
-	conn   *pgx.Conn
-	random *rand.Rand
-	kinds  []int // indexes into samples
-	site   Site
-	placed *Placed
+	relation *change.Relation // of the last query
+	conn     *pgx.Conn
+	random   *rand.Rand
+	kinds    []int // indexes into samples
+	site     Site
+	placed   *Placed
 }
 
 func TestGoAndSQLAgreeOnEveryKey(t *testing.T) {
@@ -149,7 +151,7 @@ func (tr *trial) query(t *testing.T, sql string, kind change.Kind) (*Router, [][
 	}
 	var rel change.Relation
 	for _, field := range result.FieldDescriptions {
-		rel.Columns = append(rel.Columns, change.Column{Name: field.Name, Type: field.DataTypeOID})
+		rel.Columns = append(rel.Columns, change.Column{Name: field.Name, Type: field.DataTypeOID, Key: true})
 	}
 	rows := make([][]change.Value, len(result.Rows))
 	for i, row := range result.Rows {
@@ -159,6 +161,7 @@ func (tr *trial) query(t *testing.T, sql string, kind change.Kind) (*Router, [][
 			}
 		}
 	}
+	tr.relation = &rel
 	router, err := tr.placed.Router(&rel)
 	pgtest.Must(t, err)
 	return router, rows
@@ -169,12 +172,17 @@ func (tr *trial) checkRouting(t *testing.T) {
 	sql := fmt.Sprintf("SELECT format('%%s %%s %%s %%s', %s, %s, %s, waybill.shard_for('p', jsonb_build_array(%s))), * FROM public.t",
 		p.Predicate("s0"), p.Predicate("s1"), p.Predicate("s2"), pg.Idents(p.Columns()))
 	for _, kind := range []change.Kind{change.Text, change.Binary} {
-		router, rows := tr.query(t, sql, kind)
-		for _, row := range rows {
+		router, found := tr.query(t, sql, kind)
+		sieve := rows.And(rows.All, p.Rows(p.Owned("s0"))).Sieve(tr.relation)
+		for _, row := range found {
 			shard, err := router.Route(row)
 			pgtest.Must(t, err)
 			if want := []string{"t f f s0", "f t f s1", "f f t s2"}[shard]; string(row[0].Data) != want {
 				t.Fatalf("%s: Go says %q and SQL says %q for %q\n%s", p.Key, want, row[0].Data, row[1:], sql)
+			}
+			inside := sieve(change.Change{Op: change.Insert, New: change.NewTuple(row...)}) == rows.Inside
+			if inside != (row[0].Data[0] == 't') {
+				t.Fatalf("%s: the sieve of s0 disagrees with its SQL, which says %q for %q", p.Key, row[0].Data, row[1:])
 			}
 		}
 	}

@@ -7,18 +7,19 @@ import (
 	"strings"
 
 	"waybill/internal/pg"
+	"waybill/internal/trust"
 )
 
 // A copy of a shard has its original's name and map. In a file with the other originals, a move would take rows from
 // those and give them to the copy. So the map is changed only if all shards are where they were, or if none is.
 
-const seatStep = "ALTER TABLE waybill.shard_map ADD seat jsonb -- a pg.Seat"
+const seatStep = "ALTER TABLE waybill.shard_map ADD seat jsonb -- a trust.Seat"
 
 // seating is what one shard has stored about its seat, and where it is now.
 type seating struct {
 	shard  string
-	stored *pg.Seat // nil if it has stored none
-	now    pg.Seat
+	stored *trust.Seat // nil if it has stored none
+	now    trust.Seat
 }
 
 // AcceptShards records that the shards in the file are the site, whichever of them have moved.
@@ -90,7 +91,7 @@ func (e *Editor) readSeats(ctx context.Context) (seatings []seating, err error) 
 func (e *Editor) storeSeats(ctx context.Context, seatings []seating, lineage string) error {
 	for _, s := range seatings {
 		if s.stored == nil {
-			s.stored = &pg.Seat{}
+			s.stored = &trust.Seat{}
 		}
 		const sql = "UPDATE waybill.shard_map SET seat = $1 WHERE seat IS DISTINCT FROM $1"
 		if _, err := e.conns[s.shard].Exec(ctx, sql, s.stored.Updated(s.now, lineage)); err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // Map is one version of a site's shard map. It is immutable.
@@ -146,14 +147,17 @@ func (p *Placed) Owned(shard string) keyspace.Set {
 
 // Predicate is SQL over bare column names that holds for the rows that the
 // shard owns. It is never NULL, and is "true" or "false" if it owns all or none.
-func (p *Placed) Predicate(shard string) string { return p.Key.Predicate(p.Owned(shard), "") }
+func (p *Placed) Predicate(shard string) string { return p.Rows(p.Owned(shard)).Where() }
 
-// Misplaced is like Predicate, for the rows that the shard must not hold. Those
+// Rows is the rows that have some keys.
+func (p *Placed) Rows(keys keyspace.Set) rows.View { return rows.Keys{Key: p.Key, Set: keys} }
+
+// Misplaced is the rows that the shard must not hold. Those
 // of a range that is moving to or from it are neither owned nor misplaced.
-func (p *Placed) Misplaced(shard string) string {
-	return p.Key.Predicate(p.Keys(func(r Range) bool {
+func (p *Placed) Misplaced(shard string) rows.View {
+	return p.Rows(p.Keys(func(r Range) bool {
 		return r.Shard != shard && (r.Move == nil || r.Move.From != shard && r.Move.To != shard)
-	}), "")
+	}))
 }
 
 // mapFormat is the version of the stored document.

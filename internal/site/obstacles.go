@@ -193,7 +193,7 @@ func (o *obstacles) misplaced(ctx context.Context, conn *pgx.Conn, m *Map, shard
 				continue
 			}
 			var key string
-			sql := fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard))
+			sql := fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard).Where())
 			err := pg.ReadWithShortLocks(ctx, conn, "read "+table.String(), func() error { return conn.QueryRow(ctx, sql).Scan(&key) })
 			if errors.Is(err, pgx.ErrNoRows) {
 				continue
@@ -204,7 +204,7 @@ func (o *obstacles) misplaced(ctx context.Context, conn *pgx.Conn, m *Map, shard
 			*o = append(*o, Obstacle{
 				What: fmt.Sprintf("table %s has rows on the wrong shard: %s holds (%s)=%s, which placement %s puts elsewhere",
 					table, shard, strings.Join(p.Columns(), ", "), key, p.Name),
-				Fix: fmt.Sprintf("correct the placement, or move the rows that this finds on %s to their owners: SELECT * FROM %s WHERE %s", shard, table.SQL(), p.Misplaced(shard)),
+				Fix: fmt.Sprintf("correct the placement, or move the rows that this finds on %s to their owners: SELECT * FROM %s WHERE %s", shard, table.SQL(), p.Misplaced(shard).Where()),
 			})
 		}
 	}

@@ -117,3 +117,11 @@ func (t *Task) Wait() error {
 	<-t.done
 	return t.err
 }
+
+// Signal wakes whoever waits on a channel that has room for one, unless that is done already.
+func Signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -15,19 +15,20 @@ import (
 	"waybill/internal/ledger"
 	"waybill/internal/pg"
 	"waybill/internal/task"
+	"waybill/internal/trust"
 )
 
 // A copy of the home database lists its original's ledgers, and may well be given the same store. Nothing tells it
 // from a promoted standby, so both are treated alike: a home that finds itself in another seat copies the topic's
 // objects to a prefix of its own, and never writes under the old one. The seat's lineage names the prefix.
 
-const seatStep = "ALTER TABLE waybill.topic ADD seat jsonb -- a pg.Seat"
+const seatStep = "ALTER TABLE waybill.topic ADD seat jsonb -- a trust.Seat"
 
 // copyWorkers is how many objects are copied at once.
 const copyWorkers = 8
 
 // locate returns where a shard is now, and whether that is not where it stored the topic.
-func (o outbox) locate(ctx context.Context, q pg.Querier, shard pg.Endpoint) (now pg.Seat, displaced bool, err error) {
+func (o outbox) locate(ctx context.Context, q pg.Querier, shard pg.Endpoint) (now trust.Seat, displaced bool, err error) {
 	if now, err = pg.FindSeat(ctx, q, shard); err != nil {
 		return now, false, err
 	}
@@ -47,9 +48,9 @@ func (o outbox) lineage() string {
 }
 
 // sit stores where a shard is, and whose lineage it has.
-func (o *outbox) sit(ctx context.Context, q pg.Querier, now pg.Seat, lineage string) error {
+func (o *outbox) sit(ctx context.Context, q pg.Querier, now trust.Seat, lineage string) error {
 	if o.seat == nil {
-		o.seat = &pg.Seat{}
+		o.seat = &trust.Seat{}
 	}
 	o.seat = new(o.seat.Updated(now, lineage))
 	_, err := q.Exec(ctx, "UPDATE waybill.topic SET seat = $2 WHERE number = $1 AND seat IS DISTINCT FROM $2", o.number, o.seat)
@@ -58,7 +59,7 @@ func (o *outbox) sit(ctx context.Context, q pg.Querier, now pg.Seat, lineage str
 
 // requireLineage refuses a shard that has stayed where it was while its home has not. That home may be a
 // staging copy, which must not empty the outbox of a shard in production.
-func (o outbox) requireLineage(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endpoint, lineage string) (pg.Seat, error) {
+func (o outbox) requireLineage(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endpoint, lineage string) (trust.Seat, error) {
 	now, displaced, err := o.locate(ctx, q, shard)
 	if err != nil || displaced || o.shard == 0 || o.lineage() == lineage {
 		return now, err
@@ -97,7 +98,7 @@ func AcceptHome(ctx context.Context, spec Spec) error {
 
 // claimPrefix leaves s.home with a prefix in the store that no other database writes under.
 func (s *session) claimPrefix(ctx context.Context) error {
-	var now pg.Seat
+	var now trust.Seat
 	var displaced bool
 	err := s.stored.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
 		if s.home, err = findOutbox(ctx, conn, s.spec.Name); err != nil { // an earlier owner may have changed it
@@ -121,7 +122,7 @@ func (s *session) claimPrefix(ctx context.Context) error {
 // branch copies the topic's objects to a new prefix, and returns its lineage.
 func (s *session) branch(ctx context.Context) (lineage string, err error) {
 	own := s.home
-	own.seat = &pg.Seat{Lineage: strings.ToLower(rand.Text()[:8])}
+	own.seat = &trust.Seat{Lineage: strings.ToLower(rand.Text()[:8])}
 	from, to := s.home.prefix(s.spec.Name), own.prefix(s.spec.Name)
 	objects, err := s.store.List(ctx, from)
 	if err != nil {

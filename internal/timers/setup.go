@@ -13,6 +13,7 @@ import (
 
 	"waybill/internal/capture"
 	"waybill/internal/pg"
+	"waybill/internal/trust"
 )
 
 //go:embed schema.sql
@@ -46,8 +47,8 @@ type outbox struct {
 	id       string
 	shard    int
 	database uint32
-	open     bool     // send accepts the topic
-	seat     *pg.Seat // nil if none is stored
+	open     bool        // send accepts the topic
+	seat     *trust.Seat // nil if none is stored
 }
 
 func (o outbox) leaf(turn int) string { return fmt.Sprintf("waybill.outbox_%d_%d", o.number, turn) }

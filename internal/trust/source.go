@@ -1,32 +1,26 @@
 package trust
 
-// Source is how a lane recognises the database that it ships from.
-type Source struct {
-	Identity string `json:"source_identity"`
-	Address  string `json:"source_address"`
-}
-
 // Stranger says why a lane must not recover from a source unasked, or "" if that is the link's own.
 //
 // A physical copy has its original's identity. At the recorded address it is a
 // restore, and on a later timeline a promoted standby. Anywhere else it may be
 // a staging copy, and the target the only place where newer rows are.
-func Stranger(shipped Shipped, known Source, history History, now Source) string {
+func Stranger(shipped Shipped, known Seat, history History, now Seat) string {
 	if shipped.Cluster == "" {
 		return "" // nothing was shipped, as when an old source rejoins
 	}
 	sameCluster := shipped.Cluster == history.Cluster
-	sameAddress := known.Address == "" || known.Address == now.Address
+	sameAddress := len(known.Addresses) == 0 || known.samePlace(now)
 	_, descends := history.Ancestors[shipped.Timeline]
 	switch {
 	case sameCluster && sameAddress:
 		return ""
 	case known.Identity != now.Identity:
-		return "the database at " + now.Address + " is not the one that this link has shipped from"
+		return "the database at " + now.Addresses[0] + " is not the one that this link has shipped from"
 	case sameAddress, sameCluster && descends:
 		return ""
 	}
-	return "the database at " + now.Address + " may be only a copy of the link's source, which was at " + known.Address
+	return "the database at " + now.Addresses[0] + " may be only a copy of the link's source, which was at " + known.Addresses[0]
 }
 
 // TooMany reports a recovery that would remove so much of a target's rows that a person must decide.

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
@@ -245,7 +245,7 @@ func (w *world) damageRow() fault {
 				return nil
 			})
 			for range 3 {
-				if w.dawdle(); w.waybill.Status().Health == link.Healthy && stands() {
+				if w.dawdle(); w.waybill.Status().Health == health.Healthy && stands() {
 					w.t.Fatal("the link is healthy after a verification found damage")
 				}
 			}

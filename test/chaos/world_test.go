@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
@@ -121,7 +121,7 @@ func (w *world) audit() {
 
 func (w *world) finalAudit() {
 	w.waybill.Must("verify")
-	status := w.waybill.AwaitStatus(func(s link.Status) bool { return s.Health == link.Healthy })
+	status := w.waybill.AwaitStatus(func(s health.Status) bool { return s.Health == health.Healthy })
 	w.t.Logf("%d transfers, %d readings and %d messages; %d recoveries wrote %d rows",
 		w.bank.transfers.Load(), w.archive.days*readingsPerDay, w.mail.sent.Load(), status.Recoveries, status.RowsRecovered)
 }

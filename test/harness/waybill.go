@@ -13,7 +13,7 @@ import (
 	"slices"
 	"testing"
 
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 )
 
@@ -107,10 +107,10 @@ func (w *Waybill) Must(args ...string) Result {
 }
 
 // Status is the first link in status --json.
-func (w *Waybill) Status() link.Status {
+func (w *Waybill) Status() health.Status {
 	w.t.Helper()
 	result := w.Run("status", "--json")
-	var status struct{ Links []link.Status }
+	var status struct{ Links []health.Status }
 	if err := json.Unmarshal([]byte(result.Stdout), &status); err != nil || len(status.Links) == 0 {
 		w.t.Fatalf("status printed no link (%v):\n%s", err, result.Output())
 	}
@@ -118,7 +118,7 @@ func (w *Waybill) Status() link.Status {
 }
 
 // AwaitStatus polls Status until ready accepts it.
-func (w *Waybill) AwaitStatus(ready func(link.Status) bool) (status link.Status) {
+func (w *Waybill) AwaitStatus(ready func(health.Status) bool) (status health.Status) {
 	w.t.Helper()
 	pgtest.Eventually(w.t, func() error {
 		if status = w.Status(); !ready(status) {
@@ -130,9 +130,9 @@ func (w *Waybill) AwaitStatus(ready func(link.Status) bool) (status link.Status)
 }
 
 // AwaitState polls Status until the link is in the given state.
-func (w *Waybill) AwaitState(state link.State) link.Status {
+func (w *Waybill) AwaitState(state health.State) health.Status {
 	w.t.Helper()
-	return w.AwaitStatus(func(s link.Status) bool { return s.State == state })
+	return w.AwaitStatus(func(s health.Status) bool { return s.State == state })
 }
 
 func tail(output string) string { return output[max(0, len(output)-6000):] }

@@ -14,7 +14,7 @@ import (
 
 	"waybill/internal/console"
 	"waybill/internal/lease/leasetest"
-	"waybill/internal/link"
+	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
 	"waybill/test/proxy"
@@ -74,11 +74,11 @@ func (c *cluster) ships(entry string) {
 func (c *cluster) awaitOwners(want ...string) {
 	c.t.Helper()
 	pgtest.Eventually(c.t, func() error {
-		var status struct{ Links []link.Status }
+		var status struct{ Links []health.Status }
 		pgtest.Must(c.t, json.Unmarshal([]byte(c.Must("status", "--json").Stdout), &status))
 		var owners []string
 		for _, l := range status.Links {
-			if l.State == link.Streaming {
+			if l.State == health.Streaming {
 				owners = append(owners, l.Lanes[0].Owner)
 			}
 		}
@@ -223,7 +223,7 @@ links: {good: {from: east, to: west}, broken: {from: east, to: gone}}`, address,
 		body = get(t, "http://"+address+"/api/status")
 		pgtest.Must(t, json.Unmarshal([]byte(body), &status))
 		good, broken := status.Links[0], status.Links[1]
-		if good.Health != link.Diverged || broken.Health != link.Unavailable || len(good.Lanes[0].Differences) != 1 || !status.Concerns[0].Critical {
+		if good.Health != health.Diverged || broken.Health != health.Unavailable || len(good.Lanes[0].Differences) != 1 || !status.Concerns[0].Critical {
 			return fmt.Errorf("the status is %s", body)
 		}
 		return nil

@@ -1,0 +1,178 @@
+package handover
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/cursor"
+	"waybill/internal/fault"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+)
+
+// A failover spends at most this long trying to fence a source that may be gone.
+const fenceAttempt = 3 * time.Second
+
+// FailedOver is the result of a Failover.
+type FailedOver struct {
+	From string `json:"from"` // the old source
+	To   string `json:"to"`   // the old target, which takes the writes
+
+	// Everything that the old source committed before SafeTime is on the new
+	// one. It is nil if nothing was lost, or if no such time is known.
+	SafeTime *time.Time `json:"safe_time"`
+	Lossless bool       `json:"lossless"` // it finished a switchover that had already drained
+	Fenced   bool       `json:"fenced"`   // the old source was reached, and refuses writes
+
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+func (f FailedOver) String() string {
+	text := f.To + " takes the writes now. "
+	switch {
+	case f.Lossless:
+		text += "Nothing was lost."
+	case f.SafeTime == nil:
+		text += "No safe time is known."
+	default:
+		text += "Safe time: it has everything committed before " + f.SafeTime.UTC().Format(time.RFC3339Nano) + "."
+	}
+	if !f.Fenced {
+		text += "\n" + f.From + " is not fenced: keep applications away from it."
+	}
+	text += "\nWhen a sync reaches " + f.From + ", its unshipped rows are saved and it follows."
+	return strings.Join(append([]string{text}, f.Warnings...), "\n")
+}
+
+// Failover opens the target for writes, and needs nothing of the source. Each
+// sequence is advanced by sequenceMargin past the highest value seen. If it is
+// killed, run it again.
+func Failover(ctx context.Context, spec state.Spec, sequenceMargin int64) (result FailedOver, err error) {
+	if sequenceMargin < 0 {
+		return result, &pg.UserError{What: "the sequence margin is negative", Next: "give 0 or more"}
+	}
+	d := state.Orient(ctx, spec)
+	// With a file, only a link whose old source has rejoined can be failed back.
+	again := d.Last != nil && (d.Turned && spec.Name == "" || spec.Name != "" && (!d.Last.Finished || !d.Last.Joined))
+	leader := d.Spec
+	if !again {
+		leader = d.Reversed()
+	}
+	err = withLock(ctx, leader.From, func(home *pgx.Conn) (err error) {
+		if d, err = reorient(ctx, spec, d); err != nil {
+			return err
+		}
+		if !again {
+			h, err := decideFailover(ctx, d, home)
+			if err != nil {
+				return err
+			}
+			d = state.Direction{Spec: leader, Last: h}
+		}
+		if !d.Last.Finished {
+			if err := finishFailover(ctx, d, sequenceMargin); err != nil {
+				return &pg.UserError{What: "the failover is decided but not finished", Err: err, Next: "run the same command again"}
+			}
+		}
+		result = FailedOver{SafeTime: d.Last.SafeTime, Lossless: d.Last.Planned, Fenced: d.Last.Planned || d.Last.Joined || tryToFence(ctx, d)}
+		result.To, result.From = leader.Titles()
+		if result.Fenced {
+			result.Warnings = leftBehind(ctx, leader)
+		}
+		return nil
+	})
+	return result, err
+}
+
+func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*state.Handover, error) {
+	l, err := state.Find(ctx, d.Spec)
+	if err != nil {
+		return nil, err
+	}
+	err = state.OnEach(ctx, d.To, "prepare the failover", func(conn *pgx.Conn) error {
+		for i, key := range l.Lanes() {
+			stored, err := key.Read(ctx, conn)
+			if err != nil {
+				return err
+			}
+			from := l.Sources[i].Name
+			if stored.Phase != cursor.Ready {
+				return &pg.UserError{
+					What: "the first copy from " + from + " is not complete, so rows and indexes are missing",
+					Next: "to use the target as it is, run " + d.Command("drop"),
+				}
+			}
+			if stored.Recovery != "" && stored.Held == "" || len(stored.Stale) > 0 {
+				slog.Warn("a recovery or a table's reload was under way, so rows may be from different moments after the safe time", "from", from)
+			}
+		}
+		return pg.Migrate(ctx, conn, state.HandoverTable)
+	})
+	if err != nil {
+		return nil, err
+	}
+	h := next(d, l)
+	if err := h.Decide(ctx, home); err != nil {
+		return nil, fmt.Errorf("record the failover: %w", err)
+	}
+	return h, fault.At(ctx, "decided")
+}
+
+func finishFailover(ctx context.Context, d state.Direction, sequenceMargin int64) error {
+	if err := stopRetired(ctx, d); err != nil {
+		return err
+	}
+	if !d.Last.Planned && !d.Last.Covered { // the cursors may be gone by a later run
+		if err := coverLoss(ctx, d, sequenceMargin); err != nil {
+			return err
+		}
+	}
+	if err := open(ctx, d); err != nil {
+		return err
+	}
+	if err := fault.At(ctx, "opened"); err != nil {
+		return err
+	}
+	d.Last.Finished = true
+	return d.Last.Publish(ctx, d.From)
+}
+
+// coverLoss stores the safe time, and moves the sequences past values that the source may have handed out.
+func coverLoss(ctx context.Context, d state.Direction, sequenceMargin int64) error {
+	h := d.Last
+	var shipTimes []*time.Time
+	err := state.OnEach(ctx, d.From, "advance the sequences", func(conn *pgx.Conn) error {
+		shipTime, err := state.SafeTime(ctx, conn, h.Retired.ID)
+		if err != nil {
+			return err
+		}
+		shipTimes = append(shipTimes, shipTime)
+		// A switchover that was killed may have left a slot, which nothing would read until the source returns.
+		if err := state.Discard(ctx, conn, d.Spec, state.SuccessorID(h.Retired.ID)); err != nil {
+			return err
+		}
+		return schema.AdvanceSequences(ctx, conn, h.Retired.Selection(), sequenceMargin)
+	})
+	if err != nil {
+		return err
+	}
+	h.SafeTime, h.Covered = health.Oldest(shipTimes), true
+	return h.Publish(ctx, d.From)
+}
+
+func tryToFence(ctx context.Context, d state.Direction) bool {
+	ctx, cancel := context.WithTimeout(ctx, fenceAttempt)
+	defer cancel()
+	err := fenceFollower(ctx, d, fenceAttempt)
+	if err != nil {
+		slog.Info("the old source will be fenced when a sync reaches it", "reason", err)
+	}
+	return err == nil
+}

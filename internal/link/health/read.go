@@ -1,0 +1,151 @@
+package health
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/capture"
+	"waybill/internal/cursor"
+	"waybill/internal/job"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+	"waybill/internal/task"
+)
+
+// sourceFacts is what status reads from one source shard.
+type sourceFacts struct {
+	err  error
+	now  time.Time
+	slot capture.Slot
+}
+
+// laneFacts is what status reads about one lane from its target.
+type laneFacts struct {
+	from, to string
+	err      error // the target could not be read
+	source   sourceFacts
+
+	stored  cursor.Stored
+	report  job.Status
+	verdict *state.Verdict
+}
+
+// Of describes a link as it runs now.
+func Of(ctx context.Context, spec state.Spec) (status Status) {
+	// Most links run as they are written, so a shard that hangs need not be waited for twice.
+	guessCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	guess := task.Go(func() error {
+		status = AsWritten(guessCtx, spec)
+		return nil
+	})
+	d := state.Orient(ctx, spec)
+	if d.Turned {
+		cancel()
+	}
+	if guess.Wait() != nil || d.Turned {
+		status = AsWritten(ctx, d.Spec)
+	}
+	// What is left to do of a handover comes first.
+	switch {
+	case d.Last != nil && !d.Last.Finished:
+		status.Reason = d.Unfinished().Error()
+	case d.Last != nil && !d.Last.Joined:
+		status.Reason = "the old source has not rejoined since the failover; " + status.Reason
+	case d.Fenced:
+		status.Reason = "the source is fenced by a switchover; if that was cut short, run it again"
+	default:
+		return status
+	}
+	if status.Health != Diverged {
+		status.Health = Unavailable
+	}
+	return status
+}
+
+// AsWritten describes the link from a Spec's source to its target, whatever handovers there are.
+func AsWritten(ctx context.Context, spec state.Spec) Status {
+	l, findErr := state.Find(ctx, spec)
+	if findErr != nil {
+		l = state.New(spec, state.Row{}, nil)
+	}
+	sources := make([]sourceFacts, len(spec.From.Shards))
+	reading := task.Go(func() error {
+		for i, err := range state.Glance(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) error {
+			return sources[i].read(ctx, conn, l, i)
+		}) {
+			sources[i].err = err
+		}
+		return nil
+	})
+
+	targets := len(l.To.Shards)
+	lanes := make([]laneFacts, len(sources)*targets)
+	unfollowed := make([][]string, targets)
+	failures := slices.Repeat([]error{findErr}, targets)
+	if findErr == nil {
+		failures = state.Glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
+			return pg.IfInstalled(ctx, conn, state.TargetTables, func() (err error) {
+				for source := range sources {
+					if err := lanes[source*targets+target].read(ctx, conn, l.Lane(source)); err != nil {
+						return err
+					}
+				}
+				unfollowed[target], err = schema.NotFollowed(ctx, conn, l.ID)
+				return err
+			})
+		})
+	}
+	_ = reading.Wait() // Glance reports for each shard
+	for i := range lanes {
+		f := &lanes[i]
+		f.from, f.to, f.source = l.From.Shards[i/targets].Name, l.To.Shards[i%targets].Name, sources[i/targets]
+		if !errors.Is(findErr, state.ErrNoLink) {
+			f.err = failures[i%targets]
+		}
+		unfollowed = append(unfollowed, f.stored.Polled)
+	}
+
+	status := assess(spec, lanes, l.Paused, l.VerifyInterval())
+	status.Name, status.From, status.To = cmp.Or(l.Label, l.From.Name+"-to-"+l.To.Name), l.From.Name, l.To.Name
+	for _, source := range sources {
+		status.RetainedWALBytes += source.slot.Retained
+	}
+	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(slices.Concat(unfollowed...))))
+	if errors.Is(findErr, state.ErrNoLink) && status.Health != Unavailable {
+		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
+	}
+	return status
+}
+
+func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Link, shard int) (err error) {
+	var slot string
+	if l.Keys[shard] != "" {
+		slot = l.Slot(shard)
+	} else if readers, err := state.RegisteredFor(ctx, conn, l.Spec); err != nil {
+		return err
+	} else if len(readers) == 1 {
+		slot = readers[0].Slot // the target is away, which is when retained WAL matters most
+	}
+	if facts.slot, err = capture.ReadSlot(ctx, conn, slot); err != nil {
+		return err
+	}
+	return conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&facts.now)
+}
+
+func (f *laneFacts) read(ctx context.Context, conn *pgx.Conn, key state.LaneKey) (err error) {
+	if f.stored, err = key.Read(ctx, conn); err != nil {
+		return err
+	}
+	if f.report, err = key.Job().Status(ctx, conn); err != nil {
+		return err
+	}
+	f.verdict, err = key.ReadVerdict(ctx, conn)
+	return err
+}

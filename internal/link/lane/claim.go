@@ -1,0 +1,203 @@
+package lane
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/apply"
+	"waybill/internal/capture"
+	"waybill/internal/cursor"
+	"waybill/internal/job"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+	"waybill/internal/task"
+)
+
+// Claim makes this process the owner of the lanes into some target shards. With
+// partial set it leaves out those that cannot be reached, as long as one can.
+func Claim(ctx context.Context, s *source.Shard, targets []int, partial bool) (lanes []*Lane, err error) {
+	all := make([]*Lane, len(targets))
+	failures := task.Each(targets, func(i, target int) (err error) {
+		all[i] = &Lane{Handle: &Handle{Source: s, Index: target, Target: s.Link.To.Shards[target]}}
+		all[i].Conn, err = all[i].Target.Connect(ctx)
+		return err
+	})
+	lanes = slices.DeleteFunc(all, func(l *Lane) bool { return l.Conn == nil })
+	if len(lanes) == 0 || !partial {
+		err = errors.Join(failures...)
+	}
+	// Every lock comes first, in shard order: of two nodes one gets them all, and
+	// what a predecessor left in doubt can then be settled before any cursor is read.
+	for _, step := range []func(*Lane) error{
+		func(l *Lane) error { return s.Key.Job().Lock(ctx, l.Conn) },
+		func(l *Lane) error { return s.Key.SettleInDoubt(ctx, l.Conn, s.Link.To.Home()) },
+		func(l *Lane) error { return l.open(ctx) },
+	} {
+		for _, l := range lanes {
+			if err == nil {
+				err = step(l)
+			}
+		}
+	}
+	if err != nil {
+		Close(err, lanes...)
+		return nil, err
+	}
+	return lanes, nil
+}
+
+// ClaimAll is Claim for every target shard.
+func ClaimAll(ctx context.Context, s *source.Shard, partial bool) ([]*Lane, error) {
+	targets := make([]int, len(s.Link.To.Shards))
+	for i := range targets {
+		targets[i] = i
+	}
+	return Claim(ctx, s, targets, partial)
+}
+
+// open starts a new epoch, and reads the lane's position.
+func (l *Lane) open(ctx context.Context) error {
+	s := l.Source
+	if err := s.Link.Store(ctx, l.Conn); err != nil {
+		return err
+	}
+	claim := job.Claim{
+		Job: s.Key.Job(), Shard: l.Target, Owner: s.Link.Node, Lost: s.Restart,
+		Prepare: func(tx pgx.Tx) error { return s.Key.Ensure(ctx, tx, s.Link.Paused) },
+	}
+	var err error
+	if l.Lease, err = claim.Begin(ctx, l.Conn); err != nil {
+		return err
+	}
+	stored, err := s.Key.ReadWhole(ctx, l.Conn)
+	if err != nil {
+		return err
+	}
+	if l.machine, err = cursor.Start(stored); err != nil {
+		return err
+	}
+	l.share()
+	if _, err := l.Conn.Exec(ctx, "SET synchronous_commit = off"); err != nil {
+		return err
+	}
+	if err := l.openMirror(ctx); err != nil {
+		return err
+	}
+	if l.writer, err = apply.NewWriter(ctx, l.Conn); err != nil {
+		return err
+	}
+	l.writer.Prepares = s.Link.Consistency == state.Atomic
+	l.ForgetTables()
+	return nil
+}
+
+func (l *Lane) openMirror(ctx context.Context) error {
+	replica, err := pg.EnterReplicaMode(ctx, l.Conn)
+	if err != nil {
+		return err
+	}
+	s := l.Source
+	l.Mirror, err = schema.OpenMirror(ctx, l.Conn, schema.MirrorOptions{
+		Link: s.Key.Link, Source: s.Key.Source, Sources: s.Link.Keys, Selection: s.Link.Selection(), Hold: !replica,
+		Head: s.Link.Origin(s.Index).MarkSQL() + "; " + l.Lease.GuardSQL(),
+	})
+	if err != nil {
+		return err
+	}
+	l.mirror = l.Mirror
+	l.Mirror.BeforeCommit = func(ctx context.Context, effects schema.Effects) error {
+		l.Note(cursor.Staled(effects.Stale))
+		if err := state.Execute(ctx, l.Conn, l.tail()...); err != nil {
+			return err
+		}
+		// If this commit fails after all, the marks are stored with the next. They only cost a reconcile.
+		l.Note(cursor.Committed{}, cursor.Counted{})
+		return nil
+	}
+	return nil
+}
+
+// Close gives lanes up, and leaves the reason for status. It must not be called while a Worker has them.
+func Close(reason error, lanes ...*Lane) {
+	last, text := state.Stopped, ""
+	if halt, halted := errors.AsType[*state.Halt](reason); halted {
+		last, text = string(halt.State), halt.Reason
+	} else if reason != nil && !errors.Is(reason, context.Canceled) && !state.Passing(reason) {
+		text = reason.Error()
+	}
+	for _, l := range lanes {
+		l.closing.Do(func() {
+			l.watch.end()
+			if l.Lease != nil {
+				l.Lease.Release(last, text)
+			}
+			pg.Close(l.Conn)
+		})
+	}
+}
+
+// Prepare readies the lanes' source, and then judges them.
+func Prepare(ctx context.Context, s *source.Shard, lanes []*Lane) error {
+	targets := make([]*pgx.Conn, len(s.Link.To.Shards))
+	for _, l := range lanes {
+		targets[l.Index] = l.Conn
+	}
+	if err := s.Prepare(ctx, targets, AwaitingMove(lanes)); err != nil {
+		return err
+	}
+	return Judge(ctx, s, lanes)
+}
+
+// AwaitingMove returns a function that reports why lanes wait for a range to get its owner.
+func AwaitingMove(lanes []*Lane) func(reason string) {
+	return func(reason string) {
+		for _, l := range lanes {
+			l.Lease.Report(state.AwaitingMove, reason)
+		}
+	}
+}
+
+// Judge puts the slot to the trust decision for each lane, and pins the WAL that the lane needs.
+func Judge(ctx context.Context, s *source.Shard, lanes []*Lane) error {
+	return s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error {
+		for _, l := range lanes {
+			if err := l.judge(ctx, conn); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (l *Lane) judge(ctx context.Context, conn *pgx.Conn) error {
+	s := l.Source
+	if err := l.ReadRanges(ctx); err != nil {
+		return err
+	}
+	slot, err := capture.ReadSlot(ctx, conn, s.Slot)
+	if err != nil {
+		return err
+	}
+	if !slot.Usable {
+		return s.StartOver() // the next session makes a new one
+	}
+	l.floor = s.Pins.HoldSlot(l.Index, slot.Confirmed)
+	slot.Confirmed = l.floor
+	// A lane that starts afresh on a target that has been loaded before has lost its record.
+	if r := l.Stored(); r.Phase == cursor.New && l.Mirror.Phase() == schema.Complete && (r.Fingerprint == "" || r.Horizon != 0) {
+		ownFirst := slices.Concat([]pg.Endpoint{l.Target}, s.Link.To.Shards)
+		if err := l.Record(ctx, cursor.RecordLost(s.Key.ReadGlobalHorizon(ctx, ownFirst))); err != nil {
+			return err
+		}
+	}
+	evidence, err := s.Evidence(ctx, conn, slot, l.Stored().Heartbeat)
+	if err != nil {
+		return err
+	}
+	return l.Record(ctx, cursor.Judged{Evidence: evidence, Source: s.Seat})
+}

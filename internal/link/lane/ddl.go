@@ -1,0 +1,108 @@
+package lane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"waybill/internal/apply"
+	"waybill/internal/capture"
+	"waybill/internal/change"
+	"waybill/internal/cursor"
+	"waybill/internal/pg"
+	"waybill/internal/rows"
+	"waybill/internal/schema"
+)
+
+// binding is how one description of a source table is written to the target.
+type binding struct {
+	table *apply.Table // nil if the stream cannot keep the table right
+	sieve rows.Sieve   // nil if every change is the lane's
+}
+
+func (l *Lane) bind(ctx context.Context, rel *change.Relation) (*binding, error) {
+	if bound, known := l.tables[rel]; known {
+		return bound, nil
+	}
+	bound := &binding{}
+	leaf, known := l.Mirror.Table(rel.OID)
+	if placed := l.Source.Layout.OnSource(leaf); known && placed != nil {
+		bound.sieve = l.Layout().Supplied(leaf).Sieve(rel)
+		if bound.sieve == nil && l.ranges.superseded[placed.Name] {
+			bound.sieve = func(change.Change) rows.Side { return rows.Unknown }
+		}
+	}
+	var err error
+	if known && !l.Stored().IsStale(rel.OID) {
+		bound.table, err = lookUp(ctx, l, rel, leaf)
+	}
+	if err == nil {
+		l.tables[rel] = bound
+	}
+	return bound, err
+}
+
+func lookUp(ctx context.Context, l *Lane, rel *change.Relation, leaf schema.Leaf) (*apply.Table, error) {
+	tables, err := pg.LoadTables(ctx, l.Conn, leaf.Name)
+	target := tables[leaf.Name]
+	if err != nil || target == nil {
+		return nil, err
+	}
+	if l.stream.Binary && !target.Binary() {
+		return nil, fmt.Errorf("table %s: %w", leaf.Name, capture.ErrNeedsText)
+	}
+	table, err := apply.Bind(rel, target, rows.Filter(l.Layout().Truncated(leaf, l.Target.Name)))
+	if _, mismatch := errors.AsType[*apply.MismatchError](err); mismatch {
+		l.Source.Log.Debug("a table no longer fits its stream", "to", l.Target.Name, "reason", err)
+		return nil, nil
+	}
+	return table, err
+}
+
+// ddlError is DDL that the target refused.
+type ddlError struct{ error }
+
+func (e ddlError) Unwrap() error { return e.error }
+
+// followDDL applies the schema changes that the stream has described since the last row.
+func (b *batcher) followDDL(ctx context.Context) error {
+	if len(b.ddl) == 0 {
+		return nil
+	}
+	return b.applyDDL(ctx)
+}
+
+func (b *batcher) applyDDL(ctx context.Context) error {
+	l := b.lane
+	if err := b.write(ctx); err != nil {
+		return err
+	}
+	effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Mirror.Apply(ctx, b.ddl) })
+	if err != nil {
+		return ddlError{err}
+	}
+	l.Note(cursor.Staled(effects.Stale))
+	action, err := l.Do(ctx, cursor.Altered{Doubt: effects.Doubt || effects.Unsettled, Waiting: effects.Waiting})
+	b.ddl, b.due = nil, action == cursor.Commit
+	return err
+}
+
+// awaitSchema holds the lane, with no transaction open, at DDL that would break the lanes that have not reached it.
+func (b *batcher) awaitSchema(ctx context.Context) error {
+	for attempt := 0; b.lane.machine.AwaitsSchema(); attempt++ {
+		if attempt > 0 {
+			if err := pg.Sleep(ctx, pg.Backoff(attempt, 10*time.Millisecond, 500*time.Millisecond)); err != nil {
+				return err
+			}
+		}
+		if err := b.applyDDL(ctx); err != nil {
+			return err
+		}
+		if err := b.commit(ctx); err != nil {
+			return err
+		}
+		b.lane.Report()
+	}
+	return nil
+}

@@ -1,0 +1,242 @@
+// Package lane writes one source shard's changes to one target shard. Package
+// cursor makes its decisions, and this one carries them out.
+//
+// Invariant: a batch's rows and the cursor that covers them commit in one target
+// transaction, so after a crash the stored cursor says where to resume.
+package lane
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/apply"
+	"waybill/internal/change"
+	"waybill/internal/cursor"
+	"waybill/internal/job"
+	"waybill/internal/link/share"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// durableEvery bounds how long the slot waits for a lane that meets no heartbeat.
+const durableEvery = time.Second
+
+// Handle is what any goroutine may use of a lane.
+type Handle struct {
+	Source *source.Shard
+	Index  int // in the target site
+	Target pg.Endpoint
+	Lease  *job.Lease
+
+	mirror   *schema.Mirror
+	standing atomic.Pointer[Standing]
+}
+
+// Standing is a lane as of the last commit that changed its record.
+type Standing struct {
+	cursor.Stored
+	Layout share.Layout // with the source's ranges as of the cursor
+}
+
+// Standing returns the lane's latest. It never changes.
+func (h *Handle) Standing() *Standing { return h.standing.Load() }
+
+// Leaves lists the link's tables that hold rows, by their present names on the target.
+func (h *Handle) Leaves() []schema.Leaf { return h.mirror.Leaves() }
+
+// Job reconciles the lane's target with a snapshot of its source.
+func (h *Handle) Job(snapshot pg.Export) reconcile.Job {
+	j := reconcile.Job{
+		Source: reconcile.Side{Endpoint: h.Source.Endpoint, Snapshot: snapshot},
+		Target: reconcile.Side{Endpoint: h.Target},
+		Origin: h.Source.Origin(),
+		Guard:  h.Lease.GuardSQL(),
+	}
+	if h.Source.Memory.Throttle != nil {
+		j.Throttle = h.Source.Memory.Admit
+	}
+	return j
+}
+
+// Lane belongs to one goroutine: the one that claimed it, and from then on its
+// Worker's. Its machine runs ahead of the target while a batch is built, so after
+// an error the lane is closed and claimed afresh.
+type Lane struct {
+	*Handle
+	Conn   *pgx.Conn // holds the owner's lock
+	Mirror *schema.Mirror
+
+	machine *cursor.Machine
+	writer  *apply.Writer
+	ranges  ranges
+	watch   lockWatch
+	tables  map[*change.Relation]*binding
+	stream  *Stream // nil until a Worker has the lane
+
+	floor     change.LSN // where the slot stood when the lane was judged
+	undurable bool       // the target has yet to be made to flush the last commit
+	durableAt time.Time
+	closing   sync.Once
+}
+
+// Stored is what the lane's next commit will store. The caller must not change it, nor keep the pointer.
+func (l *Lane) Stored() *cursor.Stored { return l.machine.Stored() }
+
+// State is the lane's state, with its reason.
+func (l *Lane) State() (cursor.State, string) { return l.machine.State() }
+
+// Layout is the session's, with the source's ranges as of the lane's cursor.
+func (l *Lane) Layout() share.Layout { return l.Source.Layout.Holding(l.ranges.live) }
+
+// Note tells the machine of events that ask for nothing but to be stored with the next commit.
+func (l *Lane) Note(events ...cursor.Event) {
+	for _, e := range events {
+		l.machine.Step(e)
+	}
+}
+
+// Do tells the machine of an event, and carries out an action that commits outside a batch. It returns any other.
+func (l *Lane) Do(ctx context.Context, e cursor.Event) (cursor.Action, error) {
+	action := l.machine.Step(e)
+	if action != cursor.Store && action != cursor.Restart && action != cursor.Halt {
+		return action, nil
+	}
+	if err := l.writer.Rollback(ctx); err != nil {
+		return action, err
+	}
+	if err := l.Store(ctx); err != nil {
+		return action, err
+	}
+	switch now, reason := l.State(); action {
+	case cursor.Restart:
+		return action, fmt.Errorf("%s: %w", cmp.Or(reason, string(now)), state.ErrRestart)
+	case cursor.Halt:
+		if now != cursor.Held {
+			now, reason = cursor.Blocked, l.Stored().Blocked
+		}
+		return action, &state.Halt{Spec: l.Source.Link.Spec, State: now, Reason: reason}
+	}
+	return action, nil
+}
+
+// Record is Do for an event whose action the caller need not know.
+func (l *Lane) Record(ctx context.Context, e cursor.Event) error {
+	_, err := l.Do(ctx, e)
+	return err
+}
+
+// Store durably commits what is unsaved, outside a batch.
+func (l *Lane) Store(ctx context.Context) error {
+	l.durableAt = time.Time{}
+	if err := l.writer.Apply(ctx, nil, apply.NewBatch(), l.tail()); err != nil {
+		return fmt.Errorf("store the cursor on %s: %w", l.Target.Name, err)
+	}
+	l.committed()
+	return nil
+}
+
+// tail ends each of the lane's transactions.
+func (l *Lane) tail() []apply.Statement {
+	key, stored, unsaved := l.Source.Key, l.Stored(), l.machine.Unsaved()
+	tail := []apply.Statement{key.Advance(l.Lease.Epoch(), stored.Position)}
+	if unsaved.Record {
+		tail = append(tail, key.Record(stored.Record))
+		if mark, known := l.Source.Pins.Global(l.Index, stored.Landmark); known {
+			tail = append(tail, key.GlobalHorizon(mark))
+		}
+	}
+	if unsaved.Published {
+		tail = append(tail, key.Published(stored.Published))
+	}
+	// A cursor that a crash takes back is harmless: the slot moves only after a durable commit.
+	l.undurable = !unsaved.Record && time.Since(l.durableAt) < durableEvery
+	if !l.undurable {
+		tail = append(tail, durably)
+	}
+	return tail
+}
+
+var durably = apply.Statement{SQL: job.Durably}
+
+// committed follows each commit of a tail.
+func (l *Lane) committed() {
+	changed := l.machine.Unsaved().Record
+	l.Note(cursor.Committed{})
+	if !l.undurable {
+		l.durableAt = time.Now()
+		if at := l.machine.Confirmable(); l.stream != nil && at != 0 {
+			l.Source.Pins.Move(l.Index, l.stream.Unseen.Bound(at), l.Stored().Landmark)
+		}
+	}
+	if changed {
+		owed := l.Standing().Owes()
+		l.share()
+		if l.stream != nil && !owed && l.Stored().Owes() {
+			l.stream.Owing()
+		}
+	}
+}
+
+func (l *Lane) share() { l.standing.Store(&Standing{*l.Stored(), l.Layout()}) }
+
+// Report shows the lane's state in status.
+func (l *Lane) Report() {
+	now, reason := l.State()
+	if now == cursor.Blocked {
+		now, reason = cursor.Isolating, "" // it is trying again, and halts if that fails
+	}
+	l.Lease.Report(string(now), reason)
+}
+
+// Storable makes a message safe to store on the lane's target.
+func (l *Lane) Storable(message string) string { return pg.Storable(l.Conn.PgConn(), message) }
+
+// Saving runs work with a job that first saves each row that it overwrites or deletes.
+func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job) (reconcile.Outcome, error)) (reconcile.Outcome, error) {
+	j := l.Job(snapshot)
+	j.Saver = reconcile.NewSaver(l.Source.Link.DataDir, label)
+	outcome, err := work(j)
+	if outcome.Saved > 0 {
+		l.Source.Log.Info("saved the target's rows before changing them", "to", l.Target.Name, "rows", outcome.Saved, "file", j.Saver.Path())
+	}
+	l.Note(cursor.Counted{RowsSaved: outcome.Saved})
+	return outcome, errors.Join(err, j.Saver.Close())
+}
+
+// Alter runs a change of schema, after which tables may have other names, or other placements.
+func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (schema.Effects, error) {
+	l.watch.need(ctx, l.Target)
+	defer l.ForgetTables()
+	if !l.Source.Layout.HasPlacements() {
+		return run()
+	}
+	before, placed := l.Leaves(), l.Stored().Placed
+	effects, err := run()
+	if err != nil {
+		return effects, err
+	}
+	now := l.Source.Layout.Assignments(l.Leaves())
+	for _, old := range before {
+		if leaf, exists := l.Mirror.Table(old.OID); exists && placed != nil && now[leaf.Root.SQL()] != placed[old.Root.SQL()] {
+			l.Note(cursor.Staled{leaf.OID})
+		}
+	}
+	l.Note(cursor.Placed(now))
+	return effects, nil
+}
+
+// ForgetTables follows anything that may have changed the target's tables, or the lane's share of them.
+func (l *Lane) ForgetTables() {
+	l.tables = map[*change.Relation]*binding{}
+	l.writer.Forget()
+}

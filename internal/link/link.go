@@ -1,0 +1,106 @@
+// Package link replicates one site to another. It has the commands that run,
+// steer and end a link; its sub-packages do the work, and docs/architecture.md describes them.
+//
+// Invariant: every command works whether or not a node is running.
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"waybill/internal/job"
+	"waybill/internal/link/handover"
+	"waybill/internal/link/reader"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/task"
+)
+
+// Spec is a link as its user describes it.
+type Spec = state.Spec
+
+// How often a node looks for another reversal, and fences the tables that the reverse link has made.
+const refenceEvery = 5 * time.Second
+
+// Run keeps a link going until ctx ends. It returns early only with an error that trying again cannot mend.
+func Run(ctx context.Context, spec Spec) error {
+	return runTurning(ctx, spec, func(int) bool { return true })
+}
+
+// RunReader is Run for one source shard, which is the unit that nodes share out.
+func RunReader(ctx context.Context, spec Spec, sourceShard string) error {
+	i := spec.From.Index(sourceShard)
+	if i < 0 {
+		return fmt.Errorf("site %s has no shard %s", spec.From.Name, sourceShard)
+	}
+	return runTurning(ctx, spec, func(shard int) bool { return shard%len(spec.From.Shards) == i })
+}
+
+// runTurning runs a link's readers, and after each reversal those of its
+// successor. This process's share is every reader whose position passes mine.
+func runTurning(ctx context.Context, spec Spec, mine func(shard int) bool) error {
+	d := state.Orient(ctx, spec)
+	if err := d.RefuseStaleFlags(); err != nil {
+		return err
+	}
+	for {
+		err := runOneWay(ctx, spec, d, mine)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		next := state.Orient(ctx, spec)
+		if next.Generation() <= d.Generation() {
+			return err
+		}
+		d = next
+		from, to := d.Titles()
+		slog.Info("the link was reversed", "from", from, "to", to)
+	}
+}
+
+func runOneWay(ctx context.Context, given Spec, d state.Direction, mine func(shard int) bool) error {
+	err := job.Run(ctx, job.Promptly, func(ctx context.Context) error { return handover.Rejoin(ctx, d) }, func(f job.Failure) error {
+		if errors.Is(f.Err, handover.ErrTurned) || errors.Is(f.Err, state.ErrDropped) {
+			return f.Err
+		}
+		if f.New {
+			slog.Warn("waiting for the old source to rejoin", "reason", f.Err.Error())
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	tasks, ctx := task.WithContext(ctx)
+	for shard := range d.From.Shards {
+		if mine(shard) {
+			tasks.Go(func() error { return reader.Run(ctx, d.Spec, shard, d.Last != nil) })
+		}
+	}
+	if d.Last != nil {
+		tasks.Go(func() error { return watchDirection(ctx, given, d, mine(0)) })
+	}
+	return tasks.Wait()
+}
+
+// watchDirection notices the next reversal even if this process has no reader to be told of it.
+func watchDirection(ctx context.Context, given Spec, d state.Direction, refence bool) error {
+	for pause := refenceEvery; ; {
+		if err := pg.Sleep(ctx, pause); err != nil {
+			return err
+		}
+		began := time.Now()
+		if state.Orient(ctx, given).Generation() > d.Generation() {
+			return handover.ErrTurned
+		}
+		if refence {
+			if err := handover.Refence(ctx, d); err != nil && ctx.Err() == nil && !pg.Unavailable(err) {
+				slog.Warn("cannot fence the old source's new tables", "error", err)
+			}
+		}
+		pause = max(refenceEvery, 20*min(time.Since(began), time.Second)) // at most a twentieth of the time
+	}
+}

@@ -1,0 +1,109 @@
+package load
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"waybill/internal/cursor"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// The lanes in this file are held at exactly the position of the snapshot.
+
+// Align does for a lane what the stream could not: DDL that fired no event, and the rows of
+// tables that are new, rewritten, unpublished or drifted. With poll set, also those that have no stream.
+//
+// If the target refuses, the lane is stuck. Its other tables go on streaming, and the work stays owed.
+func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) error {
+	settled, err := align(ctx, l, snapshot, poll)
+	switch {
+	case err == nil && settled:
+		defer l.Report()
+		return match(ctx, l, snapshot)
+	case state.Lasting(err) == nil, ctx.Err() != nil:
+		return err
+	}
+	reason := l.Storable(fmt.Sprintf("%s cannot be brought into line with its source: %v", l.Target.Name, err))
+	if _, earlier := l.State(); reason != earlier {
+		l.Source.Log.Warn("blocked", "to", l.Target.Name, "reason", reason)
+	}
+	err = l.Record(ctx, cursor.Unreconciled(reason))
+	l.Report()
+	l.Lease.Repeat()
+	return err
+}
+
+// align reports false if it had nothing to do, or must wait for other source shards.
+func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) (settled bool, err error) {
+	if snapshot.Catalog != nil {
+		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Mirror.Converge(ctx, snapshot.Catalog) })
+		if err != nil {
+			return false, err
+		}
+		l.Note(cursor.Altered{Waiting: effects.Waiting})
+		if effects.Waiting != "" {
+			return false, nil
+		}
+	}
+	stored, now := *l.Stored(), snapshot.Published
+	owed := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool {
+		_, polled := now.Polled[leaf.OID]
+		keys, drifted := stored.Drift[leaf.OID]
+		// A new entry in the publication means that the table's changes went unsent for a time.
+		republished := now.Membership[leaf.OID] != stored.Published[leaf.OID]
+		whole := republished || stored.IsStale(leaf.OID) || polled && poll || drifted && keys == nil
+		return !whole
+	})
+	if snapshot.Catalog == nil && len(owed)+len(stored.Drift) == 0 && len(now.Membership) == len(stored.Published) {
+		return false, nil
+	}
+	r := &reconciler{lane: l, job: l.Job(snapshot.Export)}
+	if err := r.recover(ctx, owed, 0); err != nil {
+		return false, err
+	}
+	for table, keys := range stored.Drift {
+		leaf, exists := l.Mirror.Table(table)
+		if !exists || keys == nil {
+			continue
+		}
+		err := r.each([]schema.Leaf{leaf}, func(scopes []reconcile.Scope) (reconcile.Outcome, error) { return r.job.Mend(ctx, scopes[0], keys) })
+		if err != nil {
+			return false, err
+		}
+	}
+	l.Note(cursor.Reconciled(r.unread))
+	return true, nil
+}
+
+// Resync is a recovery on request, of some tables or all.
+func Resync(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, options state.ResyncOptions) (reconcile.Outcome, error) {
+	chosen := schema.Selection{Tables: options.Tables}
+	leaves := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !chosen.Includes(leaf.Name, leaf.Root) })
+	if len(leaves) == 0 && len(options.Tables) > 0 {
+		return reconcile.Outcome{}, &pg.UserError{
+			What: fmt.Sprintf("no table of this link matches %q", options.Tables), Next: "check the patterns of --table",
+		}
+	}
+	horizon, err := state.HorizonAt(ctx, snapshot.Conn, l.Source.Key.Link, options.Since)
+	if err != nil {
+		return reconcile.Outcome{}, err
+	}
+	l.Lease.Report(string(cursor.Recovering), "resync was asked for")
+	defer l.Report()
+	r := &reconciler{lane: l}
+	outcome, err := l.Saving(snapshot.Export, "resync", func(j reconcile.Job) (reconcile.Outcome, error) {
+		r.job = j
+		err := r.recover(ctx, leaves, horizon)
+		return r.outcome, err
+	})
+	l.Note(cursor.Staled(r.unread), cursor.Counted{Recoveries: 1, RowsRecovered: outcome.Rows()})
+	l.ForgetTables()
+	return outcome, errors.Join(err, l.Store(ctx))
+}

@@ -1,0 +1,178 @@
+package load
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"waybill/internal/cursor"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+)
+
+func report(l *lane.Lane, doing string) { l.Lease.Report(string(cursor.Copying), doing) }
+
+// firstCopy creates the tables, loads them and builds their indexes. The home
+// shard's lane does the DDL, and each source shard's lane loads its own rows.
+func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
+	whole := l.Stored().Phase == cursor.New // nothing was loaded under an earlier snapshot
+	if whole {
+		if err := ld.createTables(ctx, l); err != nil {
+			return err
+		}
+	}
+	if err := l.Record(ctx, cursor.Anchored(ld.loaded.Landmark)); err != nil {
+		return err
+	}
+	if err := l.TakeOver(ctx, ld.ranges); err != nil {
+		return err
+	}
+	if whole {
+		if err := ld.clearEmpty(ctx, l); err != nil {
+			return err
+		}
+	}
+	if l.Stored().Phase == cursor.TablesCreated {
+		complete, err := ld.copyRows(ctx, l)
+		if err != nil {
+			return err
+		}
+		whole = whole && complete
+	}
+	if err := ld.buildIndexes(ctx, l); err != nil {
+		return err
+	}
+	if !whole {
+		report(l, "adding what changed while the first copy was interrupted")
+		if _, err := ld.equalize(ctx, l); err != nil {
+			return err
+		}
+	}
+	l.Note(ld.loaded)
+	if err := match(ctx, l, ld.Snapshot); err != nil {
+		return err
+	}
+	l.Source.Log.Info("first copy done", "to", l.Target.Name)
+	return reconcile.ForgetCopy(ctx, l.Conn, l.Source.Key.CopyID())
+}
+
+func (ld *loading) createTables(ctx context.Context, l *lane.Lane) error {
+	report(l, "creating the tables")
+	if err := pg.Migrate(ctx, l.Conn, reconcile.Component); err != nil {
+		return err
+	}
+	if l.Mirror.Phase() == schema.Empty {
+		if err := l.Record(ctx, cursor.CopyBegan(ld.Fingerprint)); err != nil {
+			return err
+		}
+		if err := ld.createSchema(ctx, l); err != nil {
+			return err
+		}
+	}
+	l.Note(cursor.Published(ld.Published.Membership))
+	return nil
+}
+
+func (ld *loading) createSchema(ctx context.Context, l *lane.Lane) error {
+	if l.Source.Index != 0 {
+		home := l.Source.Link.Keys[:1]
+		err := ld.awaitLanes(ctx, l, home, "the home shard to create the tables", cursor.TablesCreated, cursor.RowsCopied, cursor.Ready)
+		if err != nil {
+			return err
+		}
+		return l.Mirror.Adopt(ctx, ld.Catalog)
+	}
+	dump, err := ld.script()
+	if err == nil {
+		err = l.Mirror.Create(ctx, dump, ld.Catalog)
+	}
+	if _, explained := errors.AsType[*pg.UserError](state.Lasting(err)); explained {
+		return state.Refusal{Err: err}
+	}
+	return err
+}
+
+// clearEmpty follows the takeover by a lane that has loaded nothing. It leaves a
+// table stale only if an earlier owner's lane has put rows in its share.
+func (ld *loading) clearEmpty(ctx context.Context, l *lane.Lane) error {
+	if len(l.Stored().Stale) == 0 {
+		return nil
+	}
+	var occupied cursor.Reconciled
+	for _, placed := range ld.ranges.Placements() {
+		if !slices.ContainsFunc(placed.Ranges, func(r site.Range) bool { return r.Epoch > 1 && r.OwnedBy(l.Source.Endpoint.Name) }) {
+			continue
+		}
+		for _, leaf := range l.LeavesOf(placed.Name) {
+			where := l.Layout().Scopes([]schema.Leaf{leaf}, l.Target.Name)[0].Where
+			tag, err := l.Conn.Exec(ctx, "SELECT FROM ONLY "+leaf.Name.SQL()+" WHERE "+cmp.Or(where, "true")+" LIMIT 1")
+			if err != nil {
+				return fmt.Errorf("look for an earlier owner's rows in %s: %w", leaf.Name, err)
+			}
+			if tag.RowsAffected() > 0 {
+				occupied = append(occupied, leaf.OID)
+			}
+		}
+	}
+	l.Note(occupied)
+	return l.Store(ctx)
+}
+
+// copyRows reports false if it had to leave the rows to a comparison by digest.
+func (ld *loading) copyRows(ctx context.Context, l *lane.Lane) (complete bool, err error) {
+	report(l, "copying the rows")
+	var rows int64
+	// The tables were made for the schema of the first attempt.
+	if r := l.Stored(); r.Fingerprint == ld.Fingerprint && !r.Forked && len(r.Stale) == 0 {
+		copied, err := l.Job(ld.Export).Copy(ctx, l.Source.Key.CopyID(), l.Layout().Scopes(l.Leaves(), l.Target.Name))
+		if err != nil && !errors.Is(err, reconcile.ErrRewritten) {
+			return false, err
+		}
+		rows, complete = copied.Rows, err == nil
+	}
+	if !complete {
+		l.Note(cursor.Published(nil)) // no table has a valid horizon
+	}
+	return complete, l.Record(ctx, cursor.Copied(rows))
+}
+
+func (ld *loading) buildIndexes(ctx context.Context, l *lane.Lane) error {
+	sources := l.Source.Link.Keys
+	if l.Source.Index != 0 {
+		return ld.awaitLanes(ctx, l, sources[:1], "the home shard to build the indexes", cursor.Ready)
+	}
+	if err := ld.awaitLanes(ctx, l, sources[1:], "the other source shards' rows", cursor.RowsCopied, cursor.Ready); err != nil {
+		return err
+	}
+	report(l, "building the indexes")
+	return l.Mirror.Finish(ctx, l.Target)
+}
+
+// awaitLanes waits until other source shards' lanes into this target are in one of some phases.
+func (ld *loading) awaitLanes(ctx context.Context, l *lane.Lane, sources []string, what string, phases ...cursor.Phase) error {
+	for attempt := 0; len(sources) > 0; attempt++ {
+		arrived, err := state.CountInPhase(ctx, l.Conn, l.Source.Key.Link, sources, phases)
+		if err != nil {
+			return fmt.Errorf("wait for %s: %w", what, err)
+		}
+		if arrived == len(sources) {
+			break
+		}
+		// The other reader may in turn be waiting for the lane that failed, which cannot start again before this one ends.
+		if ld.failed.Load() {
+			return fmt.Errorf("the lane to %s stopped waiting for %s, since another lane has failed", l.Target.Name, what)
+		}
+		report(l, "waiting for "+what)
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 10*time.Millisecond, time.Second)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

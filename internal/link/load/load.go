@@ -1,0 +1,183 @@
+// Package load makes a lane's target equal to a snapshot of its source, where the
+// stream cannot: by a first copy, a recovery, or the reconcile of some tables.
+//
+// Invariant: every step can be done again, and what is still owed is stored
+// before the step that would hide it. So a load that is killed starts over safely.
+package load
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/cursor"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/share"
+	"waybill/internal/link/source"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+	"waybill/internal/task"
+)
+
+// loading is one snapshot, and the lanes that are loaded from it.
+type loading struct {
+	*source.Snapshot
+	ranges *site.Map // the source shard's own copy
+	loaded cursor.Loaded
+
+	script func() (*schema.Script, error) // runs pg_dump for the first lane that needs it
+	failed atomic.Bool                    // loading some lane has failed
+}
+
+// Run loads the lanes that the stream alone cannot bring up to date, all from one snapshot.
+func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
+	return run(ctx, s, lanes, func(ld *loading, l *lane.Lane) error {
+		accepted := acceptances(l)
+		if l.Stored().Recovery != "" && len(accepted) == 0 {
+			if err := holdIfDestructive(ctx, l, ld.Snapshot); err != nil {
+				return err
+			}
+		}
+		if l.Stored().Phase != cursor.Ready {
+			return ld.firstCopy(ctx, l)
+		}
+		outcome, err := ld.recover(ctx, l)
+		for _, r := range accepted {
+			if err == nil {
+				err = r.Answer(ctx, outcome, nil)
+			}
+		}
+		return err
+	})
+}
+
+// Adopt is Run for new lanes whose targets have the tables and the rows already.
+func Adopt(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
+	return run(ctx, s, lanes, func(ld *loading, l *lane.Lane) error {
+		if err := l.Mirror.Adopt(ctx, ld.Catalog); err != nil {
+			return err
+		}
+		if err := l.TakeOver(ctx, ld.ranges); err != nil {
+			return err
+		}
+		l.Note(cursor.Reconciled{}, ld.loaded)
+		return match(ctx, l, ld.Snapshot)
+	})
+}
+
+func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*loading, *lane.Lane) error) error {
+	lanes = slices.DeleteFunc(slices.Clone(lanes), func(l *lane.Lane) bool { return !l.Stored().NeedsLoad() })
+	if len(lanes) == 0 {
+		return nil
+	}
+	return s.Endpoint.With(ctx, func(conn *pgx.Conn) error {
+		ld := &loading{Snapshot: &source.Snapshot{Conn: conn}}
+		// During a move's fence, no lane's share has the range.
+		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s) }); err != nil {
+			return err
+		}
+		// A history that has this heartbeat has everything in the snapshot.
+		after, err := s.Beats.Write(ctx, rand.Text())
+		if err != nil {
+			return err
+		}
+		ld.loaded = cursor.Loaded{
+			Snapshot: ld.Export.Snapshot, Until: after.Snapshot.Xmax,
+			Landmark: cursor.Landmark{Cluster: s.History.Cluster, Timeline: s.History.Timeline, Heartbeat: after.ID, Horizon: ld.Xmin},
+		}
+		ld.script = sync.OnceValues(func() (*schema.Script, error) { return schema.Dump(ctx, s.Endpoint, ld.ID, s.Link.Selection()) })
+		return errors.Join(task.Each(lanes, func(_ int, l *lane.Lane) error {
+			err := task.Guard(func() error { return load(ld, l) })
+			if err != nil {
+				ld.failed.Store(true)
+			}
+			return err
+		})...)
+	})
+}
+
+func (ld *loading) take(ctx context.Context, s *source.Shard) (err error) {
+	if ld.Conn.PgConn().TxStatus() != 'I' {
+		if _, err := ld.Conn.Exec(ctx, "ROLLBACK"); err != nil {
+			return err
+		}
+	}
+	if ld.Published, err = s.Publish(ctx, ld.Conn); err != nil {
+		return err
+	}
+	if ld.Export, err = pg.ExportSnapshot(ctx, ld.Conn); err != nil {
+		return err
+	}
+	if err := s.Describe(ctx, ld.Snapshot); err != nil {
+		return err
+	}
+	if ld.ranges, err = share.ReadSourceMap(ctx, ld.Conn, s.Link.From, s.Endpoint.Name); err != nil {
+		return err
+	}
+	ld.Catalog, err = schema.Describe(ctx, ld.Conn, s.Link.Selection())
+	return err
+}
+
+// match stores that the target has the snapshot's schema, and the rows of all but the stale tables.
+func match(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot) error {
+	// The target's own moves, and a link from it, can then follow its placed tables through renames.
+	if err := snapshot.TargetMap.Enrol(ctx, l.Conn); err != nil {
+		return err
+	}
+	matched := cursor.Matched{Fingerprint: snapshot.Fingerprint}
+	for _, leaf := range l.Leaves() {
+		why, polled := snapshot.Published.Polled[leaf.OID]
+		_, streamed := snapshot.Published.Membership[leaf.OID]
+		switch {
+		case polled:
+			matched.Polled = append(matched.Polled, fmt.Sprintf("%s is compared from time to time, not streamed: %s", leaf.Name, why))
+		case !streamed:
+			l.Note(cursor.Staled{leaf.OID}) // it came too late to be published before the snapshot
+		}
+	}
+	if len(l.Stored().Stale) == 0 {
+		if err := l.Mirror.Settle(ctx); err != nil {
+			return err
+		}
+	}
+	l.ForgetTables()
+	l.Note(cursor.Placed(l.Source.Layout.Assignments(l.Leaves())), cursor.Published(snapshot.Published.Membership))
+	return l.Record(ctx, matched)
+}
+
+// reconciler adds up what one job does to a lane's tables.
+type reconciler struct {
+	lane    *lane.Lane
+	job     reconcile.Job
+	outcome reconcile.Outcome
+	unread  []change.OID // rewritten after the snapshot, so still owed
+}
+
+// recover makes tables equal by horizon, or by digest if that is 0.
+func (r *reconciler) recover(ctx context.Context, leaves []schema.Leaf, horizon change.XID) error {
+	return r.each(leaves, func(scopes []reconcile.Scope) (reconcile.Outcome, error) {
+		if horizon == 0 {
+			return r.job.Equalize(ctx, scopes)
+		}
+		return r.job.Recover(ctx, scopes, horizon)
+	})
+}
+
+func (r *reconciler) each(leaves []schema.Leaf, work func([]reconcile.Scope) (reconcile.Outcome, error)) error {
+	unread, err := r.lane.Layout().EachReadable(leaves, r.lane.Target.Name, func(scopes []reconcile.Scope) error {
+		done, err := work(scopes)
+		r.outcome.Add(done)
+		return err
+	})
+	r.unread = append(r.unread, unread...)
+	return err
+}

@@ -1,0 +1,91 @@
+package load
+
+import (
+	"context"
+	"slices"
+
+	"waybill/internal/cursor"
+	"waybill/internal/link/lane"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// recover makes the target equal to the snapshot without the stream. One that is killed starts again from the same horizon.
+func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile.Outcome, err error) {
+	reason := l.Stored().Recovery
+	l.Lease.Report(string(cursor.Recovering), reason)
+	l.Source.Log.Info("recovering", "to", l.Target.Name, "reason", reason)
+	if l.Stored().Published == nil {
+		// It was lost with the lane's record. The verification that follows covers the guess.
+		l.Note(cursor.Published(ld.Published.Membership))
+	}
+	if l.Mirror.Phase() == schema.Empty { // a range move made this shard
+		if err := l.Mirror.Adopt(ctx, ld.Catalog); err != nil {
+			return outcome, err
+		}
+	}
+	if err := l.TakeOver(ctx, ld.ranges); err != nil {
+		return outcome, err
+	}
+	if err := l.Record(ctx, cursor.Anchored(ld.loaded.Landmark)); err != nil {
+		return outcome, err
+	}
+	if outcome, err = ld.equalize(ctx, l); err != nil {
+		return outcome, err
+	}
+	l.Source.Log.Info("recovered", "to", l.Target.Name, "rows", outcome.Rows())
+	l.Note(cursor.Counted{Recoveries: 1, RowsRecovered: outcome.Rows()}, ld.loaded)
+	return outcome, match(ctx, l, ld.Snapshot)
+}
+
+// equalize is the work of a recovery. After a fork it first saves whatever it overwrites.
+func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
+	if !l.Stored().Forked {
+		return ld.converge(ctx, l, l.Job(ld.Export), l.Mirror.Converge)
+	}
+	return l.Saving(ld.Export, "fork", func(j reconcile.Job) (reconcile.Outcome, error) {
+		// Which rows only the target has is not known yet, so a table that DDL rewrites is saved whole.
+		saved := map[pg.Name]int64{}
+		saveWhole := func(ctx context.Context, table pg.Name) (err error) {
+			if _, done := saved[table]; !done {
+				saved[table], err = j.Saver.SaveTable(ctx, l.Conn.PgConn(), table, "rewritten")
+			}
+			return err
+		}
+		l.Mirror.BeforeLoss = saveWhole
+		defer func() { l.Mirror.BeforeLoss = nil }()
+		// Rebase, since another history has given the same OIDs to other objects.
+		outcome, err := ld.converge(ctx, l, j, l.Mirror.Rebase)
+		for _, leaf := range l.Leaves() {
+			if err == nil && l.Stored().IsStale(leaf.OID) {
+				err = saveWhole(ctx, leaf.Name) // it is reloaded later, by a job that saves nothing
+			}
+		}
+		for _, rows := range saved {
+			outcome.Saved += rows
+		}
+		return outcome, err
+	})
+}
+
+// converge follows the schema first, and then the rows: by horizon wherever that is valid.
+func (ld *loading) converge(ctx context.Context, l *lane.Lane, j reconcile.Job,
+	follow func(context.Context, *schema.Catalog) (schema.Effects, error),
+) (reconcile.Outcome, error) {
+	if _, err := l.Alter(ctx, func() (schema.Effects, error) { return follow(ctx, ld.Catalog) }); err != nil {
+		return reconcile.Outcome{}, err
+	}
+	within := l.Stored().WithinHorizon(ld.Published.Membership)
+	byHorizon := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !within(leaf.OID) })
+	byDigest := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return within(leaf.OID) })
+	r := &reconciler{lane: l, job: j}
+	if err := r.recover(ctx, byHorizon, l.Stored().Horizon); err != nil {
+		return r.outcome, err
+	}
+	if err := r.recover(ctx, byDigest, 0); err != nil {
+		return r.outcome, err
+	}
+	l.Note(cursor.Reconciled(r.unread))
+	return r.outcome, nil
+}

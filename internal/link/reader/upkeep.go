@@ -1,0 +1,187 @@
+package reader
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/job"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+)
+
+const (
+	// Upkeep runs this often, or less if that would take more than a twentieth of the time.
+	upkeepEvery = 2 * time.Second
+	upkeepShare = 20
+
+	pollEvery = time.Minute // for tables that cannot be streamed
+
+	// A straggler that applies a fresh heartbeat this quickly can rejoin the others.
+	caughtUpWithin = time.Second
+)
+
+// upkeep watches for what the stream does not carry: new tables, DDL without an
+// event, and sequences. It also answers the commands that wait for all of that.
+type upkeep struct {
+	feed   *feed
+	source *source.Shard
+	conn   *pgx.Conn
+
+	cost           time.Duration // of the last look at the catalogs
+	polledAt       time.Time
+	nextUnsupplied time.Time // when the every-shard tables may be compared again
+}
+
+func (f *feed) keepUp(ctx context.Context) error {
+	return f.source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
+		u := &upkeep{feed: f, source: f.source, conn: conn, polledAt: time.Now()}
+		for pause, unsettled := time.Duration(0), 0; ; {
+			if err := doze(ctx, f.upkeep, pause); err != nil {
+				return err
+			}
+			settled, err := u.round(ctx)
+			switch {
+			case err != nil:
+				return err
+			case settled:
+				pause, unsettled = max(upkeepEvery, upkeepShare*u.cost), 0
+			default:
+				pause, unsettled = pg.Backoff(unsettled, 20*time.Millisecond, 5*time.Second), unsettled+1
+			}
+		}
+	})
+}
+
+// round reports whether nothing is left owing.
+func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
+	asked := map[*lane.Handle][]job.Asked[state.None, state.None]{}
+	for _, h := range u.feed.lanes() {
+		if requests := state.Settle.Pending(h.Lease); len(requests) > 0 {
+			asked[h] = requests
+		}
+	}
+	thorough := len(asked) > 0
+	current, err := u.bringUpToDate(ctx, thorough)
+	if err != nil {
+		return false, err
+	}
+	if err := u.followSequences(ctx, current, thorough); err != nil {
+		return false, err
+	}
+	var problem error
+	if u.source.Index != 0 && len(current) > 0 && (thorough || time.Now().After(u.nextUnsupplied)) {
+		began := time.Now()
+		if problem, err = u.feed.unsupplied.Check(ctx, current); err != nil {
+			return false, err
+		}
+		u.nextUnsupplied = time.Now().Add(upkeepShare * time.Since(began))
+	}
+	for _, h := range current {
+		for _, r := range asked[h] {
+			// If the target is away the request stays pending.
+			if err := state.Lasting(r.Answer(ctx, state.None{}, problem)); err != nil {
+				return false, err
+			}
+		}
+	}
+	if u.feed.borrowed && !u.source.Memory.ForCommand && u.feed.session.busy.Load() == 0 {
+		return false, u.rejoin(ctx)
+	}
+	return len(current) == len(u.feed.lanes()), nil
+}
+
+// bringUpToDate returns the lanes that owe nothing. If thorough, they also have
+// everything that was committed before the call.
+func (u *upkeep) bringUpToDate(ctx context.Context, thorough bool) ([]*lane.Handle, error) {
+	began := time.Now()
+	published, err := u.source.Publish(ctx, u.conn)
+	if err != nil {
+		return nil, err
+	}
+	fingerprint, err := schema.Fingerprint(ctx, u.conn)
+	if err != nil {
+		return nil, err
+	}
+	u.cost = time.Since(began)
+	lanes := u.feed.lanes()
+	if thorough {
+		if lanes, err = u.feed.points.catchUp(ctx); err != nil {
+			return nil, err
+		}
+	}
+	poll := len(published.Polled) > 0 && (thorough || time.Since(u.polledAt) > pollEvery)
+	if !poll && !slices.ContainsFunc(lanes, func(h *lane.Handle) bool {
+		s := h.Standing()
+		return s.Owes() || s.Fingerprint != fingerprint || !maps.Equal(s.Published, published.Membership)
+	}) {
+		return lanes, nil
+	}
+	if poll {
+		u.polledAt = time.Now()
+	}
+	lanes = nil
+	err = u.source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
+		return u.feed.points.at(ctx, conn, poll, func(point *syncPoint) error {
+			return point.each(func(l *lane.Lane) error {
+				if l.Stored().Fingerprint == point.Fingerprint && !l.Stored().Owes() {
+					lanes = append(lanes, l.Handle)
+				}
+				return nil
+			})
+		})
+	})
+	if err == nil && thorough {
+		_, err = u.feed.points.catchUp(ctx) // so that the ship time passes the tables that were stale
+	}
+	return lanes, err
+}
+
+func (u *upkeep) rejoin(ctx context.Context) error {
+	began := time.Now()
+	if lanes, err := u.feed.points.catchUp(ctx); err != nil || len(lanes) == 0 || time.Since(began) > caughtUpWithin {
+		return err
+	}
+	return errCaughtUp
+}
+
+func (f *feed) lastSequences() []schema.Sequence {
+	if last := f.sequences.Load(); last != nil {
+		return *last
+	}
+	return nil
+}
+
+// followSequences never moves a sequence back, unless asked to be exact and there is one source to be exact to.
+func (u *upkeep) followSequences(ctx context.Context, lanes []*lane.Handle, exact bool) error {
+	link := u.source.Link
+	sequences, err := schema.ReadSequences(ctx, u.conn, link.Selection())
+	if err != nil {
+		return fmt.Errorf("read sequences on %s: %w", u.source.Endpoint.Name, err)
+	}
+	if len(sequences) == 0 || !exact && reflect.DeepEqual(u.feed.lastSequences(), sequences) {
+		return nil
+	}
+	complete := len(lanes) == len(u.feed.lanes())
+	for _, h := range lanes {
+		err := h.Lease.Write(ctx, func(tx pgx.Tx) error {
+			return schema.SetSequences(ctx, tx.Conn(), sequences, exact && len(link.Keys) == 1)
+		})
+		if err != nil && exact || state.Lasting(err) != nil {
+			return fmt.Errorf("set sequences on %s: %w", h.Target.Name, err)
+		}
+		complete = complete && err == nil
+	}
+	if complete {
+		u.feed.sequences.Store(&sequences)
+	}
+	return nil
+}

@@ -1,0 +1,130 @@
+package state
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/link/fence"
+	"waybill/internal/pg"
+)
+
+// Direction is the way in which a link runs now.
+type Direction struct {
+	Spec             // From takes the writes
+	Turned bool      // that is the reverse of the Spec that was given
+	Last   *Handover // nil if the link was never reversed
+	Fenced bool      // a switchover that is not yet decided has fenced the source
+}
+
+// Generation counts the link's reversals.
+func (d Direction) Generation() int64 {
+	if d.Last == nil {
+		return 0
+	}
+	return d.Last.Generation
+}
+
+// Orient goes by the latest handover on the shards that answer. Missing one
+// does no harm: a retired link can commit nothing, and FindOrCreate will not revive it.
+func Orient(ctx context.Context, spec Spec) Direction {
+	shards, targets := slices.Concat(spec.To.Shards, spec.From.Shards), len(spec.To.Shards)
+	seen := make([]sighting, len(shards))
+	peers := identify(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error { return seen[i].read(ctx, conn) })
+	var all []Handover
+	for _, s := range seen {
+		all = append(all, s.handovers...)
+	}
+	d, family := Direction{Spec: spec}, ""
+	for i := range shards {
+		onTarget, others := i < targets, peers[:targets]
+		if onTarget {
+			others = peers[targets:]
+		}
+		id, h := seen[i].choose(spec, others, all)
+		if h == nil && id != "" && onTarget {
+			d, family = Direction{Spec: spec}, id // it means a link that was never reversed
+			break
+		}
+		if h != nil && (h.Generation > d.Generation() || h.Generation == d.Generation() && h.Leads && !d.Last.Leads) {
+			d.Last, d.Turned, family = h, h.Leads == onTarget, id
+		}
+	}
+	sources := seen[targets:]
+	if d.Turned {
+		d.Spec, sources = spec.Reversed(), seen[:targets]
+	}
+	d.Fenced = slices.ContainsFunc(sources, func(s sighting) bool { return slices.Contains(s.fences, family) })
+	return d
+}
+
+// sighting is what one shard knows that bears on a link's direction.
+type sighting struct {
+	links     []Row
+	handovers []Handover
+	fences    []string // those that are up
+}
+
+func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
+	if s.links, err = ReadRows(ctx, q); err != nil {
+		return err
+	}
+	if s.handovers, err = ReadHandovers(ctx, q); err != nil {
+		return err
+	}
+	s.fences, err = fence.ListRaised(ctx, q)
+	return err
+}
+
+// choose picks the family that a Spec means, and its handover if it has had one.
+func (s *sighting) choose(spec Spec, peers []Peer, all []Handover) (family string, h *Handover) {
+	var candidates []Row
+	for _, h := range s.handovers {
+		row := h.Retired
+		row.ID, row.Sources = h.Family, h.Peers
+		candidates = append(candidates, row)
+	}
+	for _, l := range s.links {
+		if !slices.ContainsFunc(all, func(h Handover) bool { return l.ID == h.Retired.ID || l.ID == SuccessorID(h.Retired.ID) }) {
+			candidates = append(candidates, l)
+		}
+	}
+	row, _ := choose(spec, peers, candidates)
+	if at := slices.IndexFunc(s.handovers, func(h Handover) bool { return h.Family == row.ID }); at >= 0 {
+		h = &s.handovers[at]
+	}
+	return row.ID, h
+}
+
+// RefuseStaleFlags fails if --from and --to name the link as it ran before. A file's link keeps its name.
+func (d Direction) RefuseStaleFlags() error {
+	if d.Turned && d.Name == "" {
+		return d.HandedOver()
+	}
+	return nil
+}
+
+// HandedOver is the error for a command that takes the link to run the old way.
+func (d Direction) HandedOver() error {
+	return &pg.UserError{
+		What: fmt.Sprintf("this link was reversed, and %s takes the writes now", d.From.Home().Address()),
+		Next: "swap --from and --to, or end the link with " + d.Command("drop"),
+	}
+}
+
+// Unfinished is the error for a command that must wait until the last handover is complete.
+func (d Direction) Unfinished() error {
+	if d.Last.Finished {
+		return d.HandedOver()
+	}
+	command := "failover"
+	if d.Last.Planned {
+		command = "switchover"
+	}
+	return &pg.UserError{
+		What: fmt.Sprintf("a %s to %s was cut short", command, d.From.Home().Address()),
+		Next: "first run that again: " + d.Reversed().Command(command),
+	}
+}

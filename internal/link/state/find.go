@@ -1,0 +1,199 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+	"waybill/internal/task"
+)
+
+// Peer is how one side of a link recognises a shard of the other.
+type Peer struct {
+	Key      string `json:"key,omitempty"` // a source shard's first identity, which never changes
+	Identity string `json:"identity"`
+	Name     string `json:"name"`
+	Address  string `json:"address"`
+	Cluster  string `json:"cluster,omitempty"` // a target's system identifier, if the role may read it
+}
+
+// SameIdentity reports two peers that are one database, or physical copies of one.
+func SameIdentity(a, b Peer) bool { return a.Identity != "" && a.Identity == b.Identity }
+
+func sameAddress(a, b Peer) bool { return a.Address == b.Address }
+func sameName(a, b Peer) bool    { return a.Name == b.Name }
+
+func anyPair(ours, theirs []Peer, same func(a, b Peer) bool) bool {
+	return slices.ContainsFunc(ours, func(a Peer) bool {
+		return slices.ContainsFunc(theirs, func(b Peer) bool { return same(a, b) })
+	})
+}
+
+// identify describes the shards that answer, and the others by address alone. also, if set, reads more from each.
+func identify(ctx context.Context, shards []pg.Endpoint, also func(context.Context, int, *pgx.Conn) error) []Peer {
+	peers := make([]Peer, len(shards))
+	for i, shard := range shards {
+		peers[i].Name, peers[i].Address = shard.Name, shard.Address()
+	}
+	_ = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		peers[i].Identity, err = pg.Identity(ctx, conn)
+		if err != nil || peers[i].Identity == "" || also == nil {
+			return err
+		}
+		return also(ctx, i, conn)
+	})
+	return peers
+}
+
+// Find looks for the link that a Spec means. One reachable target shard is enough.
+func Find(ctx context.Context, spec Spec) (*Link, error) {
+	var sources []Peer
+	identifying := task.Go(func() error {
+		sources = identify(ctx, spec.From.Shards, nil)
+		return nil
+	})
+	links := make([][]Row, len(spec.To.Shards))
+	failures := Glance(ctx, spec.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		links[i], err = ReadRows(ctx, conn)
+		return err
+	})
+	if err := identifying.Wait(); err != nil {
+		return nil, err
+	}
+	for _, candidates := range links {
+		if row, ok := choose(spec, sources, candidates); ok {
+			return New(spec, row, sources), nil
+		}
+	}
+	if err := errors.Join(failures...); err != nil {
+		return nil, err
+	}
+	return nil, &pg.UserError{
+		What: fmt.Sprintf("cannot find a link from %s to %s", spec.From.Home(), spec.To.Home()),
+		Next: "check the addresses, or start one with " + spec.Command("sync"), Err: ErrNoLink,
+	}
+}
+
+// choose picks the link from these sources. Names and patterns matter only
+// because two links may join the same databases with different tables.
+func choose(spec Spec, sources []Peer, candidates []Row) (Row, bool) {
+	keep := func(same func(ours, theirs Peer) bool) []Row {
+		return slices.DeleteFunc(slices.Clone(candidates), func(c Row) bool { return !anyPair(sources, c.Sources, same) })
+	}
+	related := keep(SameIdentity)
+	if len(related) == 0 {
+		related = keep(sameAddress)
+	}
+	for _, fits := range []func(Row) bool{
+		func(c Row) bool { return spec.Name != "" && c.Label == spec.Name },
+		func(c Row) bool {
+			return slices.Equal(c.Included, spec.Tables) && slices.Equal(c.Excluded, spec.ExcludeTables)
+		},
+		func(c Row) bool { return len(related) == 1 && (spec.Name == "" || c.Label == "") },
+	} {
+		if i := slices.IndexFunc(related, fits); i >= 0 {
+			return related[i], true
+		}
+	}
+	return Row{}, false
+}
+
+// FindCurrent is Find for the link as it runs now.
+func FindCurrent(ctx context.Context, spec Spec) (*Link, error) {
+	d := Orient(ctx, spec)
+	if err := d.RefuseStaleFlags(); err != nil {
+		return nil, err
+	}
+	return Find(ctx, d.Spec)
+}
+
+// FindWhole is FindCurrent for commands that change no patterns, and need every source shard to have joined.
+func FindWhole(ctx context.Context, spec Spec) (*Link, error) {
+	l, err := FindCurrent(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	l.KeepSelection()
+	return l, l.RequireSources()
+}
+
+// FindOrCreate also registers source shards that are new to the link.
+func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
+	l, err := Find(ctx, spec)
+	if err == nil && l.RequireSources() == nil {
+		return l, nil
+	}
+	if err != nil && !errors.Is(err, ErrNoLink) {
+		return nil, err
+	}
+	err = spec.To.Home().With(ctx, func(conn *pgx.Conn) error {
+		return pg.LockLinks.Holding(ctx, conn, func() error {
+			l, err = Find(ctx, spec)
+			if errors.Is(err, ErrNoLink) {
+				l, err = propose(ctx, spec)
+			}
+			if err != nil {
+				return err
+			}
+			if err := l.EnrolSources(ctx); err != nil {
+				return err
+			}
+			l.stored = l.Row
+			return l.Store(ctx, conn)
+		})
+	})
+	return l, err
+}
+
+func propose(ctx context.Context, spec Spec) (*Link, error) {
+	row := Row{ID: strings.ToLower(rand.Text()[:12])}
+	switch d := Orient(ctx, spec); {
+	case d.Turned:
+		return nil, Refusal{d.HandedOver()}
+	case d.Last != nil:
+		row = d.Last.Successor() // to a database that has replaced the old source
+		row.Paused = false
+	}
+	l := New(spec, row, nil)
+	err := cmp.Or(l.Selection().Validate(), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
+	if err == nil {
+		err = l.Check(ctx, false).Err()
+	}
+	if err != nil {
+		return nil, Refusal{err}
+	}
+	return l, nil
+}
+
+// EnrolSources gives a key to each source shard that has none.
+func (l *Link) EnrolSources(ctx context.Context) error {
+	for i, shard := range l.From.Shards {
+		if l.Keys[i] != "" {
+			continue
+		}
+		peer := Peer{Name: shard.Name, Address: shard.Address()}
+		err := shard.With(ctx, func(conn *pgx.Conn) (err error) {
+			if err := pg.Migrate(ctx, conn, SourceTables); err != nil {
+				return err
+			}
+			peer.Identity, err = pg.Identity(ctx, conn)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		peer.Key = peer.Identity
+		if slices.ContainsFunc(l.Sources, func(p Peer) bool { return p.Key == peer.Key }) {
+			peer.Key = strings.ToLower(rand.Text()) // a physical copy shares its original's identity
+		}
+		l.Keys[i], l.Sources = peer.Key, append(l.Sources, peer)
+	}
+	return nil
+}

@@ -1,0 +1,181 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype/zeronull"
+
+	"waybill/internal/apply"
+	"waybill/internal/cursor"
+	"waybill/internal/job"
+	"waybill/internal/pg"
+)
+
+// Besides its machine's states, a lane's owner reports these.
+const (
+	Stopped      = "stopped"         // it ships nothing
+	AwaitingMove = "awaiting a move" // a range is between two owners
+)
+
+// LaneKey names a lane within its target shard.
+type LaneKey struct{ Link, Source string }
+
+// Job is the lane as something to own. Its epoch is in its cursor, so that each batch checks it at no cost.
+func (k LaneKey) Job() job.Job {
+	return job.Job{
+		Name: "lane " + k.CopyID(), Table: "waybill.cursor",
+		Where: "link = " + pg.Literal(k.Link) + " AND source = " + pg.Literal(k.Source),
+	}
+}
+
+// CopyID names the lane's first copy.
+func (k LaneKey) CopyID() string { return k.Link + "/" + k.Source }
+
+// Ensure gives the lane its rows. One that has lost its cursor starts afresh.
+// It fails for a link that has been stopped since the caller read it, and keeps that from happening before tx ends.
+func (k LaneKey) Ensure(ctx context.Context, tx pgx.Tx, mayBeStopped bool) error {
+	var stopped bool
+	err := tx.QueryRow(ctx, `WITH earlier AS (SELECT FROM waybill.cursor WHERE link = $1 AND source = $2),
+		cursor AS (INSERT INTO waybill.cursor (link, source) VALUES ($1, $2) ON CONFLICT DO NOTHING),
+		lane AS (INSERT INTO waybill.lane (link, source, phase) VALUES ($1, $2, 'new')
+			ON CONFLICT (link, source) DO UPDATE SET phase = 'new' WHERE NOT EXISTS (SELECT FROM earlier))
+		SELECT paused OR dropping FROM waybill.link WHERE id = $1 FOR SHARE`, k.Link, k.Source).Scan(&stopped)
+	if err == nil && stopped && !mayBeStopped {
+		return ErrRestart
+	}
+	return err
+}
+
+// Read returns what is stored of the lane, less its publication. That is zero if either of its rows is missing.
+func (k LaneKey) Read(ctx context.Context, q pg.Querier) (cursor.Stored, error) {
+	return k.read(ctx, q, false)
+}
+
+// ReadWhole is Read for the lane's owner.
+func (k LaneKey) ReadWhole(ctx context.Context, q pg.Querier) (cursor.Stored, error) {
+	return k.read(ctx, q, true)
+}
+
+func (k LaneKey) read(ctx context.Context, q pg.Querier, whole bool) (s cursor.Stored, err error) {
+	err = q.QueryRow(ctx, `SELECT (c.lsn - '0/0')::int8, c.xid, c.commit_time, c.ship_time, c.rows_applied, c.decision,
+			to_jsonb(l) - 'published', CASE WHEN $3 THEN l.published END
+		FROM waybill.cursor c JOIN waybill.lane l USING (link, source) WHERE link = $1 AND source = $2`, k.Link, k.Source, whole).
+		Scan(&s.Last.LSN, &s.Last.XID, (*zeronull.Timestamptz)(&s.Last.Time), (*zeronull.Timestamptz)(&s.ShipTime),
+			&s.RowsApplied, &s.Decision, &s.Record, &s.Published)
+	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return s, fmt.Errorf("read a lane's position: %w", err)
+	}
+	return s, nil
+}
+
+// Advance moves the cursor, and fails unless the epoch is still the latest.
+func (k LaneKey) Advance(epoch int64, p cursor.Position) apply.Statement {
+	return apply.Statement{SQL: "SELECT waybill.advance($1, $2, $3, $4, $5, $6, $7, $8, $9)", Args: []string{
+		k.Link, k.Source, strconv.FormatInt(epoch, 10), p.Last.LSN.String(), strconv.FormatUint(uint64(p.Last.XID), 10),
+		timeText(p.Last.Time), timeText(p.ShipTime), strconv.FormatInt(p.RowsApplied, 10), p.Decision,
+	}}
+}
+
+func timeText(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return t.UTC().Format(time.RFC3339Nano)
+}
+
+const recordColumns = `phase, cluster, timeline, heartbeat, horizon, snapshot, snapshot_until, fingerprint, polled, stale,
+	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted,
+	ranges_gained, placed, seat, held`
+
+// Record stores the lane's record.
+func (k LaneKey) Record(r cursor.Record) apply.Statement {
+	return apply.Statement{SQL: `UPDATE waybill.lane SET (` + recordColumns + `) = (
+		SELECT ` + recordColumns + ` FROM json_populate_record(NULL::waybill.lane, $3)) WHERE link = $1 AND source = $2`,
+		Args: []string{k.Link, k.Source, asJSON(r)}}
+}
+
+// Published stores the publication as the lane's target reflects it.
+func (k LaneKey) Published(m cursor.Membership) apply.Statement {
+	return apply.Statement{
+		SQL:  "UPDATE waybill.lane SET published = $3 WHERE link = $1 AND source = $2",
+		Args: []string{k.Link, k.Source, asJSON(m)},
+	}
+}
+
+// GlobalHorizon stores the oldest landmark of all lanes from the same source shard.
+func (k LaneKey) GlobalHorizon(m cursor.Landmark) apply.Statement {
+	return apply.Statement{SQL: `INSERT INTO waybill.global_horizon VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (link, source)
+		DO UPDATE SET cluster = $3, timeline = $4, heartbeat = $5, horizon = $6`, Args: []string{
+		k.Link, k.Source, m.Cluster, strconv.FormatInt(m.Timeline, 10), m.Heartbeat, strconv.FormatUint(uint64(m.Horizon), 10),
+	}}
+}
+
+// ReadGlobalHorizon returns the first that any of some shards has, or none.
+func (k LaneKey) ReadGlobalHorizon(ctx context.Context, shards []pg.Endpoint) cursor.Landmark {
+	marks := make([]cursor.Landmark, len(shards))
+	_ = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error {
+		return conn.QueryRow(ctx, "SELECT to_jsonb(g) FROM waybill.global_horizon g WHERE link = $1 AND source = $2",
+			k.Link, k.Source).Scan(&marks[i])
+	})
+	return cmp.Or(marks...)
+}
+
+// CountInPhase counts a link's lanes from some source shards that are in one of some phases.
+func CountInPhase(ctx context.Context, q pg.Querier, link string, sources []string, phases []cursor.Phase) (n int, err error) {
+	err = q.QueryRow(ctx, "SELECT count(*) FROM waybill.lane WHERE link = $1 AND source = ANY ($2) AND phase = ANY ($3)",
+		link, sources, phases).Scan(&n)
+	return n, err
+}
+
+// SafeTime is the oldest ship time of a link's lanes into one shard, or nil if any has none.
+func SafeTime(ctx context.Context, q pg.Querier, link string) (safe *time.Time, err error) {
+	err = q.QueryRow(ctx, "SELECT CASE WHEN bool_and(ship_time IS NOT NULL) THEN min(ship_time) END FROM waybill.cursor WHERE link = $1",
+		link).Scan(&safe)
+	return safe, err
+}
+
+// PreparedName names a transaction of an atomic batch. It has the shard too, since a cluster's databases share such names.
+func (k LaneKey) PreparedName(target int, decision string) string {
+	return fmt.Sprintf("%s%d:%s", k.preparedPrefix(), target, decision)
+}
+
+func (k LaneKey) preparedPrefix() string { return "waybill:" + k.Link + ":" + k.Source + ":" }
+
+// SettleInDoubt finishes what an earlier owner left prepared on one target shard. first is the shard that decides.
+func (k LaneKey) SettleInDoubt(ctx context.Context, conn *pgx.Conn, first pg.Endpoint) error {
+	rows, _ := conn.Query(ctx, "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)",
+		k.preparedPrefix()) // CollectRows reports the error
+	inDoubt, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil || len(inDoubt) == 0 {
+		return err
+	}
+	var decided cursor.Stored
+	err = first.With(ctx, func(conn *pgx.Conn) error {
+		// The new epoch makes the decision final: its owner can no longer commit.
+		if err := conn.QueryRow(ctx, k.Job().InterruptSQL()).Scan(nil, nil); err != nil {
+			return err
+		}
+		decided, err = k.Read(ctx, conn)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("read the fate of a prepared transaction from %s: %w", first.Name, err)
+	}
+	for _, name := range inDoubt {
+		command := "ROLLBACK PREPARED "
+		if strings.HasSuffix(name, ":"+decided.Decision) {
+			command = "COMMIT PREPARED "
+		}
+		if _, err := conn.Exec(ctx, command+pg.Literal(name)); err != nil {
+			return fmt.Errorf("settle prepared transaction %s: %w", name, err)
+		}
+	}
+	return nil
+}

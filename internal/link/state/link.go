@@ -1,0 +1,159 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+	"waybill/internal/preflight"
+	"waybill/internal/schema"
+)
+
+// Row is a row of waybill.link.
+type Row struct {
+	ID            string        `json:"id"`
+	Label         string        `json:"name"`
+	Sources       []Peer        `json:"sources"`
+	Included      []string      `json:"tables"`
+	Excluded      []string      `json:"exclude_tables"`
+	Followed      []string      `json:"followed"` // patterns for tables that were renamed out of Included
+	Ignored       pg.IgnoreList `json:"ignored"`
+	VerifyEveryMS int64         `json:"verify_every_ms"`
+	Paused        bool          `json:"paused"`
+	Dropping      bool          `json:"dropping"`
+}
+
+// ReadRows lists the links into a database.
+func ReadRows(ctx context.Context, q pg.Querier) ([]Row, error) {
+	return pg.Stored[Row](ctx, q, TargetTables, "SELECT to_jsonb(l) FROM waybill.link l ORDER BY id")
+}
+
+// Patterns is the tables as the user chose them.
+func (r Row) Patterns() schema.Selection {
+	return schema.Selection{Tables: r.Included, Exclude: r.Excluded}
+}
+
+// Selection is the tables that the link carries.
+func (r Row) Selection() schema.Selection {
+	s := r.Patterns()
+	if len(s.Tables) > 0 {
+		s.Tables = slices.Concat(s.Tables, r.Followed)
+	}
+	return s
+}
+
+// Covers reports whether the link carries a table.
+func (r Row) Covers(leaf schema.Leaf) bool { return r.Selection().Includes(leaf.Name, leaf.Root) }
+
+// Publication is the name of the link's publication on each source shard.
+func (r Row) Publication() string { return "waybill_" + r.ID }
+
+// Lanes names the link's lanes into any one target shard.
+func (r Row) Lanes() []LaneKey {
+	keys := make([]LaneKey, len(r.Sources))
+	for i, source := range r.Sources {
+		keys[i] = LaneKey{r.ID, source.Key}
+	}
+	return keys
+}
+
+// Store writes the row on one target shard, leaving its flags as they are, and adding to the tables that it follows.
+func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
+	if err := pg.Migrate(ctx, conn, TargetTables); err != nil {
+		return err
+	}
+	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
+		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
+			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
+			followed = CASE WHEN old.tables <@ excluded.tables
+				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(r))
+	return err
+}
+
+// Link is a Spec laid over what its target shards have stored about it.
+type Link struct {
+	Spec
+	Row
+	Keys []string // each source shard's key, in the Spec's order; "" for one not yet known
+
+	stored Row // before the Spec was laid over it
+}
+
+// New lays a Spec over a row. Flags that were left out keep their stored values. sources may be nil.
+func New(spec Spec, row Row, sources []Peer) *Link {
+	l := &Link{Spec: spec, Row: row, Keys: make([]string, len(spec.From.Shards)), stored: row}
+	l.Sources = slices.Clone(row.Sources)
+	for _, same := range []func(a, b Peer) bool{SameIdentity, sameAddress, sameName} {
+		for i, ours := range sources {
+			at := slices.IndexFunc(l.Sources, func(theirs Peer) bool { return same(ours, theirs) && !slices.Contains(l.Keys, theirs.Key) })
+			if l.Keys[i] == "" && at >= 0 {
+				theirs := &l.Sources[at]
+				l.Keys[i] = theirs.Key
+				theirs.Name, theirs.Address, theirs.Identity = ours.Name, ours.Address, cmp.Or(ours.Identity, theirs.Identity)
+			}
+		}
+	}
+	fromFile := spec.Name != ""
+	if fromFile || len(spec.Tables)+len(spec.ExcludeTables) > 0 {
+		l.Included, l.Excluded = spec.Tables, spec.ExcludeTables
+	}
+	if !l.Patterns().HasPatterns(row.Included) {
+		l.Followed = nil // the user has taken away a pattern, and with it the tables that were renamed out of it
+	}
+	if fromFile || len(spec.Ignore) > 0 {
+		l.Ignored = spec.Ignore
+	}
+	l.From.Ignore, l.To.Ignore = slices.Concat(l.From.Ignore, l.Ignored), slices.Concat(l.To.Ignore, l.Ignored)
+	if fromFile || spec.VerifyEvery != 0 || l.VerifyEveryMS == 0 {
+		l.VerifyEveryMS = cmp.Or(spec.VerifyEvery, DefaultVerifyEvery).Milliseconds()
+	}
+	l.Label = cmp.Or(spec.Name, row.Label)
+	return l
+}
+
+// Reselects reports that the Spec chooses other tables than the link has so far.
+func (l *Link) Reselects() bool {
+	return !slices.Equal(l.Included, l.stored.Included) || !slices.Equal(l.Excluded, l.stored.Excluded)
+}
+
+// KeepSelection is for commands other than sync, whose patterns must not become the link's.
+func (l *Link) KeepSelection() {
+	l.Included, l.Excluded, l.Followed = l.stored.Included, l.stored.Excluded, l.stored.Followed
+	l.Tables, l.ExcludeTables = l.Included, l.Excluded
+}
+
+// VerifyInterval is the time between two verifications in the background.
+func (l *Link) VerifyInterval() time.Duration {
+	return time.Duration(l.VerifyEveryMS) * time.Millisecond
+}
+
+// Slot is the name of a source shard's slot.
+func (l *Link) Slot(source int) string { return l.Publication() + "_" + l.Keys[source][:8] }
+
+// Lane names the lanes from a source shard.
+func (l *Link) Lane(source int) LaneKey { return LaneKey{l.ID, l.Keys[source]} }
+
+// Origin is a source shard's identity as last seen.
+func (l *Link) Origin(source int) pg.Origin {
+	i := slices.IndexFunc(l.Sources, func(p Peer) bool { return p.Key == l.Keys[source] })
+	return pg.Origin(l.Sources[i].Identity)
+}
+
+// RequireSources fails if a source shard has yet to join the link.
+func (l *Link) RequireSources() error {
+	if i := slices.Index(l.Keys, ""); i >= 0 {
+		return &pg.UserError{What: l.From.Shards[i].String() + " is not part of the link yet", Next: "first run " + l.Command("sync", "--once")}
+	}
+	return nil
+}
+
+// Check lists what a sync would do and what stands in its way. linked says that the link has run before.
+func (l *Link) Check(ctx context.Context, linked bool) *preflight.Report {
+	return preflight.Check(ctx, preflight.Input{
+		From: l.From, To: l.To, Selection: l.Selection(), Atomic: l.Consistency == Atomic, Linked: linked,
+	})
+}

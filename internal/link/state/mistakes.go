@@ -1,0 +1,135 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/link/share"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+)
+
+// These checks catch a Spec that names its sides the wrong way round, or names a copy of one.
+
+// eachUpstream shows check the links into each of a Spec's source shards.
+func eachUpstream(ctx context.Context, spec Spec, check func(*pgx.Conn, Row) error) error {
+	for _, shard := range spec.From.Shards {
+		err := shard.Briefly(ctx, func(conn *pgx.Conn) error {
+			links, err := ReadRows(ctx, conn)
+			for _, upstream := range links {
+				err = cmp.Or(err, check(conn, upstream))
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// RefuseToWriteSource fails if a link runs the other way and reads a table that spec would write.
+func RefuseToWriteSource(ctx context.Context, spec Spec) error {
+	return eachUpstream(ctx, spec, func(conn *pgx.Conn, upstream Row) error {
+		writers := identify(ctx, spec.To.Shards, nil)
+		if upstream.Dropping || !anyPair(writers, upstream.Sources, SameIdentity) && !anyPair(writers, upstream.Sources, sameAddress) {
+			return nil
+		}
+		leaves, err := share.ListLeaves(ctx, conn, schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables})
+		if i := slices.IndexFunc(leaves, upstream.Covers); i >= 0 {
+			return &pg.UserError{
+				What:  "will not write to " + spec.To.Home().Address(),
+				Cause: fmt.Sprintf("it is the source of the link between these two, which ships %s from there", leaves[i].Name),
+				Next:  "swap the two sides",
+			}
+		}
+		return err
+	})
+}
+
+// RefuseUpstream fails for a source in the middle of a chain. What the link before
+// it writes would pass a fence, and never reach the new leader.
+func (l *Link) RefuseUpstream(ctx context.Context) error {
+	return eachUpstream(ctx, l.Spec, func(conn *pgx.Conn, upstream Row) error {
+		if upstream.ID == SuccessorID(l.ID) {
+			return nil
+		}
+		leaves, err := share.ListLeaves(ctx, conn, l.Selection())
+		if i := slices.IndexFunc(leaves, upstream.Covers); i >= 0 {
+			return &pg.UserError{
+				What: fmt.Sprintf("cannot switch over: another link, from %s, writes %s on the source", upstream.Sources[0].Address, leaves[i].Name),
+				Next: "switch that link over first, or drop it",
+			}
+		}
+		return err
+	})
+}
+
+// refuseTwinTarget fails for a new link whose target has the identity of a
+// database that feeds its source. That one's changes would pass for the target's own echoes.
+func refuseTwinTarget(ctx context.Context, spec Spec) error {
+	return eachUpstream(ctx, spec, func(_ *pgx.Conn, upstream Row) error {
+		for _, target := range identify(ctx, spec.To.Shards, nil) {
+			twin := func(feeder Peer) bool { return SameIdentity(target, feeder) && !sameAddress(target, feeder) }
+			if i := slices.IndexFunc(upstream.Sources, twin); i >= 0 {
+				return &pg.UserError{
+					What: fmt.Sprintf("cannot tell %s from %s, which feeds this link's source", target.Address, upstream.Sources[i].Address),
+					Next: "if it is a copy, run DROP SCHEMA waybill CASCADE in it; if it is the same database, use the same address",
+				}
+			}
+		}
+		return nil
+	})
+}
+
+// refuseCopiedTarget keeps a copy from moving the slot that its original reads.
+// A shard that was restored in place, or beside others that are unchanged, is no copy.
+func (l *Link) refuseCopiedTarget(entry Registration, targets []Peer) error {
+	if len(entry.Targets) == 0 || anyPair(targets, entry.Targets, SameIdentity) || anyPair(targets, entry.Targets, sameAddress) {
+		return nil
+	}
+	original := entry.Targets[0].Address
+	drop := pg.Command("drop", "--from", l.From.Home().WithoutSecrets(), "--to", "postgres://"+original)
+	return Refusal{&pg.UserError{
+		What: "will not ship to " + targets[0].Address, Cause: "it is a copy of the link's target, " + original,
+		Next: "if the original is gone for good, give up its slot and try again: " + drop,
+	}}
+}
+
+// TargetIsCopy reports that the link's target is a copy, so that the slots are its
+// original's. It fails for a side that could be either: a physical copy at an address not on record.
+func (l *Link) TargetIsCopy(ctx context.Context) (bool, error) {
+	entries := make([]Registration, len(l.From.Shards))
+	sources := identify(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		entries[i], err = ReadRegistration(ctx, conn, l.ID)
+		return err
+	})
+	if err := l.refuseMoved(sources, l.stored.Sources); err != nil {
+		return false, err
+	}
+	targets := identify(ctx, l.To.Shards, nil)
+	for _, entry := range entries {
+		if l.refuseCopiedTarget(entry, targets) != nil {
+			return true, nil
+		}
+		if err := l.refuseMoved(targets, entry.Targets); err != nil {
+			return false, err
+		}
+	}
+	return false, nil
+}
+
+func (l *Link) refuseMoved(shards, recorded []Peer) error {
+	if anyPair(shards, recorded, sameAddress) || !anyPair(shards, recorded, SameIdentity) {
+		return nil
+	}
+	return &pg.UserError{
+		What:  "will not drop the link",
+		Cause: fmt.Sprintf("%s may be only a copy of the database that the link knows at %s", shards[0].Address, recorded[0].Address),
+		Next:  "use that address; if the database has moved, record the new one first with " + l.Command("sync", "--once"),
+	}
+}

@@ -1,0 +1,168 @@
+package state
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/capture"
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+// Registration is a row of waybill.reader: a link, as one of its source shards knows it.
+type Registration struct {
+	Link        string     `json:"link"`
+	Name        string     `json:"name"`
+	Slot        string     `json:"slot"`
+	Publication change.OID `json:"publication,string"` // the one that the slot was made after
+	Targets     []Peer     `json:"targets"`
+}
+
+func readRegistrations(ctx context.Context, q pg.Querier) ([]Registration, error) {
+	return pg.Stored[Registration](ctx, q, SourceTables, "SELECT to_jsonb(r) FROM waybill.reader r ORDER BY link")
+}
+
+// ReadRegistration returns a link's entry, or a zero one.
+func ReadRegistration(ctx context.Context, q pg.Querier, linkID string) (Registration, error) {
+	all, err := readRegistrations(ctx, q)
+	if at := slices.IndexFunc(all, func(r Registration) bool { return r.Link == linkID }); at >= 0 {
+		return all[at], err
+	}
+	return Registration{}, err
+}
+
+// RegisteredFor lists a source's readers that ship to the Spec's target, going by addresses alone.
+func RegisteredFor(ctx context.Context, q pg.Querier, spec Spec) ([]Registration, error) {
+	all, err := readRegistrations(ctx, q)
+	return slices.DeleteFunc(all, func(r Registration) bool {
+		return spec.Name != "" && r.Name != "" && r.Name != spec.Name || !slices.ContainsFunc(r.Targets, func(p Peer) bool {
+			return slices.ContainsFunc(spec.To.Shards, func(shard pg.Endpoint) bool { return shard.Address() == p.Address })
+		})
+	}), err
+}
+
+// Register brings the link's entry on a source shard up to date, and returns it.
+// reached has a connection to each target shard, or nil for one that is away.
+func (l *Link) Register(ctx context.Context, conn *pgx.Conn, source int, reached []*pgx.Conn) (Registration, error) {
+	entry, err := ReadRegistration(ctx, conn, l.ID)
+	if err != nil {
+		return entry, err
+	}
+	if entry.Link != "" {
+		return l.writeEntry(ctx, conn, entry, reached)
+	}
+	// Only a new link waits for one that is being dropped.
+	err = pg.LockRegistration.Holding(ctx, conn, func() (err error) {
+		entry, err = l.writeEntry(ctx, conn, Registration{Link: l.ID, Slot: l.Slot(source)}, reached)
+		if err != nil {
+			return err
+		}
+		first := slices.IndexFunc(reached, func(conn *pgx.Conn) bool { return conn != nil })
+		return l.dropOrphans(ctx, conn, reached[first], entry.Targets[first])
+	})
+	return entry, err
+}
+
+func (l *Link) writeEntry(ctx context.Context, conn *pgx.Conn, entry Registration, reached []*pgx.Conn) (Registration, error) {
+	if err := pg.Migrate(ctx, conn, SourceTables); err != nil {
+		return entry, err
+	}
+	targets := make([]Peer, len(l.To.Shards))
+	for i, shard := range l.To.Shards {
+		if at := slices.IndexFunc(entry.Targets, func(p Peer) bool { return p.Name == shard.Name }); at >= 0 {
+			targets[i] = entry.Targets[at]
+		}
+		targets[i].Name, targets[i].Address = shard.Name, shard.Address()
+		if reached[i] == nil {
+			continue
+		}
+		if err := targets[i].read(ctx, reached[i]); err != nil {
+			return entry, err
+		}
+	}
+	if err := l.refuseCopiedTarget(entry, targets); err != nil {
+		return entry, err
+	}
+	if entry.Name == l.Label && slices.Equal(entry.Targets, targets) {
+		return entry, nil
+	}
+	entry.Name, entry.Targets = l.Label, targets
+	_, err := conn.Exec(ctx, `INSERT INTO waybill.reader (link, name, slot, targets) VALUES ($1, $2, $3, $4)
+		ON CONFLICT (link) DO UPDATE SET name = $2, targets = $4`, entry.Link, entry.Name, entry.Slot, asJSON(targets))
+	return entry, err
+}
+
+// read needs a database that has had pg.Migrate.
+func (p *Peer) read(ctx context.Context, q pg.Querier) error {
+	if err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&p.Identity); err != nil {
+		return err
+	}
+	p.Cluster = ""
+	err := q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()").Scan(&p.Cluster)
+	if pg.Code(err) == pg.InsufficientPrivilege {
+		return nil
+	}
+	return err
+}
+
+// dropOrphans removes the slots of earlier links to a target that was made anew.
+// Nothing would ever read them, and they would fill the source's disk.
+func (l *Link) dropOrphans(ctx context.Context, source, targetConn *pgx.Conn, target Peer) error {
+	earlier, err := RegisteredFor(ctx, source, l.Spec)
+	if err != nil || len(earlier) <= 1 {
+		return err
+	}
+	alive, err := ReadRows(ctx, targetConn)
+	if err != nil {
+		return err
+	}
+	for _, r := range earlier {
+		var active bool
+		err := source.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND active)", r.Slot).Scan(&active)
+		if err != nil {
+			return err
+		}
+		at := slices.IndexFunc(r.Targets, func(p Peer) bool { return sameAddress(p, target) })
+		switch {
+		case at < 0 || active || slices.ContainsFunc(alive, func(row Row) bool { return row.ID == r.Link }):
+		case target.Cluster == "" || r.Targets[at].Cluster != target.Cluster:
+			// An address such as localhost means another server on each machine.
+			slog.Warn("an idle slot served another server at the target's address; "+
+				"if that is gone, drop the slot with pg_drop_replication_slot()", "slot", r.Slot)
+		default:
+			slog.Info("dropping the slot of an earlier link that its target no longer knows", "slot", r.Slot)
+			if err := Unregister(ctx, source, r.Link); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// EnsureSlot replaces a slot that is dead, or older than the publication:
+// decoding reads the catalogs of the past, where that would be missing.
+func (r Registration) EnsureSlot(ctx context.Context, conn *pgx.Conn) error {
+	name := Row{ID: r.Link}.Publication()
+	var publication change.OID
+	if err := conn.QueryRow(ctx, "SELECT oid FROM pg_publication WHERE pubname = $1", name).Scan(&publication); err != nil {
+		return fmt.Errorf("read publication %s: %w", name, err)
+	}
+	slot, err := capture.ReadSlot(ctx, conn, r.Slot)
+	if err != nil {
+		return err
+	}
+	if slot.Usable && publication == r.Publication {
+		return capture.ReleaseSlot(ctx, conn, r.Slot)
+	}
+	if err := capture.DropSlot(ctx, conn, r.Slot); err != nil {
+		return err
+	}
+	if _, err := conn.Exec(ctx, "UPDATE waybill.reader SET publication = $2 WHERE link = $1", r.Link, publication); err != nil {
+		return err
+	}
+	return capture.CreateSlot(ctx, conn, r.Slot)
+}

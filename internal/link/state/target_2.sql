@@ -1,0 +1,13 @@
+-- Where a lane last found its source, and why its recovery waits for a person.
+ALTER TABLE waybill.lane ADD seat jsonb, ADD held text;
+
+UPDATE waybill.lane SET seat = jsonb_build_object('identity', s -> 'identity', 'addresses', jsonb_build_array(s -> 'address'))
+FROM waybill.link, jsonb_array_elements(link.sources) s
+WHERE link.id = lane.link AND s ->> 'key' = lane.source;
+
+-- Patterns for the tables that were renamed out of the link's own, and the ignore list.
+ALTER TABLE waybill.link ADD followed text[], ADD ignored text[];
+
+-- These held nothing lasting. Every job now has the same ones.
+DROP TABLE waybill.lane_status, waybill.request;
+DROP FUNCTION waybill.guard;

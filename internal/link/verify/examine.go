@@ -1,0 +1,234 @@
+package verify
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/share"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+const (
+	listedKeys = 100
+
+	// A table that is rewritten under every one of this many snapshots gets no verdict.
+	maxLooks = 8
+)
+
+// instant is both sides of a lane at one logical instant.
+type instant struct {
+	sourceConn, targetConn *pgx.Conn
+	source, target         pg.Export
+	takenAt                time.Time
+	standing               *lane.Standing
+
+	stale     []change.OID      // not comparable at this instant
+	sequences []schema.Sequence // what the target's must have reached
+
+	// With no node, the target may lack changes. A difference that they could explain is no verdict.
+	unapplied    map[change.OID]bool
+	allUnapplied bool
+	readAhead    func() error // fills those in; only worth its cost once something differs
+}
+
+func (in *instant) learnUnapplied() error {
+	read := in.readAhead
+	in.readAhead = nil
+	if read == nil || in.allUnapplied {
+		return nil
+	}
+	return read()
+}
+
+// standstill is how a lane is brought to one: by its reader, or by having none.
+type standstill interface {
+	look(ctx context.Context, in *instant) error
+
+	// hold runs work with nothing else writing to the target. doubtful tells the tables that may only be behind.
+	hold(ctx context.Context, work func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) error) error
+}
+
+// verifier compares one lane's two sides.
+type verifier struct {
+	lane    *lane.Handle
+	still   standstill
+	options state.VerifyOptions
+	workers int
+}
+
+// finding is the result of comparing some of a lane's tables.
+type finding struct {
+	report   *reconcile.Report
+	doubts   []string // what differs, but may only be unapplied
+	leaves   []schema.Leaf
+	takenAt  time.Time
+	standing *lane.Standing
+}
+
+// run compares, repairs if asked, and stores the verdict.
+func (v verifier) run(ctx context.Context) (*reconcile.Report, error) {
+	wanted := func(leaf schema.Leaf) bool { return v.options.Only.Includes(leaf.Name, leaf.Root) }
+	found, err := v.examine(ctx, wanted)
+	if err != nil {
+		return nil, err
+	}
+	report := found.report
+	// A row can change its key between the comparison and the repair, so look again.
+	for round := 0; v.options.Repair && !report.Equal() && round < 3; round++ {
+		outcome, err := v.repair(ctx, found)
+		if err != nil {
+			return nil, errors.Join(err, found.store(ctx, v.lane, v.options))
+		}
+		again, err := v.examine(ctx, func(leaf schema.Leaf) bool {
+			differed := slices.ContainsFunc(report.Tables, func(t reconcile.TableReport) bool { return t.Table == leaf.Name })
+			return differed || len(report.Objects) > 0 && wanted(leaf)
+		})
+		if err != nil {
+			return nil, err
+		}
+		report.Repaired.Add(outcome)
+		report.Tables, report.Objects, found.doubts = again.report.Tables, again.report.Objects, append(found.doubts, again.doubts...)
+	}
+	if len(found.doubts) > 0 && report.Equal() {
+		doubts := slices.Compact(slices.Sorted(slices.Values(found.doubts)))
+		return nil, &pg.UserError{
+			What:  "no verdict on " + strings.Join(doubts[:min(5, len(doubts))], ", "),
+			Cause: "the source has changes that " + v.lane.Target.Name + " has not applied, and no node is applying them",
+			Next:  "run " + v.lane.Source.Link.Command("sync", "--once") + ", or start a node, and verify again",
+		}
+	}
+	return report, found.store(ctx, v.lane, v.options)
+}
+
+// examine compares the tables that only accepts, at new instants until each has been read.
+func (v verifier) examine(ctx context.Context, only func(schema.Leaf) bool) (*finding, error) {
+	found := &finding{report: &reconcile.Report{}}
+	for look := 1; look <= maxLooks; look++ {
+		left, err := v.examineOnce(ctx, found, only)
+		if errors.Is(err, share.ErrSourceMoving) && look < maxLooks && pg.Sleep(ctx, pg.LockTimeout) == nil {
+			continue
+		}
+		if err != nil || len(left) == 0 {
+			return found, err
+		}
+		only = func(leaf schema.Leaf) bool { return slices.Contains(left, leaf.OID) }
+	}
+	return nil, &pg.UserError{
+		What: "could not compare every table", Cause: "some are truncated or rewritten faster than they can be read",
+		Next: "try again when that has stopped",
+	}
+}
+
+func (v verifier) examineOnce(ctx context.Context, found *finding, only func(schema.Leaf) bool) (left []change.OID, err error) {
+	s, target, in := v.lane.Source, v.lane.Target, &instant{}
+	if in.sourceConn, err = s.Endpoint.Connect(ctx); err != nil {
+		return nil, err
+	}
+	defer pg.Close(in.sourceConn)
+	if in.targetConn, err = target.Connect(ctx); err != nil {
+		return nil, err
+	}
+	defer pg.Close(in.targetConn)
+	if err := v.still.look(ctx, in); err != nil {
+		return nil, err
+	}
+	if _, err := s.RequireLayout(ctx, in.sourceConn); err != nil {
+		return nil, err
+	}
+	ranges, err := share.ReadSourceMap(ctx, in.sourceConn, s.Link.From, s.Endpoint.Name)
+	if err != nil {
+		return nil, err
+	}
+	// The source's own catalog says what to compare, so a table that the lane never heard of is not missed.
+	leaves, err := share.ListLeaves(ctx, in.sourceConn, s.Link.Selection())
+	if err != nil {
+		return nil, err
+	}
+	if found.takenAt.IsZero() {
+		found.takenAt, found.standing, found.leaves = in.takenAt, in.standing, slices.Clone(leaves)
+		if err := found.addSequences(ctx, in, target.Name); err != nil {
+			return nil, err
+		}
+	}
+	leaves = slices.DeleteFunc(leaves, func(leaf schema.Leaf) bool {
+		if only(leaf) && slices.Contains(in.stale, leaf.OID) {
+			left = append(left, leaf.OID)
+		}
+		return !only(leaf) || slices.Contains(in.stale, leaf.OID)
+	})
+	j := reconcile.Job{
+		Source: reconcile.Side{Endpoint: s.Endpoint, Snapshot: in.source}, Target: reconcile.Side{Endpoint: target, Snapshot: in.target},
+		Workers: v.workers,
+	}
+	unread, err := in.standing.Layout.EachReadable(leaves, target.Name, func(scopes []reconcile.Scope) error {
+		report, err := j.Compare(ctx, scopes, reconcile.CompareOptions{RowsOnly: v.options.RowsOnly, MaxKeys: listedKeys})
+		if err == nil && !report.Equal() {
+			err = in.learnUnapplied()
+		}
+		if err == nil {
+			found.add(report, in, leaves)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	leaves = slices.DeleteFunc(leaves, func(leaf schema.Leaf) bool { return slices.Contains(unread, leaf.OID) })
+	if v.lane.Index == 0 {
+		if err := addUnshipped(ctx, s, j.Source, ranges, leaves, found.report); err != nil {
+			return nil, err
+		}
+	}
+	return append(left, unread...), addStrays(ctx, s.Layout, j.Target, leaves, found.report)
+}
+
+// add keeps the differences that are certain, and names the others.
+func (f *finding) add(report *reconcile.Report, in *instant, leaves []schema.Leaf) {
+	doubtful := func(table pg.Name) bool {
+		i := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == table })
+		if in.allUnapplied || i >= 0 && in.unapplied[leaves[i].OID] {
+			f.doubts = append(f.doubts, table.String())
+			return true
+		}
+		return false
+	}
+	report.Tables = slices.DeleteFunc(report.Tables, func(t reconcile.TableReport) bool { return doubtful(t.Table) })
+	report.Objects = slices.DeleteFunc(report.Objects, func(o reconcile.ObjectDifference) bool {
+		return o.Kind != reconcile.KindIndex && doubtful(o.Name)
+	})
+	f.report.Merge(report)
+}
+
+func (f *finding) addSequences(ctx context.Context, in *instant, shard string) error {
+	behind, err := sequencesBehind(ctx, in.targetConn, in.sequences, shard)
+	if err == nil && len(behind) > 0 {
+		err = in.learnUnapplied()
+	}
+	if err != nil || !in.allUnapplied && len(in.unapplied) == 0 {
+		f.report.Objects = append(f.report.Objects, behind...)
+		return err
+	}
+	for _, sequence := range behind {
+		f.doubts = append(f.doubts, sequence.Name.String())
+	}
+	return nil
+}
+
+func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []schema.Sequence, shard string) ([]reconcile.ObjectDifference, error) {
+	behind, err := schema.SequencesBehind(ctx, target, wanted)
+	var differences []reconcile.ObjectDifference
+	for _, b := range behind {
+		differences = append(differences, reconcile.ObjectDifference{Kind: reconcile.KindSequence, Name: b.Name, Shard: shard, Detail: b.Detail})
+	}
+	return differences, err
+}

@@ -1,0 +1,89 @@
+package verify
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/share"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// repair mends what was found: rows first, since a unique index cannot be rebuilt over duplicates.
+func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile.Outcome, err error) {
+	if len(found.report.Tables) > 0 {
+		err = v.still.hold(ctx, func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) (err error) {
+			certain := slices.DeleteFunc(slices.Clone(found.leaves), func(leaf schema.Leaf) bool { return doubtful(leaf.OID) })
+			outcome, err = l.Saving(source, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
+				return mendRows(ctx, j, l.Layout(), found.report, certain)
+			})
+			return errors.Join(err, l.Store(ctx))
+		})
+	}
+	if err != nil {
+		return outcome, err
+	}
+	s := v.lane.Source
+	return outcome, mendObjects(ctx, s.Endpoint, v.lane.Target, s.Link.Selection(), found.report)
+}
+
+func mendRows(ctx context.Context, j reconcile.Job, layout share.Layout, report *reconcile.Report, leaves []schema.Leaf) (outcome reconcile.Outcome, err error) {
+	target := j.Target.Endpoint.Name
+	for _, t := range report.Tables {
+		i := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == t.Table })
+		if i < 0 {
+			continue
+		}
+		var done reconcile.Outcome
+		switch leaf := leaves[i : i+1]; {
+		case len(t.Rows) > 0 && t.Rows[0].Kind == reconcile.Misplaced:
+			done, err = j.RemoveStrays(ctx, layout.Strays(leaf, target)[0])
+		case t.Complete():
+			keys := make([][]string, len(t.Rows))
+			for n, row := range t.Rows {
+				keys[n] = row.Key
+			}
+			done, err = j.Mend(ctx, layout.Scopes(leaf, target)[0], keys)
+		default:
+			done, err = j.Equalize(ctx, layout.Scopes(leaf, target))
+		}
+		// A table that was rewritten meanwhile is compared again in any case.
+		outcome.Add(done)
+		if err != nil && !errors.Is(err, reconcile.ErrRewritten) {
+			return outcome, err
+		}
+	}
+	return outcome, nil
+}
+
+func mendObjects(ctx context.Context, source, target pg.Endpoint, selection schema.Selection, report *reconcile.Report) error {
+	for _, o := range report.Objects {
+		if o.Kind == reconcile.KindIndex {
+			if err := reconcile.RebuildIndex(ctx, target, o.Name); err != nil {
+				return err
+			}
+		}
+	}
+	if !slices.ContainsFunc(report.Objects, func(o reconcile.ObjectDifference) bool { return o.Kind == reconcile.KindSequence }) {
+		return nil
+	}
+	sequences, err := readSequences(ctx, source, selection)
+	if err != nil {
+		return err
+	}
+	return target.With(ctx, func(conn *pgx.Conn) error { return schema.SetSequences(ctx, conn, sequences, false) })
+}
+
+func readSequences(ctx context.Context, source pg.Endpoint, selection schema.Selection) (sequences []schema.Sequence, err error) {
+	err = source.With(ctx, func(conn *pgx.Conn) error {
+		sequences, err = schema.ReadSequences(ctx, conn, selection)
+		return err
+	})
+	return sequences, err
+}

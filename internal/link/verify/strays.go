@@ -1,0 +1,166 @@
+package verify
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/link/lane"
+	"waybill/internal/link/share"
+	"waybill/internal/link/source"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+)
+
+// These look for rows that are in no lane's share, and so in no other comparison.
+
+// addStrays reports the rows on a target shard that belong on another.
+func addStrays(ctx context.Context, layout share.Layout, target reconcile.Side, leaves []schema.Leaf, report *reconcile.Report) error {
+	for _, scope := range layout.Strays(leaves, target.Endpoint.Name) {
+		if slices.ContainsFunc(report.Objects, func(o reconcile.ObjectDifference) bool { return o.Name == scope.Table }) {
+			continue // already reported, and it may lack its key's columns
+		}
+		strays, err := reconcile.Strays(ctx, target, scope, listedKeys)
+		if err != nil {
+			return err
+		}
+		if strays.Differences() > 0 {
+			report.Tables = append(report.Tables, strays)
+		}
+	}
+	return nil
+}
+
+// addUnshipped reports rows that the source shard holds and does not supply. Only the
+// user can say which copy of such a row is right, so they are not among the rows that a repair mends.
+func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ranges *site.Map, leaves []schema.Leaf, report *reconcile.Report) error {
+	for _, leaf := range leaves {
+		placed := ranges.Placed(leaf.Root)
+		if placed == nil {
+			continue
+		}
+		scope := reconcile.Scope{Table: leaf.Name, Where: placed.Misplaced(s.Endpoint.Name).Where()}
+		strays, err := reconcile.Strays(ctx, side, scope, 1)
+		if err != nil && !errors.Is(err, reconcile.ErrRewritten) {
+			return err
+		}
+		if err == nil && strays.Differences() > 0 {
+			report.Objects = append(report.Objects, reconcile.ObjectDifference{
+				Kind: reconcile.KindTable, Name: leaf.Name, Shard: s.Endpoint.Name,
+				Detail: fmt.Sprintf("%d rows are on the wrong shard of the source; move or delete the rows WHERE %s", strays.Differences(), scope.Where),
+			})
+		}
+	}
+	left, err := homeLacks(ctx, s.Endpoint, s.Link.From.Home(), s.Layout.Unsupplied(leaves))
+	report.Objects = append(report.Objects, left...)
+	return err
+}
+
+// A table in no placement is read from the home shard alone. That loses nothing only while the home has all of its
+// rows, so each other shard's reader compares its copy with the home's.
+
+// unplacedPatience is how long a row may be on another shard before it is on the home.
+const unplacedPatience = time.Second
+
+// homeLacks names the tables in which a shard has rows that its site's home lacks.
+func homeLacks(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Leaf) ([]reconcile.ObjectDifference, error) {
+	scopes, err := withRows(ctx, shard, leaves)
+	if err != nil || len(scopes) == 0 {
+		return nil, err
+	}
+	options := reconcile.CompareOptions{RowsOnly: true, MaxKeys: 1, Patience: unplacedPatience}
+	report, err := reconcile.CompareUnlinked(ctx, shard, home, scopes, options)
+	if err != nil {
+		return nil, fmt.Errorf("compare the every-shard tables of %s with those of %s: %w", shard.Name, home.Name, err)
+	}
+	var found []reconcile.ObjectDifference
+	add := func(table pg.Name, rows string) {
+		found = append(found, reconcile.ObjectDifference{
+			Kind: reconcile.KindTable, Name: table, Shard: shard.Name,
+			Detail: fmt.Sprintf("it is in no placement, so it is read from %s alone, which lacks %s; list it under a placement "+
+				"of the source, make it equal on every shard, or leave it out with exclude_tables", home.Name, rows),
+		})
+	}
+	for _, t := range report.Tables {
+		if rows := t.Missing + t.Changed; rows > 0 {
+			add(t.Table, fmt.Sprintf("%d of its rows", rows))
+		}
+	}
+	for _, o := range report.Objects {
+		if o.Kind == reconcile.KindTable {
+			add(o.Name, "the table")
+		}
+	}
+	return found, nil
+}
+
+func withRows(ctx context.Context, shard pg.Endpoint, leaves []schema.Leaf) (scopes []reconcile.Scope, err error) {
+	if len(leaves) == 0 {
+		return nil, nil
+	}
+	err = shard.Briefly(ctx, func(conn *pgx.Conn) error {
+		for _, leaf := range leaves {
+			tag, err := conn.Exec(ctx, "SELECT FROM ONLY "+leaf.Name.SQL()+" LIMIT 1")
+			if err != nil && !pg.Missing(err) {
+				return fmt.Errorf("read %s on %s: %w", leaf.Name, shard.Name, err)
+			}
+			if tag.RowsAffected() > 0 {
+				scopes = append(scopes, reconcile.Scope{Table: leaf.Name})
+			}
+		}
+		return nil
+	})
+	return scopes, err
+}
+
+// Unsupplied watches a shard's tables that the home supplies. It is safe for concurrent use.
+type Unsupplied struct {
+	cleared sync.Map // the tables that had nothing left behind, and have not changed since
+}
+
+// Changed says that the stream has a change to one of them.
+func (u *Unsupplied) Changed(table change.OID) { u.cleared.Delete(table) }
+
+// Check compares those that have changed, and puts what it finds in the lanes'
+// verdicts. problem is the first finding, or the reason that there is none.
+func (u *Unsupplied) Check(ctx context.Context, lanes []*lane.Handle) (problem, err error) {
+	s, began := lanes[0].Source, time.Now()
+	// A table is marked before it is compared, so that a change during the comparison counts.
+	leaves := slices.DeleteFunc(s.Layout.Unsupplied(lanes[0].Leaves()), func(leaf schema.Leaf) bool {
+		_, cleared := u.cleared.LoadOrStore(leaf.OID, true)
+		return cleared
+	})
+	if len(leaves) == 0 {
+		return nil, nil
+	}
+	found, failure := homeLacks(ctx, s.Endpoint, s.Link.From.Home(), leaves)
+	var compared schema.Selection
+	for _, leaf := range leaves {
+		compared.Tables = append(compared.Tables, leaf.Name.SQL())
+		if failure != nil || slices.ContainsFunc(found, func(o reconcile.ObjectDifference) bool { return o.Name == leaf.Name }) {
+			u.Changed(leaf.OID)
+		}
+	}
+	if failure != nil { // the home may be down, which must not stop this shard's rows
+		return failure, context.Cause(ctx)
+	}
+	for _, h := range lanes {
+		f := &finding{report: &reconcile.Report{Objects: found}, leaves: leaves, takenAt: began, standing: h.Standing()}
+		if err := state.Lasting(f.store(ctx, h, state.VerifyOptions{Only: compared})); err != nil {
+			return nil, err
+		}
+	}
+	if len(found) > 0 {
+		return errors.New(found[0].String()), nil
+	}
+	return nil, nil
+}

@@ -1,0 +1,128 @@
+package verify
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/link/share"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+)
+
+// unlinked is a share of two sites that something else keeps alike. Unless it is repaired, it is only read.
+type unlinked struct {
+	spec           state.Spec
+	source, target pg.Endpoint
+	layout         share.Layout
+	selection      schema.Selection
+	leaves         []schema.Leaf
+	options        state.VerifyOptions
+}
+
+func runUnlinked(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*reconcile.Report, error) {
+	selection := schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables}
+	if err := selection.Validate(); err != nil {
+		return nil, err
+	}
+	if options.Repair {
+		if err := state.RefuseToWriteSource(ctx, spec); err != nil {
+			return nil, err
+		}
+	}
+	return eachShare(spec, func(from, to int) (*reconcile.Report, error) {
+		u := &unlinked{spec: spec, source: spec.From.Shards[from], target: spec.To.Shards[to], selection: selection, options: options}
+		err := u.source.With(ctx, func(conn *pgx.Conn) (err error) {
+			if u.layout, err = share.Plan(ctx, conn, spec.From, spec.To, from); err != nil {
+				return err
+			}
+			u.leaves, err = share.ListLeaves(ctx, conn, selection)
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+		return u.run(ctx)
+	})
+}
+
+func (u *unlinked) run(ctx context.Context) (*reconcile.Report, error) {
+	if len(u.leaves) == 0 && len(u.spec.Tables) > 0 {
+		return nil, &pg.UserError{What: fmt.Sprintf("no table on %s matches %q", u.source, u.spec.Tables), Next: "check the patterns"}
+	}
+	report, err := u.compare(ctx)
+	if err != nil || !u.options.Repair || report.Equal() {
+		return report, err
+	}
+	outcome, err := u.repair(ctx, report)
+	if err != nil {
+		return nil, err
+	}
+	if report, err = u.compare(ctx); err == nil {
+		report.Repaired = outcome
+	}
+	return report, err
+}
+
+func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
+	// Read first and checked last, so that a tool which follows sequences has time to.
+	sequences, err := readSequences(ctx, u.source, u.selection)
+	if err != nil {
+		return nil, err
+	}
+	options := reconcile.CompareOptions{RowsOnly: u.options.RowsOnly, MaxKeys: listedKeys}
+	report, err := reconcile.CompareUnlinked(ctx, u.source, u.target, u.layout.Scopes(u.leaves, u.target.Name), options)
+	if err != nil {
+		return nil, err
+	}
+	left, err := homeLacks(ctx, u.source, u.spec.From.Home(), u.layout.Unsupplied(u.leaves))
+	if err != nil {
+		return nil, err
+	}
+	report.Objects = append(report.Objects, left...)
+	if err := addStrays(ctx, u.layout, reconcile.Side{Endpoint: u.target}, u.leaves, report); err != nil {
+		return nil, err
+	}
+	return report, u.target.With(ctx, func(conn *pgx.Conn) error {
+		behind, err := sequencesBehind(ctx, conn, sequences, u.target.Name)
+		report.Objects = append(report.Objects, behind...)
+		return err
+	})
+}
+
+func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcome reconcile.Outcome, err error) {
+	target, err := u.target.Connect(ctx)
+	if err != nil {
+		return outcome, err
+	}
+	defer pg.Close(target)
+	if allowed, err := pg.EnterReplicaMode(ctx, target); err != nil || !allowed {
+		return outcome, &pg.UserError{
+			What: "cannot repair " + u.target.String() + " without firing its triggers", Err: err,
+			Next: "connect as a role that may set session_replication_role",
+		}
+	}
+	// The marker needs the waybill schema, for the length of the repair.
+	if err := pg.Migrate(ctx, target); err != nil {
+		return outcome, err
+	}
+	saver := reconcile.NewSaver(u.spec.DataDir, "repair")
+	err = u.source.With(ctx, func(conn *pgx.Conn) error {
+		snapshot, err := pg.ExportSnapshot(ctx, conn)
+		if err == nil {
+			outcome, err = mendRows(ctx, reconcile.Job{
+				Source: reconcile.Side{Endpoint: u.source, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: u.target},
+				Origin: "repair", Saver: saver,
+			}, u.layout, report, u.leaves)
+		}
+		return err
+	})
+	if err = errors.Join(err, saver.Close(), pg.Remove(ctx, target)); err != nil {
+		return outcome, err
+	}
+	return outcome, mendObjects(ctx, u.source, u.target, u.selection, report)
+}

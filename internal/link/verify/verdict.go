@@ -1,0 +1,70 @@
+package verify
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"waybill/internal/link/lane"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+)
+
+// store keeps the earlier differences that this verification did not look at.
+// One of only some tables changes nothing else, so it cannot make the verdict more recent.
+func (f *finding) store(ctx context.Context, h *lane.Handle, options state.VerifyOptions) error {
+	compared := map[string]bool{}
+	for _, leaf := range f.leaves {
+		compared[leaf.Name.String()] = options.Only.Includes(leaf.Name, leaf.Root)
+	}
+	return h.Lease.Write(ctx, func(tx pgx.Tx) error {
+		earlier, err := h.Source.Key.ReadVerdict(ctx, tx)
+		if err != nil {
+			return err
+		}
+		differences := summarise(tx.Conn().PgConn(), f.report)
+		verdict := state.Verdict{
+			Age:        time.Since(f.takenAt).Seconds(),
+			Recoveries: f.standing.Recoveries, RowsDrifted: f.standing.RowsDrifted, RangesGained: f.standing.RangesGained,
+		}
+		switch {
+		case earlier != nil:
+			for _, d := range earlier.Differences {
+				if options.RowsOnly && d.IsOf(reconcile.KindIndex) || options.Partial() && !compared[d.Table] {
+					differences = append(differences, d)
+				}
+			}
+			if options.Partial() {
+				verdict = *earlier
+			}
+		case options.Partial() && f.report.Equal():
+			return nil
+		case options.Partial():
+			verdict.RangesGained = -1 // outdated from the start
+		}
+		verdict.Differences = differences
+		return h.Source.Key.StoreVerdict(ctx, tx, verdict)
+	})
+}
+
+func summarise(target *pgconn.PgConn, report *reconcile.Report) []state.Difference {
+	const keysKept = 10
+	var differences []state.Difference
+	for _, t := range report.Tables {
+		d := state.Difference{Table: t.Table.String(), Missing: t.Missing, Extra: t.Extra, Changed: t.Changed}
+		for _, row := range t.Rows[:min(keysKept, len(t.Rows))] {
+			d.Keys = append(d.Keys, pg.Storable(target, strings.Join(row.Key, ", ")+row.Row))
+		}
+		differences = append(differences, d)
+	}
+	for _, o := range report.Objects {
+		differences = append(differences, state.Difference{
+			Table: pg.Storable(target, o.Name.String()), Detail: pg.Storable(target, o.Kind+": "+o.Detail),
+		})
+	}
+	return differences
+}

@@ -1,0 +1,156 @@
+// Package verify compares a link's two sides, repairs them, and stores the verdict.
+//
+// Invariant: a difference is reported only if both sides were read at one position
+// of the stream, or if no unapplied change could explain it. Otherwise there is no verdict.
+package verify
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/job"
+	"waybill/internal/keyspace"
+	"waybill/internal/link/share"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/reconcile"
+	"waybill/internal/schema"
+	"waybill/internal/site"
+)
+
+// Run compares the two sides of a Spec. After a repair, the report lists what
+// still differs. An error means that there is no verdict.
+func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*reconcile.Report, error) {
+	l, err := state.FindCurrent(ctx, spec)
+	if errors.Is(err, state.ErrNoLink) {
+		return runUnlinked(ctx, state.Orient(ctx, spec).Spec, options)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := l.RequireSources(); err != nil {
+		return nil, err
+	}
+	if l.Reselects() {
+		options.Only = l.Patterns()
+		l.KeepSelection()
+		if err := checkCovered(ctx, l, options.Only); err != nil {
+			return nil, err
+		}
+	}
+	// Lanes are compared in turn, so a range that goes to one that is done has been seen by none.
+	var repaired reconcile.Outcome
+	for range maxLooks {
+		before, err := owners(ctx, l.Spec)
+		if err != nil {
+			return nil, err
+		}
+		report, err := eachShare(l.Spec, func(from, to int) (*reconcile.Report, error) { return askOrRun(ctx, l, from, to, options) })
+		if err != nil {
+			return nil, err
+		}
+		report.Repaired.Add(repaired)
+		repaired = report.Repaired
+		if after, err := owners(ctx, l.Spec); err != nil || slices.EqualFunc(before, after, slices.Equal) {
+			return report, err
+		}
+	}
+	return nil, &pg.UserError{
+		What: "could not compare every range", Cause: "they move faster than they can be read", Next: "try again when the moves have ended",
+	}
+}
+
+func eachShare(spec state.Spec, verify func(from, to int) (*reconcile.Report, error)) (*reconcile.Report, error) {
+	total := &reconcile.Report{}
+	for from := range spec.From.Shards {
+		for to := range spec.To.Shards {
+			report, err := verify(from, to)
+			if err != nil {
+				return nil, err
+			}
+			tables := max(total.TablesCompared, report.TablesCompared) // lanes compare shares of the same tables
+			total.Merge(report)
+			total.TablesCompared = tables
+		}
+	}
+	return total, nil
+}
+
+// owners lists the keys of each shard in each placement of both sites.
+func owners(ctx context.Context, spec state.Spec) (owned []keyspace.Set, err error) {
+	for _, s := range []site.Site{spec.From, spec.To} {
+		m, err := s.Load(ctx)
+		if errors.Is(err, site.ErrNoMap) {
+			continue // a lane will store it
+		} else if err != nil {
+			return nil, err
+		}
+		for _, placed := range m.Placements() {
+			for _, shard := range s.ShardNames() {
+				owned = append(owned, placed.Owned(shard))
+			}
+		}
+	}
+	return owned, nil
+}
+
+// checkCovered refuses patterns for which "equal" would say less than was asked.
+func checkCovered(ctx context.Context, l *state.Link, asked schema.Selection) error {
+	if err := asked.Validate(); err != nil {
+		return err
+	}
+	return l.From.Home().Briefly(ctx, func(conn *pgx.Conn) error {
+		leaves, err := share.ListLeaves(ctx, conn, asked)
+		if err != nil {
+			return err
+		}
+		if !slices.ContainsFunc(leaves, l.Covers) {
+			return &pg.UserError{What: "no table of this link matches the patterns", Next: "check --table and --exclude-table"}
+		}
+		// Exclusions alone, given as flags, only narrow the link's own choice.
+		if others := slices.DeleteFunc(leaves, l.Covers); len(others) > 0 && (len(asked.Tables) > 0 || l.Name != "") {
+			return &pg.UserError{What: fmt.Sprintf("table %s is not part of the link", others[0].Name), Next: "leave it out, or add it to the link's tables and sync"}
+		}
+		return nil
+	})
+}
+
+// nodePatience is how long, in all, a command leaves a lane free for a node that is not using it.
+var nodePatience = 2 * job.Promptly.Last
+
+// askOrRun asks the lane's owner, or does the work itself if there is none.
+func askOrRun(ctx context.Context, l *state.Link, from, to int, options state.VerifyOptions) (*reconcile.Report, error) {
+	question := state.Question[state.VerifyOptions, *reconcile.Report]{Kind: state.Verify, Body: options}
+	for patience := nodePatience; ; {
+		report, err := runIdle(ctx, l, from, to, options, patience > 0 && !l.Paused)
+		if errors.Is(err, errNodeAbout) {
+			began := time.Now()
+			err = awaitOwner(ctx, l.To.Shards[to], l.Lane(from), patience)
+			patience -= time.Since(began)
+		}
+		if report != nil || err != nil && !errors.Is(err, job.ErrOwned) {
+			return report, err
+		}
+		if report, err = question.Ask(ctx, l, from, to); !errors.Is(err, state.ErrUnowned) {
+			return report, err
+		}
+	}
+}
+
+// awaitOwner waits until a lane has an owner, or for as long as patience lasts.
+func awaitOwner(ctx context.Context, target pg.Endpoint, key state.LaneKey, patience time.Duration) error {
+	deadline := time.Now().Add(patience)
+	return target.With(ctx, func(conn *pgx.Conn) (err error) {
+		for owned := false; !owned && err == nil && time.Now().Before(deadline); {
+			if err = pg.Sleep(ctx, 20*time.Millisecond); err == nil {
+				owned, err = key.Job().Owned(ctx, conn)
+			}
+		}
+		return err
+	})
+}
