@@ -15,19 +15,28 @@ import (
 	"testing/fstest"
 )
 
-// A package may import those in later rows, and those to its right. A
-// sub-package counts as its parent.
+// A package may import those in later rows, and those to its right.
 var layers = [][]string{
 	{"cmd", "bench", "examples", "route"},
 	{"cli", "demo", "console", "node", "config"},
-	{"reshard", "lifecycle", "timers", "link"},
+	jobs,
+	{"lifecycle/archive", "lifecycle/cold", "lifecycle/partition", "lifecycle/registry", "lifecycle/segment", "timers/sink"},
+	{"link/handover", "link/reader", "link/verify", "link/load", "link/lane"},
+	{"link/source", "link/health", "link/state", "link/share", "link/fence"},
 	{"preflight", "reconcile", "schema", "capture", "apply"},
 	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "fault"},
-	{"cursor", "rows", "serial", "trust", "bucket", "change", "keyspace"},
+	{"cursor", "rows", "serial", "trust", "bucket", "bucket/frame", "change", "keyspace"},
 	{"task"},
 }
 
 var (
+	// No job imports another, except that a move must tell the links into its shards.
+	jobs         = []string{"reshard", "lifecycle", "timers", "link"}
+	sharedByJobs = [2]string{"reshard", "link/state"}
+
+	// These may start goroutines as they like: no panic of theirs can end a node's jobs.
+	unguarded = []string{"cmd", "bench", "examples", "task"}
+
 	order     = slices.Concat(layers...)
 	decisions = layers[len(layers)-2]
 
@@ -44,7 +53,13 @@ func TestImportsPointDown(t *testing.T) {
 func TestEachRuleCatchesABreach(t *testing.T) {
 	for _, breach := range []struct{ file, code, want string }{
 		{"internal/pg/a.go", `import "waybill/internal/link"`, "points up"},
-		{"internal/link/a.go", `import "waybill/internal/timers/sink"`, "points up"},
+		{"internal/link/a.go", `import "waybill/internal/timers/sink"`, "another job"},
+		{"internal/reshard/a.go", `import "waybill/internal/link/lane"`, "another job"},
+		{"internal/link/state/a.go", `import "waybill/internal/link/lane"`, "points up"},
+		{"internal/link/novel/a.go", ``, "no layer"},
+		{"internal/pg/a.go", `func f() { go f() }`, "through package task"},
+		{"internal/pg/a.go", `import "sync"; var _ sync.WaitGroup`, "through package task"},
+		{"internal/pg/a.go", `import "golang.org/x/sync/errgroup"`, "through package task"},
 		{"internal/link/a.go", `import "waybill/internal/pgtest"`, "only for tests"},
 		{"internal/trust/a.go", `import "net/http"`, "no I/O"},
 		{"internal/bucket/a.go", `import t "time"; var _ = t.Now()`, "no clock"},
@@ -77,7 +92,7 @@ func faults(t *testing.T, tree fs.FS) (found []string) {
 		if err != nil {
 			return err
 		}
-		for _, fault := range fileFaults(unit(name), file) {
+		for _, fault := range fileFaults(unit(path.Dir(name)), file) {
 			found = append(found, name+": "+fault)
 		}
 		return nil
@@ -88,10 +103,40 @@ func faults(t *testing.T, tree fs.FS) (found []string) {
 	return found
 }
 
-// unit is the name under which a path appears in layers.
-func unit(name string) string {
-	first, _, _ := strings.Cut(strings.TrimPrefix(name, "internal/"), "/")
+// unit is the name under which a directory appears in layers.
+func unit(dir string) string {
+	if name, internal := strings.CutPrefix(dir, "internal/"); internal {
+		return name
+	}
+	return top(dir)
+}
+
+func top(dir string) string {
+	first, _, _ := strings.Cut(dir, "/")
 	return first
+}
+
+func crossesJobs(from, to string) bool {
+	bothJobs := slices.Contains(jobs, top(from)) && slices.Contains(jobs, top(to))
+	return bothJobs && top(from) != top(to) && [2]string{from, to} != sharedByJobs
+}
+
+func startsGoroutines(file *ast.File) bool {
+	for node := range ast.Preorder(file) {
+		switch n := node.(type) {
+		case *ast.GoStmt:
+			return true
+		case *ast.ImportSpec:
+			if n.Path.Value == `"golang.org/x/sync/errgroup"` {
+				return true
+			}
+		case *ast.SelectorExpr:
+			if ident, ok := n.X.(*ast.Ident); ok && ident.Name == "sync" && n.Sel.Name == "WaitGroup" {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func forTests(dir string) bool {
@@ -102,6 +147,9 @@ func fileFaults(from string, file *ast.File) (found []string) {
 	if !slices.Contains(order, from) {
 		return []string{from + " is in no layer; add it to the list"}
 	}
+	if !slices.Contains(unguarded, from) && startsGoroutines(file) {
+		found = append(found, "start goroutines through package task, so that a panic ends only one job")
+	}
 	for _, spec := range file.Imports {
 		imported, _ := strconv.Unquote(spec.Path.Value) // the parser has accepted it
 		own, isOwn := strings.CutPrefix(imported, "waybill/")
@@ -110,6 +158,8 @@ func fileFaults(from string, file *ast.File) (found []string) {
 			if from != "bench" {
 				found = append(found, imported+" is only for tests")
 			}
+		case isOwn && crossesJobs(from, unit(own)):
+			found = append(found, imported+" belongs to another job")
 		case isOwn && slices.Index(order, unit(own)) < slices.Index(order, from):
 			found = append(found, fmt.Sprintf("the import of %s points up", imported))
 		case !slices.Contains(decisions, from):
