@@ -49,7 +49,11 @@ func (b Budget) watch(ctx context.Context) error {
 	}
 	return b.Source.With(ctx, func(conn *pgx.Conn) error {
 		for {
-			if err := b.enforce(ctx, conn); err != nil {
+			allowed, err := b.Allow(ctx, conn)
+			if err != nil {
+				return err
+			}
+			if err := allowed.Enforce(ctx, conn, b.Log); err != nil {
 				return err
 			}
 			if err := pg.Sleep(ctx, b.Every); err != nil {
@@ -59,10 +63,10 @@ func (b Budget) watch(ctx context.Context) error {
 	})
 }
 
-func (b Budget) enforce(ctx context.Context, conn *pgx.Conn) error {
-	allowed, err := b.Allow(ctx, conn)
-	if err != nil || allowed.Slot == "" {
-		return err
+// Enforce looks at the slot once.
+func (allowed Allowance) Enforce(ctx context.Context, conn *pgx.Conn, log *slog.Logger) error {
+	if allowed.Slot == "" {
+		return nil
 	}
 	if err := EndCopies(ctx, conn, allowed.Slot, allowed.Bytes); err != nil {
 		return err
@@ -74,6 +78,6 @@ func (b Budget) enforce(ctx context.Context, conn *pgx.Conn) error {
 	if allowed.Excuse != nil && allowed.Excuse(slot) {
 		return nil
 	}
-	b.Log.Warn("max_retained_wal is reached: giving up the slot, which loses no data", "retained_bytes", slot.Retained)
+	log.Warn("max_retained_wal is reached: giving up the slot; the job will recover without it", "retained_bytes", slot.Retained)
 	return DropSlot(ctx, conn, allowed.Slot)
 }

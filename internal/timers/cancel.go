@@ -81,7 +81,7 @@ func openCancels(spec Spec, admit func(context.Context, pg.Querier, pg.Endpoint,
 				return err
 			}
 			// A plan made while a table was empty must not scan it once it is full.
-			_, err = conn.Exec(ctx, "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off")
+			_, err = conn.Exec(ctx, "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan")
 			return err
 		})
 		if err != nil {

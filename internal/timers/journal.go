@@ -101,7 +101,7 @@ func (h *haul) flush(ctx context.Context) error {
 		return j.seal(ctx)
 	}
 	if urgent {
-		signal(j.urgent)
+		task.Signal(j.urgent)
 	}
 	return nil
 }

@@ -82,13 +82,13 @@ func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, wh
 
 func (s *session) answerRequests(ctx context.Context) error {
 	requested := make(chan struct{}, 1)
-	s.lease.OnRequest(func() { signal(requested) })
-	signal(requested)
+	s.lease.OnRequest(func() { task.Signal(requested) })
+	task.Signal(requested)
 	return whenever(ctx, requested, func() error {
 		for _, what := range []action{actionClear, actionRetry} {
 			// One at a time, since the next one's asker may leave meanwhile.
 			if pending := what.Pending(s.lease); len(pending) > 0 {
-				signal(requested)
+				task.Signal(requested)
 				return s.answer(ctx, what, pending[0])
 			}
 		}
@@ -145,7 +145,7 @@ func (s *session) clear(ctx context.Context, names []string) (cleared int64, err
 		err = errors.Join(err, d.tracker.Clear(ctx))
 		d.showTracker()
 		d.forgetRetries.Store(true)
-		signal(d.wake)
+		task.Signal(d.wake)
 	}
 	return cleared, errors.Join(err, s.collect(ctx))
 }
@@ -173,7 +173,7 @@ func (s *session) retry(names []string) (revived int64) {
 		for id, indexes := range dead {
 			if revived += count(indexes); d != nil {
 				d.tracker.Restore(id, indexes)
-				signal(d.wake)
+				task.Signal(d.wake)
 			}
 		}
 	}

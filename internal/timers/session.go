@@ -258,10 +258,3 @@ func whenever(ctx context.Context, wanted <-chan struct{}, step func() error) er
 		}
 	}
 }
-
-func signal(wanted chan<- struct{}) {
-	select {
-	case wanted <- struct{}{}:
-	default:
-	}
-}

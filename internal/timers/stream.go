@@ -140,7 +140,7 @@ func (st *stream) Change(c change.Change) error {
 	switch {
 	case c.Relation.Name == "topic_pulse":
 		if number(columnNonce) == st.awaited.Load() {
-			signal(st.pulsed)
+			task.Signal(st.pulsed)
 		}
 		return nil
 	case c.Op != change.Insert || len(st.values) != outboxColumns:

@@ -10,6 +10,7 @@ import (
 	"waybill/internal/blob"
 	"waybill/internal/bucket"
 	"waybill/internal/ledger"
+	"waybill/internal/task"
 )
 
 // Snapshots keeps a tracker's snapshots in a store, under a prefix that ends in
@@ -114,7 +115,7 @@ func (d *deliverer) add(id ledger.ID, entries []bucket.Entry) {
 	d.tracker.Add(entries)
 	d.tracked.Store(uint64(id + 1))
 	d.showTracker()
-	signal(d.wake)
+	task.Signal(d.wake)
 }
 
 // showTracker copies the tracker's figures into the catalog.

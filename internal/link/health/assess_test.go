@@ -5,11 +5,15 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"waybill/internal/capture"
 	"waybill/internal/cursor"
 	"waybill/internal/job"
 	"waybill/internal/link/state"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var noon = time.Date(2026, 6, 1, 12, 0, 0, 0, time.UTC)
 

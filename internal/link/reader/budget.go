@@ -8,9 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/capture"
-	"waybill/internal/job"
 	"waybill/internal/link/state"
-	"waybill/internal/pg"
 )
 
 const (
@@ -20,57 +18,27 @@ const (
 	budgetGrace = 2 * time.Second
 )
 
-// budget keeps a slot's WAL within max_retained_wal. It needs only the
+// budget decides how much WAL a reader's slot may keep. It needs only the
 // source, because a target that is away is the usual reason.
 type budget struct {
-	reader   *reader
-	gaveUpAt time.Time
+	reader      *reader
+	announcedOn *pgx.Conn
+	gaveUpAt    time.Time
 }
 
 func (b *budget) run(ctx context.Context) error {
-	return job.Run(ctx, job.Promptly, func(ctx context.Context) error {
-		// Most commands are over before their first look is due.
-		if err := pg.Sleep(ctx, budgetPoll); err != nil {
-			return err
-		}
-		return b.reader.source.With(ctx, func(conn *pgx.Conn) error { return b.watch(ctx, conn) })
-	}, func(f job.Failure) error {
-		if f.New && !pg.Unavailable(f.Err) { // the session reports an outage
-			b.reader.log.Warn("cannot check how much WAL the slot retains", "error", f.Err)
-		}
-		return nil
-	})
-}
-
-// watch also announces a node's reader, since this is the one connection that outlasts sessions.
-func (b *budget) watch(ctx context.Context, conn *pgx.Conn) (err error) {
-	r := b.reader
-	for announced := r.memory.ForCommand; err == nil; err = cmp.Or(err, pg.Sleep(ctx, budgetPoll)) {
-		l := r.link.Load()
-		if l == nil {
-			err = b.enforceOnRegistered(ctx, conn)
-			continue
-		}
-		if err = b.enforce(ctx, conn, l.Slot(r.shard)); err == nil && !announced {
-			announced, err = true, l.Lane(r.shard).Announce(ctx, conn)
-		}
+	allow := func(ctx context.Context, conn *pgx.Conn) (capture.Allowance, error) {
+		name, err := b.findSlot(ctx, conn)
+		return b.allowance(name), err
 	}
-	return err
+	return capture.Budget{Source: b.reader.source, Every: budgetPoll, Log: b.reader.log, Allow: allow}.Run(ctx)
 }
 
-func (b *budget) enforceOnRegistered(ctx context.Context, conn *pgx.Conn) error {
-	registered, err := state.RegisteredFor(ctx, conn, b.reader.spec)
-	if err != nil || len(registered) != 1 {
-		return err
-	}
-	return b.enforce(ctx, conn, registered[0].Slot)
-}
-
-func (b *budget) enforce(ctx context.Context, conn *pgx.Conn, name string) error {
+func (b *budget) allowance(name string) capture.Allowance {
 	r := b.reader
 	s, standingBy := r.session.Load(), r.standingBy.Load()
 	if s == nil && r.memory.ForCommand {
-		return nil // a node may own the slot, with a larger budget than this command was told of
+		return capture.Allowance{} // a node may own the slot, with a larger budget than this command was told of
 	}
 	// The margin covers what is written between two looks. A standby leaves it to
 	// the owner, which can give up one lane instead of the whole slot.
@@ -78,23 +46,37 @@ func (b *budget) enforce(ctx context.Context, conn *pgx.Conn, name string) error
 	if !standingBy {
 		limit -= limit / 8
 	}
-	if err := capture.EndCopies(ctx, conn, name, limit); err != nil {
-		return err
+	excuse := func(slot capture.Slot) bool {
+		if time.Since(b.gaveUpAt) < budgetGrace {
+			return true
+		}
+		gaveUp := s != nil && s.Pins.GiveUpUnfed()
+		if gaveUp {
+			b.gaveUpAt = time.Now()
+			r.log.Warn("max_retained_wal is reached: lanes that are away will recover when they return")
+			return true
+		}
+		// WAL before the confirmed position is held for the source's own open
+		// transactions and its next checkpoint record. A new slot would hold it too.
+		return slot.Behind <= limit && (standingBy || s != nil && s.Pins.AllFed())
 	}
-	slot, err := capture.ReadSlot(ctx, conn, name)
-	if err != nil || slot.Retained <= limit || time.Since(b.gaveUpAt) < budgetGrace {
-		return err
+	return capture.Allowance{Slot: name, Bytes: limit, Excuse: excuse}
+}
+
+// findSlot also announces a node's reader, since conn is the one connection that outlasts sessions.
+func (b *budget) findSlot(ctx context.Context, conn *pgx.Conn) (name string, err error) {
+	r := b.reader
+	l := r.link.Load()
+	if l == nil {
+		registered, err := state.RegisteredFor(ctx, conn, r.spec)
+		if err != nil || len(registered) != 1 {
+			return "", err
+		}
+		return registered[0].Slot, nil
 	}
-	if s != nil && s.Pins.GiveUpUnfed() {
-		b.gaveUpAt = time.Now()
-		r.log.Warn("max_retained_wal is reached: lanes that are away will recover when they return")
-		return nil
+	if !r.memory.ForCommand && b.announcedOn != conn {
+		b.announcedOn = conn
+		err = l.Lane(r.shard).Announce(ctx, conn)
 	}
-	// WAL before the confirmed position is held for the source's own open
-	// transactions and its next checkpoint record. A new slot would hold it too.
-	if slot.Behind <= limit && (standingBy || s != nil && s.Pins.AllFed()) {
-		return nil
-	}
-	r.log.Warn("max_retained_wal is reached: giving up the slot; the link will recover without it", "retained_bytes", slot.Retained)
-	return capture.DropSlot(ctx, conn, name)
+	return l.Slot(r.shard), err
 }

@@ -20,7 +20,7 @@ func TestACommandThatOwnsNoLaneLeavesTheSlotAlone(t *testing.T) {
 		slots      string
 	}{{true, "1"}, {false, "0"}} {
 		guard := &budget{reader: newReader(spec, 0, c.forCommand)}
-		pgtest.Must(t, guard.enforce(t.Context(), db.Connect(), "guarded"))
+		pgtest.Must(t, guard.allowance("guarded").Enforce(t.Context(), db.Connect(), guard.reader.log))
 		db.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", c.slots)
 	}
 }
