@@ -9,40 +9,29 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 // ErrChanged reports that DDL which committed after a snapshot has made that
 // snapshot's schema unreadable. The caller takes a new snapshot.
 var ErrChanged = errors.New("the schema changed while it was being read")
 
-// family is a group of kinds that one query describes.
-type family string
+var families = []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Containers, plan.Rest}
 
-const (
-	relations  family = "relations"
-	types      family = "types"
-	routines   family = "routines"
-	containers family = "containers"
-	rest       family = "rest"
-)
-
-var families = []family{relations, types, routines, containers, rest}
-
-// query describes those of the family's objects, among the OIDs in $1, that pass the filter.
-func (f family) query(filter string) string {
-	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{others}}", othersSQL)
+// familySQL describes those of the family's objects, among the OIDs in $1, that pass the filter.
+func familySQL(f plan.Family, filter string) string {
+	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{others}}", plan.OthersSQL)
 	return loadSQL("describe", "{{objects}}", objects, "{{filter}}", filter)
 }
 
 var (
-	othersSQL      = loadSQL("others")
-	inventorySQL   = loadSQL("inventory", "{{others}}", othersSQL)
-	fingerprintSQL = loadSQL("fingerprint", "{{others}}", othersSQL)
+	inventorySQL   = loadSQL("inventory", "{{others}}", plan.OthersSQL)
+	fingerprintSQL = loadSQL("fingerprint", "{{others}}", plan.OthersSQL)
 	renamedSQL     = loadSQL("renamed")
-	describeSQL    = func() map[family]string {
-		queries := map[family]string{}
+	describeSQL    = func() map[plan.Family]string {
+		queries := map[plan.Family]string{}
 		for _, f := range families {
-			queries[f] = f.query("true")
+			queries[f] = familySQL(f, "true")
 		}
 		return queries
 	}()
@@ -51,7 +40,7 @@ var (
 // Catalog is the structure of one database at one instant. It is immutable, so
 // several mirrors can share it.
 type Catalog struct {
-	objects   *objects
+	objects   *plan.Objects
 	selection Selection
 }
 
@@ -80,7 +69,7 @@ func Describe(ctx context.Context, conn *pgx.Conn, sel Selection) (catalog *Cata
 
 // TryDescribe is Describe for a caller that cannot wait for DDL to end. Its error may be pg.Locked.
 func TryDescribe(ctx context.Context, conn *pgx.Conn, sel Selection) (*Catalog, error) {
-	var all *objects
+	var all *plan.Objects
 	var renamed bool
 	err := pg.ReadAndUnlock(ctx, conn, func() (err error) { // the deparsing functions lock tables
 		if all, err = describeAll(ctx, conn); err != nil {
@@ -103,35 +92,32 @@ func TryDescribe(ctx context.Context, conn *pgx.Conn, sel Selection) (*Catalog, 
 
 // Leaves lists the selected tables that hold rows, by their names in the catalog.
 func (c *Catalog) Leaves() []Leaf {
-	return sortedLeaves(findLeaves(c.objects, c.objects, c.selection))
+	return plan.SortedLeaves(c.objects.Leaves(c.selection))
 }
 
-func describeAll(ctx context.Context, q pg.Querier) (*objects, error) {
+// Lacks reports that the catalog has no table of this OID, selected or not.
+func (c *Catalog) Lacks(table change.OID) bool { return !c.objects.HasTable(table) }
+
+func describeAll(ctx context.Context, q pg.Querier) (*plan.Objects, error) {
 	oids := make([][]change.OID, len(families))
 	if err := q.QueryRow(ctx, inventorySQL).Scan(&oids[0], &oids[1], &oids[2], &oids[3], &oids[4]); err != nil {
 		return nil, err
 	}
-	all := newObjects()
+	all := plan.NewObjects()
 	for i, f := range families {
-		if err := f.describe(ctx, q, oids[i], all); err != nil {
+		if err := describeFamily(ctx, q, f, oids[i], all); err != nil {
 			return nil, err
 		}
 	}
 	return all, nil
 }
 
-func (f family) describe(ctx context.Context, q pg.Querier, oids []change.OID, into *objects) error {
+func describeFamily(ctx context.Context, q pg.Querier, f plan.Family, oids []change.OID, into *plan.Objects) error {
 	if len(oids) == 0 {
 		return nil
 	}
 	rows, _ := q.Query(ctx, describeSQL[f], oids) // ForEachRow reports the error
 	var text string
-	_, err := pgx.ForEachRow(rows, []any{&text}, func() error {
-		o, err := parseObject(text)
-		if err == nil {
-			into.put(o)
-		}
-		return err
-	})
+	_, err := pgx.ForEachRow(rows, []any{&text}, func() error { return into.Add(text) })
 	return err
 }

@@ -14,6 +14,7 @@ import (
 
 	"waybill/internal/localpg"
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 const (
@@ -24,11 +25,6 @@ const (
 	dumpSettings = " -c statement_timeout=0 -c idle_session_timeout=0 -c idle_in_transaction_session_timeout=0" +
 		" -c TimeZone=UTC -c lc_monetary=C -c bytea_output=hex -c standard_conforming_strings=on -c jit=off"
 )
-
-// Script is what pg_dump would run before loading the rows. Indexes,
-// constraints, triggers, owners and grants come from the Catalog instead, so
-// that they can follow DDL which runs while the rows are being copied.
-type Script struct{ entries []entry }
 
 // FindDump picks the pg_dump of the source's version, or else the oldest that is newer.
 func FindDump(ctx context.Context, sourceMajor int) (localpg.Install, error) {
@@ -73,18 +69,21 @@ func Dump(ctx context.Context, source pg.Endpoint, snapshotID string, sel Select
 	if err != nil {
 		return nil, err
 	}
-	entries, err := parseArchive(archive)
+	// The archive's format is pg_dump's own affair, and pg_restore turns it into SQL. Only that way are dependencies listed.
+	restore := exec.CommandContext(ctx, install.Path("pg_restore"), "--verbose", "--no-owner", "--no-tablespaces", "--file=-")
+	restore.Stdin = bytes.NewReader(archive)
+	sql, err := restore.Output()
 	if err != nil {
-		return nil, &pg.UserError{What: "cannot read the schema of " + source.String(), Err: err,
-			Next: fmt.Sprintf("install postgresql-client-%d, or upgrade Waybill", major)}
+		return nil, &pg.UserError{What: "cannot read the schema of " + source.String(), Cause: "pg_restore failed: " + err.Error(), Err: err,
+			Next: fmt.Sprintf("install all of postgresql-client-%d, so that pg_restore is beside pg_dump", install.Major)}
 	}
-	return &Script{entries}, nil
+	return plan.ParseScript(string(sql))
 }
 
 // unreadableExclusions keeps pg_dump from failing to lock a table that is not
 // selected. Mirror.Create leaves out the other unselected ones.
 func unreadableExclusions(ctx context.Context, conn *pgx.Conn, sel Selection) ([]string, error) {
-	if sel.all() {
+	if sel.All() {
 		return nil, nil
 	}
 	rows, _ := conn.Query(ctx, `SELECT n.nspname, c.relname, rn.nspname, r.relname

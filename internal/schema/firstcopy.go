@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 	"waybill/internal/task"
 )
 
@@ -18,14 +19,14 @@ import (
 // and views. Objects that it has already are used as they are, unless a table
 // holds rows. After a crash it can be called again, with a newer snapshot's schema.
 func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) error {
-	var entries []entry
+	var statements []string
 	_, err := m.transact(ctx, func(r *run) error {
-		r.firstCopy = true
-		existing, err := r.useExisting(catalog.objects)
-		entries = r.choose(script.entries, existing)
-		return err
+		r.firstCopy, r.headChanged = true, true
+		var existing []pg.Name
+		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script)
+		return r.refuseRows(existing)
 	})
-	for chunk := range slices.Chunk(entries, m.budget) {
+	for chunk := range slices.Chunk(statements, m.budget) {
 		if err == nil {
 			_, err = m.transact(ctx, func(r *run) error { return r.restore(chunk) })
 		}
@@ -34,58 +35,11 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 		return err
 	}
 	_, err = m.rounds(ctx, func(r *run) error {
-		r.firstCopy, r.phase, r.early, r.headChanged = true, Created, true, true
-		r.adoptAll(r.survey(), func(goal, actual *object) *object { return adopted(goal, actual, !goal.is(kindView)) })
+		r.firstCopy, r.headChanged = true, true
+		plan.AwaitRows(m.own, r.survey())
 		return nil
 	})
 	return err
-}
-
-// useExisting starts from a catalog, and returns those of its objects that the target has.
-// It records only the users' own as applied: the rest are what an earlier Create got to.
-func (r *run) useExisting(catalog *objects) (map[key]bool, error) {
-	resumed, theirs := r.phase == Empty && r.revision != 0, r.applied.byAddress()
-	r.restart(catalog, Empty)
-	actual := r.survey().byAddress()
-	existing := map[key]bool{}
-	var tables []pg.Name
-	for k, o := range catalog.byKey {
-		address := catalog.address(o)
-		if actual[address] == nil || !r.belongs(o, maxNeeds) {
-			continue
-		}
-		if existing[k] = true; o.is(kindTable) && !o.has("partition_key") {
-			tables = append(tables, catalog.name(o))
-		}
-		if !resumed || theirs[address] != nil {
-			r.record(r.asItIs(o, actual[address]))
-		}
-	}
-	return existing, r.refuseRows(tables)
-}
-
-func (r *run) restart(catalog *objects, phase Phase) {
-	for k := range r.applied.byKey {
-		r.touch(k)
-	}
-	r.applied, r.phase, r.released, r.headChanged = newObjects(), phase, false, true
-	r.absorbCatalog(catalog)
-}
-
-var pristinePublic = []attr{{grantPrefix + "public", "USAGE"}, {"owner", "pg_database_owner"}}
-
-// asItIs records an existing object so that nothing is done to it but holding
-// it back. Schema public is always there, and counts only if someone has changed it.
-func (r *run) asItIs(wanted, actual *object) *object {
-	o := r.withoutStrangers(wanted)
-	if r.phase == Empty && actual.is(kindSchema) && actual.name == "public" && slices.Equal(actual.with("comment", "").attrs, pristinePublic) {
-		return adopted(o, actual, false)
-	}
-	o = o.with("enabled", actual.get("enabled")).with("force_row_security", actual.get("force_row_security"))
-	if r.phase == Empty || len(r.m.options.Sources) > 1 {
-		o = o.with("contents", "") // this source's rows are still to come
-	}
-	return o
 }
 
 func (r *run) refuseRows(tables []pg.Name) error {
@@ -110,60 +64,22 @@ func (r *run) refuseRows(tables []pg.Name) error {
 	return nil
 }
 
-// choose leaves out of pg_dump's entries what exists, what is not selected, and what depends on that.
-func (r *run) choose(entries []entry, existing map[key]bool) []entry {
-	present, unselected := map[int]bool{}, map[int]bool{}
-	var chosen []entry
-	for _, e := range entries {
-		o := r.wanted.get(e.key)
-		finishes := slices.Contains([]string{"DEFAULT", "SEQUENCE OWNED BY", "TABLE ATTACH"}, e.class)
-		switch {
-		case existing[e.key]:
-			present[e.id] = true
-		case slices.Contains([]string{"ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES", "USER MAPPING"}, e.class),
-			o == nil && e.class == "SERVER", // Waybill's own
-			o != nil && !r.belongs(o, maxNeeds),
-			slices.ContainsFunc(e.needs, func(id int) bool { return unselected[id] || finishes && present[id] }):
-			unselected[e.id] = true
-		case e.sql != "":
-			chosen = append(chosen, e)
-		}
-	}
-	return chosen
-}
-
-// restore runs pg_dump's statements. For one that fails, solve tries its own, and names what is wrong.
-func (r *run) restore(entries []entry) error {
-	for _, e := range entries {
-		if err := r.exec(e.sql); err != nil {
-			slog.Debug("the target refused a statement from pg_dump", "class", e.class, "error", err)
+// restore runs pg_dump's statements. For one that fails, the planner tries its own, and names what is wrong.
+func (r *run) restore(statements []string) error {
+	for _, sql := range statements {
+		if err := r.exec(sql, pg.Confinement{}); err != nil {
+			slog.Debug("the target refused a statement from pg_dump", "error", err)
 		}
 	}
 	return r.fatal
-}
-
-// adoptAll records every wanted object that the target has, and that is not recorded yet.
-func (r *run) adoptAll(target *objects, as func(wanted, actual *object) *object) {
-	actual := target.byAddress()
-	var found []*object
-	for k, o := range r.wanted.byKey {
-		if a := actual[r.wanted.address(o)]; a != nil && r.applied.get(k) == nil && r.belongs(o, maxNeeds) {
-			found = append(found, as(r.withoutStrangers(o), a))
-		}
-	}
-	for _, o := range found {
-		r.record(o)
-	}
-	r.review()
 }
 
 // Adopt starts from a target that has the catalog's schema already, from the
 // home shard or from having been the source. Whatever it lacks is created.
 func (m *Mirror) Adopt(ctx context.Context, catalog *Catalog) error {
 	_, err := m.rounds(ctx, func(r *run) error {
-		r.firstCopy, m.queue = true, nil
-		r.restart(catalog.objects, Complete)
-		r.adoptAll(r.survey(), r.asItIs)
+		r.firstCopy, r.headChanged, m.queue = true, true, nil
+		plan.Adopt(m.own, catalog.objects, r.survey(), len(m.options.Sources) > 1)
 		return saveQueue(ctx, m.conn, m.options.Link, m.options.Source, nil)
 	})
 	return err
@@ -173,15 +89,13 @@ func (m *Mirror) Adopt(ctx context.Context, catalog *Catalog) error {
 // several connections, and then creates the rest and fills materialized views.
 // A constraint that the rows do not meet yet waits for Settle. It can be called again after a crash.
 func (m *Mirror) Finish(ctx context.Context, target pg.Endpoint) error {
-	m.own.early = false
-	leaves, roots := m.own.finishingJobs()
-	m.own.early = m.own.phase == Created
+	leaves, roots := plan.FinishingJobs(m.own)
 	if err := runJobs(ctx, target, leaves); err != nil {
 		return fmt.Errorf("build the target's indexes: %w", err)
 	}
 	_, err := m.rounds(ctx, func(r *run) error {
-		r.phase, r.early, r.headChanged, r.settling = Complete, false, true, true
-		r.review()
+		r.headChanged, r.settling = true, true
+		plan.Finish(m.own)
 		return nil
 	})
 	if err == nil {
@@ -190,37 +104,9 @@ func (m *Mirror) Finish(ctx context.Context, target pg.Endpoint) error {
 	return err
 }
 
-// job is the statements for one table, whose locks would only make them wait for one another.
-type job []string
-
-func (s *state) finishingJobs() (leaves, roots []job) {
-	for _, schema := range s.applied.parts(key{}, kindSchema) {
-		for _, table := range s.applied.parts(schema.key, kindTable) {
-			var statements job
-			for _, index := range s.wanted.parts(table.key, kindIndex) {
-				if s.applied.get(index.key) == nil && s.goal(index.key) != nil && !table.has("partition_key") {
-					statements = append(statements, s.applied.indexSQL(index))
-				}
-			}
-			analyze := "ANALYZE " + s.applied.sqlName(table)
-			switch {
-			case table.has("bound"): // its root's ANALYZE covers it
-			case table.has("partition_key"):
-				roots = append(roots, job{analyze})
-			default:
-				statements = append(statements, analyze)
-			}
-			if len(statements) > 0 {
-				leaves = append(leaves, statements)
-			}
-		}
-	}
-	return leaves, roots
-}
-
-// runJobs passes over a statement that is refused: its index exists already, or solve will name the trouble.
-func runJobs(ctx context.Context, target pg.Endpoint, jobs []job) error {
-	queue := make(chan job, len(jobs))
+// runJobs passes over a statement that is refused: its index exists already, or the planner will name the trouble.
+func runJobs(ctx context.Context, target pg.Endpoint, jobs []plan.Job) error {
+	queue := make(chan plan.Job, len(jobs))
 	for _, j := range jobs {
 		queue <- j
 	}
@@ -234,7 +120,7 @@ func runJobs(ctx context.Context, target pg.Endpoint, jobs []job) error {
 	return group.Wait()
 }
 
-func work(ctx context.Context, conn *pgx.Conn, queue <-chan job) error {
+func work(ctx context.Context, conn *pgx.Conn, queue <-chan plan.Job) error {
 	// Finish's own commit comes later, and makes these durable.
 	_, err := conn.Exec(ctx, `SET synchronous_commit = off;
 		SELECT set_config(name, '256MB', false) FROM pg_settings WHERE name = 'maintenance_work_mem' AND setting::int8 < 262144`)

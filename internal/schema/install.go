@@ -8,7 +8,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 // LogTable is where the event trigger writes. Each inserted row is an Event.
@@ -38,7 +40,7 @@ ALTER TABLE waybill.ddl_log ALTER id DROP IDENTITY, ALTER id SET DEFAULT uuid_ha
 var (
 	identitySQL = loadSQL("identity")
 	triggerSQL  = loadSQL("trigger", "{{families}}", describeTouched(), "{{identity}}", identitySQL,
-		"{{functions}}", triggerFunctions, "{{version}}", eventVersion)
+		"{{functions}}", triggerFunctions, "{{version}}", plan.EventVersion)
 
 	// triggerRelease is stored as a comment, so that Install replaces another release's trigger.
 	triggerRelease = fmt.Sprintf("Waybill's DDL log, release %.8x", sha256.Sum256([]byte(triggerSQL)))
@@ -49,10 +51,10 @@ func describeTouched() string {
 	const filter = `waybill.ddl_touched(d.w1) OR waybill.ddl_touched(d.w2) OR waybill.ddl_touched(d.w3)
 		OR d.catalog || '.' || d.id || '.' || d.sub = ANY ($5)`
 	var body strings.Builder
-	for i, f := range []family{relations, types, routines, containers} {
+	for i, f := range []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Containers} {
 		parameter := fmt.Sprintf("$%d", i+1)
 		fmt.Fprintf(&body, "IF cardinality(%s) > 0 THEN descriptions := descriptions || ARRAY(\n%s); END IF;\n",
-			parameter, strings.ReplaceAll(f.query(filter), "$1", parameter))
+			parameter, strings.ReplaceAll(familySQL(f, filter), "$1", parameter))
 	}
 	return body.String()
 }
@@ -105,4 +107,13 @@ func PruneLog(ctx context.Context, q pg.Querier) error {
 		return fmt.Errorf("prune the DDL log: %w", err)
 	}
 	return nil
+}
+
+// DecodeEvent reads a row that was inserted into LogTable.
+func DecodeEvent(rel *change.Relation, row change.Tuple) (Event, error) {
+	values, at := row.Values(nil), rel.Index("event")
+	if at < 0 || at >= len(values) {
+		return Event{}, fmt.Errorf("a row of %s has no event", LogTable)
+	}
+	return plan.ParseEvent(string(values[at].Data)) // text has the same bytes in binary
 }

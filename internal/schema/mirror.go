@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -12,16 +11,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
-)
-
-// Phase is how far the first copy of the schema has come.
-type Phase int16
-
-// The phases, in order. Their values are stored.
-const (
-	Empty    Phase = iota
-	Created        // the tables exist; indexes, foreign keys and triggers may not
-	Complete       // everything is followed
+	"waybill/internal/schema/plan"
 )
 
 // MirrorOptions says whose schema a Mirror follows.
@@ -77,9 +67,9 @@ type Mirror struct {
 
 	conn    *pgx.Conn
 	options MirrorOptions
-	holding holding
-	own     *state
-	peers   []*state // the link's other source shards
+	holding plan.Holding
+	own     *plan.State
+	peers   []*plan.State // the link's other source shards
 	queue   []Event
 	budget  int  // statements in each transaction of its own
 	waiting bool // some DDL may be waiting for the peers
@@ -92,10 +82,10 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 	if err := pg.Migrate(ctx, conn, mirrorComponent); err != nil {
 		return nil, err
 	}
-	m := &Mirror{conn: conn, options: options, own: newState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
-	m.holding.all = options.Hold
+	m := &Mirror{conn: conn, options: options, own: plan.NewState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
+	m.holding.All = options.Hold
 	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(pgx.Tx) error {
-		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user").Scan(&m.holding.forcedSecurity)
+		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user").Scan(&m.holding.ForcedSecurity)
 		if err == nil {
 			_, err = m.reload(ctx)
 		}
@@ -107,7 +97,7 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 	if err != nil {
 		return nil, fmt.Errorf("load the mirrored schema: %w", err)
 	}
-	m.leaves.Store(new(findLeaves(m.own.wanted, m.own.applied, m.own.selection)))
+	m.leaves.Store(new(m.own.Leaves()))
 	return m, nil
 }
 
@@ -117,37 +107,30 @@ func (m *Mirror) reload(ctx context.Context) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	early := slices.ContainsFunc(heads, func(s *state) bool { return s.phase == Created })
+	early := slices.ContainsFunc(heads, func(s *plan.State) bool { return s.Phase == Created })
 	known := append(slices.Clone(m.peers), m.own)
 	m.peers = nil
 	for _, s := range heads {
-		if s.source != m.options.Source && (s.phase == Empty || !slices.Contains(m.options.Sources, s.source)) {
+		if s.Source != m.options.Source && (s.Phase == Empty || !slices.Contains(m.options.Sources, s.Source)) {
 			continue
 		}
-		if at := slices.IndexFunc(known, func(k *state) bool { return k.source == s.source && k.revision == s.revision }); at >= 0 {
+		if at := slices.IndexFunc(known, func(k *plan.State) bool { return k.Source == s.Source && k.Revision == s.Revision }); at >= 0 {
 			s = known[at]
-		} else if err := s.loadObjects(ctx, m.conn, m.options.Link); err != nil {
+		} else if err := loadObjects(ctx, m.conn, m.options.Link, s); err != nil {
 			return false, err
 		}
-		if s.source != m.options.Source {
+		if s.Source != m.options.Source {
 			m.peers = append(m.peers, s)
 		} else if s != m.own {
 			m.own, changed = s, true
 		}
 	}
-	if changed || m.own.early != early || m.own.holding != m.holding {
-		m.own.early, m.own.holding = early, m.holding
-		m.own.review()
-	}
-	sel := m.options.Selection
-	if !slices.Equal(sel.Tables, m.own.selection.Tables) || !slices.Equal(sel.Exclude, m.own.selection.Exclude) {
-		m.own.reselect(sel)
-	}
+	m.own.Resume(m.options.Selection, m.holding, early, changed)
 	return changed, nil
 }
 
 // Phase is how far the first copy of the schema has come.
-func (m *Mirror) Phase() Phase { return m.own.phase }
+func (m *Mirror) Phase() Phase { return m.own.Phase }
 
 // Table finds a selected table that holds rows, by its OID on the source.
 func (m *Mirror) Table(oid change.OID) (Leaf, bool) {
@@ -156,15 +139,15 @@ func (m *Mirror) Table(oid change.OID) (Leaf, bool) {
 }
 
 // Leaves lists the selected tables that hold rows, by their present names on the target.
-func (m *Mirror) Leaves() []Leaf { return sortedLeaves(*m.leaves.Load()) }
+func (m *Mirror) Leaves() []Leaf { return plan.SortedLeaves(*m.leaves.Load()) }
 
 // Apply follows events in stream order, inside the transaction that is open on
 // the mirror's connection.
 func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 	r := m.newRun(ctx)
 	for _, e := range events {
-		r.stale[e.rewritten] = true
-		r.effects.Doubt = r.effects.Doubt || e.doubt
+		r.stale[e.Rewritten] = true
+		r.effects.Doubt = r.effects.Doubt || e.Doubt
 	}
 	queued := len(m.queue)
 	m.queue = append(m.queue, events...)
@@ -186,31 +169,12 @@ func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 	return r.conclude(locked)
 }
 
-// followQueue takes one command at a time, while the names in its description are the target's.
-func (r *run) followQueue() error {
-	var err error
-	var renamed bool
-	if r.m.waiting {
-		err = r.solve()
-	}
-	for err == nil && r.effects.Waiting == "" && len(r.m.queue) > 0 {
-		renamed = renamed || r.renames(r.m.queue[0])
-		understood := r.absorbEvent(r.m.queue[0])
-		r.effects.Doubt = r.effects.Doubt || !understood
-		r.m.queue = r.m.queue[1:]
-		err = r.solve()
-	}
-	// The stored text of whatever is not applied yet may now use an old name.
-	r.effects.Doubt = r.effects.Doubt || renamed && (len(r.unsettled) > 0 || r.holding.all || !r.selection.all())
-	return err
-}
-
 // Converge follows a whole catalog, in transactions of its own. The lane must
 // not be ahead of the catalog's snapshot.
 func (m *Mirror) Converge(ctx context.Context, catalog *Catalog) (Effects, error) {
-	return m.converge(ctx, func(s *state) []change.OID {
-		stale := disturbed(s.wanted, catalog.objects)
-		s.absorbCatalog(catalog.objects)
+	return m.converge(ctx, func(s *plan.State) []change.OID {
+		stale := s.Disturbed(catalog.objects)
+		s.AbsorbCatalog(catalog.objects)
 		return stale
 	})
 }
@@ -219,13 +183,13 @@ func (m *Mirror) Converge(ctx context.Context, catalog *Catalog) (Effects, error
 // after a fork, a restore or an upgrade. It matches objects by name. A table or
 // column that the source lacks stays on the target, and NotFollowed names it.
 func (m *Mirror) Rebase(ctx context.Context, catalog *Catalog) (Effects, error) {
-	return m.converge(ctx, func(s *state) []change.OID { return s.rebase(catalog.objects) })
+	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Rebase(catalog.objects) })
 }
 
-func (m *Mirror) converge(ctx context.Context, absorb func(*state) (stale []change.OID)) (Effects, error) {
+func (m *Mirror) converge(ctx context.Context, absorb func(*plan.State) (stale []change.OID)) (Effects, error) {
 	return m.rounds(ctx, func(r *run) error {
 		r.alwaysReport = true
-		for _, oid := range absorb(r.state) {
+		for _, oid := range absorb(m.own) {
 			r.stale[oid] = true
 		}
 		if len(m.queue) == 0 {
@@ -234,6 +198,17 @@ func (m *Mirror) converge(ctx context.Context, absorb func(*state) (stale []chan
 		m.queue = nil
 		return saveQueue(ctx, m.conn, m.options.Link, m.options.Source, nil)
 	})
+}
+
+// Plan is what Converge would do about a catalog, if the target refused nothing. It changes nothing.
+func (m *Mirror) Plan(catalog *Catalog) plan.Plan {
+	return plan.Preview(m.own, catalog.objects, plan.Options{Major: pg.Major(m.conn.PgConn()), Peers: m.peers, Settling: true})
+}
+
+// WouldDrop names the tables, views, functions and the like that Converge
+// would drop from the target, or Rebase if rebased is set.
+func (m *Mirror) WouldDrop(catalog *Catalog, rebased bool) []string {
+	return plan.WouldDrop(m.own, catalog.objects, rebased)
 }
 
 // Settle applies the DDL that had to wait for rows, and refreshes the
@@ -261,7 +236,8 @@ func (m *Mirror) rounds(ctx context.Context, prepare func(*run) error) (Effects,
 		if err != nil {
 			return Effects{}, err
 		}
-		if total.merge(effects); !last.more {
+		total.merge(effects)
+		if !last.more {
 			return total, nil
 		}
 		prepare = func(r *run) error {
@@ -275,7 +251,7 @@ func (m *Mirror) rounds(ctx context.Context, prepare func(*run) error) (Effects,
 func (m *Mirror) transact(ctx context.Context, work func(*run) error) (effects Effects, err error) {
 	err = pgx.BeginFunc(ctx, m.conn, func(pgx.Tx) error {
 		r := m.newRun(ctx)
-		r.ownTransaction = true
+		r.ownTransaction, r.preparable = true, false
 		if _, err := r.lock(true); err != nil {
 			return err
 		}
@@ -293,70 +269,6 @@ func (m *Mirror) transact(ctx context.Context, work func(*run) error) (effects E
 	return effects, err
 }
 
-// lock takes the link's lock until the transaction ends, and brings the states in memory up to date.
-func (r *run) lock(wait bool) (locked bool, err error) {
-	sql := fmt.Sprintf("SELECT pg_try_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
-	if wait {
-		sql = fmt.Sprintf("SELECT true FROM pg_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
-	}
-	if r.ownTransaction && r.m.options.Head != "" {
-		err = r.conn.Exec(r.ctx, r.m.options.Head).Close()
-	}
-	if err == nil {
-		err = r.m.conn.QueryRow(r.ctx, sql, r.m.options.Link).Scan(&locked)
-	}
-	if err == nil && locked {
-		r.effects.Changed, err = r.m.reload(r.ctx)
-		r.state = r.m.own
-	}
-	if err != nil {
-		return false, fmt.Errorf("lock the mirrored schema: %w", err)
-	}
-	return locked, nil
-}
-
-// conclude stores what the run changed, and works out its effects.
-func (r *run) conclude(locked bool) (Effects, error) {
-	if r.fatal != nil {
-		return Effects{}, r.fatal
-	}
-	if locked {
-		r.m.waiting = r.effects.Waiting != ""
-		if r.effects.Changed || len(r.unsaved) > 0 {
-			r.publishLeaves()
-		}
-		for _, s := range append([]*state{r.state}, r.m.peers...) {
-			if len(s.unsaved) > 0 || s == r.state && r.headChanged {
-				if err := s.save(r.ctx, r.m.conn, r.m.options.Link); err != nil {
-					return Effects{}, err
-				}
-			}
-		}
-	}
-	for _, oid := range slices.Sorted(maps.Keys(r.stale)) {
-		if _, ok := r.m.Table(oid); ok && !r.firstCopy {
-			r.effects.Stale = append(r.effects.Stale, oid)
-		}
-	}
-	for k := range r.unsettled {
-		p, refused := r.problems[k]
-		r.effects.Unsettled = r.effects.Unsettled || p.needsRows || !refused && r.wanted.get(k).is(kindMatview, kindCheck)
-	}
-	return r.effects, nil
-}
-
-// publishLeaves makes the present tables visible. One that is new, or in another partition tree, is stale.
-func (r *run) publishLeaves() {
-	leaves := findLeaves(r.wanted, r.applied, r.selection)
-	before := *r.m.leaves.Swap(&leaves)
-	for oid, leaf := range leaves {
-		if before[oid].RootOID != leaf.RootOID {
-			r.stale[oid] = true
-		}
-	}
-	r.effects.Changed = r.effects.Changed || !maps.Equal(before, leaves)
-}
-
 // Release enables the triggers and creates the foreign keys that a link held
 // back. One that the target refuses is logged, and stays in NotFollowed.
 func Release(ctx context.Context, conn *pgx.Conn, link string) error {
@@ -365,7 +277,7 @@ func Release(ctx context.Context, conn *pgx.Conn, link string) error {
 
 func release(ctx context.Context, conn *pgx.Conn, link string) error {
 	_, err := conn.Exec(ctx, "UPDATE waybill.mirror SET released = true, revision = revision + 1 WHERE link = $1 AND NOT released", link)
-	var heads []*state
+	var heads []*plan.State
 	if err == nil {
 		heads, err = loadHeads(ctx, conn, link)
 	}
@@ -374,14 +286,14 @@ func release(ctx context.Context, conn *pgx.Conn, link string) error {
 	}
 	var sources []string
 	for _, s := range heads {
-		sources = append(sources, s.source)
+		sources = append(sources, s.Source)
 	}
 	for _, s := range heads {
-		m, err := OpenMirror(ctx, conn, MirrorOptions{Link: link, Source: s.source, Sources: sources, Selection: s.selection})
+		m, err := OpenMirror(ctx, conn, MirrorOptions{Link: link, Source: s.Source, Sources: sources, Selection: s.Selection})
 		if err != nil {
 			return err
 		}
-		if s.phase != Complete {
+		if s.Phase != Complete {
 			slog.Warn("the first copy had not ended, so the target lacks indexes, foreign keys and triggers")
 		} else if err := m.Settle(ctx); err != nil {
 			return err

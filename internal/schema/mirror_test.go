@@ -8,6 +8,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/schema/schematest"
 )
 
 const relationNames = `SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class
@@ -256,4 +257,17 @@ func TestDDLWaitsForATargetLockWithoutQueueingReaders(t *testing.T) {
 	holder.Exec("COMMIT")
 	pgtest.Must(t, <-done)
 	l.requireEqual()
+}
+
+func TestAPlanChangesNothingAndIsWhatConvergeDoes(t *testing.T) {
+	l := started(t, "CREATE TABLE item (id int PRIMARY KEY, old text)")
+	l.source.Exec("ALTER TABLE item DROP old, ADD n int NOT NULL DEFAULT 1; CREATE TABLE box (id serial PRIMARY KEY, item int REFERENCES item)")
+	steps := l.mirror.Plan(l.catalog())
+	l.target.Expect(relationNames, "item")
+	l.target.Exec(steps.String())
+	schematest.Equal(t, l.source, l.target)
+	l.reconcile(l.converge())
+	if rest := l.mirror.Plan(l.catalog()); len(rest) > 0 {
+		t.Fatal(rest)
+	}
 }

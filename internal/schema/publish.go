@@ -86,7 +86,7 @@ func (p publisher) publish(ctx context.Context) (Published, error) {
 		if err != nil {
 			return Published{}, err
 		}
-		if err := p.sel.requireNames(tables, chosenBy); err != nil {
+		if err := requireNames(p.sel, tables, chosenBy); err != nil {
 			return Published{}, err
 		}
 		amiss := slices.DeleteFunc(slices.Clone(tables), p.inOrder)

@@ -31,16 +31,16 @@ func RequireNames(ctx context.Context, q pg.Querier, publication string, sel Sel
 	if err != nil {
 		return err
 	}
-	return sel.requireNames(tables, chosenBy)
+	return requireNames(sel, tables, chosenBy)
 }
 
-func (s Selection) requireNames(tables []candidate, chosenBy []string) error {
+func requireNames(s Selection, tables []candidate, chosenBy []string) error {
 	if len(chosenBy) == 0 || !s.HasPatterns(chosenBy) {
 		return nil
 	}
 	var patterns []string
 	for _, c := range tables {
-		if c.own || c.membership == 0 || s.Includes(c.name, c.root) || matchesAny(s.Exclude, c.name, c.root) {
+		if c.own || c.membership == 0 || s.Includes(c.name, c.root) || s.Excludes(c.name, c.root) {
 			continue
 		}
 		name := c.root // which also selects partitions to come
@@ -55,11 +55,6 @@ func (s Selection) requireNames(tables []candidate, chosenBy []string) error {
 		return &RenamedError{patterns}
 	}
 	return nil
-}
-
-// HasPatterns reports whether all of these are among the selection's Tables.
-func (s Selection) HasPatterns(patterns []string) bool {
-	return !slices.ContainsFunc(patterns, func(pattern string) bool { return !slices.Contains(s.Tables, pattern) })
 }
 
 func readPatterns(ctx context.Context, q pg.Querier, publication string) (patterns []string, err error) {

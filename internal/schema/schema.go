@@ -5,6 +5,8 @@
 // a snapshot, and a Mirror derives the target's DDL from how they differ from
 // what it has applied. Statement text is never replayed.
 //
+// It works in three steps: catalog.go reads, package plan decides, and execute.go runs what was planned.
+//
 // Invariant: a Mirror's record of what it has applied commits with the DDL
 // itself. Whatever is wanted and not applied is retried, and named by
 // NotFollowed; a table whose rows the DDL may have left unequal is reported stale.
@@ -15,6 +17,23 @@ import (
 	"strings"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
+)
+
+// The values that callers share with the planner.
+type (
+	Selection = plan.Selection
+	Leaf      = plan.Leaf
+	Event     = plan.Event
+	Script    = plan.Script
+	Phase     = plan.Phase
+)
+
+// The phases of a first copy.
+const (
+	Empty    = plan.Empty
+	Created  = plan.Created
+	Complete = plan.Complete
 )
 
 //go:embed sql/*.sql

@@ -116,23 +116,6 @@ func sequencesByName(sequences []Sequence) map[pg.Name]Sequence {
 	return byName
 }
 
-// Furthest merges two shards' sequences, taking the further position of each.
-func Furthest(a, b []Sequence) []Sequence {
-	merged, others := slices.Clone(a), sequencesByName(b)
-	for i, s := range merged {
-		if other, ok := others[s.Name]; ok && s.before(other) {
-			merged[i] = other
-		}
-		delete(others, s.Name)
-	}
-	for _, s := range b {
-		if _, ok := others[s.Name]; ok {
-			merged = append(merged, s)
-		}
-	}
-	return merged
-}
-
 // SetSequences gives sequences the positions read elsewhere. Unless exact, only
 // one that cycles may move back. It passes over a sequence that is missing or
 // whose bounds exclude the position, as happens until the DDL for that arrives.

@@ -4,7 +4,6 @@ import (
 	"math"
 	"testing"
 
-	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -53,15 +52,5 @@ func TestAdvancedStaysInStepAndInBounds(t *testing.T) {
 		if got := (Sequence{Last: c.last, Increment: c.increment, min: c.min, max: c.max}).advanced(c.seen, c.margin); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
 		}
-	}
-}
-
-func TestFurthest(t *testing.T) {
-	at := func(name string, last, increment int64) Sequence {
-		return Sequence{Name: pg.Name{Name: name}, Last: last, Increment: increment}
-	}
-	got := Furthest([]Sequence{at("up", 5, 1), at("down", -5, -1)}, []Sequence{at("down", -2, -1), at("up", 9, 1), at("only", 1, 1)})
-	if len(got) != 3 || got[0].Last != 9 || got[1].Last != -5 || got[2].Name.Name != "only" {
-		t.Fatalf("%+v", got)
 	}
 }

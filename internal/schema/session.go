@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 // The SQLSTATEs that call for a remedy.
@@ -28,18 +29,15 @@ type session struct {
 	conn  *pgconn.PgConn
 	fatal error // once set, the transaction is lost and nothing more is sent
 
-	confinement pg.Confinement // of what exec runs
-
-	executed int
-	futile   map[string]error // statements that failed on the rows: slow to repeat, and sure to fail again
+	futile map[string]error // statements that failed on the rows: slow to repeat, and sure to fail again
 }
 
 // exec runs statements as one step.
-func (s *session) exec(sql string) error {
+func (s *session) exec(sql string, confinement pg.Confinement) error {
 	if err := s.futile[sql]; err != nil {
 		return err
 	}
-	confined := s.confinement.SQL(sql, pg.RowCount)
+	confined := confinement.SQL(sql, pg.RowCount)
 	_, err := s.value(confined)
 	if pg.Code(err) == pg.ObjectInUse {
 		// Rows applied earlier in this transaction have queued checks of a deferrable constraint.
@@ -47,21 +45,21 @@ func (s *session) exec(sql string) error {
 	}
 	switch {
 	case err == nil:
-		s.executed++
 		slog.Debug("changed the target's schema", "sql", sql)
-	case needsRows(err):
+	case plan.Rows.Covers(err):
 		s.futile[sql] = err
 	}
 	return err
 }
 
-// value runs statements, and returns the last one's first value, or "".
+// value runs statements, and returns the last one's first value, or "". Its error is fatal, or a *plan.Refusal.
 func (s *session) value(sql string) (string, error) {
 	step := fmt.Sprintf("SET LOCAL lock_timeout = %d;\n%s\n; SET LOCAL lock_timeout = 0; RELEASE waybill_step", pg.LockTimeout.Milliseconds(), sql)
 	deadline := time.Now().Add(lockPatience)
 	for attempt := 0; s.fatal == nil; attempt++ {
 		// On its own: the server runs nothing of a message that has a syntax error, as a later version's SQL may.
-		if s.control("SAVEPOINT waybill_step"); s.fatal != nil {
+		s.control("SAVEPOINT waybill_step")
+		if s.fatal != nil {
 			break
 		}
 		results, err := s.conn.Exec(s.ctx, step).ReadAll()
@@ -77,7 +75,7 @@ func (s *session) value(sql string) (string, error) {
 		}
 		s.control("ROLLBACK TO waybill_step; RELEASE waybill_step")
 		if !pg.Locked(err) {
-			return "", err
+			return "", refused(err)
 		}
 		s.awaitLock(attempt, deadline, err)
 	}
@@ -116,10 +114,16 @@ func refusal(err error) bool {
 	return code != "" && !pg.Unavailable(err) && !strings.HasPrefix(code, "53") && !strings.HasPrefix(code, "57") && code != "58030"
 }
 
-// needsRows reports that a statement failed because of the rows that the target holds now.
-func needsRows(err error) bool {
-	code := pg.Code(err)
-	return strings.HasPrefix(code, "22") || strings.HasPrefix(code, "23") || code == unsafeEnumUse
+// refused puts the server's error in the planner's terms.
+func refused(err error) *plan.Refusal {
+	cause := plan.OtherCause
+	switch code := pg.Code(err); {
+	case strings.HasPrefix(code, "22") || strings.HasPrefix(code, "23") || code == unsafeEnumUse:
+		cause = plan.Rows
+	case code == dependentsExist:
+		cause = plan.Dependents
+	}
+	return &plan.Refusal{Cause: cause, Reason: reason(err), Err: err}
 }
 
 // reason words an error for status.

@@ -3,6 +3,7 @@ package schema
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/schema/plan"
 )
 
 const (
@@ -85,7 +87,7 @@ func TestGeneratedColumnsInTheIdentity(t *testing.T) {
 		}
 		l.events()
 		db.Exec("ALTER TABLE keyless ADD v int GENERATED ALWAYS AS (n + 2) VIRTUAL; UPDATE keyless SET n = 1")
-		if !slices.ContainsFunc(l.events(), func(e Event) bool { return e.doubt }) || len(l.publish().Polled) != 1 {
+		if !slices.ContainsFunc(l.events(), func(e Event) bool { return e.Doubt }) || len(l.publish().Polled) != 1 {
 			t.Fatal("a table that left the publication went unnoticed")
 		}
 	}
@@ -95,9 +97,10 @@ func TestPublishOutwaitsEarlierWritersEvenAcrossACrash(t *testing.T) {
 	l := installed(t, pgtest.Source(t), "CREATE TABLE a (id int PRIMARY KEY)")
 	writer := l.source.Session()
 	writer.Exec("BEGIN; INSERT INTO a VALUES (1)")
+	var pid uint32
 	publish := func(ctx context.Context) <-chan error {
 		done, conn := make(chan error, 1), l.source.Connect()
-		pid := conn.PgConn().PID()
+		pid = conn.PgConn().PID()
 		go func() {
 			published, err := Publish(ctx, conn, "waybill_test", Selection{}, nil)
 			if err == nil && len(published.Added) != 1 {
@@ -123,11 +126,12 @@ func TestPublishOutwaitsEarlierWritersEvenAcrossACrash(t *testing.T) {
 	done = publish(l.ctx)
 	l.source.Exec("INSERT INTO a VALUES (2)")
 	writer.Exec("PREPARE TRANSACTION 'slow'")
-	l.source.Exec("SELECT pg_sleep(0.2)")
-	returnedEarly := len(done) > 0
-	if writer.Exec("COMMIT PREPARED 'slow'"); returnedEarly {
-		t.Fatal("Publish returned while the writer was prepared")
+	// Publish looks a second time only if its first look at the prepared transaction told it to wait.
+	for range 2 {
+		now := l.source.Value("SELECT clock_timestamp()")
+		l.source.Await(fmt.Sprintf("SELECT query ~ 'pg_locks' AND query_start > '%s' FROM pg_stat_activity WHERE pid = %d", now, pid), "t")
 	}
+	writer.Exec("COMMIT PREPARED 'slow'")
 	pgtest.Must(t, <-done)
 }
 
@@ -136,7 +140,7 @@ func TestTheTriggerNeverFailsDDL(t *testing.T) {
 	l.source.Exec("ALTER FUNCTION waybill.ddl_reach RENAME TO broken")
 	l.events()
 	l.source.Exec("ALTER TABLE a ADD b int")
-	if events := l.events(); len(events) != 1 || !events[0].doubt {
+	if events := l.events(); len(events) != 1 || !events[0].Doubt {
 		t.Fatalf("events: %+v", events)
 	}
 	l.source.Exec("DROP TABLE waybill.ddl_log; ALTER TABLE a ADD c int; DROP TABLE a")
@@ -239,10 +243,8 @@ func TestDumpOutlastsTimeoutsAndLocks(t *testing.T) {
 	db.Await("SELECT count(*) FROM ("+waiter+" AND pid <> 0"+db.Value(waiter)+") w", "1") // a second attempt
 	holder.Exec("COMMIT")
 	pgtest.Must(t, <-done)
-	var sql string
-	for _, e := range script.entries {
-		sql += e.sql
-	}
+	statements, _ := plan.Start(plan.NewState(""), plan.NewObjects(), plan.NewObjects(), *script)
+	sql := strings.Join(statements, "\n")
 	if requireContains(t, sql, "2020-01-01 00:00:00+00"); strings.Contains(sql, "waybill") {
 		t.Fatal(sql)
 	}

@@ -3,12 +3,12 @@ package schema
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 // Descriptions are stored as bytea, since the target's encoding may lack some of their characters.
@@ -29,83 +29,49 @@ CREATE TABLE waybill.mirror_queue (link text, source text, events bytea[] NOT NU
 `}, Drop: "DROP TABLE waybill.mirror, waybill.mirror_object, waybill.mirror_queue"}
 
 // loadHeads reads each of a link's mirrors, without its objects.
-func loadHeads(ctx context.Context, q pg.Querier, link string) ([]*state, error) {
+func loadHeads(ctx context.Context, q pg.Querier, link string) ([]*plan.State, error) {
 	rows, _ := q.Query(ctx, `SELECT source, phase, revision, tables, exclude, hold, hold_security, released
 		FROM waybill.mirror WHERE link = $1 ORDER BY source`, link) // CollectRows reports the error
-	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (*state, error) {
-		s := newState("")
-		return s, row.Scan(&s.source, (*int16)(&s.phase), &s.revision, &s.selection.Tables, &s.selection.Exclude,
-			&s.holding.all, &s.holding.forcedSecurity, &s.released)
+	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (*plan.State, error) {
+		s := plan.NewState("")
+		return s, row.Scan(&s.Source, (*int16)(&s.Phase), &s.Revision, &s.Selection.Tables, &s.Selection.Exclude,
+			&s.Holding.All, &s.Holding.ForcedSecurity, &s.Released)
 	})
 }
 
-func (s *state) loadObjects(ctx context.Context, q pg.Querier, link string) error {
+func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) error {
 	rows, _ := q.Query(ctx, "SELECT key, wanted, applied, problem, needs_rows FROM waybill.mirror_object WHERE link = $1 AND source = $2",
-		link, s.source) // ForEachRow reports the error
-	var k string
-	var wanted, applied, text []byte
-	var needsRows bool
-	_, err := pgx.ForEachRow(rows, []any{&k, &wanted, &applied, &text, &needsRows}, func() (err error) {
-		var o *object
-		if wanted != nil {
-			if o, err = parseObject(string(wanted)); err != nil {
-				return err
-			}
-			s.wanted.put(o)
-		}
-		if len(applied) > 0 {
-			if o, err = parseObject(string(applied)); err != nil {
-				return err
-			}
-		}
-		if applied != nil && o != nil {
-			s.applied.put(o)
-		}
-		if text != nil {
-			s.problems[parseKey(k)], s.unsettled[parseKey(k)] = problem{string(text), needsRows}, true
-		}
-		return nil
-	})
+		link, s.Source) // ForEachRow reports the error
+	var row plan.Row
+	_, err := pgx.ForEachRow(rows, []any{&row.Key, &row.Wanted, &row.Applied, &row.Problem, &row.NeedsRows}, func() error { return s.Load(row) })
 	return err
 }
 
 const objectsPerStatement = 5000
 
-func (s *state) save(ctx context.Context, q pg.Querier, link string) error {
+func save(ctx context.Context, q pg.Querier, link string, s *plan.State, rows []plan.Row) error {
 	// Past every revision that an earlier life of this link could have left in someone's memory.
 	err := q.QueryRow(ctx, `INSERT INTO waybill.mirror VALUES ($1, $2, $3, pg_current_xact_id()::text::int8 << 16, $4, $5, $6, $7, $8)
 		ON CONFLICT (link, source) DO UPDATE SET phase = $3, revision = greatest(mirror.revision + 1, excluded.revision),
 			tables = $4, exclude = $5, hold = $6, hold_security = $7, released = $8
-		RETURNING revision`, link, s.source, int16(s.phase), s.selection.Tables, s.selection.Exclude,
-		s.holding.all, s.holding.forcedSecurity, s.released).Scan(&s.revision)
-	for chunk := range slices.Chunk(slices.Collect(maps.Keys(s.unsaved)), objectsPerStatement) {
+		RETURNING revision`, link, s.Source, int16(s.Phase), s.Selection.Tables, s.Selection.Exclude,
+		s.Holding.All, s.Holding.ForcedSecurity, s.Released).Scan(&s.Revision)
+	for chunk := range slices.Chunk(rows, objectsPerStatement) {
 		if err == nil {
-			err = s.saveObjects(ctx, q, link, chunk)
+			err = saveObjects(ctx, q, link, s.Source, chunk)
 		}
 	}
 	if err != nil {
 		return fmt.Errorf("store the mirrored schema: %w", err)
 	}
-	s.unsaved = map[key]bool{}
 	return nil
 }
 
-func (s *state) saveObjects(ctx context.Context, q pg.Querier, link string, chunk []key) error {
+func saveObjects(ctx context.Context, q pg.Querier, link, source string, chunk []plan.Row) error {
 	n := len(chunk)
 	keys, wanted, applied, problems, needsRows := make([]string, n), make([][]byte, n), make([][]byte, n), make([][]byte, n), make([]bool, n)
-	for i, k := range chunk {
-		keys[i] = k.String()
-		if o := s.wanted.get(k); o != nil {
-			wanted[i] = o.encode()
-		}
-		if o := s.applied.get(k); o != nil {
-			if applied[i] = []byte{}; !o.equal(s.wanted.get(k)) {
-				applied[i] = o.encode()
-			}
-		}
-		if p, ok := s.problems[k]; ok {
-			problems[i], needsRows[i] = []byte(p.text), p.needsRows
-		}
+	for i, row := range chunk {
+		keys[i], wanted[i], applied[i], problems[i], needsRows[i] = row.Key, row.Wanted, row.Applied, row.Problem, row.NeedsRows
 	}
 	_, err := q.Exec(ctx, `WITH new AS (SELECT * FROM unnest($3::text[], $4::bytea[], $5::bytea[], $6::bytea[], $7::bool[]) n(key, wanted, applied)),
 		gone AS (DELETE FROM waybill.mirror_object WHERE link = $1 AND source = $2
@@ -113,7 +79,7 @@ func (s *state) saveObjects(ctx context.Context, q pg.Querier, link string, chun
 		INSERT INTO waybill.mirror_object SELECT $1, $2, * FROM new WHERE coalesce(wanted, applied) IS NOT NULL
 		ON CONFLICT (link, source, key) DO UPDATE
 		SET wanted = excluded.wanted, applied = excluded.applied, problem = excluded.problem, needs_rows = excluded.needs_rows`,
-		link, s.source, keys, wanted, applied, problems, needsRows)
+		link, source, keys, wanted, applied, problems, needsRows)
 	return err
 }
 
@@ -124,14 +90,14 @@ func loadQueue(ctx context.Context, q pg.Querier, link, source string) ([]Event,
 		if err := row.Scan(&text); err != nil {
 			return Event{}, err
 		}
-		return parseEvent(string(text))
+		return plan.ParseEvent(string(text))
 	})
 }
 
 func saveQueue(ctx context.Context, q pg.Querier, link, source string, events []Event) error {
 	texts := make([][]byte, len(events))
 	for i, e := range events {
-		texts[i] = []byte(e.text)
+		texts[i] = []byte(e.Text)
 	}
 	_, err := q.Exec(ctx, `INSERT INTO waybill.mirror_queue VALUES ($1, $2, $3)
 		ON CONFLICT (link, source) DO UPDATE SET events = $3`, link, source, texts)
@@ -140,9 +106,6 @@ func saveQueue(ctx context.Context, q pg.Querier, link, source string, events []
 	}
 	return nil
 }
-
-// maxNotFollowed bounds NotFollowed: one missing role can concern every table.
-const maxNotFollowed = 100
 
 // NotFollowed names each object that the target does not have as the source
 // has it, with the reason. Each is tried again by every Converge and Settle.
@@ -157,7 +120,7 @@ func NotFollowed(ctx context.Context, q pg.Querier, link string) (lines []string
 func listProblems(ctx context.Context, q pg.Querier, link string) ([]string, error) {
 	rows, _ := q.Query(ctx, `SELECT problem, count(*) OVER () FROM (
 		SELECT DISTINCT o.problem FROM waybill.mirror_object o JOIN waybill.mirror m USING (link, source)
-		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2) p ORDER BY 1 LIMIT $3`, link, int16(Complete), maxNotFollowed)
+		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2) p ORDER BY 1 LIMIT $3`, link, int16(Complete), plan.MaxProblems)
 	var total int
 	lines, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (string, error) {
 		var text []byte

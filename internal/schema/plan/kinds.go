@@ -1,13 +1,31 @@
-package schema
+package plan
 
 import (
 	"cmp"
+	_ "embed"
 	"fmt"
 	"strconv"
 	"strings"
 
 	"waybill/internal/pg"
 )
+
+// Family is a group of kinds that one catalog query describes.
+type Family string
+
+// The families.
+const (
+	Relations  Family = "relations"
+	Types      Family = "types"
+	Routines   Family = "routines"
+	Containers Family = "containers"
+	Rest       Family = "rest"
+)
+
+// OthersSQL lists the objects that only pg_dump can create.
+//
+//go:embed others.sql
+var OthersSQL string
 
 // traits is how one kind of object is named, found and ordered.
 type traits struct {
@@ -16,7 +34,7 @@ type traits struct {
 	inSchema bool   // its name is qualified by its schema
 	late     bool   // the first copy creates it after the rows
 	grantOn  string // in GRANT
-	family   family // set if the target may give a new one grants or defaults of its own
+	family   Family // set if the target may give a new one grants or defaults of its own
 
 	// lookup finds it on the target, given its name and its schema's or parent's OID.
 	lookup string
@@ -28,22 +46,22 @@ const (
 )
 
 var kinds = map[kind]traits{
-	kindSchema:       {rank: 1, keyword: "SCHEMA", grantOn: "SCHEMA", family: containers, lookup: "SELECT oid FROM pg_namespace WHERE nspname = %[1]s"},
+	kindSchema:       {rank: 1, keyword: "SCHEMA", grantOn: "SCHEMA", family: Containers, lookup: "SELECT oid FROM pg_namespace WHERE nspname = %[1]s"},
 	kindExtension:    {rank: 2, keyword: "EXTENSION", lookup: "SELECT oid FROM pg_extension WHERE extname = %[1]s"},
 	kindCollation:    {rank: 3, keyword: "COLLATION", inSchema: true, lookup: "SELECT min(oid) FROM pg_collation WHERE collname = %s AND collnamespace = (%s)"},
-	kindEnum:         {rank: 4, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: types, lookup: findType + "'e'"},
+	kindEnum:         {rank: 4, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'e'"},
 	kindLabel:        {rank: 4, lookup: "SELECT oid FROM pg_enum WHERE enumlabel = %s AND enumtypid = (%s)"},
-	kindDomain:       {rank: 5, keyword: "DOMAIN", inSchema: true, grantOn: "TYPE", family: types, lookup: findType + "'d'"},
-	kindRange:        {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: types, lookup: findType + "'r'"},
-	kindComposite:    {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: relations, lookup: findRelation + "('c')"},
-	kindSequence:     {rank: 6, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: relations, lookup: findRelation + "('S')"},
-	kindRoutine:      {rank: 7, keyword: "ROUTINE", inSchema: true, grantOn: "ROUTINE", family: routines},
-	kindTable:        {rank: 8, keyword: "TABLE", inSchema: true, grantOn: "TABLE", family: relations, lookup: findRelation + "('r', 'p')"},
-	kindForeignTable: {rank: 8, keyword: "FOREIGN TABLE", inSchema: true, grantOn: "TABLE", family: relations, lookup: findRelation + "('f')"},
+	kindDomain:       {rank: 5, keyword: "DOMAIN", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'d'"},
+	kindRange:        {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'r'"},
+	kindComposite:    {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Relations, lookup: findRelation + "('c')"},
+	kindSequence:     {rank: 6, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations, lookup: findRelation + "('S')"},
+	kindRoutine:      {rank: 7, keyword: "ROUTINE", inSchema: true, grantOn: "ROUTINE", family: Routines},
+	kindTable:        {rank: 8, keyword: "TABLE", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('r', 'p')"},
+	kindForeignTable: {rank: 8, keyword: "FOREIGN TABLE", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('f')"},
 	kindColumn:       {rank: 8, lookup: "SELECT attnum FROM pg_attribute WHERE attname = %s AND attrelid = (%s)"},
-	kindIdentity:     {rank: 9, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: relations, lookup: findRelation + "('S')"},
-	kindView:         {rank: 10, keyword: "VIEW", inSchema: true, grantOn: "TABLE", family: relations, lookup: findRelation + "('v')"},
-	kindMatview:      {rank: 10, keyword: "MATERIALIZED VIEW", inSchema: true, grantOn: "TABLE", family: relations, lookup: findRelation + "('m')"},
+	kindIdentity:     {rank: 9, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations, lookup: findRelation + "('S')"},
+	kindView:         {rank: 10, keyword: "VIEW", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('v')"},
+	kindMatview:      {rank: 10, keyword: "MATERIALIZED VIEW", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('m')"},
 	kindIndex: {rank: 11, keyword: "INDEX", inSchema: true, late: true,
 		lookup: "SELECT oid FROM pg_class JOIN pg_index ON indexrelid = oid WHERE relname = %s AND indrelid = (%s) AND (indisvalid OR relkind = 'I')"},
 	kindCheck: {rank: 12, keyword: "CONSTRAINT",
@@ -55,20 +73,20 @@ var kinds = map[kind]traits{
 	kindPolicy:  {rank: 14, keyword: "POLICY", late: true, lookup: "SELECT oid FROM pg_policy WHERE polname = %s AND polrelid = (%s)"},
 	kindStatistics: {rank: 14, keyword: "STATISTICS", inSchema: true, late: true,
 		lookup: "SELECT oid FROM pg_statistic_ext WHERE stxname = %s AND stxnamespace = (%s)"},
-	kindOther:         {rank: 15, family: rest},
+	kindOther:         {rank: 15, family: Rest},
 	kindDefaultGrants: {rank: 16, late: true},
 	kindEventTrigger:  {rank: 17, keyword: "EVENT TRIGGER", late: true, lookup: "SELECT oid FROM pg_event_trigger WHERE evtname = %[1]s"},
 }
 
 // lookup is a query for o's OID on the target, or a column's number. It finds nothing if o is not there.
-func (s *objects) lookup(o *object) string {
+func (s *Objects) lookup(o *object) string {
 	switch o.kind {
 	case kindRoutine:
 		return "SELECT to_regprocedure(" + pg.Literal(s.name(o).SQL()+s.arguments(o)) + ")::oid"
 	case kindOther:
-		return "SELECT id FROM (" + othersSQL + ") o(catalog, id), pg_identify_object(catalog, id, 0) WHERE type || ' ' || identity = " + pg.Literal(o.name)
+		return "SELECT id FROM (" + OthersSQL + ") o(catalog, id), pg_identify_object(catalog, id, 0) WHERE type || ' ' || identity = " + pg.Literal(o.name)
 	case kindDefaultGrants:
-		return "SELECT oid FROM pg_roles WHERE rolname = " + pg.Literal(o.get("role"))
+		return "SELECT oid FROM pg_roles WHERE rolname = " + pg.Literal(o.get(attrRole))
 	}
 	scope, within := s.get(o.parent), ""
 	if o.kind == kindIdentity {
@@ -81,7 +99,7 @@ func (s *objects) lookup(o *object) string {
 }
 
 // sqlName is how statements refer to an object that has a name of its own.
-func (s *objects) sqlName(o *object) string {
+func (s *Objects) sqlName(o *object) string {
 	switch {
 	case o.kind == kindRoutine:
 		return s.name(o).SQL() + s.arguments(o)
@@ -92,13 +110,13 @@ func (s *objects) sqlName(o *object) string {
 }
 
 // spec is what follows ALTER, DROP or COMMENT ON.
-func (s *objects) spec(o *object) string {
+func (s *Objects) spec(o *object) string {
 	keyword, parent := kinds[o.kind].keyword, s.get(o.parent)
 	switch {
-	case o.get("class") == "user mapping":
-		return "USER MAPPING FOR " + strings.Replace(o.get("identity"), " on server ", " SERVER ", 1)
+	case o.get(attrClass) == "user mapping":
+		return "USER MAPPING FOR " + strings.Replace(o.get(attrIdentity), " on server ", " SERVER ", 1)
 	case o.kind == kindOther:
-		return strings.ReplaceAll(o.get("class"), "-", " ") + " " + o.get("identity")
+		return strings.ReplaceAll(o.get(attrClass), "-", " ") + " " + o.get(attrIdentity)
 	case o.kind == kindColumn:
 		return "COLUMN " + s.sqlName(parent) + "." + pg.Ident(o.name)
 	case parent.is(kindDomain):
@@ -110,7 +128,7 @@ func (s *objects) spec(o *object) string {
 }
 
 // alter starts a statement on o, and on the tables below it.
-func (s *objects) alter(o *object) string {
+func (s *Objects) alter(o *object) string {
 	if o.is(kindView, kindMatview) {
 		return "ALTER TABLE " + s.sqlName(o) + " "
 	}
@@ -118,7 +136,7 @@ func (s *objects) alter(o *object) string {
 }
 
 // alterOnly starts a statement on o alone.
-func (s *objects) alterOnly(o *object) string {
+func (s *Objects) alterOnly(o *object) string {
 	if o.is(kindTable, kindForeignTable) {
 		return "ALTER TABLE ONLY " + s.sqlName(o) + " "
 	}
@@ -127,15 +145,15 @@ func (s *objects) alterOnly(o *object) string {
 
 // alterToDrop starts a statement that takes something from a table. Its
 // partitions must lose it too, but a child by inheritance may keep it.
-func (s *objects) alterToDrop(table *object) string {
-	if table.has("partition_key") {
+func (s *Objects) alterToDrop(table *object) string {
+	if table.has(attrPartitionKey) {
 		return s.alter(table)
 	}
 	return s.alterOnly(table)
 }
 
 // alterColumn starts a statement on one table's column, or on a domain.
-func (s *objects) alterColumn(o *object) string {
+func (s *Objects) alterColumn(o *object) string {
 	if o.kind != kindColumn {
 		return s.alter(o)
 	}
@@ -143,7 +161,7 @@ func (s *objects) alterColumn(o *object) string {
 }
 
 // carriesRows reports whether streamed rows depend on o's existence, name and type.
-func (s *objects) carriesRows(o *object) bool {
+func (s *Objects) carriesRows(o *object) bool {
 	return o.is(kindTable, kindLabel) || o.is(kindColumn) && s.get(o.parent).is(kindTable, kindComposite)
 }
 
@@ -157,7 +175,7 @@ type position struct {
 	key         key
 }
 
-func (s *objects) position(o *object) position {
+func (s *Objects) position(o *object) position {
 	p := position{rank: kinds[o.kind].rank, depth: s.depth(o, maxDepth), whole: o.key, key: o.key}
 	if whole := s.get(o.parent); whole != nil && !whole.is(kindSchema) {
 		if p.depth = s.depth(whole, maxDepth); o.is(kindColumn, kindLabel) {
@@ -168,7 +186,7 @@ func (s *objects) position(o *object) position {
 }
 
 func (o *object) order() float64 {
-	order, _ := strconv.ParseFloat(o.get("order"), 64) // 0 unless it is a label
+	order, _ := strconv.ParseFloat(o.get(attrOrder), 64) // 0 unless it is a label
 	return order
 }
 

@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"path"
@@ -35,7 +35,8 @@ func (s Selection) Includes(name, root pg.Name) bool {
 	return (len(s.Tables) == 0 || matchesAny(s.Tables, name, root)) && !matchesAny(s.Exclude, name, root)
 }
 
-func (s Selection) all() bool { return len(s.Tables)+len(s.Exclude) == 0 }
+// All reports whether every table is selected.
+func (s Selection) All() bool { return len(s.Tables)+len(s.Exclude) == 0 }
 
 func matchesAny(patterns []string, name, root pg.Name) bool {
 	return slices.ContainsFunc(patterns, func(text string) bool {
@@ -83,4 +84,12 @@ func splitPattern(text string) (schema, table string, ok bool) {
 		return "", "", false
 	}
 	return parts[0], parts[1], true
+}
+
+// Excludes reports whether a pattern in Exclude matches a table.
+func (s Selection) Excludes(name, root pg.Name) bool { return matchesAny(s.Exclude, name, root) }
+
+// HasPatterns reports whether all of these are among the selection's Tables.
+func (s Selection) HasPatterns(patterns []string) bool {
+	return !slices.ContainsFunc(patterns, func(pattern string) bool { return !slices.Contains(s.Tables, pattern) })
 }

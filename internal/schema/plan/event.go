@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"fmt"
@@ -10,16 +10,17 @@ import (
 	"waybill/internal/pg"
 )
 
-const eventVersion = "1"
+// EventVersion is the format of the events that this program writes and reads.
+const EventVersion = "1"
 
 // Event is what one DDL command did on the source.
 type Event struct {
-	text      string // as logged
+	Text      string // as logged
 	objects   []*object
 	dropped   []droppedObject
-	rewritten change.OID // a table whose rows changed without being logged
+	Rewritten change.OID // a table whose rows changed without being logged
 	refreshed change.OID // a materialized view
-	doubt     bool       // the trigger could not tell everything
+	Doubt     bool       // the trigger could not tell everything
 }
 
 type droppedObject struct {
@@ -27,28 +28,20 @@ type droppedObject struct {
 	index pg.Name // set for an index
 }
 
-// DecodeEvent reads a row that was inserted into LogTable.
-func DecodeEvent(rel *change.Relation, row change.Tuple) (Event, error) {
-	values, at := row.Values(nil), rel.Index("event")
-	if at < 0 || at >= len(values) {
-		return Event{}, fmt.Errorf("a row of %s has no event", LogTable)
-	}
-	return parseEvent(string(values[at].Data)) // text has the same bytes in binary
-}
-
-func parseEvent(text string) (Event, error) {
+// ParseEvent reads an entry of the DDL log.
+func ParseEvent(text string) (Event, error) {
 	fields, err := parseList(text)
 	if err != nil || len(fields) < 2 || len(fields)%2 != 0 || fields[0] != "version" {
 		return Event{}, fmt.Errorf("DDL event %.80q: %w", text, errMalformedList)
 	}
-	if fields[1] != eventVersion {
+	if fields[1] != EventVersion {
 		return Event{}, &pg.UserError{
 			What:  "the source's DDL log was written by a later Waybill",
-			Cause: fmt.Sprintf("an event has version %.10q, and this program knows %s", fields[1], eventVersion),
+			Cause: fmt.Sprintf("an event has version %.10q, and this program knows %s", fields[1], EventVersion),
 			Next:  "upgrade Waybill",
 		}
 	}
-	event := Event{text: text}
+	event := Event{Text: text}
 	for pair := range slices.Chunk(fields[2:], 2) {
 		if err := event.read(pair[0], pair[1]); err != nil {
 			return Event{}, fmt.Errorf("DDL event, field %.20q: %w", pair[0], err)
@@ -60,11 +53,11 @@ func parseEvent(text string) (Event, error) {
 func (e *Event) read(field, value string) (err error) {
 	switch field {
 	case "doubt":
-		e.doubt = value != ""
+		e.Doubt = value != ""
 	case "rewritten":
-		e.rewritten, err = parseOID(value)
+		e.Rewritten, err = ParseOID(value)
 	case "refreshed":
-		e.refreshed, err = parseOID(value)
+		e.refreshed, err = ParseOID(value)
 	case "objects":
 		e.objects, err = parseEach(value, parseObject)
 	case "dropped":
@@ -73,7 +66,8 @@ func (e *Event) read(field, value string) (err error) {
 	return err
 }
 
-func parseOID(text string) (change.OID, error) {
+// ParseOID reads an OID as the server prints it.
+func ParseOID(text string) (change.OID, error) {
 	oid, err := strconv.ParseUint(text, 10, 32)
 	return change.OID(oid), err
 }

@@ -1,27 +1,41 @@
-package schema
+package plan
 
 import (
 	"maps"
 	"slices"
 	"strings"
 
+	"waybill/internal/change"
 	"waybill/internal/pg"
 )
 
-// objects is a set of descriptions, with the relations among them.
-type objects struct {
+// Objects is a set of descriptions, with the relations among them.
+type Objects struct {
 	byKey  map[key]*object
 	within map[key]map[key]bool // parent -> its parts
 	below  map[key]map[key]bool // table or composite type -> the tables that take their columns from it
 }
 
-func newObjects() *objects {
-	return &objects{byKey: map[key]*object{}, within: map[key]map[key]bool{}, below: map[key]map[key]bool{}}
+// NewObjects returns an empty set.
+func NewObjects() *Objects {
+	return &Objects{byKey: map[key]*object{}, within: map[key]map[key]bool{}, below: map[key]map[key]bool{}}
 }
 
-func (s *objects) get(k key) *object { return s.byKey[k] }
+func (s *Objects) get(k key) *object { return s.byKey[k] }
 
-func (s *objects) put(o *object) {
+// Add takes in one description, as a catalog query wrote it.
+func (s *Objects) Add(description string) error {
+	o, err := parseObject(description)
+	if err == nil {
+		s.put(o)
+	}
+	return err
+}
+
+// HasTable reports whether the set has a table of this OID.
+func (s *Objects) HasTable(oid change.OID) bool { return s.get(relationKey(oid)) != nil }
+
+func (s *Objects) put(o *object) {
 	s.remove(o.key)
 	s.byKey[o.key] = o
 	relate(s.within, o.parent, o.key)
@@ -38,7 +52,7 @@ func relate(index map[key]map[key]bool, from, to key) {
 }
 
 // remove takes out one object, and leaves its parts.
-func (s *objects) remove(k key) {
+func (s *Objects) remove(k key) {
 	o := s.byKey[k]
 	if o == nil {
 		return
@@ -57,10 +71,10 @@ func (o *object) ancestors() []key {
 	if !o.is(kindTable, kindForeignTable) {
 		return nil
 	}
-	return slices.Concat(o.refs("partition_of"), o.refs("inherits"), o.refs("of_type"))
+	return slices.Concat(o.refs(attrPartitionOf), o.refs(attrInherits), o.refs(attrOfType))
 }
 
-func (s *objects) sorted(keys map[key]bool) []*object {
+func (s *Objects) sorted(keys map[key]bool) []*object {
 	list := make([]*object, 0, len(keys))
 	for _, k := range slices.SortedFunc(maps.Keys(keys), key.compare) {
 		list = append(list, s.byKey[k])
@@ -69,12 +83,12 @@ func (s *objects) sorted(keys map[key]bool) []*object {
 }
 
 // parts lists the objects of one kind whose parent is k. Columns come in table order.
-func (s *objects) parts(k key, of kind) []*object {
+func (s *Objects) parts(k key, of kind) []*object {
 	return slices.DeleteFunc(s.sorted(s.within[k]), func(o *object) bool { return o.kind != of })
 }
 
 // named finds the part of parent that has like's kind and name.
-func (s *objects) named(parent key, like *object) *object {
+func (s *Objects) named(parent key, like *object) *object {
 	for k := range s.within[parent] {
 		if o := s.byKey[k]; o.name == like.name && o.kind == like.kind {
 			return o
@@ -84,7 +98,7 @@ func (s *objects) named(parent key, like *object) *object {
 }
 
 // heirs lists every table below k, each after one of its ancestors.
-func (s *objects) heirs(k key) []*object {
+func (s *Objects) heirs(k key) []*object {
 	var heirs []*object
 	seen := map[key]bool{k: true}
 	for queue := []key{k}; len(queue) > 0; queue = queue[1:] {
@@ -99,13 +113,13 @@ func (s *objects) heirs(k key) []*object {
 }
 
 // copies lists o's namesakes in the tables below its own, which PostgreSQL changes along with it.
-func (s *objects) copies(o *object) []*object {
-	if !o.is(kindColumn, kindCheck, kindTrigger) || o.has("no_inherit") {
+func (s *Objects) copies(o *object) []*object {
+	if !o.is(kindColumn, kindCheck, kindTrigger) || o.has(attrNoInherit) {
 		return nil
 	}
 	var copies []*object
 	for _, heir := range s.heirs(o.parent) {
-		if c := s.named(heir.key, o); c != nil && (o.kind != kindTrigger || c.has("clone")) {
+		if c := s.named(heir.key, o); c != nil && (o.kind != kindTrigger || c.has(attrClone)) {
 			copies = append(copies, c)
 		}
 	}
@@ -113,10 +127,10 @@ func (s *objects) copies(o *object) []*object {
 }
 
 // inherited reports whether a column or check constraint has a namesake in an ancestor of its table.
-func (s *objects) inherited(o *object) bool {
+func (s *Objects) inherited(o *object) bool {
 	return o.is(kindColumn, kindCheck) && slices.ContainsFunc(s.get(o.parent).ancestors(), func(ancestor key) bool {
 		original := s.named(ancestor, o)
-		return original != nil && !original.has("no_inherit")
+		return original != nil && !original.has(attrNoInherit)
 	})
 }
 
@@ -124,7 +138,7 @@ func (s *objects) inherited(o *object) bool {
 const maxDepth = 64
 
 // depth is the length of the longest chain of ancestors above a table.
-func (s *objects) depth(table *object, limit int) int {
+func (s *Objects) depth(table *object, limit int) int {
 	deepest := 0
 	for _, ancestor := range table.ancestors() {
 		if limit > 0 {
@@ -135,7 +149,7 @@ func (s *objects) depth(table *object, limit int) int {
 }
 
 // lineage lists a table's first ancestor, and that one's, up to the top.
-func (s *objects) lineage(table key) []key {
+func (s *Objects) lineage(table key) []key {
 	var line []key
 	for above := s.get(table).ancestors(); len(above) > 0 && len(line) < maxDepth; above = s.get(above[0]).ancestors() {
 		line = append(line, above[0])
@@ -144,9 +158,9 @@ func (s *objects) lineage(table key) []key {
 }
 
 // root is the top of a table's partition tree.
-func (s *objects) root(table *object) *object {
+func (s *Objects) root(table *object) *object {
 	for range maxDepth {
-		above := s.get(table.ref("partition_of"))
+		above := s.get(table.ref(attrPartitionOf))
 		if above == nil {
 			break
 		}
@@ -156,7 +170,7 @@ func (s *objects) root(table *object) *object {
 }
 
 // schemaOf returns the schema that o is in, or nil.
-func (s *objects) schemaOf(o *object) *object {
+func (s *Objects) schemaOf(o *object) *object {
 	for o != nil && o.kind != kindSchema {
 		o = s.get(o.parent)
 	}
@@ -164,7 +178,7 @@ func (s *objects) schemaOf(o *object) *object {
 }
 
 // name qualifies o, which need not be in the set, by the set's name for its schema.
-func (s *objects) name(o *object) pg.Name {
+func (s *Objects) name(o *object) pg.Name {
 	name := pg.Name{Name: o.name}
 	if schema := s.schemaOf(o); schema != nil {
 		name.Schema = schema.name
@@ -173,8 +187,8 @@ func (s *objects) name(o *object) pg.Name {
 }
 
 // arguments is a function's argument types under their present names.
-func (s *objects) arguments(routine *object) string {
-	fields, _ := parseList(routine.get("arguments")) // PostgreSQL wrote it
+func (s *Objects) arguments(routine *object) string {
+	fields, _ := parseList(routine.get(attrArguments)) // PostgreSQL wrote it
 	types := make([]string, len(fields))
 	for i, field := range fields {
 		ref, text, _ := strings.Cut(field, " ")
@@ -189,7 +203,7 @@ func (s *objects) arguments(routine *object) string {
 }
 
 // address identifies o by names alone, so it is the same in every database.
-func (s *objects) address(o *object) string {
+func (s *Objects) address(o *object) string {
 	address := string(o.kind) + "\x00" + o.name
 	if o.kind == kindRoutine {
 		address += s.arguments(o)
@@ -200,7 +214,7 @@ func (s *objects) address(o *object) string {
 	return address
 }
 
-func (s *objects) byAddress() map[string]*object {
+func (s *Objects) byAddress() map[string]*object {
 	index := make(map[string]*object, len(s.byKey))
 	for _, o := range s.byKey {
 		index[s.address(o)] = o
@@ -209,7 +223,7 @@ func (s *objects) byAddress() map[string]*object {
 }
 
 // label names o for people.
-func (s *objects) label(o *object) string {
+func (s *Objects) label(o *object) string {
 	parent := s.get(o.parent)
 	switch {
 	case o.kind == kindOther:

@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"cmp"
@@ -9,28 +9,37 @@ import (
 	"waybill/internal/pg"
 )
 
-// state is what one source shard wants of the target, and how much of it the
-// target has. Both sets are keyed by the source's OIDs. Its methods do no I/O.
-type state struct {
-	source    string
-	selection Selection
-	phase     Phase
-	revision  int64 // counts saves, so that a copy in memory knows when it is old
+// State is what one source shard wants of the target, and how much of it the
+// target has. Both sets are keyed by the source's OIDs.
+type State struct {
+	Source    string
+	Selection Selection
+	Phase     Phase
+	Revision  int64 // counts saves, so that a copy in memory knows when it is old
+	Holding   Holding
+	Released  bool // the holding has ended for good
 
-	holding  holding
-	released bool // Release has ended the holding for good
-	early    bool // the first copy is under way: what belongs after the rows waits
-
-	wanted, applied *objects
+	early           bool // the first copy is under way: what belongs after the rows waits
+	wanted, applied *Objects
 	problems        map[key]problem
 	unsettled       map[key]bool // includes every object whose goal is not applied
 	unsaved         map[key]bool
 }
 
-// holding is what must be kept from acting on replicated rows.
-type holding struct {
-	all            bool // there is no replica mode: every trigger, rule and foreign key
-	forcedSecurity bool // the role cannot bypass row security
+// Phase is how far the first copy of the schema has come.
+type Phase int16
+
+// The phases, in order. Their values are stored.
+const (
+	Empty    Phase = iota
+	Created        // the tables exist; indexes, foreign keys and triggers may not
+	Complete       // everything is followed
+)
+
+// Holding is what must be kept from acting on replicated rows.
+type Holding struct {
+	All            bool // there is no replica mode: every trigger, rule and foreign key
+	ForcedSecurity bool // the role cannot bypass row security
 }
 
 // problem is why an object is not as the source has it.
@@ -39,23 +48,24 @@ type problem struct {
 	needsRows bool // only other rows, or a commit, can mend it
 }
 
-func newState(source string) *state {
-	return &state{source: source, wanted: newObjects(), applied: newObjects(),
+// NewState returns a state in which nothing is wanted or applied.
+func NewState(source string) *State {
+	return &State{Source: source, wanted: NewObjects(), applied: NewObjects(),
 		problems: map[key]problem{}, unsettled: map[key]bool{}, unsaved: map[key]bool{}}
 }
 
-func (s *state) touch(k key) { s.unsettled[k], s.unsaved[k] = true, true }
+func (s *State) touch(k key) { s.unsettled[k], s.unsaved[k] = true, true }
 
 // record notes what the target now has.
-func (s *state) record(o *object) {
+func (s *State) record(o *object) {
 	s.applied.put(o)
 	s.touch(o.key)
 }
 
 // forget notes that the target no longer has an object, nor its parts.
-func (s *state) forget(k key) { s.removeTree(s.applied, k) }
+func (s *State) forget(k key) { s.removeTree(s.applied, k) }
 
-func (s *state) removeTree(from *objects, k key) {
+func (s *State) removeTree(from *Objects, k key) {
 	for _, part := range from.sorted(from.within[k]) {
 		s.removeTree(from, part.key)
 	}
@@ -66,7 +76,7 @@ func (s *state) removeTree(from *objects, k key) {
 }
 
 // unset notes that the target has lost some settings of an object, so that they are applied again.
-func (s *state) unset(k key, names ...string) {
+func (s *State) unset(k key, names ...attribute) {
 	for _, name := range names {
 		if o := s.applied.get(k); o.has(name) {
 			s.record(o.with(name, ""))
@@ -74,7 +84,7 @@ func (s *state) unset(k key, names ...string) {
 	}
 }
 
-func (s *state) setProblem(k key, p problem) {
+func (s *State) setProblem(k key, p problem) {
 	if s.problems[k] == p {
 		return
 	}
@@ -84,7 +94,7 @@ func (s *state) setProblem(k key, p problem) {
 }
 
 // review finds every unsettled object, after a change that could affect any.
-func (s *state) review() {
+func (s *State) review() {
 	for k := range s.wanted.byKey {
 		if !s.goal(k).equal(s.applied.get(k)) {
 			s.unsettled[k] = true
@@ -98,27 +108,27 @@ func (s *state) review() {
 }
 
 // goal is what the target should have of an object now, or nil for nothing.
-func (s *state) goal(k key) *object {
+func (s *State) goal(k key) *object {
 	o := s.wanted.get(k)
 	if o == nil || !s.belongs(o, maxNeeds) {
 		return nil
 	}
-	if s.early && s.applied.get(k) == nil && (kinds[o.kind].late || o.is(kindCheck) && !o.has("valid")) {
+	if s.early && s.applied.get(k) == nil && (kinds[o.kind].late || o.is(kindCheck) && !o.has(attrValid)) {
 		return nil
 	}
-	if !s.selection.all() {
+	if !s.Selection.All() {
 		o = s.withoutStrangers(o)
 	}
-	if s.released {
+	if s.Released {
 		return o
 	}
-	switch enabled := o.get("enabled"); {
-	case o.kind == kindForeignKey && s.holding.all:
+	switch enabled := o.get(attrEnabled); {
+	case o.kind == kindForeignKey && s.Holding.All:
 		return nil
-	case o.is(kindTrigger, kindRule, kindEventTrigger) && (s.holding.all || enabled == "A" || enabled == "R"):
-		return o.with("enabled", "D")
-	case s.holding.forcedSecurity:
-		return o.with("force_row_security", "")
+	case o.is(kindTrigger, kindRule, kindEventTrigger) && (s.Holding.All || enabled == "A" || enabled == "R"):
+		return o.with(attrEnabled, "D")
+	case s.Holding.ForcedSecurity:
+		return o.with(attrForceRowSecurity, "")
 	}
 	return o
 }
@@ -128,7 +138,7 @@ const maxNeeds = 24
 
 // belongs reports whether the selection puts o on the target. What is there
 // already stays followed, even if a rename takes it out of the selection.
-func (s *state) belongs(o *object, limit int) bool {
+func (s *State) belongs(o *object, limit int) bool {
 	if o == nil {
 		return false
 	}
@@ -138,38 +148,50 @@ func (s *state) belongs(o *object, limit int) bool {
 	if o.parent != (key{}) && !s.belongs(s.wanted.get(o.parent), limit-1) {
 		return false
 	}
-	if s.selection.all() {
+	if s.Selection.All() {
 		return true
 	}
 	stranger := func(k key) bool { return s.wanted.get(k) != nil && !s.belongs(s.wanted.get(k), limit-1) }
 	switch name := s.wanted.name(o); {
 	case o.is(kindTable, kindForeignTable):
-		return s.selection.Includes(name, s.wanted.name(s.wanted.root(o)))
-	case o.is(kindView, kindMatview) && matchesAny(s.selection.Exclude, name, name):
+		return s.Selection.Includes(name, s.wanted.name(s.wanted.root(o)))
+	case o.is(kindView, kindMatview) && matchesAny(s.Selection.Exclude, name, name):
 		return false
-	case o.has("owned_by"):
-		return !stranger(o.ref("owned_by")) || slices.ContainsFunc(o.refs("used_by"), func(k key) bool { return !stranger(k) })
-	case o.has("clone") && stranger(s.wanted.get(o.parent).ref("partition_of")):
+	case o.has(attrOwnedBy):
+		return !stranger(o.ref(attrOwnedBy)) || slices.ContainsFunc(o.refs(attrUsedBy), func(k key) bool { return !stranger(k) })
+	case o.has(attrClone) && stranger(s.wanted.get(o.parent).ref(attrPartitionOf)):
 		return false
 	}
-	return !slices.ContainsFunc(o.refs("needs"), stranger)
+	return !slices.ContainsFunc(o.refs(attrNeeds), stranger)
 }
 
 // withoutStrangers cuts o's ties to objects that the selection leaves out.
-func (s *state) withoutStrangers(o *object) *object {
-	for _, tie := range []string{"partition_of", "inherits", "owned_by", "attached_to"} {
+func (s *State) withoutStrangers(o *object) *object {
+	for _, tie := range []attribute{attrPartitionOf, attrInherits, attrOwnedBy, attrAttachedTo} {
 		o = o.with(tie, joinKeys(slices.DeleteFunc(o.refs(tie), func(k key) bool { return !s.belongs(s.wanted.get(k), maxNeeds) })))
 	}
-	if !o.has("partition_of") {
-		o = o.with("bound", "")
+	if !o.has(attrPartitionOf) {
+		o = o.with(attrBound, "")
 	}
 	return o
 }
 
+// Resume puts a state to use after it was loaded, or another source's phase changed.
+// early says that a first copy is under way.
+func (s *State) Resume(sel Selection, holding Holding, early, loaded bool) {
+	if loaded || s.early != early || s.Holding != holding {
+		s.early, s.Holding = early, holding
+		s.review()
+	}
+	if !slices.Equal(sel.Tables, s.Selection.Tables) || !slices.Equal(sel.Exclude, s.Selection.Exclude) {
+		reselect(s, sel)
+	}
+}
+
 // reselect changes the selection. What it now leaves out is forgotten, and stays on the target.
-func (s *state) reselect(sel Selection) {
-	s.selection = sel
-	fresh := state{selection: sel, wanted: s.wanted, applied: newObjects()}
+func reselect(s *State, sel Selection) {
+	s.Selection = sel
+	fresh := State{Selection: sel, wanted: s.wanted, applied: NewObjects()}
 	for _, k := range slices.Collect(maps.Keys(s.applied.byKey)) {
 		if o := s.wanted.get(k); o != nil && !fresh.belongs(o, maxNeeds) {
 			s.forget(k)
@@ -192,13 +214,19 @@ type Leaf struct {
 	RootOID change.OID
 }
 
+// Leaves finds the selected tables that the target has.
+func (s *State) Leaves() map[change.OID]Leaf { return findLeaves(s.wanted, s.applied, s.Selection) }
+
+// Leaves finds the selected tables in a catalog.
+func (s *Objects) Leaves(sel Selection) map[change.OID]Leaf { return findLeaves(s, s, sel) }
+
 // findLeaves lists the selected tables that are both wanted and applied, by their applied names.
-func findLeaves(wanted, applied *objects, sel Selection) map[change.OID]Leaf {
+func findLeaves(wanted, applied *Objects, sel Selection) map[change.OID]Leaf {
 	leaves := map[change.OID]Leaf{}
 	for schema := range wanted.within[key{}] {
 		for k := range wanted.within[schema] {
 			table, have := wanted.get(k), applied.get(k)
-			if !table.is(kindTable) || table.has("partition_key") || !have.is(kindTable) {
+			if !table.is(kindTable) || table.has(attrPartitionKey) || !have.is(kindTable) {
 				continue
 			}
 			root := wanted.root(table)
@@ -215,7 +243,8 @@ func findLeaves(wanted, applied *objects, sel Selection) map[change.OID]Leaf {
 	return leaves
 }
 
-func sortedLeaves(leaves map[change.OID]Leaf) []Leaf {
+// SortedLeaves orders leaves by name.
+func SortedLeaves(leaves map[change.OID]Leaf) []Leaf {
 	return slices.SortedFunc(maps.Values(leaves), func(a, b Leaf) int {
 		return cmp.Or(cmp.Compare(a.Name.Schema, b.Name.Schema), cmp.Compare(a.Name.Name, b.Name.Name))
 	})

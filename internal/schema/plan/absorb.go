@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"maps"
@@ -8,11 +8,11 @@ import (
 )
 
 // want notes what the source now has.
-func (s *state) want(o *object) {
+func (s *State) want(o *object) {
 	if s.wanted.get(o.key).equal(o) {
 		return
 	}
-	if have := s.applied.get(o.key); have != nil && (have.kind != o.kind || have.get("shape") != o.get("shape")) {
+	if have := s.applied.get(o.key); have != nil && (have.kind != o.kind || have.get(attrShape) != o.get(attrShape)) {
 		s.rekey(have, s.retiredKey(have.key)) // no ALTER makes the one into the other
 	}
 	s.wanted.put(o)
@@ -25,14 +25,14 @@ const beyondCatalogs = 1 << 20
 func (k key) retired() bool { return k.catalog >= beyondCatalogs }
 
 // retiredKey is an unused key that no source object can have, so whatever is applied under it gets dropped.
-func (s *state) retiredKey(k key) key {
+func (s *State) retiredKey(k key) key {
 	for k.catalog += beyondCatalogs; s.applied.get(k) != nil; {
 		k.catalog += beyondCatalogs
 	}
 	return k
 }
 
-func (s *state) rekey(have *object, k key) {
+func (s *State) rekey(have *object, k key) {
 	s.applied.remove(have.key)
 	s.touch(have.key)
 	renamed := *have
@@ -43,11 +43,11 @@ func (s *state) rekey(have *object, k key) {
 	}
 }
 
-// absorbEvent takes in one command. It returns false if the event speaks of a
+// AbsorbEvent takes in one command. It returns false if the event speaks of a
 // table or type that no event has described.
-func (s *state) absorbEvent(e Event) (understood bool) {
+func (s *State) AbsorbEvent(e Event) (understood bool) {
 	for _, dropped := range e.dropped {
-		s.removeTree(s.wanted, s.resolve(dropped))
+		s.removeTree(s.wanted, resolve(s, dropped))
 	}
 	described := map[key]bool{}
 	reselects := len(e.dropped) > 0
@@ -66,29 +66,29 @@ func (s *state) absorbEvent(e Event) (understood bool) {
 			replaced = slices.DeleteFunc(s.wanted.parts(o.parent, o.kind), func(old *object) bool {
 				return described[old.key] || old.name != o.name && o.kind != kindIdentity
 			})
-		case o.is(kindColumn) && !o.has("is_identity"):
+		case o.is(kindColumn) && !o.has(attrIsIdentity):
 			replaced = s.wanted.parts(o.key, kindIdentity)
 		}
 		for _, old := range replaced {
 			s.removeTree(s.wanted, old.key)
 		}
 	}
-	s.unset(relationKey(e.refreshed), "contents")
-	if reselects && !s.selection.all() {
+	s.unset(relationKey(e.refreshed), attrContents)
+	if reselects && !s.Selection.All() {
 		s.review()
 	}
 	return understood
 }
 
-// renames reports whether an event gives any known object another name.
-func (s *state) renames(e Event) bool {
+// Renames reports whether an event gives any known object another name.
+func (s *State) Renames(e Event) bool {
 	return slices.ContainsFunc(e.objects, func(o *object) bool {
 		old := s.wanted.get(o.key)
 		return old != nil && (old.name != o.name || old.parent != o.parent)
 	})
 }
 
-func (s *state) resolve(dropped droppedObject) key {
+func resolve(s *State, dropped droppedObject) key {
 	if s.wanted.get(dropped.key) != nil || dropped.index.Name == "" {
 		return dropped.key
 	}
@@ -100,8 +100,8 @@ func (s *state) resolve(dropped droppedObject) key {
 	return dropped.key
 }
 
-// absorbCatalog takes in everything that the source has.
-func (s *state) absorbCatalog(catalog *objects) {
+// AbsorbCatalog takes in everything that the source has.
+func (s *State) AbsorbCatalog(catalog *Objects) {
 	for k := range s.wanted.byKey {
 		if catalog.get(k) == nil {
 			s.wanted.remove(k)
@@ -114,10 +114,11 @@ func (s *state) absorbCatalog(catalog *objects) {
 	s.review()
 }
 
-// disturbed lists the tables whose rows may differ after unseen DDL took the
+// Disturbed lists the tables whose rows may differ after unseen DDL took the
 // source from one catalog to the next: their values changed under old xmins, or
 // rows that were streamed meanwhile went to columns of the same name but another meaning.
-func disturbed(before, after *objects) []change.OID {
+func (s *State) Disturbed(after *Objects) []change.OID {
+	before := s.wanted
 	changed := map[key]bool{}
 	for k, o := range after.byKey {
 		old := before.get(k)
@@ -126,7 +127,7 @@ func disturbed(before, after *objects) []change.OID {
 		}
 		switch o.kind {
 		case kindTable:
-			changed[k] = changed[k] || old != nil && old.get("unlogged") != o.get("unlogged")
+			changed[k] = changed[k] || old != nil && old.get(attrUnlogged) != o.get(attrUnlogged)
 		case kindLabel:
 			changed[o.parent] = changed[o.parent] || old != nil && old.name != o.name
 		case kindColumn:
@@ -149,24 +150,24 @@ func disturbed(before, after *objects) []change.OID {
 	return tables
 }
 
-func columnDisturbs(before, after *objects, column *object) bool {
+func columnDisturbs(before, after *Objects, column *object) bool {
 	old, oldTable, table := before.get(column.key), before.get(column.parent), after.get(column.parent)
 	if oldTable == nil {
 		return false
 	}
 	namesake := before.named(column.parent, column)
 	// TRUNCATE and VACUUM FULL give a new file too, but only ALTER TABLE also writes to a column's catalog row.
-	rewritten := oldTable.get("filenode") != table.get("filenode") && old.get("version") != column.get("version")
+	rewritten := oldTable.get(attrFilenode) != table.get(attrFilenode) && old.get(attrVersion) != column.get(attrVersion)
 	return rewritten || namesake != nil && namesake.key != column.key || old == nil && table.is(kindComposite) ||
-		old != nil && (old.stamp("type") != column.stamp("type") || old.stamp("generated") != column.stamp("generated"))
+		old != nil && (old.stamp(attrType) != column.stamp(attrType) || old.stamp(attrGenerated) != column.stamp(attrGenerated))
 }
 
 // spreadToUsers adds the types and tables that are built from those in changed.
-func spreadToUsers(all *objects, changed map[key]bool) {
+func spreadToUsers(all *Objects, changed map[key]bool) {
 	for size := 0; size < len(changed); {
 		size = len(changed)
 		for k, o := range all.byKey {
-			if !changed[o.ref("uses")] {
+			if !changed[o.ref(attrUses)] {
 				continue
 			}
 			if o.kind == kindColumn {
@@ -179,7 +180,7 @@ func spreadToUsers(all *objects, changed map[key]bool) {
 
 // rebind matches each index or foreign key that the source has rebuilt with
 // the one that the target has, which spares the target the same work.
-func (s *state) rebind() {
+func (s *State) rebind() {
 	for _, k := range slices.Collect(maps.Keys(s.unsettled)) {
 		have := s.applied.get(k)
 		if !have.is(kindIndex, kindForeignKey) || s.wanted.get(k) != nil {
@@ -189,26 +190,26 @@ func (s *state) rebind() {
 		if twin == nil || s.applied.get(twin.key) != nil || s.losesColumn(have.parent) {
 			continue
 		}
-		differs := func(name string) bool { return have.get(name) != twin.get(name) }
-		if !slices.ContainsFunc([]string{"shape", "definition", "constraint"}, differs) && (twin.has("valid") || !have.has("valid")) {
+		differs := func(name attribute) bool { return have.get(name) != twin.get(name) }
+		if !slices.ContainsFunc([]attribute{attrShape, attrDefinition, attrConstraint}, differs) && (twin.has(attrValid) || !have.has(attrValid)) {
 			s.rekey(have, twin.key)
 		}
 	}
 }
 
-func (s *state) losesColumn(table key) bool {
+func (s *State) losesColumn(table key) bool {
 	return slices.ContainsFunc(s.applied.parts(table, kindColumn), func(c *object) bool { return s.wanted.get(c.key) == nil })
 }
 
-// rebase takes in a catalog whose OIDs say nothing about the earlier ones, by
+// Rebase takes in a catalog whose OIDs say nothing about the earlier ones, by
 // matching names. It returns the tables whose rows may differ for that reason.
-func (s *state) rebase(catalog *objects) (stale []change.OID) {
+func (s *State) Rebase(catalog *Objects) (stale []change.OID) {
 	old, addresses := s.applied, catalog.byAddress()
 	for k := range s.wanted.byKey {
 		s.touch(k)
 	}
-	stale = disturbed(s.wanted, catalog)
-	s.wanted, s.applied = newObjects(), newObjects()
+	stale = s.Disturbed(catalog)
+	s.wanted, s.applied = NewObjects(), NewObjects()
 	keys, taken := map[key]key{}, map[key]bool{}
 	for k, have := range old.byKey {
 		if twin := addresses[old.address(have)]; twin != nil && sameDefinition(have, twin) {
@@ -223,17 +224,17 @@ func (s *state) rebase(catalog *objects) (stale []change.OID) {
 	}
 	for k, have := range old.byKey {
 		s.touch(k)
-		s.record(rebased(have, catalog.get(keys[k]), keys).with("kept", keptMark(old, have, catalog.get(keys[k]))))
+		s.record(rebased(have, catalog.get(keys[k]), keys).with(attrKept, keptMark(old, have, catalog.get(keys[k]))))
 		if have.is(kindTable) && keys[k] != k {
 			stale = append(stale, keys[k].oid)
 		}
 	}
-	s.absorbCatalog(catalog)
+	s.AbsorbCatalog(catalog)
 	return stale
 }
 
 // keptMark marks a table or column that the source lacks: it may hold the only copy of its rows.
-func keptMark(old *objects, have, twin *object) string {
+func keptMark(old *Objects, have, twin *object) string {
 	if twin == nil && old.carriesRows(have) {
 		return "t"
 	}
@@ -244,14 +245,14 @@ func sameDefinition(have, twin *object) bool {
 	if !have.is(kindIndex, kindCheck, kindForeignKey, kindPolicy, kindStatistics, kindEventTrigger) {
 		return true
 	}
-	return have.get("definition") == twin.get("definition") && have.get("unique") == twin.get("unique")
+	return have.get(attrDefinition) == twin.get(attrDefinition) && have.get(attrUnique) == twin.get(attrUnique)
 }
 
 // rebased is an applied object under the new keys. twin is the source's namesake, or nil.
 func rebased(have, twin *object, keys map[key]key) *object {
 	o := have.at(keys[have.parent], have.name)
 	o.key = keys[have.key]
-	for _, tie := range []string{"partition_of", "inherits", "of_type", "owned_by", "attached_to"} {
+	for _, tie := range []attribute{attrPartitionOf, attrInherits, attrOfType, attrOwnedBy, attrAttachedTo} {
 		var refs []key
 		for _, k := range have.refs(tie) {
 			refs = append(refs, keys[k])
@@ -268,5 +269,5 @@ func rebased(have, twin *object, keys map[key]key) *object {
 			o = o.with(s.name, "? "+have.text(s.name))
 		}
 	}
-	return o.with("shape", twin.get("shape")).with("arguments", twin.get("arguments"))
+	return o.with(attrShape, twin.get(attrShape)).with(attrArguments, twin.get(attrArguments))
 }

@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"cmp"
@@ -82,14 +82,17 @@ type object struct {
 	attrs  []attr // by name; none is empty
 }
 
-type attr struct{ name, value string }
+type attr struct {
+	name  attribute
+	value string
+}
 
-func (o *object) find(name string) (int, bool) {
-	return slices.BinarySearchFunc(o.attrs, name, func(a attr, name string) int { return strings.Compare(a.name, name) })
+func (o *object) find(name attribute) (int, bool) {
+	return slices.BinarySearchFunc(o.attrs, name, func(a attr, name attribute) int { return cmp.Compare(a.name, name) })
 }
 
 // get returns an attribute, or "". A nil object has none.
-func (o *object) get(name string) string {
+func (o *object) get(name attribute) string {
 	if o == nil {
 		return ""
 	}
@@ -99,28 +102,28 @@ func (o *object) get(name string) string {
 	return ""
 }
 
-func (o *object) has(name string) bool { return o.get(name) != "" }
+func (o *object) has(name attribute) bool { return o.get(name) != "" }
 
 func (o *object) is(kinds ...kind) bool { return o != nil && slices.Contains(kinds, o.kind) }
 
 // text returns a stamped attribute without its stamp. SQL text holds the names
 // of other objects, so it changes when they are renamed and may stay the same
 // when they are replaced. The stamp before it changes only with its meaning.
-func (o *object) text(name string) string {
+func (o *object) text(name attribute) string {
 	_, text, _ := strings.Cut(o.get(name), " ")
 	return text
 }
 
-func (o *object) stamp(name string) string {
+func (o *object) stamp(name attribute) string {
 	stamp, _, _ := strings.Cut(o.get(name), " ")
 	return stamp
 }
 
 // ref returns an attribute that names another object.
-func (o *object) ref(name string) key { return parseKey(o.get(name)) }
+func (o *object) ref(name attribute) key { return parseKey(o.get(name)) }
 
 // refs returns an attribute that names several, with spaces between them.
-func (o *object) refs(name string) []key {
+func (o *object) refs(name attribute) []key {
 	var keys []key
 	for field := range strings.FieldsSeq(o.get(name)) {
 		keys = append(keys, parseKey(field))
@@ -129,7 +132,7 @@ func (o *object) refs(name string) []key {
 }
 
 // with returns a copy in which an attribute has the value; "" removes it.
-func (o *object) with(name, value string) *object {
+func (o *object) with(name attribute, value string) *object {
 	if o.get(name) == value {
 		return o
 	}
@@ -139,7 +142,7 @@ func (o *object) with(name, value string) *object {
 	return &changed
 }
 
-func (o *object) put(name, value string) {
+func (o *object) put(name attribute, value string) {
 	switch at, found := o.find(name); {
 	case found && value == "":
 		o.attrs = slices.Delete(o.attrs, at, at+1)
@@ -185,7 +188,7 @@ func parseObject(text string) (*object, error) {
 		case name == "name":
 			o.name = unique.Make(value).Value()
 		default:
-			o.put(unique.Make(name).Value(), unique.Make(value).Value())
+			o.put(attribute(unique.Make(name).Value()), unique.Make(value).Value())
 		}
 	}
 	if _, known := kinds[o.kind]; !known || o.key == (key{}) {
@@ -198,7 +201,7 @@ func parseObject(text string) (*object, error) {
 func (o *object) encode() []byte {
 	fields := []string{"key", o.key.String(), "parent", o.parent.String(), "kind", string(o.kind), "name", o.name}
 	for _, a := range o.attrs {
-		fields = append(fields, a.name, a.value)
+		fields = append(fields, string(a.name), a.value)
 	}
 	return []byte(formatList(fields))
 }

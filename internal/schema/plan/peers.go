@@ -1,4 +1,4 @@
-package schema
+package plan
 
 import (
 	"slices"
@@ -19,12 +19,12 @@ func (e *awaitedError) Error() string {
 
 // twin is a peer's view of one of the target's objects.
 type twin struct {
-	*state
+	*State
 	have, want *object // either may be nil
 }
 
 // counterpart finds the object in set that has the address which o has in from.
-func counterpart(from *objects, o *object, set *objects) *object {
+func counterpart(from *Objects, o *object, set *Objects) *object {
 	var parent key
 	if o.parent != (key{}) {
 		above := counterpart(from, from.get(o.parent), set)
@@ -41,11 +41,11 @@ func counterpart(from *objects, o *object, set *objects) *object {
 	return nil
 }
 
-// twins gives each peer's view of an applied object.
-func (r *run) twins(have *object) []twin {
-	twins := make([]twin, len(r.m.peers))
-	for i, peer := range r.m.peers {
-		twins[i] = twin{state: peer, have: counterpart(r.applied, have, peer.applied)}
+// twinsOf gives each peer's view of an applied object.
+func twinsOf(p *Planner, have *object) []twin {
+	twins := make([]twin, len(p.Peers))
+	for i, peer := range p.Peers {
+		twins[i] = twin{State: peer, have: counterpart(p.applied, have, peer.applied)}
 		if twins[i].have != nil {
 			twins[i].want = peer.goal(twins[i].have.key)
 		}
@@ -54,11 +54,11 @@ func (r *run) twins(have *object) []twin {
 }
 
 // futureTwins gives the view of each peer that has the parent of an object which is not applied yet.
-func (r *run) futureTwins(goal *object) []twin {
+func futureTwins(p *Planner, goal *object) []twin {
 	var twins []twin
-	for _, t := range r.twins(r.applied.get(goal.parent)) {
+	for _, t := range twinsOf(p, p.applied.get(goal.parent)) {
 		if t.want != nil {
-			twins = append(twins, twin{state: t.state, want: t.wanted.named(t.want.key, goal)})
+			twins = append(twins, twin{State: t.State, want: t.wanted.named(t.want.key, goal)})
 		}
 	}
 	return twins
@@ -68,7 +68,7 @@ func (r *run) futureTwins(goal *object) []twin {
 func await(twins []twin, agrees func(twin) bool) error {
 	var sources []string
 	for _, t := range slices.DeleteFunc(slices.Clone(twins), agrees) {
-		sources = append(sources, t.source)
+		sources = append(sources, t.Source)
 	}
 	if len(sources) > 0 {
 		return &awaitedError{sources}
@@ -78,12 +78,12 @@ func await(twins []twin, agrees func(twin) bool) error {
 
 // restricts reports whether o could reject the rows of a shard that does not have it yet.
 func (o *object) restricts() bool {
-	return o.is(kindCheck, kindForeignKey) || o.is(kindIndex) && (o.has("unique") || o.has("constraint"))
+	return o.is(kindCheck, kindForeignKey) || o.is(kindIndex) && (o.has(attrUnique) || o.has(attrConstraint))
 }
 
 // awaitDrop returns an *awaitedError while a peer needs an object. One that has
 // yet to add a column will: it must not find a later column of that name in its place.
-func (r *run) awaitDrop(have *object, twins []twin) error {
+func awaitDrop(p *Planner, have *object, twins []twin) error {
 	return await(twins, func(t twin) bool {
 		return t.want == nil && (t.have != nil || !have.is(kindColumn) || have.key.retired())
 	})
@@ -92,38 +92,38 @@ func (r *run) awaitDrop(have *object, twins []twin) error {
 // takeOver lets an object that the source has dropped and created again stay
 // on the target, if the peers have it as it now is. A peer that is ahead may
 // have done both before this source first had it, and would be awaited for ever.
-func (r *run) takeOver() {
-	if len(r.m.peers) == 0 {
+func (p *Planner) takeOver() {
+	if len(p.Peers) == 0 {
 		return
 	}
-	for _, k := range r.agenda() {
-		have := r.applied.get(k)
-		if have == nil || r.wanted.get(k) != nil || have.is(kindColumn, kindLabel) || have.restricts() {
+	for _, k := range p.agenda() {
+		have := p.applied.get(k)
+		if have == nil || p.wanted.get(k) != nil || have.is(kindColumn, kindLabel) || have.restricts() {
 			continue
 		}
-		next := counterpart(r.applied, have, r.wanted)
-		if next == nil || r.applied.get(next.key) != nil {
+		next := counterpart(p.applied, have, p.wanted)
+		if next == nil || p.applied.get(next.key) != nil {
 			continue
 		}
-		users := slices.DeleteFunc(r.twins(have), func(t twin) bool { return t.want == nil })
-		outline := r.wanted.outline(next)
-		if len(users) == 0 || slices.ContainsFunc(users, func(t twin) bool { return !slices.Equal(t.wanted.outline(t.want), outline) }) {
+		users := slices.DeleteFunc(twinsOf(p, have), func(t twin) bool { return t.want == nil })
+		wanted := outline(p.wanted, next)
+		if len(users) == 0 || slices.ContainsFunc(users, func(t twin) bool { return !slices.Equal(outline(t.wanted, t.want), wanted) }) {
 			continue
 		}
-		r.rekey(have.with("shape", next.get("shape")), next.key)
-		for _, part := range r.applied.sorted(r.applied.within[next.key]) {
-			if part.is(kindColumn, kindLabel) && r.wanted.named(next.key, part) != nil {
-				r.forget(part.key) // to be found again under its new key
+		p.state.rekey(have.with(attrShape, next.get(attrShape)), next.key)
+		for _, part := range p.applied.sorted(p.applied.within[next.key]) {
+			if part.is(kindColumn, kindLabel) && p.wanted.named(next.key, part) != nil {
+				p.state.forget(part.key) // to be found again under its new key
 			}
 		}
 	}
 }
 
 // outline is what two databases' objects share if one can stand for the other.
-func (s *objects) outline(o *object) []string {
-	outline := []string{o.get("definition"), o.get("partition_key"), o.text("body"), o.text("fixed_body")}
+func outline(s *Objects, o *object) []string {
+	outline := []string{o.get(attrDefinition), o.get(attrPartitionKey), o.text(attrBody), o.text(attrFixedBody)}
 	for _, part := range slices.Concat(s.parts(o.key, kindColumn), s.labels(o.key)) {
-		outline = append(outline, part.name, part.text("type"), part.text("generated"))
+		outline = append(outline, part.name, part.text(attrType), part.text(attrGenerated))
 	}
 	return outline
 }
