@@ -17,7 +17,7 @@ import (
 	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
-	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
@@ -141,7 +141,7 @@ func TestAnOldEpochCannotCommit(t *testing.T) {
 		export, err := pg.ExportSnapshot(ctx, conn)
 		return errors.Join(err, work(lanes[0], &source.Snapshot{Export: export}))
 	}
-	live := verify.Live{Lane: lanes[0].Handle, AtSyncPoint: still, Sequences: func() []schema.Sequence { return nil }}
+	live := verify.Live{Lane: lanes[0].Handle, AtSyncPoint: still, Sequences: func() []sequence.Position { return nil }}
 	if _, err := live.Verify(t.Context(), state.VerifyOptions{}, 1); !job.Lost(err) {
 		t.Fatalf("a stale owner verified: %v", err)
 	}

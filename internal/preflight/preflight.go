@@ -47,7 +47,7 @@ func Check(ctx context.Context, in Input) *Report {
 	var work task.WaitGroup
 	var dumpErr error
 	if c.home != nil && !in.Linked {
-		work.Go(func() { c.dump, dumpErr = schema.FindDump(ctx, c.home.major()) })
+		work.Go(func() { c.dump, _, dumpErr = schema.FindDump(ctx, c.home.major()) })
 	}
 	if c.home != nil {
 		for _, target := range c.targets {

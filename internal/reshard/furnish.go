@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 const (
@@ -130,11 +131,11 @@ func (m *mover) copyHome(ctx context.Context, conn *pgx.Conn) error {
 		if _, err := job.Equalize(ctx, everywhere); err != nil {
 			return err
 		}
-		sequences, err := schema.ReadSequences(ctx, home, schema.Selection{})
+		sequences, err := sequence.Read(ctx, home, schema.Selection{})
 		if err != nil {
 			return err
 		}
-		if err := schema.SetSequences(ctx, conn, sequences, false); err != nil {
+		if err := sequence.Set(ctx, conn, sequences, false); err != nil {
 			return err
 		}
 		return mirror.Finish(ctx, m.to.Endpoint)

@@ -26,19 +26,27 @@ const (
 		" -c TimeZone=UTC -c lc_monetary=C -c bytea_output=hex -c standard_conforming_strings=on -c jit=off"
 )
 
-// FindDump picks the pg_dump of the source's version, or else the oldest that is newer.
-func FindDump(ctx context.Context, sourceMajor int) (localpg.Install, error) {
+// FindDump picks the pg_dump of the source's version, or else the oldest that is newer, and a pg_restore for its output.
+func FindDump(ctx context.Context, sourceMajor int) (dump, restore localpg.Install, err error) {
+	dump, err = findTool(ctx, "pg_dump", sourceMajor)
+	if err == nil {
+		restore, err = findTool(ctx, "pg_restore", dump.Major)
+	}
+	return dump, restore, err
+}
+
+func findTool(ctx context.Context, program string, major int) (localpg.Install, error) {
 	cause := "none is on PATH or in the usual install folders"
-	for _, install := range localpg.Find(ctx, "pg_dump") {
-		if install.Major >= sourceMajor {
+	for _, install := range localpg.Find(ctx, program) {
+		if install.Major >= major {
 			return install, nil
 		}
 		cause = fmt.Sprintf("the newest one found is version %d, in %s", install.Major, install.Bin)
 	}
 	return localpg.Install{}, &pg.UserError{
-		What:  fmt.Sprintf("cannot find a pg_dump for PostgreSQL %d", sourceMajor),
+		What:  fmt.Sprintf("cannot find a %s for PostgreSQL %d", program, major),
 		Cause: cause,
-		Next:  fmt.Sprintf("install postgresql-client-%d, or name its folder in %s", sourceMajor, localpg.SearchVariable),
+		Next:  fmt.Sprintf("install postgresql-client-%d, or name its folder in %s", major, localpg.SearchVariable),
 	}
 }
 
@@ -61,21 +69,21 @@ func Dump(ctx context.Context, source pg.Endpoint, snapshotID string, sel Select
 	if err != nil {
 		return nil, err
 	}
-	install, err := FindDump(ctx, major)
+	dump, restore, err := FindDump(ctx, major)
 	if err != nil {
 		return nil, err
 	}
-	archive, err := runDump(ctx, install, source, arguments)
+	archive, err := runDump(ctx, dump, source, arguments)
 	if err != nil {
 		return nil, err
 	}
 	// The archive's format is pg_dump's own affair, and pg_restore turns it into SQL. Only that way are dependencies listed.
-	restore := exec.CommandContext(ctx, install.Path("pg_restore"), "--verbose", "--no-owner", "--no-tablespaces", "--file=-")
-	restore.Stdin = bytes.NewReader(archive)
-	sql, err := restore.Output()
+	command := exec.CommandContext(ctx, restore.Path("pg_restore"), "--verbose", "--no-owner", "--no-tablespaces", "--file=-")
+	command.Stdin = bytes.NewReader(archive)
+	sql, err := command.Output()
 	if err != nil {
 		return nil, &pg.UserError{What: "cannot read the schema of " + source.String(), Cause: "pg_restore failed: " + err.Error(), Err: err,
-			Next: fmt.Sprintf("install all of postgresql-client-%d, so that pg_restore is beside pg_dump", install.Major)}
+			Next: fmt.Sprintf("install postgresql-client-%d again", restore.Major)}
 	}
 	return plan.ParseScript(string(sql))
 }

@@ -54,7 +54,8 @@ func (r *run) refuseRows(tables []pg.Name) error {
 			filled = append(filled, table.String())
 		}
 	}
-	if slices.Sort(filled); len(filled) > 0 {
+	slices.Sort(filled)
+	if len(filled) > 0 {
 		return &pg.UserError{
 			What:  "the target already holds rows that Waybill did not put there",
 			Cause: "they are in " + strings.Join(filled, ", "),

@@ -23,10 +23,11 @@ const (
 		DROP FUNCTION IF EXISTS ` + triggerFunctions + ";\n"
 )
 
-// sourceLock serialises the changes that Waybill's processes make to one source.
-var sourceLock = fmt.Sprintf("SELECT pg_advisory_xact_lock(%d, 1935894629)", pg.LockSchema)
+// SourceLock serialises the changes that Waybill's processes make to one source.
+var SourceLock = fmt.Sprintf("SELECT pg_advisory_xact_lock(%d, 1935894629)", pg.LockSchema)
 
-var sourceComponent = pg.Component{Name: "ddl", Steps: []string{`
+// SourceComponent is what Waybill stores on a source for its DDL log and its publications.
+var SourceComponent = pg.Component{Name: "ddl", Steps: []string{`
 CREATE TABLE waybill.ddl_log (id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY, event text NOT NULL);
 -- The tables that Waybill gave REPLICA IDENTITY FULL, and what they had.
 CREATE TABLE waybill.full_identity (relation regclass PRIMARY KEY, previous "char" NOT NULL);
@@ -38,8 +39,9 @@ ALTER TABLE waybill.ddl_log ALTER id DROP IDENTITY, ALTER id SET DEFAULT uuid_ha
 `}, Drop: dropTriggers + "DROP TABLE waybill.ddl_log, waybill.full_identity, waybill.publishing"}
 
 var (
-	identitySQL = loadSQL("identity")
-	triggerSQL  = loadSQL("trigger", "{{families}}", describeTouched(), "{{identity}}", identitySQL,
+	// IdentitySQL continues a FROM clause that has pg_class c, with what keeps that table from being published.
+	IdentitySQL = loadSQL("identity")
+	triggerSQL  = loadSQL("trigger", "{{families}}", describeTouched(), "{{identity}}", IdentitySQL,
 		"{{functions}}", triggerFunctions, "{{version}}", plan.EventVersion)
 
 	// triggerRelease is stored as a comment, so that Install replaces another release's trigger.
@@ -62,14 +64,14 @@ func describeTouched() string {
 // Install prepares a source. It reports whether DDL is logged by event
 // triggers; if the role may not create them, only Converge sees changes.
 func Install(ctx context.Context, conn *pgx.Conn) (events bool, err error) {
-	if err := pg.Migrate(ctx, conn, sourceComponent); err != nil {
+	if err := pg.Migrate(ctx, conn, SourceComponent); err != nil {
 		return false, err
 	}
 	if current, err := triggersCurrent(ctx, conn); err != nil || current {
 		return current, err
 	}
 	err = pg.WithShortLocks(ctx, conn, "install the DDL trigger", func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, sourceLock); err != nil {
+		if _, err := tx.Exec(ctx, SourceLock); err != nil {
 			return err
 		}
 		if current, err := triggersCurrent(ctx, tx); err != nil || current {
@@ -96,9 +98,9 @@ func triggersCurrent(ctx context.Context, q pg.Querier) (current bool, err error
 	return current, nil
 }
 
-// Uninstall removes what Install made. Call it after the last Unpublish.
+// Uninstall removes what Install made. Call it after the last publication is dropped.
 func Uninstall(ctx context.Context, conn *pgx.Conn) error {
-	return pg.Remove(ctx, conn, sourceComponent)
+	return pg.Remove(ctx, conn, SourceComponent)
 }
 
 // PruneLog empties LogTable. Its rows matter only as changes in the stream.

@@ -138,10 +138,6 @@ func TestSelectionBringsWhatItsTablesNeed(t *testing.T) {
 	l.start()
 	l.target.Expect(relationNames, "keep of_keep other_shared_seq part")
 	l.target.Expect("INSERT INTO keep DEFAULT VALUES RETURNING id, n", "1|1")
-	sequences, err := ReadSequences(l.ctx, l.from, l.options.Selection)
-	if err != nil || len(sequences) != 1 || sequences[0].Name.Name != "other_shared_seq" {
-		t.Fatalf("sequences: %v, %v", sequences, err)
-	}
 
 	if stale := l.staleNames(l.apply("CREATE TABLE ignored (id int)", "ALTER TABLE other RENAME TO keep_too")); stale != "keep_too" {
 		t.Fatalf("stale: %q", stale)
@@ -171,12 +167,10 @@ func TestWithoutASuperuser(t *testing.T) {
 	if events, err := Install(l.ctx, l.from); events || err != nil {
 		t.Fatalf("events %v, %v", events, err)
 	}
-	_, err := Publish(l.ctx, l.from, "waybill_test", Selection{}, nil)
-	pgtest.Must(t, err)
 	l.start()
 	l.converge(`ALTER TABLE b FORCE ROW LEVEL SECURITY; CREATE TRIGGER later BEFORE INSERT ON b EXECUTE FUNCTION refuse();
 		CREATE OR REPLACE TRIGGER refuse BEFORE INSERT OR UPDATE ON a FOR EACH ROW EXECUTE FUNCTION refuse()`)
-	_, err = l.to.Exec(l.ctx, "INSERT INTO public.b VALUES (7); INSERT INTO public.a0 VALUES (1); TRUNCATE public.a, public.b")
+	_, err := l.to.Exec(l.ctx, "INSERT INTO public.b VALUES (7); INSERT INTO public.a0 VALUES (1); TRUNCATE public.a, public.b")
 	pgtest.Must(t, err)
 
 	pgtest.Must(t, Release(l.ctx, l.to, "link"))

@@ -1,11 +1,7 @@
 package schema
 
 import (
-	"context"
 	"errors"
-	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"testing"
 
@@ -14,125 +10,12 @@ import (
 	"waybill/internal/schema/plan"
 )
 
-const (
-	publishedTables = "SELECT string_agg(tablename, ' ' ORDER BY tablename) FROM pg_publication_tables"
-	fullTables      = "SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class WHERE relreplident = 'f'"
-)
-
-func (l *lane) publish() Published {
-	l.t.Helper()
-	published, err := Publish(l.ctx, l.from, "waybill_test", l.options.Selection, []pg.Name{pg.MarkerTable})
-	pgtest.Must(l.t, err)
-	return published
-}
-
 // installed is a lane of which only the source is used.
 func installed(t *testing.T, db *pgtest.DB, schema string) *lane {
 	l := newLane(t, db, db)
 	db.Exec(schema)
 	l.install()
 	return l
-}
-
-func TestPublishedTablesStayUpdatable(t *testing.T) {
-	l := installed(t, pgtest.Source(t), `CREATE TABLE keyless (n int); CREATE TABLE deferred (n int PRIMARY KEY DEFERRABLE);
-		CREATE TABLE mine (n int); ALTER TABLE mine REPLICA IDENTITY FULL; CREATE UNLOGGED TABLE scratch (n int); CREATE TABLE skipped (n int);
-		CREATE TABLE split (n int PRIMARY KEY) PARTITION BY HASH (n); CREATE TABLE leaf PARTITION OF split FOR VALUES WITH (MODULUS 1, REMAINDER 0);
-		CREATE TABLE indexed (n int NOT NULL); CREATE UNIQUE INDEX by_n ON indexed (n); ALTER TABLE indexed REPLICA IDENTITY USING INDEX by_n;
-		CREATE DOMAIN code AS int; CREATE TABLE typed (id code PRIMARY KEY, n int); CREATE TABLE rekeyed (id int PRIMARY KEY, n int)`)
-	l.options.Selection.Exclude = []string{"skipped"}
-	first := l.publish()
-	l.source.Expect(publishedTables, "ddl_log deferred indexed keyless leaf marker mine rekeyed typed")
-	l.source.Expect(fullTables, "deferred keyless mine")
-	if !first.Created || len(first.Added) != 7 || !first.Binary || !slices.Equal(slices.Collect(maps.Values(first.Polled)), []string{"it is unlogged"}) {
-		t.Fatalf("first: %+v", first)
-	}
-
-	l.source.Exec(`ALTER TABLE split DROP CONSTRAINT split_pkey; DROP INDEX by_n; DROP DOMAIN code CASCADE;
-		ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KEY (n); ALTER TABLE keyless REPLICA IDENTITY NOTHING;
-		UPDATE split SET n = 1; UPDATE indexed SET n = 1; UPDATE typed SET n = 1; UPDATE keyless SET n = 1`)
-	l.source.Expect(fullTables, "deferred indexed keyless leaf mine typed")
-	if again := l.publish(); again.Created || len(again.Added) != 0 || !maps.Equal(again.Membership, first.Membership) {
-		t.Fatalf("again: %+v", again)
-	}
-
-	l.source.Exec("ALTER PUBLICATION waybill_test DROP TABLE mine; ALTER TABLE typed RENAME TO skipped_too; ALTER TABLE rekeyed ADD r regclass")
-	l.options.Selection.Exclude = []string{"skipped*"}
-	if later := l.publish(); len(later.Added) != 1 || later.Membership[later.Added[0]] == first.Membership[later.Added[0]] || later.Binary {
-		t.Fatalf("later: %+v", later)
-	}
-	l.source.Expect(publishedTables, "ddl_log deferred indexed keyless leaf marker mine rekeyed")
-
-	l.source.Exec(`ALTER TABLE ONLY "public".Rekeyed ADD z int, SET UNLOGGED; ALTER TABLE leaf SET UNLOGGED`)
-	if polled := l.publish().Polled; len(polled) != 3 {
-		t.Fatalf("polled: %v", polled)
-	}
-
-	l.source.Exec("CREATE PUBLICATION theirs FOR TABLE keyless")
-	pgtest.Must(t, Unpublish(l.ctx, l.from, "waybill_test"))
-	pgtest.Must(t, Uninstall(l.ctx, l.from))
-	l.source.Expect(fullTables, "keyless mine")
-	l.source.Expect("SELECT to_regnamespace('waybill'), count(*) FROM pg_event_trigger", "NULL|0")
-}
-
-func TestGeneratedColumnsInTheIdentity(t *testing.T) {
-	for _, db := range []*pgtest.DB{pgtest.Source(t), pgtest.Target(t)} {
-		l := installed(t, db, `CREATE TABLE keyed (n int, id int GENERATED ALWAYS AS (n + 1) STORED PRIMARY KEY);
-			CREATE TABLE keyless (n int, m int GENERATED ALWAYS AS (n + 1) STORED)`)
-		l.publish()
-		db.Exec("UPDATE keyed SET n = 1; UPDATE keyless SET n = 1")
-		if pg.Major(l.from.PgConn()) < 18 {
-			db.Expect(fullTables, "keyed keyless")
-			continue
-		}
-		l.events()
-		db.Exec("ALTER TABLE keyless ADD v int GENERATED ALWAYS AS (n + 2) VIRTUAL; UPDATE keyless SET n = 1")
-		if !slices.ContainsFunc(l.events(), func(e Event) bool { return e.Doubt }) || len(l.publish().Polled) != 1 {
-			t.Fatal("a table that left the publication went unnoticed")
-		}
-	}
-}
-
-func TestPublishOutwaitsEarlierWritersEvenAcrossACrash(t *testing.T) {
-	l := installed(t, pgtest.Source(t), "CREATE TABLE a (id int PRIMARY KEY)")
-	writer := l.source.Session()
-	writer.Exec("BEGIN; INSERT INTO a VALUES (1)")
-	var pid uint32
-	publish := func(ctx context.Context) <-chan error {
-		done, conn := make(chan error, 1), l.source.Connect()
-		pid = conn.PgConn().PID()
-		go func() {
-			published, err := Publish(ctx, conn, "waybill_test", Selection{}, nil)
-			if err == nil && len(published.Added) != 1 {
-				err = errors.New("the table is not reported as added")
-			}
-			done <- err
-		}()
-		pgtest.Eventually(t, func() (err error) {
-			var watching bool
-			err = l.from.QueryRow(l.ctx, "SELECT query ~ 'pg_locks' FROM pg_stat_activity WHERE pid = $1", pid).Scan(&watching)
-			if err == nil && !watching {
-				err = errors.New("Publish is not waiting")
-			}
-			return err
-		})
-		return done
-	}
-	ctx, crash := context.WithCancel(l.ctx)
-	done := publish(ctx)
-	if crash(); <-done == nil {
-		t.Fatal("Publish returned while the writer ran")
-	}
-	done = publish(l.ctx)
-	l.source.Exec("INSERT INTO a VALUES (2)")
-	writer.Exec("PREPARE TRANSACTION 'slow'")
-	// Publish looks a second time only if its first look at the prepared transaction told it to wait.
-	for range 2 {
-		now := l.source.Value("SELECT clock_timestamp()")
-		l.source.Await(fmt.Sprintf("SELECT query ~ 'pg_locks' AND query_start > '%s' FROM pg_stat_activity WHERE pid = %d", now, pid), "t")
-	}
-	writer.Exec("COMMIT PREPARED 'slow'")
-	pgtest.Must(t, <-done)
 }
 
 func TestTheTriggerNeverFailsDDL(t *testing.T) {

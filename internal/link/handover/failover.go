@@ -14,7 +14,7 @@ import (
 	"waybill/internal/link/health"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
-	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 // A failover spends at most this long trying to fence a source that may be gone.
@@ -158,7 +158,7 @@ func coverLoss(ctx context.Context, d state.Direction, sequenceMargin int64) err
 		if err := state.Discard(ctx, conn, d.Spec, state.SuccessorID(h.Retired.ID)); err != nil {
 			return err
 		}
-		return schema.AdvanceSequences(ctx, conn, h.Retired.Selection(), sequenceMargin)
+		return sequence.Advance(ctx, conn, h.Retired.Selection(), sequenceMargin)
 	})
 	if err != nil {
 		return err

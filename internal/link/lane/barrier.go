@@ -12,6 +12,7 @@ import (
 	"waybill/internal/cursor"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/publish"
 	"waybill/internal/schema"
 	"waybill/internal/serial"
 )
@@ -106,7 +107,7 @@ func awaitsSchema(ctx context.Context, q pg.Querier, peer state.LaneKey) bool {
 func (b *batcher) pass(ctx context.Context, barrier serial.Barrier) error {
 	l := b.lane
 	// A close leaves no later chance to mend the range, so what is owed then falls to the next owner.
-	var now schema.Published
+	var now publish.Result
 	err := l.Source.Endpoint.With(ctx, func(conn *pgx.Conn) (err error) {
 		now, err = l.Source.Publish(ctx, conn)
 		return err

@@ -13,7 +13,7 @@ import (
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
 	"waybill/internal/link/verify"
-	"waybill/internal/schema"
+	"waybill/internal/sequence"
 	"waybill/internal/task"
 )
 
@@ -30,7 +30,7 @@ type feed struct {
 	upkeep, errands, pins chan struct{}
 
 	unsupplied verify.Unsupplied
-	sequences  atomic.Pointer[[]schema.Sequence] // as last set on the targets
+	sequences  atomic.Pointer[[]sequence.Position] // as last set on the targets
 }
 
 // feed hands the lanes to their workers, and runs until the last of those has failed.

@@ -16,6 +16,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 const (
@@ -153,7 +154,7 @@ func (u *upkeep) rejoin(ctx context.Context) error {
 	return errCaughtUp
 }
 
-func (f *feed) lastSequences() []schema.Sequence {
+func (f *feed) lastSequences() []sequence.Position {
 	if last := f.sequences.Load(); last != nil {
 		return *last
 	}
@@ -163,7 +164,7 @@ func (f *feed) lastSequences() []schema.Sequence {
 // followSequences never moves a sequence back, unless asked to be exact and there is one source to be exact to.
 func (u *upkeep) followSequences(ctx context.Context, lanes []*lane.Handle, exact bool) error {
 	link := u.source.Link
-	sequences, err := schema.ReadSequences(ctx, u.conn, link.Selection())
+	sequences, err := sequence.Read(ctx, u.conn, link.Selection())
 	if err != nil {
 		return fmt.Errorf("read sequences on %s: %w", u.source.Endpoint.Name, err)
 	}
@@ -173,7 +174,7 @@ func (u *upkeep) followSequences(ctx context.Context, lanes []*lane.Handle, exac
 	complete := len(lanes) == len(u.feed.lanes())
 	for _, h := range lanes {
 		err := h.Lease.Write(ctx, func(tx pgx.Tx) error {
-			return schema.SetSequences(ctx, tx.Conn(), sequences, exact && len(link.Keys) == 1)
+			return sequence.Set(ctx, tx.Conn(), sequences, exact && len(link.Keys) == 1)
 		})
 		if err != nil && exact || state.Lasting(err) != nil {
 			return fmt.Errorf("set sequences on %s: %w", h.Target.Name, err)

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/publish"
 	"waybill/internal/schema"
 	"waybill/internal/site"
 )
@@ -100,15 +101,15 @@ func (s *Shard) fence(ctx context.Context) error {
 }
 
 // Publish adds new tables to the publication, and describes it.
-func (s *Shard) Publish(ctx context.Context, conn *pgx.Conn) (schema.Published, error) {
+func (s *Shard) Publish(ctx context.Context, conn *pgx.Conn) (publish.Result, error) {
 	own := []pg.Name{state.HeartbeatTable, pg.MarkerTable}
 	if len(s.Link.From.Placements) > 0 {
 		own = append(own, site.BarrierTable)
 	}
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
-	published, err := schema.Publish(ctx, conn, s.Link.Publication(), s.Link.Selection(), own)
-	if renamed, ok := errors.AsType[*schema.RenamedError](err); ok {
+	published, err := publish.Tables(ctx, conn, s.Link.Publication(), s.Link.Selection(), own)
+	if renamed, ok := errors.AsType[*publish.RenamedError](err); ok {
 		return published, s.followRenamed(ctx, renamed)
 	}
 	switch {
@@ -123,7 +124,7 @@ func (s *Shard) Publish(ctx context.Context, conn *pgx.Conn) (schema.Published, 
 }
 
 // followRenamed keeps tables in the link whose new names match none of its patterns. The next session selects them.
-func (s *Shard) followRenamed(ctx context.Context, renamed *schema.RenamedError) error {
+func (s *Shard) followRenamed(ctx context.Context, renamed *publish.RenamedError) error {
 	s.Log.Info("following tables to their new names", "tables", renamed.Patterns)
 	next := s.Link.Row
 	next.Followed = renamed.Patterns
@@ -154,8 +155,8 @@ func (s *Shard) RequireLayout(ctx context.Context, q pg.Querier) (*site.Map, err
 // Snapshot is the source at one instant.
 type Snapshot struct {
 	pg.Export
-	Conn        *pgx.Conn        // keeps it alive
-	Published   schema.Published // as of just before it
+	Conn        *pgx.Conn      // keeps it alive
+	Published   publish.Result // as of just before it
 	Fingerprint string
 	TargetMap   *site.Map       // with its tables called as they are here
 	Catalog     *schema.Catalog // nil if every lane's schema matches the fingerprint

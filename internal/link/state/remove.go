@@ -10,6 +10,7 @@ import (
 
 	"waybill/internal/capture"
 	"waybill/internal/pg"
+	"waybill/internal/publish"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 	"waybill/internal/site"
@@ -133,7 +134,7 @@ func removeReader(ctx context.Context, conn *pgx.Conn, linkID string) error {
 	if err != nil {
 		return err
 	}
-	if err := schema.Unpublish(ctx, conn, publication); err != nil {
+	if err := publish.Drop(ctx, conn, publication); err != nil {
 		return err
 	}
 	readers, err := readRegistrations(ctx, conn)

@@ -16,6 +16,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 const (
@@ -32,8 +33,8 @@ type instant struct {
 	takenAt                time.Time
 	standing               *lane.Standing
 
-	stale     []change.OID      // not comparable at this instant
-	sequences []schema.Sequence // what the target's must have reached
+	stale     []change.OID        // not comparable at this instant
+	sequences []sequence.Position // what the target's must have reached
 
 	// With no node, the target may lack changes. A difference that they could explain is no verdict.
 	unapplied    map[change.OID]bool
@@ -224,8 +225,8 @@ func (f *finding) addSequences(ctx context.Context, in *instant, shard string) e
 	return nil
 }
 
-func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []schema.Sequence, shard string) ([]reconcile.ObjectDifference, error) {
-	behind, err := schema.SequencesBehind(ctx, target, wanted)
+func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []sequence.Position, shard string) ([]reconcile.ObjectDifference, error) {
+	behind, err := sequence.FindBehind(ctx, target, wanted)
 	var differences []reconcile.ObjectDifference
 	for _, b := range behind {
 		differences = append(differences, reconcile.ObjectDifference{Kind: reconcile.KindSequence, Name: b.Name, Shard: shard, Detail: b.Detail})

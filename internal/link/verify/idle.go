@@ -17,8 +17,10 @@ import (
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/publish"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 	"waybill/internal/site"
 )
 
@@ -42,8 +44,8 @@ func runIdle(ctx context.Context, link *state.Link, from, to int, options state.
 		}
 		l.Lease.Report(state.Stopped, "no node is running, and a verification is")
 		// It applies nothing, so it compares renamed tables without storing that they are followed.
-		err := schema.RequireNames(ctx, conn, link.Publication(), link.Selection())
-		if renamed, ok := errors.AsType[*schema.RenamedError](err); ok {
+		err := publish.RequireNames(ctx, conn, link.Publication(), link.Selection())
+		if renamed, ok := errors.AsType[*publish.RenamedError](err); ok {
 			link.Followed, err = slices.Concat(link.Followed, renamed.Patterns), nil
 		}
 		if err != nil {
@@ -88,7 +90,7 @@ func (e idle) lookAtSource(ctx context.Context, in *instant) (err error) {
 	in.readAhead = func() error {
 		return s.Endpoint.With(ctx, func(conn *pgx.Conn) error { return readAhead(ctx, conn, s, stored, in) })
 	}
-	in.sequences, err = schema.ReadSequences(ctx, in.sourceConn, s.Link.Selection())
+	in.sequences, err = sequence.Read(ctx, in.sourceConn, s.Link.Selection())
 	return err
 }
 

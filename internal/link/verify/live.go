@@ -14,7 +14,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
-	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 // Live is a lane that a reader is feeding. It is held only while the target's snapshot is taken, or rows are repaired.
@@ -25,7 +25,7 @@ type Live struct {
 	AtSyncPoint func(ctx context.Context, conn *pgx.Conn, work func(*lane.Lane, *source.Snapshot) error) error
 
 	// Sequences returns them as they were last set on the target.
-	Sequences func() []schema.Sequence
+	Sequences func() []sequence.Position
 }
 
 // Verify uses this many connections to each side; 0 picks a number.
@@ -44,7 +44,7 @@ func (e Live) look(ctx context.Context, in *instant) error {
 		return err
 	})
 	if err == nil && sequences != nil {
-		in.sequences, err = schema.SurvivingSequences(ctx, in.sourceConn, sequences)
+		in.sequences, err = sequence.Surviving(ctx, in.sourceConn, sequences)
 	}
 	return err
 }

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 )
 
 // repair mends what was found: rows first, since a unique index cannot be rebuilt over duplicates.
@@ -77,12 +78,12 @@ func mendObjects(ctx context.Context, source, target pg.Endpoint, selection sche
 	if err != nil {
 		return err
 	}
-	return target.With(ctx, func(conn *pgx.Conn) error { return schema.SetSequences(ctx, conn, sequences, false) })
+	return target.With(ctx, func(conn *pgx.Conn) error { return sequence.Set(ctx, conn, sequences, false) })
 }
 
-func readSequences(ctx context.Context, source pg.Endpoint, selection schema.Selection) (sequences []schema.Sequence, err error) {
+func readSequences(ctx context.Context, source pg.Endpoint, selection schema.Selection) (sequences []sequence.Position, err error) {
 	err = source.With(ctx, func(conn *pgx.Conn) error {
-		sequences, err = schema.ReadSequences(ctx, conn, selection)
+		sequences, err = sequence.Read(ctx, conn, selection)
 		return err
 	})
 	return sequences, err

@@ -178,7 +178,8 @@ type position struct {
 func (s *Objects) position(o *object) position {
 	p := position{rank: kinds[o.kind].rank, depth: s.depth(o, maxDepth), whole: o.key, key: o.key}
 	if whole := s.get(o.parent); whole != nil && !whole.is(kindSchema) {
-		if p.depth = s.depth(whole, maxDepth); o.is(kindColumn, kindLabel) {
+		p.depth = s.depth(whole, maxDepth)
+		if o.is(kindColumn, kindLabel) {
 			p.rank, p.whole, p.isPart, p.within = kinds[whole.kind].rank, whole.key, 1, o.order()
 		}
 	}

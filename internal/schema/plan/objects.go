@@ -58,7 +58,8 @@ func (s *Objects) remove(k key) {
 		return
 	}
 	delete(s.byKey, k)
-	if delete(s.within[o.parent], k); len(s.within[o.parent]) == 0 {
+	delete(s.within[o.parent], k)
+	if len(s.within[o.parent]) == 0 {
 		delete(s.within, o.parent)
 	}
 	for _, ancestor := range o.ancestors() {

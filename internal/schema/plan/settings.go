@@ -167,7 +167,8 @@ func (p *Planner) configure(k key, now stage) {
 		return
 	}
 	for _, s := range settingsOf(have, goal) {
-		if have = p.applied.get(k); have == nil {
+		have = p.applied.get(k)
+		if have == nil {
 			return // a sweep took it
 		}
 		if s.same(have, goal) || s.name == attrContents && !p.Settling {

@@ -88,7 +88,8 @@ func (s *State) setProblem(k key, p problem) {
 	if s.problems[k] == p {
 		return
 	}
-	if s.problems[k], s.unsaved[k] = p, true; p.text == "" {
+	s.problems[k], s.unsaved[k] = p, true
+	if p.text == "" {
 		delete(s.problems, k)
 	}
 }

@@ -1,4 +1,4 @@
-package schema
+package publish
 
 import (
 	"context"
@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
 // A publication's comment lists the patterns that chose its tables. While a selection still has all of those,
@@ -21,8 +22,8 @@ func (e *RenamedError) Error() string {
 	return fmt.Sprintf("some of the link's tables are now called %v", e.Patterns)
 }
 
-// RequireNames returns a *RenamedError if Publish would. It changes nothing.
-func RequireNames(ctx context.Context, q pg.Querier, publication string, sel Selection) error {
+// RequireNames returns a *RenamedError if Tables would. It changes nothing.
+func RequireNames(ctx context.Context, q pg.Querier, publication string, sel schema.Selection) error {
 	chosenBy, err := readPatterns(ctx, q, publication)
 	if err != nil || len(chosenBy) == 0 {
 		return err
@@ -34,7 +35,7 @@ func RequireNames(ctx context.Context, q pg.Querier, publication string, sel Sel
 	return requireNames(sel, tables, chosenBy)
 }
 
-func requireNames(s Selection, tables []candidate, chosenBy []string) error {
+func requireNames(s schema.Selection, tables []candidate, chosenBy []string) error {
 	if len(chosenBy) == 0 || !s.HasPatterns(chosenBy) {
 		return nil
 	}

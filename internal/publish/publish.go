@@ -1,7 +1,11 @@
-package schema
+// Package publish keeps a source's publications, and the replica identities that they need.
+//
+// Invariant: no table is published without an identity, so publishing never makes an update fail.
+package publish
 
 import (
 	"context"
+	_ "embed"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -12,10 +16,11 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
-// Published is the state in which Publish left a publication.
-type Published struct {
+// Result is the state in which Tables left a publication.
+type Result struct {
 	Created bool         // it did not exist, or had been set to leave out some operations
 	Added   []change.OID // the users' tables that were not safely in it before
 
@@ -32,10 +37,14 @@ type Published struct {
 // tablesPerTransaction keeps a transaction's locks well within the server's lock table.
 const tablesPerTransaction = 200
 
-var (
-	allCandidatesSQL  = loadSQL("candidates", "{{identity}}", identitySQL, "{{which}}", "true")
-	someCandidatesSQL = loadSQL("candidates", "{{identity}}", identitySQL, "{{which}}", "c.oid = ANY ($2)")
-)
+//go:embed candidates.sql
+var candidatesSQL string
+
+var allCandidatesSQL, someCandidatesSQL = candidatesWhere("true"), candidatesWhere("c.oid = ANY ($2)")
+
+func candidatesWhere(which string) string {
+	return strings.NewReplacer("{{identity}}", schema.IdentitySQL, "{{user_schemas}}", pg.UserSchemas, "{{which}}", which).Replace(candidatesSQL)
+}
 
 type candidate struct {
 	oid           change.OID
@@ -49,45 +58,45 @@ type candidate struct {
 type publisher struct {
 	conn   *pgx.Conn
 	name   string
-	sel    Selection
+	sel    schema.Selection
 	always []pg.Name
 }
 
-// Publish makes a publication list the selected tables that hold rows, Waybill's
-// tables in always, and LogTable. It returns only when every transaction that
+// Tables makes a publication list the selected tables that hold rows, Waybill's
+// tables in always, and schema.LogTable. It returns only when every transaction that
 // wrote to a table before it was added has ended: a snapshot taken afterwards
 // and the stream then miss nothing between them. It takes no table out for
 // having been renamed, and returns a *RenamedError instead.
-func Publish(ctx context.Context, conn *pgx.Conn, publication string, sel Selection, always []pg.Name) (Published, error) {
-	p := publisher{conn: conn, name: publication, sel: sel, always: append(slices.Clone(always), LogTable)}
+func Tables(ctx context.Context, conn *pgx.Conn, publication string, sel schema.Selection, always []pg.Name) (Result, error) {
+	p := publisher{conn: conn, name: publication, sel: sel, always: append(slices.Clone(always), schema.LogTable)}
 	published, err := p.publish(ctx)
 	if pg.Code(err) == pg.InsufficientPrivilege {
-		return Published{}, &pg.UserError{What: "cannot publish the source's tables", Err: err,
+		return Result{}, &pg.UserError{What: "cannot publish the source's tables", Err: err,
 			Next: "connect as a role that owns them and has CREATE on the database; waybill check lists what is missing"}
 	}
 	if err != nil {
-		return Published{}, fmt.Errorf("publish the source's tables: %w", err)
+		return Result{}, fmt.Errorf("publish the source's tables: %w", err)
 	}
 	return published, nil
 }
 
-func (p publisher) publish(ctx context.Context) (Published, error) {
+func (p publisher) publish(ctx context.Context) (Result, error) {
 	created, err := p.create(ctx)
 	if err != nil {
-		return Published{}, err
+		return Result{}, err
 	}
 	chosenBy, err := readPatterns(ctx, p.conn, p.name)
 	if err != nil {
-		return Published{}, err
+		return Result{}, err
 	}
 	rechosen := !slices.Equal(chosenBy, p.sel.Tables)
 	for {
 		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, p.name))
 		if err != nil {
-			return Published{}, err
+			return Result{}, err
 		}
 		if err := requireNames(p.sel, tables, chosenBy); err != nil {
-			return Published{}, err
+			return Result{}, err
 		}
 		amiss := slices.DeleteFunc(slices.Clone(tables), p.inOrder)
 		if rechosen {
@@ -96,7 +105,7 @@ func (p publisher) publish(ctx context.Context) (Published, error) {
 				now = nil // until they are mended, no patterns describe the tables
 			}
 			if err := p.writePatterns(ctx, now); err != nil {
-				return Published{}, err
+				return Result{}, err
 			}
 		}
 		if len(amiss) == 0 {
@@ -104,7 +113,7 @@ func (p publisher) publish(ctx context.Context) (Published, error) {
 		}
 		// A table that was renamed or dropped meanwhile fails its turn, and the next listing has it right.
 		if err := p.mendAll(ctx, amiss); err != nil && !pg.Missing(err) {
-			return Published{}, err
+			return Result{}, err
 		}
 	}
 }
@@ -124,7 +133,7 @@ func (p publisher) create(ctx context.Context) (created bool, err error) {
 		return false, err
 	}
 	return true, pg.WithShortLocks(ctx, p.conn, "create the publication", func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, sourceLock); err != nil {
+		if _, err := tx.Exec(ctx, schema.SourceLock); err != nil {
 			return err
 		}
 		sql, err := statement(tx)
@@ -157,7 +166,7 @@ func (p publisher) inOrder(c candidate) bool {
 }
 
 func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
-	// LogTable goes first: by it the event trigger knows the publications that it must look after.
+	// schema.LogTable goes first: by it the event trigger knows the publications that it must look after.
 	var own, keyed []candidate
 	var groups [][]candidate
 	for _, c := range amiss {
@@ -185,10 +194,11 @@ func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
 // mend decides under the tables' locks, so that none is published after losing its key.
 func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error {
 	// Nothing relies on this commit until awaitWriters has made a later one.
-	sql := []string{sourceLock, "SET LOCAL synchronous_commit = off"}
+	sql := []string{schema.SourceLock, "SET LOCAL synchronous_commit = off"}
 	var oids []change.OID
 	for _, c := range group {
-		if oids = append(oids, c.oid); p.wants(c) {
+		oids = append(oids, c.oid)
+		if p.wants(c) {
 			sql = append(sql, "LOCK ONLY "+c.name.SQL()+" IN SHARE UPDATE EXCLUSIVE MODE")
 		}
 	}
@@ -225,12 +235,12 @@ func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error
 	return err
 }
 
-func (p publisher) conclude(ctx context.Context, tables []candidate, created bool) (Published, error) {
+func (p publisher) conclude(ctx context.Context, tables []candidate, created bool) (Result, error) {
 	added, err := p.awaitWriters(ctx)
 	if err != nil {
-		return Published{}, err
+		return Result{}, err
 	}
-	published := Published{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}}
+	published := Result{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}}
 	for _, c := range tables {
 		switch {
 		case c.own || !p.sel.Includes(c.name, c.root):
@@ -302,15 +312,15 @@ func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 	return tables, err
 }
 
-// Unpublish drops a publication, and gives tables back the replica identity
+// Drop drops a publication, and gives tables back the replica identity
 // that they had before Waybill, unless another publication needs the full one.
-func Unpublish(ctx context.Context, conn *pgx.Conn, publication string) error {
+func Drop(ctx context.Context, conn *pgx.Conn, publication string) error {
 	err := pg.WithShortLocks(ctx, conn, "drop the publication", func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, sourceLock+"; DROP PUBLICATION IF EXISTS "+pg.Ident(publication))
+		_, err := tx.Exec(ctx, schema.SourceLock+"; DROP PUBLICATION IF EXISTS "+pg.Ident(publication))
 		return err
 	})
 	if err == nil {
-		err = pg.IfInstalled(ctx, conn, sourceComponent, func() error { return restoreIdentities(ctx, conn, publication) })
+		err = pg.IfInstalled(ctx, conn, schema.SourceComponent, func() error { return restoreIdentities(ctx, conn, publication) })
 	}
 	if err != nil {
 		return fmt.Errorf("remove publication %s: %w", publication, err)
@@ -331,7 +341,7 @@ func restoreIdentities(ctx context.Context, conn *pgx.Conn, publication string) 
 			SELECT FROM pg_partition_ancestors(f.relation) a WHERE a.relid::text IN (TABLE published)) LIMIT 1`
 	for done := false; !done; {
 		err := pg.WithShortLocks(ctx, conn, "restore a replica identity", func(tx pgx.Tx) error {
-			if _, err := tx.Exec(ctx, sourceLock); err != nil {
+			if _, err := tx.Exec(ctx, schema.SourceLock); err != nil {
 				return err
 			}
 			var sql string

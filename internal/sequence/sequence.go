@@ -1,7 +1,11 @@
-package schema
+// Package sequence carries the positions of sequences, which no stream holds.
+//
+// Invariant: a sequence moves back only if it cycles, or the caller asks for exact positions.
+package sequence
 
 import (
 	"context"
+	_ "embed"
 	"fmt"
 	"math/big"
 	"slices"
@@ -10,10 +14,11 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
-// Sequence is a sequence's position.
-type Sequence struct {
+// Position is how far a sequence has come.
+type Position struct {
 	Name      pg.Name `json:"name"`
 	Last      int64   `json:"last"`
 	Called    bool    `json:"called"` // Last has been handed out; otherwise it comes next
@@ -31,19 +36,23 @@ type Behind struct {
 	Detail string
 }
 
-var sequencesSQL = loadSQL("sequences")
+//go:embed sequences.sql
+var sequencesSQL string
+
+// perStatement keeps a transaction's locks well within the server's lock table.
+const perStatement = 200
 
 // before reports whether s has yet to reach other.
-func (s Sequence) before(other Sequence) bool {
+func (s Position) before(other Position) bool {
 	if s.Last == other.Last {
 		return !s.Called && other.Called
 	}
 	return s.Last < other.Last == (other.Increment > 0)
 }
 
-// ReadSequences reads every sequence but those that serve only unselected
+// Read reads every sequence but those that serve only unselected
 // tables. Sequences ignore snapshots, so the positions are the present ones.
-func ReadSequences(ctx context.Context, conn *pgx.Conn, sel Selection) ([]Sequence, error) {
+func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
 	return readSequences(ctx, conn, func(_ pg.Name, owned bool, tables []string) bool {
 		for t := range slices.Chunk(tables, 4) {
 			if sel.Includes(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
@@ -54,10 +63,10 @@ func ReadSequences(ctx context.Context, conn *pgx.Conn, sel Selection) ([]Sequen
 	})
 }
 
-func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Sequence, error) {
-	rows, _ := conn.Query(ctx, sequencesSQL) // ForEachRow reports the error
-	var sequences []Sequence
-	var s Sequence
+func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Position, error) {
+	rows, _ := conn.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas)) // ForEachRow reports the error
+	var sequences []Position
+	var s Position
 	var owned bool
 	var tables []string
 	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
@@ -66,13 +75,13 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 		}
 		return nil
 	})
-	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
+	for chunk := range slices.Chunk(sequences, perStatement) {
 		if err == nil {
 			err = pg.ReadWithShortLocks(ctx, conn, "read sequences", func() error { return readPositions(ctx, conn, chunk) })
 		}
 	}
 	if pg.Missing(err) {
-		err = fmt.Errorf("%w: %w", ErrChanged, err)
+		err = fmt.Errorf("%w: %w", schema.ErrChanged, err)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read sequences: %w", err)
@@ -80,14 +89,14 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	return sequences, nil
 }
 
-func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) error {
+func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Position) error {
 	selects := make([]string, len(sequences))
 	for i, s := range sequences {
 		selects[i] = fmt.Sprintf("SELECT %d, last_value, is_called FROM %s", i, s.Name.SQL())
 	}
 	rows, _ := conn.Query(ctx, strings.Join(selects, " UNION ALL "), pgx.QueryExecModeExec) // ForEachRow reports the error
 	var i int
-	var position Sequence
+	var position Position
 	_, err := pgx.ForEachRow(rows, []any{&i, &position.Last, &position.Called}, func() error {
 		sequences[i].Last, sequences[i].Called = position.Last, position.Called
 		return nil
@@ -96,9 +105,9 @@ func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) er
 }
 
 // readNamesakes reads those of the given sequences that conn's database has.
-func readNamesakes(ctx context.Context, conn *pgx.Conn, sequences []Sequence) (map[pg.Name]Sequence, error) {
+func readNamesakes(ctx context.Context, conn *pgx.Conn, sequences []Position) (map[pg.Name]Position, error) {
 	if len(sequences) == 0 {
-		return map[pg.Name]Sequence{}, nil
+		return map[pg.Name]Position{}, nil
 	}
 	wanted := sequencesByName(sequences)
 	found, err := readSequences(ctx, conn, func(name pg.Name, _ bool, _ []string) bool {
@@ -108,30 +117,30 @@ func readNamesakes(ctx context.Context, conn *pgx.Conn, sequences []Sequence) (m
 	return sequencesByName(found), err
 }
 
-func sequencesByName(sequences []Sequence) map[pg.Name]Sequence {
-	byName := make(map[pg.Name]Sequence, len(sequences))
+func sequencesByName(sequences []Position) map[pg.Name]Position {
+	byName := make(map[pg.Name]Position, len(sequences))
 	for _, s := range sequences {
 		byName[s.Name] = s
 	}
 	return byName
 }
 
-// SetSequences gives sequences the positions read elsewhere. Unless exact, only
+// Set gives sequences the positions read elsewhere. Unless exact, only
 // one that cycles may move back. It passes over a sequence that is missing or
 // whose bounds exclude the position, as happens until the DDL for that arrives.
-func SetSequences(ctx context.Context, conn *pgx.Conn, sequences []Sequence, exact bool) error {
+func Set(ctx context.Context, conn *pgx.Conn, sequences []Position, exact bool) error {
 	present, err := readNamesakes(ctx, conn, sequences)
 	if err != nil {
 		return err
 	}
-	return setPositions(ctx, conn, slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool {
+	return setPositions(ctx, conn, slices.DeleteFunc(slices.Clone(sequences), func(s Position) bool {
 		now, exists := present[s.Name]
 		return !exists || s.Last < now.min || s.Last > now.max || !now.before(s) && (!s.before(now) || !exact && !s.Cycle)
 	}))
 }
 
-func setPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) error {
-	for chunk := range slices.Chunk(sequences, tablesPerTransaction) {
+func setPositions(ctx context.Context, conn *pgx.Conn, sequences []Position) error {
+	for chunk := range slices.Chunk(sequences, perStatement) {
 		calls := make([]string, len(chunk))
 		for i, s := range chunk {
 			calls[i] = fmt.Sprintf("setval(%s, '%d', %t)", pg.Literal(s.Name.SQL()), s.Last, s.Called)
@@ -143,11 +152,11 @@ func setPositions(ctx context.Context, conn *pgx.Conn, sequences []Sequence) err
 	return nil
 }
 
-// AdvanceSequences moves each sequence margin past the furthest value seen, in
+// Advance moves each sequence margin past the furthest value seen, in
 // it or in its owning column, by whole increments. Where its bounds leave less
 // room than that, it takes half of the room, so that it can still be used.
-func AdvanceSequences(ctx context.Context, conn *pgx.Conn, sel Selection, margin int64) error {
-	sequences, err := ReadSequences(ctx, conn, sel)
+func Advance(ctx context.Context, conn *pgx.Conn, sel schema.Selection, margin int64) error {
+	sequences, err := Read(ctx, conn, sel)
 	if err != nil {
 		return err
 	}
@@ -164,7 +173,7 @@ func AdvanceSequences(ctx context.Context, conn *pgx.Conn, sel Selection, margin
 	return setPositions(ctx, conn, sequences)
 }
 
-func (s Sequence) advanced(seen, margin int64) int64 {
+func (s Position) advanced(seen, margin int64) int64 {
 	limit := s.max
 	if s.Increment < 0 {
 		limit = s.min
@@ -192,12 +201,12 @@ func (s Sequence) advanced(seen, margin int64) int64 {
 	return n.Add(n, used).Mul(n, increment).Add(n, last).Int64()
 }
 
-// SurvivingSequences leaves out those that were dropped or renamed after they were read from q's database.
-func SurvivingSequences(ctx context.Context, q pg.Querier, sequences []Sequence) ([]Sequence, error) {
+// Surviving leaves out those that were dropped or renamed after they were read from q's database.
+func Surviving(ctx context.Context, q pg.Querier, sequences []Position) ([]Position, error) {
 	rows, _ := q.Query(ctx, `SELECT c.oid, n.nspname, c.relname FROM pg_sequence s
 		JOIN pg_class c ON c.oid = s.seqrelid JOIN pg_namespace n ON n.oid = c.relnamespace`) // ForEachRow reports the error
 	names := map[uint32]pg.Name{}
-	var s Sequence
+	var s Position
 	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name}, func() error {
 		names[s.oid] = s.Name
 		return nil
@@ -205,11 +214,11 @@ func SurvivingSequences(ctx context.Context, q pg.Querier, sequences []Sequence)
 	if err != nil {
 		return nil, fmt.Errorf("list sequences: %w", err)
 	}
-	return slices.DeleteFunc(slices.Clone(sequences), func(s Sequence) bool { return names[s.oid] != s.Name }), nil
+	return slices.DeleteFunc(slices.Clone(sequences), func(s Position) bool { return names[s.oid] != s.Name }), nil
 }
 
-// SequencesBehind lists the source's sequences that conn's database lacks, or has at an earlier position.
-func SequencesBehind(ctx context.Context, conn *pgx.Conn, source []Sequence) ([]Behind, error) {
+// FindBehind lists the source's sequences that conn's database lacks, or has at an earlier position.
+func FindBehind(ctx context.Context, conn *pgx.Conn, source []Position) ([]Behind, error) {
 	present, err := readNamesakes(ctx, conn, source)
 	if err != nil {
 		return nil, err
@@ -226,7 +235,7 @@ func SequencesBehind(ctx context.Context, conn *pgx.Conn, source []Sequence) ([]
 	return behind, nil
 }
 
-func (s Sequence) position() string {
+func (s Position) position() string {
 	if s.Called {
 		return fmt.Sprint(s.Last)
 	}
