@@ -55,17 +55,15 @@ func (l *Lease) wakeKeeper() {
 // keep runs until ctx ends or the epoch does. It rides out an outage, which the owner's own work reports.
 func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 	defer func() { pg.Close(conn) }()
-	for ctx.Err() == nil {
+	for last := false; !last; {
 		l.rest(ctx, conn)
+		last = ctx.Err() != nil // so this exchange has Release's report
 		// Release must not cut a report short, nor wait long for one.
 		limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), Silence)
 		stop := context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, cancel) })
 		if conn == nil || conn.IsClosed() {
 			conn, err = l.listen(limit)
 		} else {
-			err = l.exchange(limit, conn)
-		}
-		if ctx.Err() != nil && err == nil && l.unreported() {
 			err = l.exchange(limit, conn)
 		}
 		stop()
@@ -75,12 +73,6 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 		}
 	}
 	return ctx.Err()
-}
-
-func (l *Lease) unreported() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.report.fresh
 }
 
 // rest waits until there is something to tell or to fetch, or a report is due.

@@ -64,7 +64,7 @@ func (s *session) feed(ctx context.Context, lanes []*lane.Lane, borrowed bool) e
 	for _, l := range lanes {
 		l.Lease.OnRequest(f.wakeAll)
 	}
-	f.wakeAll()
+	task.Signal(f.pins) // the others look at once by themselves
 
 	tasks, feedCtx := task.WithContext(ctx)
 	in := newIntake(feedCtx, f, lanes)
