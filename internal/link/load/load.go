@@ -41,8 +41,11 @@ type loading struct {
 // Run loads the lanes that the stream alone cannot bring up to date, all from one snapshot.
 func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 	return run(ctx, s, lanes, func(ld *loading, l *lane.Lane) error {
-		accepted := acceptances(l)
-		if l.Stored().Recovery != "" && len(accepted) == 0 {
+		accepted, reason := acceptances(l), l.Stored().Recovery
+		if reason != "" {
+			l.Lease.Report(string(cursor.Recovering), reason)
+		}
+		if reason != "" && len(accepted) == 0 {
 			if err := holdIfDestructive(ctx, l, ld.Snapshot); err != nil {
 				return err
 			}

@@ -13,9 +13,7 @@ import (
 
 // recover makes the target equal to the snapshot without the stream. One that is killed starts again from the same horizon.
 func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile.Outcome, err error) {
-	reason := l.Stored().Recovery
-	l.Lease.Report(string(cursor.Recovering), reason)
-	l.Source.Log.Info("recovering", "to", l.Target.Name, "reason", reason)
+	l.Source.Log.Info("recovering", "to", l.Target.Name, "reason", l.Stored().Recovery)
 	if l.Stored().Published == nil {
 		// It was lost with the lane's record. The verification that follows covers the guess.
 		l.Note(cursor.Published(ld.Published.Membership))
