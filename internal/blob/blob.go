@@ -1,4 +1,5 @@
-// Package blob keeps immutable objects in a directory or on S3-compatible storage.
+// Package blob keeps immutable objects in a directory or on S3-compatible storage,
+// and logs in local files.
 //
 // Invariant: an object is whole or absent, and durable once Put has returned.
 // ErrNotFound means that the store answered and has no such object; a failure

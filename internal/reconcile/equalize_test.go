@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"waybill/internal/history"
+	"waybill/internal/history/historytest"
 	"waybill/internal/pgtest"
 )
 
@@ -167,14 +169,14 @@ func TestRowsAreSavedBeforeTheyAreLost(t *testing.T) {
 
 	notAFolder := filepath.Join(t.TempDir(), "file")
 	pgtest.Must(t, os.WriteFile(notAFolder, nil, 0o600))
-	r.job.Saver = NewSaver(notAFolder, "repair")
+	r.job.Saver = history.NewSaver(notAFolder, "repair")
 	_, err := r.now().Equalize(t.Context(), r.scopes())
 	expectError(t, err, "cannot save rows", "data_dir")
 	pgtest.SameLines(t, before, r.target.Contents())
 
-	r.job.Saver = NewSaver(t.TempDir(), "repair")
+	r.job.Saver = history.NewSaver(t.TempDir(), "repair")
 	r.equalize(Outcome{Inserted: 1, Updated: 1, Deleted: 1, Saved: 2})
-	saved := readSaved(t, r.job.Saver.Path()) // before Close, as after a kill
+	saved := historytest.Read(t, r.job.Saver.Path()) // before Close, as after a kill
 	expect(t, len(saved), 2, r.job.Saver.Close())
 	expect(t, fmt.Sprintln(saved[0].Table, saved[0].Reason, *saved[0].Row["id"], saved[0].Row["v"]), "public.a deleted 3 <nil>\n", nil)
 	expect(t, fmt.Sprintln(saved[1].Reason, *saved[1].Row["id"], *saved[1].Row["v"]), "overwritten 1 mine\n", nil)
@@ -220,10 +222,10 @@ func TestStrays(t *testing.T) {
   misplaced (id)=(11)
   and 1 more`, nil)
 
-	r.job.Saver = NewSaver(t.TempDir(), "strays")
+	r.job.Saver = history.NewSaver(t.TempDir(), "strays")
 	got, err := r.job.RemoveStrays(t.Context(), foreign)
 	expect(t, got, Outcome{Deleted: 3, Saved: 3}, err)
-	expect(t, len(readSaved(t, r.job.Saver.Path())), 3, r.job.Saver.Close())
+	expect(t, len(historytest.Read(t, r.job.Saver.Path())), 3, r.job.Saver.Close())
 	r.target.Expect("SELECT count(*), max(id) FROM a", "9|9")
 	report, err = Strays(t.Context(), r.job.Target, foreign, 2)
 	expect(t, report.Differences(), 0, err)

@@ -1,12 +1,7 @@
 package reconcile
 
 import (
-	"bufio"
-	"compress/gzip"
-	"encoding/json"
 	"fmt"
-	"io"
-	"os"
 	"strings"
 	"testing"
 
@@ -147,26 +142,6 @@ func as(t *testing.T, db *pgtest.DB, shard, grants string) pg.Endpoint {
 	endpoint, err := pg.ParseEndpoint(shard, db.URLAs(role))
 	pgtest.Must(t, err)
 	return endpoint
-}
-
-func readSaved(t *testing.T, path string) (rows []savedRow) {
-	t.Helper()
-	file, err := os.Open(path)
-	pgtest.Must(t, err)
-	defer file.Close()
-	var in io.Reader = file
-	if strings.HasSuffix(path, ".gz") {
-		in, err = gzip.NewReader(file)
-		pgtest.Must(t, err)
-	}
-	lines := bufio.NewScanner(in)
-	for lines.Scan() {
-		var row savedRow
-		pgtest.Must(t, json.Unmarshal(lines.Bytes(), &row))
-		rows = append(rows, row)
-	}
-	pgtest.Must(t, lines.Err())
-	return rows
 }
 
 // accounts is large enough not to be read as a small table.

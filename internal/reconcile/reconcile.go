@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 
+	"waybill/internal/history"
 	"waybill/internal/pg"
 )
 
@@ -34,7 +35,7 @@ type Scope struct {
 type Job struct {
 	Source, Target Side
 	Origin         pg.Origin
-	Saver          *Saver // keeps the rows that are overwritten or deleted; nil keeps none
+	Saver          *history.Saver // keeps the rows that are overwritten or deleted; nil keeps none
 
 	// Workers is the number of connections to each side; 0 picks one. With 1,
 	// the servers start no parallel workers either.

@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"reflect"
 	"testing"
 
-	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -45,26 +43,4 @@ Compared 6000 rows in 2 tables: 5 differences.
 	merged.Merge(&report)
 	merged.Merge(&report)
 	expect(t, fmt.Sprint(len(merged.Tables), len(merged.Objects), merged.RowsCompared), "4 1 12000", nil)
-}
-
-func TestSavedFormat(t *testing.T) {
-	dir := t.TempDir()
-	saver := NewSaver(dir, "../a link")
-	expect(t, saver.Path(), "", saver.Sync())
-
-	row := map[string]*string{"id": new("7"), "none": nil, "raw": new("caf\xe9"), "text": new("<café>\n")}
-	for range 2 {
-		pgtest.Must(t, saver.Save(pg.Name{Schema: "public", Name: "Odd"}, "deleted", row))
-		pgtest.Must(t, saver.Sync())
-	}
-	expect(t, filepath.Dir(saver.Path()), filepath.Join(dir, "saved"), saver.Close())
-
-	want := readSaved(t, filepath.Join("testdata", "saved-v1.jsonl"))[0]
-	saved := readSaved(t, saver.Path())
-	expect(t, len(saved), 2, nil)
-	for _, got := range saved {
-		if got.SavedAt = want.SavedAt; !reflect.DeepEqual(got, want) {
-			t.Errorf("got %+v, want %+v", got, want)
-		}
-	}
 }

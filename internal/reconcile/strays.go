@@ -48,11 +48,7 @@ func (j Job) RemoveStrays(ctx context.Context, scope Scope) (Outcome, error) {
 			outcome.Deleted, err = s.deleteWhere(ctx, p, "true")
 			return err
 		}
-		names := columnNames(p.target.Columns)
-		err = s.scan(ctx, "SELECT "+pg.Idents(names)+p.from()+" FOR UPDATE", func(values [][]byte) error {
-			outcome.Saved++
-			return j.Saver.Save(p.Table, reasonMisplaced, textRow(names, values))
-		})
+		outcome.Saved, err = s.save(ctx, j.Saver, p, reasonMisplaced, " FOR UPDATE")
 		if err != nil {
 			return err
 		}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"waybill/internal/history"
 	"waybill/internal/pg"
 )
 
@@ -107,18 +108,14 @@ func (w *worker) save(ctx context.Context, p *pair, tids []tid, reason string) e
 	if w.job.Saver == nil {
 		return nil
 	}
-	names := columnNames(p.target.Columns)
-	return w.target.scan(ctx, "SELECT "+pg.Idents(names)+p.from()+" AND "+atSQL(tids), func(values [][]byte) error {
-		return w.job.Saver.Save(p.Table, reason, textRow(names, values))
-	})
+	_, err := w.target.save(ctx, w.job.Saver, p, reason, " AND "+atSQL(tids))
+	return err
 }
 
-func textRow(names []string, values [][]byte) map[string]*string {
-	row := make(map[string]*string, len(names))
-	for i, name := range names {
-		row[name] = textOf(values[i])
-	}
-	return row
+// save hands saver the scope's rows, and counts them. rest ends the query.
+func (s *session) save(ctx context.Context, saver *history.Saver, p *pair, reason, rest string) (int64, error) {
+	sql := "SELECT " + pg.Idents(columnNames(p.target.Columns)) + p.from() + rest
+	return saver.SaveQuery(ctx, s.conn.PgConn(), p.Table, reason, sql)
 }
 
 func textOf(value []byte) *string {

@@ -8,8 +8,8 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/history"
 	"waybill/internal/link/state"
-	"waybill/internal/reconcile"
 	"waybill/internal/rows"
 	"waybill/internal/schema"
 )
@@ -59,7 +59,7 @@ func (b *batcher) begin(ctx context.Context, txn change.Txn) (err error) {
 	b.ending = cursor.Ended{Txn: txn}
 	b.treatment, err = b.lane.Do(ctx, cursor.Began{Txn: txn, SkipAsked: len(asked) > 0})
 	if b.treatment == cursor.SetAside {
-		b.skip = &skipping{asked: asked, saver: reconcile.NewSaver(b.lane.Source.Link.DataDir, "skipped")}
+		b.skip = &skipping{asked: asked, saver: history.NewSaver(b.lane.Source.Link.DataDir, "skipped")}
 	}
 	return err
 }

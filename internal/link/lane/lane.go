@@ -19,6 +19,7 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/history"
 	"waybill/internal/job"
 	"waybill/internal/link/share"
 	"waybill/internal/link/source"
@@ -204,7 +205,7 @@ func (l *Lane) Storable(message string) string { return pg.Storable(l.Conn.PgCon
 // Saving runs work with a job that first saves each row that it overwrites or deletes.
 func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job) (reconcile.Outcome, error)) (reconcile.Outcome, error) {
 	j := l.Job(snapshot)
-	j.Saver = reconcile.NewSaver(l.Source.Link.DataDir, label)
+	j.Saver = history.NewSaver(l.Source.Link.DataDir, label)
 	outcome, err := work(j)
 	if outcome.Saved > 0 {
 		l.Source.Log.Info("saved the target's rows before changing them", "to", l.Target.Name, "rows", outcome.Saved, "file", j.Saver.Path())

@@ -11,10 +11,10 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/history"
 	"waybill/internal/job"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
-	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
 
@@ -62,7 +62,7 @@ func schemaMovedUnlogged(ctx context.Context, h *Handle) (moved bool, err error)
 // skipping is a blocking transaction on its way to a file.
 type skipping struct {
 	asked   []job.Asked[change.LSN, state.Skipped]
-	saver   *reconcile.Saver
+	saver   *history.Saver
 	changes int64
 }
 

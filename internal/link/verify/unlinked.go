@@ -7,6 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/history"
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
@@ -110,7 +111,7 @@ func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcom
 	if err := pg.Migrate(ctx, target); err != nil {
 		return outcome, err
 	}
-	saver := reconcile.NewSaver(u.spec.DataDir, "repair")
+	saver := history.NewSaver(u.spec.DataDir, "repair")
 	err = u.source.With(ctx, func(conn *pgx.Conn) error {
 		snapshot, err := pg.ExportSnapshot(ctx, conn)
 		if err == nil {

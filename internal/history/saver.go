@@ -1,4 +1,8 @@
-package reconcile
+// Package history keeps the rows that Waybill overwrites or deletes although the source did not.
+//
+// Invariant: a row is durable once Sync has returned. So a writer calls Sync
+// before it commits, and no row is lost before it has been saved.
+package history
 
 import (
 	"cmp"
@@ -9,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -19,13 +22,17 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"waybill/internal/blob"
 	"waybill/internal/pg"
 )
 
-const savedVersion = 1
+const (
+	version = 1
+	folder  = "saved" // in data_dir
+)
 
-// savedRow is one line of a saved file.
-type savedRow struct {
+// Line is one line of a saved file.
+type Line struct {
 	Version int                `json:"version"`
 	SavedAt time.Time          `json:"saved_at"`
 	Table   pg.Name            `json:"table"`
@@ -37,11 +44,11 @@ type savedRow struct {
 // Saver keeps rows that are about to be lost, in one file that it creates for
 // the first of them. It is safe for concurrent use.
 type Saver struct {
-	dir, label string
+	dataDir, label string
 
 	mu     sync.Mutex
 	path   string
-	file   *os.File
+	file   blob.Log
 	member *gzip.Writer // each Sync ends a gzip member, so a crash spoils nothing that was synced
 	dirty  bool
 	err    error // once a write has failed, what the file holds is unknown
@@ -52,7 +59,7 @@ var unsafeInFileName = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
 // NewSaver saves under dataDir/saved, in a file whose name starts with label.
 func NewSaver(dataDir, label string) *Saver {
 	label = unsafeInFileName.ReplaceAllString(label, "_")
-	return &Saver{dir: filepath.Join(dataDir, "saved"), label: label[:min(len(label), 100)]}
+	return &Saver{dataDir: dataDir, label: label[:min(len(label), 100)]}
 }
 
 // Path is the file's path, or "" if no row has been saved.
@@ -64,7 +71,7 @@ func (s *Saver) Path() string {
 
 // Save adds a row, whose values are text or nil. It is durable after Sync.
 func (s *Saver) Save(table pg.Name, reason string, row map[string]*string) error {
-	line := savedRow{Version: savedVersion, SavedAt: time.Now().UTC(), Table: table, Reason: reason, Row: maps.Clone(row)}
+	line := Line{Version: version, SavedAt: time.Now().UTC(), Table: table, Reason: reason, Row: maps.Clone(row)}
 	for column, value := range row {
 		if value != nil && !utf8.ValidString(*value) {
 			line.Row[column] = new(base64.StdEncoding.EncodeToString([]byte(*value)))
@@ -106,7 +113,7 @@ func (s *Saver) do(step func() error) error {
 	}
 	if err := step(); err != nil {
 		s.err = &pg.UserError{
-			What: "cannot save rows in " + s.dir + ", so they were left in place",
+			What: "cannot save rows in " + filepath.Join(s.dataDir, folder) + ", so they were left in place",
 			Next: "make that folder writable, with free space, or choose another data_dir",
 			Err:  err,
 		}
@@ -130,44 +137,42 @@ func (s *Saver) open() error {
 	if s.file != nil {
 		return nil
 	}
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
-		return err
-	}
-	file, err := os.CreateTemp(s.dir, fmt.Sprintf("%s-%s-*.jsonl.gz", s.label, time.Now().UTC().Format("20060102T150405Z")))
+	name := fmt.Sprintf("%s-%s-*.jsonl.gz", s.label, time.Now().UTC().Format("20060102T150405Z"))
+	file, err := blob.CreateLog(s.dataDir, folder, name)
 	if err != nil {
 		return err
 	}
 	s.file, s.path, s.member = file, file.Name(), gzip.NewWriter(file)
-	// The file's name is durable only with its folder, which may be new as well, like data_dir.
-	dataDir := filepath.Dir(s.dir)
-	return errors.Join(syncDir(s.dir), syncDir(dataDir), syncDir(filepath.Join(dataDir, "..")))
+	return nil
 }
 
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if errors.Is(err, os.ErrPermission) {
-		return nil // a folder that we may not read is not one that we just made
+// SaveQuery adds the rows of a table that sql reads, and returns their number. They are durable after Sync.
+func (s *Saver) SaveQuery(ctx context.Context, conn *pgconn.PgConn, table pg.Name, reason, sql string) (int64, error) {
+	rows := conn.ExecParams(ctx, sql, nil, nil, nil, nil)
+	var saveErr error
+	for saveErr == nil && rows.NextRow() {
+		saveErr = s.Save(table, reason, textRow(rows.FieldDescriptions(), rows.Values()))
 	}
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	tag, err := rows.Close()
+	return tag.RowsAffected(), cmp.Or(saveErr, err)
 }
 
 // SaveTable durably saves all of one table's own rows, as conn sees them, and returns their number.
 func (s *Saver) SaveTable(ctx context.Context, conn *pgconn.PgConn, table pg.Name, reason string) (int64, error) {
-	rows := conn.ExecParams(ctx, "SELECT * FROM ONLY "+table.SQL(), nil, nil, nil, nil)
-	var names []string
-	for _, field := range rows.FieldDescriptions() {
-		names = append(names, field.Name)
-	}
-	var saveErr error
-	for saveErr == nil && rows.NextRow() {
-		saveErr = s.Save(table, reason, textRow(names, rows.Values()))
-	}
-	tag, err := rows.Close()
-	if err = cmp.Or(saveErr, err); err != nil {
+	saved, err := s.SaveQuery(ctx, conn, table, reason, "SELECT * FROM ONLY "+table.SQL())
+	if err != nil {
 		return 0, fmt.Errorf("save the rows of %s: %w", table, err)
 	}
-	return tag.RowsAffected(), s.Sync()
+	return saved, s.Sync()
+}
+
+func textRow(fields []pgconn.FieldDescription, values [][]byte) map[string]*string {
+	row := make(map[string]*string, len(fields))
+	for i, field := range fields {
+		row[field.Name] = nil
+		if values[i] != nil {
+			row[field.Name] = new(string(values[i]))
+		}
+	}
+	return row
 }
