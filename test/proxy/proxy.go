@@ -1,5 +1,5 @@
 // Package proxy stands between a client and a server on loopback, and makes
-// the connection slow or broken.
+// the connection slow or broken, or counts its round trips.
 //
 // Invariant: the bytes that it does deliver arrive whole and in order.
 package proxy
@@ -27,6 +27,7 @@ type Proxy struct {
 	serverPort int
 	listener   *net.TCPListener
 	delay      atomic.Int64 // a time.Duration
+	chain      atomic.Pointer[Chain]
 	work       sync.WaitGroup
 
 	mu       sync.Mutex
@@ -41,6 +42,7 @@ func New(serverPort int) (*Proxy, error) {
 		return nil, err
 	}
 	p := &Proxy{Port: listener.Addr().(*net.TCPAddr).Port, serverPort: serverPort, listener: listener, open: map[net.Conn]bool{}}
+	p.CountIn(&Chain{})
 	p.work.Go(func() {
 		for {
 			client, err := listener.Accept()
@@ -60,6 +62,9 @@ func (p *Proxy) Via(url string) string {
 
 // SetRoundTrip delays each direction by half of d. It does not limit throughput.
 func (p *Proxy) SetRoundTrip(d time.Duration) { p.delay.Store(int64(d / 2)) }
+
+// CountIn makes new connections count their round trips in chain, which several proxies may share.
+func (p *Proxy) CountIn(chain *Chain) { p.chain.Store(chain) }
 
 // Cut breaks every connection, and turns new ones away until Mend.
 func (p *Proxy) Cut() {
@@ -98,9 +103,10 @@ func (p *Proxy) serve(client net.Conn) {
 	if !p.admit(server) {
 		return
 	}
+	asked, answered := p.chain.Load().follow()
 	var directions sync.WaitGroup
-	directions.Go(func() { p.forward(client, server) })
-	directions.Go(func() { p.forward(server, client) })
+	directions.Go(func() { p.forward(client, server, asked) })
+	directions.Go(func() { p.forward(server, client, answered) })
 	directions.Wait()
 }
 
@@ -123,8 +129,8 @@ type chunk struct {
 	due  time.Time
 }
 
-// forward copies until either end fails, and then closes the receiver.
-func (p *Proxy) forward(from, to net.Conn) {
+// forward copies until either end fails, and then closes the receiver. It calls heard before it passes bytes on.
+func (p *Proxy) forward(from, to net.Conn, heard func()) {
 	inFlight := make(chan chunk, chunksInFlight)
 	go func() {
 		defer close(inFlight)
@@ -134,6 +140,7 @@ func (p *Proxy) forward(from, to net.Conn) {
 			if err != nil {
 				return
 			}
+			heard()
 			delay := time.Duration(p.delay.Load())
 			inFlight <- chunk{append([]byte(nil), buffer[:n]...), time.Now().Add(delay)}
 			if delay > 0 && n < chunkBytes/4 {

@@ -42,3 +42,31 @@ func TestDelayCutAndMend(t *testing.T) {
 	pgtest.Must(t, err)
 	pg.Close(conn)
 }
+
+func TestAChainCountsQuestionsThatOverlapOnce(t *testing.T) {
+	db := pgtest.Source(t)
+	p, err := proxy.New(db.Server.Port)
+	pgtest.Must(t, err)
+	defer p.Close()
+	var chain proxy.Chain
+	p.CountIn(&chain)
+	var conns [2]*pgx.Conn
+	for i := range conns {
+		conns[i], err = pgx.Connect(t.Context(), p.Via(db.URL()))
+		pgtest.Must(t, err)
+		defer pg.Close(conns[i])
+	}
+	before := chain.Length()
+
+	db.Exec("SELECT pg_advisory_lock(1)")
+	slow := conns[0].PgConn().Exec(t.Context(), "SELECT pg_advisory_lock(1)")
+	db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'", "1")
+	for range 3 {
+		pgtest.Must(t, conns[1].Ping(t.Context()))
+	}
+	db.Exec("SELECT pg_advisory_unlock(1)")
+	pgtest.Must(t, slow.Close())
+	if got := chain.Length() - before; got != 3 {
+		t.Errorf("three questions in a row, and one beside them, counted as %d", got)
+	}
+}
