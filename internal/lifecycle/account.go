@@ -15,6 +15,7 @@ import (
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/rows"
 )
 
 // accountant gives a part's rows a place outside their stage: the next stage, or the archive.
@@ -51,7 +52,7 @@ func (ac accountant) account(ctx context.Context, tx pgx.Tx, st *stage, p *part,
 	} else {
 		copied, err = ac.load(ctx, next, shipment{
 			id: fmt.Sprintf("part %016x", p.id), table: p.table.Name, window: p.Window, cells: cells,
-			conn: tx.Conn(), rows: p.rows() + " AND " + v.isMoving(), columns: v.relation.Columns, announce: p.announce, task: task,
+			conn: tx.Conn(), rows: v.movingRows(p), columns: v.relation.Columns, announce: p.announce, task: task,
 		})
 	}
 	if err == nil && copied != v.moving {
@@ -75,7 +76,7 @@ func cellsOf(ctx context.Context, tx pgx.Tx, p *part, v *survey, length segment.
 	case first.To.Equal(last.From) && v.gaps == 0:
 		return []segment.Window{first, last}, nil
 	}
-	return p.table.Cells(ctx, tx, p.rows()+" AND "+v.isMoving(), grid, segment.Max)
+	return p.table.Cells(ctx, tx, v.movingRows(p), grid, segment.Max)
 }
 
 // export writes a file for each cell, and removes those of an earlier pass that it has not replaced.
@@ -95,10 +96,10 @@ func (ac accountant) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, 
 		}
 		file := cold.Export{
 			Group: ac.Name, Table: p.table.Name, Segment: axis.Moments(cell), Progress: task,
-			Conn: tx.Conn(), Columns: v.relation.Columns, From: p.rows() + " AND " + v.isMoving(),
+			Conn: tx.Conn(), Columns: v.relation.Columns, Rows: v.movingRows(p),
 		}
 		if len(cells) > 1 {
-			file.From += " AND " + axis.Where(cell)
+			file.Rows = file.Rows.And(rows.Condition(axis.Where(cell)))
 		}
 		rows, err := file.Write(ctx, to.store, key)
 		if err != nil {
@@ -150,7 +151,7 @@ func (ac accountant) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p
 	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to the archive", ac.Name, p.segment, p), v.orphaned, progress.Rows)
 	defer task.Done()
 	return a.Write(ctx, file, st.Name, layout, func(yield func([][]byte) error) error {
-		result := tx.Conn().PgConn().ExecParams(ctx, "SELECT "+layout.SelectList()+" FROM "+p.rows()+" AND "+v.isOrphan, nil, nil, nil, nil)
+		result := tx.Conn().PgConn().ExecParams(ctx, "SELECT "+layout.SelectList()+" FROM "+p.rows().SQL()+" AND "+v.isOrphan, nil, nil, nil, nil)
 		var err error
 		for err == nil && result.NextRow() {
 			err = yield(result.Values())

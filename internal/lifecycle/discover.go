@@ -9,6 +9,7 @@ import (
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // dueSegment is the parts, of all tables and shards, that cover one interval.
@@ -107,7 +108,7 @@ func (mg *migration) partsOf(ctx context.Context, st *stage, sh *shard, table *p
 	cutoff := table.Axis.Point(mg.cutoff(st))
 	candidates := slices.DeleteFunc(slices.Clone(table.Partitions), func(p partition.Partition) bool { return p.Window.To.After(cutoff) })
 	if table.Default != nil {
-		cells, err := table.Cells(ctx, sh.control, table.Default.Name.SQL()+" WHERE true", table.Axis.Grid(st.Segment), cutoff)
+		cells, err := table.Cells(ctx, sh.control, rows.Query{From: table.Default.Name.SQL(), View: rows.All}, table.Axis.Grid(st.Segment), cutoff)
 		if err != nil {
 			return nil, err
 		}

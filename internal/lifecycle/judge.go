@@ -96,7 +96,7 @@ func (j *judge) readRegistry(ctx context.Context) (err error) {
 
 // anyNewer reports whether some rows may have been written since the registry was read.
 func (j *judge) anyNewer(ctx context.Context, tx pgx.Tx, p *part, condition string) (newer bool, err error) {
-	err = tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+p.rows()+" AND "+condition+
+	err = tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+p.rows().SQL()+" AND "+condition+
 		" AND ((xmin::text::int8 - $1) & 4294967295) < pg_snapshot_xmax(pg_current_snapshot())::text::int8 - $1)", j.horizons[p.shard]).Scan(&newer)
 	return newer, err
 }

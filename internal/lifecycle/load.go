@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/progress"
 	"waybill/internal/reconcile"
+	"waybill/internal/rows"
 	"waybill/internal/task"
 )
 
@@ -24,7 +25,7 @@ type shipment struct {
 	cells  []segment.Window // the partitions that it needs
 
 	conn    *pgx.Conn // on which rows does not change
-	rows    string    // what follows FROM, ending in a WHERE clause
+	rows    rows.Query
 	columns []pg.Column
 
 	announce func(ctx context.Context, copy string) error // may be nil
@@ -43,7 +44,7 @@ func (s *session) load(ctx context.Context, to *stage, ship shipment) (int64, er
 	for _, sh := range to.shards {
 		d := delivery{shipment: ship, group: s.Name, shard: sh, target: sh.tables[ship.table]}
 		if ranges := to.shardMap.Placed(ship.table); ranges != nil {
-			d.rows += " AND (" + ranges.Predicate(sh.Name) + ")"
+			d.rows = d.rows.And(ranges.Rows(ranges.Owned(sh.Name)))
 		} else if len(to.shards) > 1 && to.places(ship.table) {
 			return 0, fmt.Errorf("site %s has no shard map for %s", to.Site.Name, ship.table)
 		}
@@ -68,24 +69,8 @@ type delivery struct {
 	shard  *shard
 	target *partition.Table
 
-	written pg.Table // the columns that travel
+	written []pg.Column // the columns that travel
 	binary  bool
-}
-
-// digest stands for a multiset of rows.
-type digest struct {
-	rows int64
-	sum  string
-}
-
-func rowHash(conn *pgx.Conn, columns *pg.Table) string {
-	return reconcile.RowHash(columns, conn.PgConn().ParameterStatus("server_encoding"))
-}
-
-// digestOf digests what follows FROM.
-func digestOf(ctx context.Context, conn *pgx.Conn, columns *pg.Table, rows string) (d digest, err error) {
-	err = conn.QueryRow(ctx, "SELECT count(*), coalesce(sum("+rowHash(conn, columns)+"), 0)::text FROM "+rows).Scan(&d.rows, &d.sum)
-	return d, err
 }
 
 func (d *delivery) deliver(ctx context.Context) (int64, error) {
@@ -99,8 +84,8 @@ func (d *delivery) deliver(ctx context.Context) (int64, error) {
 	if earlier != nil {
 		sent, held, _, err := d.compare(ctx, earlier.XID)
 		if err != nil || sent == held {
-			d.task.Add(held.rows)
-			return held.rows, err
+			d.task.Add(held.Rows)
+			return held.Rows, err
 		}
 	}
 	for _, cell := range d.cells {
@@ -138,7 +123,7 @@ func (d *delivery) matchColumns() error {
 		}
 		if !held.Generated {
 			c.Generated, c.CheckedInput = false, held.CheckedInput
-			d.written.Columns = append(d.written.Columns, c)
+			d.written = append(d.written, c)
 			d.binary = d.binary && c.Binary && held.Binary
 		}
 	}
@@ -156,16 +141,10 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 			return 0, err
 		}
 	}
-	columns, format := pg.Idents(d.written.Stored()), ""
-	if d.binary {
-		format = " (FORMAT binary)"
-	}
 	err := d.target.Through(tx, partition.Insert, d.cells...).Quietly(ctx, tx, func() error {
-		via := d.target.Confinement(len(d.written.Columns))
-		_, err := via.CopyFrom(ctx, tx.Conn().PgConn(), d.written.Columns, format, func(copyIn string) (int64, error) {
-			return reconcile.Relay(ctx, d.conn.PgConn(), tx.Conn().PgConn(),
-				"COPY (SELECT "+columns+" FROM "+d.rows+") TO STDOUT"+format, copyIn,
-				func(rows int) error { d.task.Add(int64(rows)); return nil })
+		_, err := d.origin().CopyTo(ctx, reconcile.Destination{
+			Conn: tx.Conn(), Via: d.target.Confinement(len(d.written)), Binary: d.binary,
+			OnRows: func(rows int) error { d.task.Add(int64(rows)); return nil },
 		})
 		return err
 	})
@@ -179,14 +158,14 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 	if sent != held {
 		return 0, &pg.UserError{
 			What:  "the copy did not read back as it was sent",
-			Cause: fmt.Sprintf("%d rows with digest %s became %d with digest %s", sent.rows, sent.sum, held.rows, held.sum),
+			Cause: fmt.Sprintf("%d rows with digest %016x became %d with digest %016x", sent.Rows, sent.Sum, held.Rows, held.Sum),
 			Next:  "compare the definitions of " + d.table.String() + " and of its types in the two stages",
 		}
 	}
 	starts, ends := d.window.Seconds()
 	_, err = tx.Exec(ctx, `INSERT INTO waybill.lifecycle_receipts (group_name, load, root, starts, ends, loaded, others)
-		VALUES ($1, $2, $3, $4, $5, $6, $7)`, d.group, d.id, d.table.String(), starts, ends, held.rows, others)
-	return held.rows, err
+		VALUES ($1, $2, $3, $4, $5, $6, $7)`, d.group, d.id, d.table.String(), starts, ends, held.Rows, others)
+	return held.Rows, err
 }
 
 // copyPrefix starts the name of a load on a shard. The load's transaction id follows.
@@ -194,18 +173,22 @@ func copyPrefix(sh *shard) string { return sh.Name + "/" }
 
 // compare digests the rows at their origin and, at the same time, those that
 // one transaction wrote here. It also counts the window's other rows.
-func (d *delivery) compare(ctx context.Context, xid string) (sent, held digest, others int64, err error) {
+func (d *delivery) compare(ctx context.Context, xid string) (sent, held reconcile.Digest, others int64, err error) {
+	window := reconcile.Selection{Conn: d.shard.work, Rows: d.target.During(segment.Between(d.window.Seconds())), Columns: d.written}
 	var both task.Group
 	both.Go(func() (err error) {
-		sent, err = digestOf(ctx, d.conn, &d.written, d.rows)
+		sent, err = d.origin().Digest(ctx)
 		return err
 	})
-	both.Go(func() error {
-		return d.shard.work.QueryRow(ctx, fmt.Sprintf(
-			"SELECT count(*) FILTER (WHERE %s), coalesce(sum(%s) FILTER (WHERE %[1]s), 0)::text, count(*) FROM %[3]s WHERE %s",
-			"xmin = "+pg.Literal(xid)+"::xid", rowHash(d.shard.work, &d.written), d.table.SQL(), d.target.Axis.Where(segment.Between(d.window.Seconds())),
-		)).Scan(&held.rows, &held.sum, &others)
+	both.Go(func() (err error) {
+		held, others, err = window.DigestPart(ctx, writtenBy(xid))
+		return err
 	})
 	err = both.Wait()
-	return sent, held, others - held.rows, err
+	return sent, held, others, err
+}
+
+// origin is the rows where they come from.
+func (d *delivery) origin() reconcile.Selection {
+	return reconcile.Selection{Conn: d.conn, Rows: d.rows, Columns: d.written}
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/reconcile"
 )
 
 // mirrors reports that a shard only repeats a table's rows. A table in no
@@ -40,30 +41,24 @@ var errNotMirrored = errors.New("a table in no placement must have the same rows
 
 // requireMirrored accounts for a mirror's rows by finding them on the shard that supplies them.
 func (p *part) requireMirrored(ctx context.Context, tx pgx.Tx, supplier *shard, columns *pg.Table) error {
-	own, err := digestOf(ctx, tx.Conn(), columns, p.rows())
+	mirror := reconcile.Selection{Conn: tx.Conn(), Rows: p.rows(), Columns: columns.Columns}
+	original := reconcile.Selection{Conn: supplier.control, Rows: p.table.During(p.Window), Columns: columns.Columns}
+	own, err := mirror.Digest(ctx)
 	if err != nil {
 		return err
 	}
-	suppliedRows := p.table.Name.SQL() + " WHERE " + p.table.Axis.Where(p.Window)
-	supplied, err := digestOf(ctx, supplier.control, columns, suppliedRows)
+	supplied, err := original.Digest(ctx)
 	if err != nil || own == supplied {
 		return err
 	}
 	// A mirror that went first, while the supplier's part stayed, has only the rows that came since.
-	if own.rows < supplied.rows && own.rows <= maxLateRows {
-		var hashes []int64
-		var lacking bool
-		err := tx.QueryRow(ctx, "SELECT array_agg("+rowHash(tx.Conn(), columns)+") FROM "+p.rows()).Scan(&hashes)
-		if err == nil {
-			err = supplier.control.QueryRow(ctx,
-				"SELECT EXISTS (SELECT unnest($1::int8[]) EXCEPT ALL SELECT "+rowHash(supplier.control, columns)+" FROM "+suppliedRows+")", hashes).Scan(&lacking)
-		}
-		if err != nil || !lacking {
+	if own.Rows < supplied.Rows && own.Rows <= maxLateRows {
+		if within, err := mirror.Within(ctx, original); err != nil || within {
 			return err
 		}
 	}
 	return &pg.UserError{
-		What: fmt.Sprintf("its %d rows differ from the %d on %s", own.rows, supplied.rows, supplier.Name),
+		What: fmt.Sprintf("its %d rows differ from the %d on %s", own.Rows, supplied.Rows, supplier.Name),
 		Next: fmt.Sprintf("add %s to a placement if each shard has rows of its own, or else make them equal", p.table.Name),
 		Err:  errNotMirrored,
 	}

@@ -135,7 +135,7 @@ func (m *move) visitOnce(ctx context.Context, p *part, sweep bool) error {
 		return nil
 	}
 	if sweep {
-		if err := p.table.RequireUnreferenced(ctx, tx, p.rows()+" AND NOT "+v.isGap); err != nil {
+		if err := p.table.RequireUnreferenced(ctx, tx, v.leavingRows(p).SQL()); err != nil {
 			return err // before any row is in two stages
 		}
 	}
@@ -161,7 +161,7 @@ func (m *move) sweep(ctx context.Context, tx pgx.Tx, p *part, v *survey) error {
 		return err
 	}
 	write := partition.Write{Events: partition.Delete, Partitions: []partition.Partition{p.Partition}, Catalog: p.shard.control}
-	removed, err := p.table.Remove(ctx, tx, write, p.rows()+" AND NOT "+v.isGap)
+	removed, err := p.table.Remove(ctx, tx, write, v.leavingRows(p).SQL())
 	switch code := pg.Code(err); {
 	case code == serializationFailure || pg.Locked(err):
 		return errChanged

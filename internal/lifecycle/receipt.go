@@ -11,6 +11,7 @@ import (
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // receipt says that one transaction loaded a shipment's rows into a shard.
@@ -39,14 +40,17 @@ func (r *receipt) where(table *partition.Table) string {
 	return table.Axis.Where(segment.Between(r.Starts, r.Ends))
 }
 
-// rows is the load's rows, as what follows FROM.
-func (r *receipt) rows(table *partition.Table) string {
-	return table.Name.SQL() + " WHERE " + r.where(table) + " AND xmin = " + pg.Literal(r.XID) + "::xid"
+// rows is the load's rows.
+func (r *receipt) rows(table *partition.Table) rows.Query {
+	return table.During(segment.Between(r.Starts, r.Ends)).And(writtenBy(r.XID))
 }
+
+// writtenBy is the rows that one transaction wrote.
+func writtenBy(xid string) rows.View { return rows.Condition("xmin = " + pg.Literal(xid) + "::xid") }
 
 // takeBack deletes a receipt and exactly its rows, and returns their number.
 func (r *receipt) takeBack(ctx context.Context, tx pgx.Tx, table *partition.Table) (int64, error) {
-	removed, err := table.Remove(ctx, tx, table.Through(tx, partition.Delete, segment.Between(r.Starts, r.Ends)), r.rows(table))
+	removed, err := table.Remove(ctx, tx, table.Through(tx, partition.Delete, segment.Between(r.Starts, r.Ends)), r.rows(table).SQL())
 	if err == nil && removed < r.Loaded {
 		err = r.checkVanished(ctx, tx, table.Name, r.where(table))
 	}
@@ -121,7 +125,7 @@ func (r *receipt) shortIn(ctx context.Context, sh *shard) (*partition.Table, err
 		return nil, err
 	}
 	var held int64
-	if err := sh.work.QueryRow(ctx, "SELECT count(*) FROM "+r.rows(table)).Scan(&held); err != nil || held >= r.Loaded {
+	if err := sh.work.QueryRow(ctx, "SELECT count(*) FROM "+r.rows(table).SQL()).Scan(&held); err != nil || held >= r.Loaded {
 		return nil, err
 	}
 	return table, nil

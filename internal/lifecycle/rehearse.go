@@ -43,7 +43,7 @@ func (m *move) rehearsePart(ctx context.Context, p *part) (err error) {
 		return nil
 	}
 	var rows int64
-	err = tx.QueryRow(ctx, "SELECT count(*) FROM "+p.rows()+" AND "+v.isMoving()+" AND "+p.table.Axis.Where(doomed)).Scan(&rows)
+	err = tx.QueryRow(ctx, "SELECT count(*) FROM "+v.movingRows(p).SQL()+" AND "+p.table.Axis.Where(doomed)).Scan(&rows)
 	m.tally.RowsExpired += rows
 	return err
 }

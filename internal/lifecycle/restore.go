@@ -17,6 +17,7 @@ import (
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/rows"
 )
 
 // Wanted says what to restore: a subject's rows from the archive, or else rows
@@ -274,9 +275,10 @@ func (r *restorer) place(ctx context.Context, file string, name pg.Name, columns
 		}
 		ship.columns, casts[i] = append(ship.columns, *c), pg.Ident(column)+"::"+c.BaseType+" AS "+pg.Ident(column)
 	}
+	typed := "(SELECT " + strings.Join(casts, ", ") + " FROM " + unpacked.SQL() + ") typed"
 	for _, h := range r.holds {
 		ship.id = h.loadPrefix() + file
-		ship.rows = "(SELECT " + strings.Join(casts, ", ") + " FROM " + unpacked.SQL() + ") typed WHERE " + table.Axis.Where(table.Axis.Points(h.asked()))
+		ship.rows = rows.Query{From: typed, View: rows.Condition(table.Axis.Where(table.Axis.Points(h.asked())))}
 		if err := r.loadUnder(ctx, h, ship); err != nil {
 			return err
 		}

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/lifecycle/archive"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // survey is a part's rows in one snapshot, sorted into those that move, orphans and gaps.
@@ -29,7 +30,15 @@ type survey struct {
 	isOrphan, isGap string
 }
 
-func (v *survey) isMoving() string { return "NOT (" + v.isOrphan + " OR " + v.isGap + ")" }
+// movingRows is the rows of the surveyed part that go to the next stage.
+func (v *survey) movingRows(p *part) rows.Query {
+	return p.rows().And(rows.Condition("NOT (" + v.isOrphan + " OR " + v.isGap + ")"))
+}
+
+// leavingRows is all of its rows but the gaps.
+func (v *survey) leavingRows(p *part) rows.Query {
+	return p.rows().And(rows.Condition("NOT " + v.isGap))
+}
 
 // fingerprint changes with any write to a part. It covers which row versions
 // exist, not their values, and so costs a fraction of a digest.
@@ -51,12 +60,13 @@ func versionSum(tx pgx.Tx) string {
 const columnCountSQL = "SELECT relnatts FROM pg_class WHERE oid = $1"
 
 func (p *part) fingerprint(ctx context.Context, tx pgx.Tx) (f fingerprint, err error) {
-	err = tx.QueryRow(ctx, "SELECT count(*), "+versionSum(tx)+", ("+columnCountSQL+") FROM "+p.rows(), p.OID).Scan(&f.rows, &f.sum, &f.columns)
+	err = tx.QueryRow(ctx, "SELECT count(*), "+versionSum(tx)+", ("+columnCountSQL+") FROM "+p.rows().SQL(), p.OID).Scan(&f.rows, &f.sum, &f.columns)
 	return f, err
 }
 
-// rows is the part as what follows FROM. More conditions can be added with AND.
-func (p *part) rows() string { return p.Name.SQL() + " WHERE " + p.where() }
+func (p *part) rows() rows.Query {
+	return rows.Query{From: p.Name.SQL(), View: rows.Condition(p.where())}
+}
 
 // snapshot opens a transaction on the part. The lock comes first, because a
 // table that is rewritten after a snapshot reads as empty in it.
@@ -164,7 +174,7 @@ func (c *census) take(ctx context.Context, tx pgx.Tx, p *part, subjectSQL, serie
 		return f, err
 	}
 	rows, _ := tx.Query(ctx, fmt.Sprintf("SELECT %s, %s, count(*), %s, min(%s)::text, max(%[4]s)::text FROM %s GROUP BY 1, 2",
-		subjectSQL, seriesSQL, versionSum(tx), p.table.Axis.Column, p.rows())) // ForEachRow reports the error
+		subjectSQL, seriesSQL, versionSum(tx), p.table.Axis.Column, p.rows().SQL())) // ForEachRow reports the error
 	var subject, series *string
 	var count, sum int64
 	var ends [2]string

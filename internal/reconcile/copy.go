@@ -12,6 +12,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/rows"
 )
 
 // Component is the target's record of the chunks that unfinished copies have committed.
@@ -113,7 +114,7 @@ func (c *copier) layout(p *pair) string {
 	for i, column := range p.source.Columns {
 		types[i] = fmt.Sprintf("%d:%d", p.source.attnums[i], column.TypeOID)
 	}
-	return fmt.Sprintf("%s %d %d %s %s", c.history, p.source.OID, p.source.filenode, strings.Join(types, ","), p.Where)
+	return fmt.Sprintf("%s %d %d %s %s", c.history, p.source.OID, p.source.filenode, strings.Join(types, ","), rows.Filter(p.view()))
 }
 
 // committed is what earlier attempts recorded for one table.

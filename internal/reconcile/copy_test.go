@@ -131,13 +131,13 @@ func TestManySmallTables(t *testing.T) {
 func TestRelayReportsTheEndThatFailedFirst(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "CREATE TABLE a (n int CHECK (n <> -5))")
-	relay := func(query string) error {
-		_, err := Relay(t.Context(), r.source.Connect().PgConn(), r.target.Connect().PgConn(), "COPY ("+query+") TO STDOUT", "COPY public.a FROM STDIN", nil)
+	pass := func(query string) error {
+		_, err := relay(t.Context(), r.source.Connect().PgConn(), r.target.Connect().PgConn(), "COPY ("+query+") TO STDOUT", "COPY public.a FROM STDIN", nil)
 		return err
 	}
-	expect(t, pg.Code(relay("SELECT 1 / (i - 200000) FROM generate_series(1, 300000) i")), "22012", nil)
-	expect(t, pg.Code(relay("SELECT -generate_series(1, 2000000000)")), "23514", nil)
+	expect(t, pg.Code(pass("SELECT 1 / (i - 200000) FROM generate_series(1, 300000) i")), "22012", nil)
+	expect(t, pg.Code(pass("SELECT -generate_series(1, 2000000000)")), "23514", nil)
 	r.target.Expect("SELECT count(*) FROM a", "0")
-	pgtest.Must(t, relay("SELECT repeat('0', 3000000) || i FROM generate_series(1, 3) i")) // rows larger than every buffer together
+	pgtest.Must(t, pass("SELECT repeat('0', 3000000) || i FROM generate_series(1, 3) i")) // rows larger than every buffer together
 	r.target.Expect("SELECT * FROM a", "1\n2\n3")
 }

@@ -1,12 +1,11 @@
 package reconcile
 
 import (
-	"context"
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"waybill/internal/pg"
@@ -31,16 +30,9 @@ type hasher struct {
 	transcode bool // stored text is not what a client is sent
 }
 
-func hasherFor(serverEncoding string) hasher {
-	return hasher{transcode: serverEncoding != "UTF8" && serverEncoding != "SQL_ASCII"}
-}
-
-// RowHash is a bigint expression over t's bare column names that tells apart any
-// two rows whose stored values differ. The order of the columns does not matter.
-func RowHash(t *pg.Table, serverEncoding string) string {
-	columns := slices.Clone(t.Columns)
-	sortByName(columns)
-	return hasherFor(serverEncoding).row(columns)
+func hasherFor(conn *pgx.Conn) hasher {
+	encoding := conn.PgConn().ParameterStatus("server_encoding")
+	return hasher{transcode: encoding != "UTF8" && encoding != "SQL_ASCII"}
 }
 
 func sortByName(columns []pg.Column) {
@@ -132,39 +124,8 @@ type Digest struct {
 	Sum  uint64 // of the rows' hashes, modulo 2^64
 }
 
-// Add makes d the digest of both sets of rows.
-func (d *Digest) Add(other Digest) {
-	d.Rows += other.Rows
-	d.Sum += other.Sum
-}
-
-func (d Digest) String() string { return fmt.Sprintf("%d:%016x", d.Rows, d.Sum) }
-
-// DigestOf digests the rows of t that match where, or all of them if that is "".
-// It leaves out the rows of tables that inherit from t, but not its partitions'.
-func DigestOf(ctx context.Context, q pg.Querier, t *pg.Table, where string) (Digest, error) {
-	var encoding string
-	if err := q.QueryRow(ctx, "SELECT current_setting('server_encoding')").Scan(&encoding); err != nil {
-		return Digest{}, fmt.Errorf("digest %s: %w", t.Name, err)
-	}
-	from := t.Name.SQL()
-	if !t.Partitioned {
-		from = "ONLY " + from
-	}
-	var rows, sum []byte
-	sql := fmt.Sprintf("SELECT count(*)::text, sum(%s)::text FROM %s WHERE %s", RowHash(t, encoding), from, condition(where))
-	if err := q.QueryRow(ctx, sql).Scan(&rows, &sum); err != nil {
-		return Digest{}, fmt.Errorf("digest %s: %w", t.Name, err)
-	}
-	return parseDigest(rows, sum), nil
-}
-
-func condition(where string) string {
-	if where == "" {
-		return "true"
-	}
-	return "(" + where + ")"
-}
+// digest is the select list that parseDigest reads.
+func (h hasher) digest(columns []pg.Column) string { return "count(*), sum(" + h.row(columns) + ")" }
 
 func parseDigest(rows, sum []byte) Digest {
 	return Digest{Rows: int64(wrapped(rows)), Sum: wrapped(sum)}

@@ -7,6 +7,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/rows"
 )
 
 const userTypes = `CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE TYPE duo AS (a int, b text);
@@ -87,12 +88,12 @@ func TestValuesExchangedBetweenRowsAreSeen(t *testing.T) {
 	table, err := pg.LoadTable(t.Context(), source, public("swap").Table)
 	pgtest.Must(t, err)
 	for pair := range 20 {
-		where := fmt.Sprintf("id / 2 = %d", pair)
-		want, err := DigestOf(t.Context(), source, table, where)
+		swapped := Scope{table.Name, rows.Condition(fmt.Sprintf("id / 2 = %d", pair))}.Rows()
+		want, err := Selection{source, swapped, table.Columns}.Digest(t.Context())
 		pgtest.Must(t, err)
-		got, err := DigestOf(t.Context(), target, table, where)
+		got, err := Selection{target, swapped, table.Columns}.Digest(t.Context())
 		if pgtest.Must(t, err); got == want || got.Rows != 2 {
-			t.Fatalf("where %s: digests are %s and %s", where, want, got)
+			t.Fatalf("pair %d: digests are %v and %v", pair, want, got)
 		}
 	}
 }
@@ -107,12 +108,12 @@ func TestDigestsAddUpOverPartitions(t *testing.T) {
 	digest := func(name string) Digest {
 		table, err := pg.LoadTable(t.Context(), conn, public(name).Table)
 		pgtest.Must(t, err)
-		d, err := DigestOf(t.Context(), conn, table, "")
+		d, err := Selection{conn, rows.Query{From: table.Name.SQL(), View: rows.All}, table.Columns}.Digest(t.Context())
 		pgtest.Must(t, err)
 		return d
 	}
-	sum := digest("low")
-	sum.Add(digest("high"))
+	low, high := digest("low"), digest("high")
+	sum := Digest{low.Rows + high.Rows, low.Sum + high.Sum}
 	expect(t, sum, digest("whole"), nil)
 	expect(t, sum.Rows, 100, nil)
 }

@@ -12,6 +12,7 @@ import (
 
 	"waybill/internal/history"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // ErrRewritten means that a table was truncated, rewritten, renamed or altered
@@ -27,8 +28,23 @@ type Side struct {
 // Scope is some rows of one leaf table, which has the same name on both sides.
 type Scope struct {
 	Table pg.Name
-	Where string // SQL over bare column names, valid on both sides; "" is every row
+	View  rows.View // nil is every row
 }
+
+func (s Scope) view() rows.View {
+	if s.View == nil {
+		return rows.All
+	}
+	return s.View
+}
+
+// Rows reads the scope on either side. It calls the table t.
+func (s Scope) Rows() rows.Query {
+	return rows.Query{From: "ONLY " + s.Table.SQL() + " t", View: s.view()}
+}
+
+// from is the FROM and WHERE clauses that read the scope.
+func (s Scope) from() string { return " FROM " + s.Rows().SQL() }
 
 // Job reconciles a target with a source. Its writers ignore Target.Snapshot,
 // and expect nobody else to write to their scopes meanwhile.

@@ -20,10 +20,10 @@ const (
 // errRelayEnded stops the sending end once the receiving end has failed.
 var errRelayEnded = errors.New("the receiving COPY ended")
 
-// Relay feeds copyOut, a COPY TO STDOUT on from, into copyIn, a COPY FROM STDIN
+// relay feeds copyOut, a COPY TO STDOUT on from, into copyIn, a COPY FROM STDIN
 // on to, and returns the number of rows written. onRows, if not nil, is told of
 // rows as they pass, and may wait. After an error, from may be closed.
-func Relay(ctx context.Context, from, to *pgconn.PgConn, copyOut, copyIn string, onRows func(rows int) error) (int64, error) {
+func relay(ctx context.Context, from, to *pgconn.PgConn, copyOut, copyIn string, onRows func(rows int) error) (int64, error) {
 	p := &pipe{
 		full:   make(chan []byte, relayBuffers),
 		free:   make(chan []byte, relayBuffers+2),

@@ -42,7 +42,7 @@ func connect(ctx context.Context, side Side, writing, alone bool) (*session, err
 	if err != nil {
 		return nil, err
 	}
-	s := &session{conn: conn, shard: side.Endpoint.Name, mode: atPresent, hasher: hasherFor(conn.PgConn().ParameterStatus("server_encoding"))}
+	s := &session{conn: conn, shard: side.Endpoint.Name, mode: atPresent, hasher: hasherFor(conn)}
 	settings := heapOnly
 	if alone {
 		settings += "SET max_parallel_workers_per_gather = 0"

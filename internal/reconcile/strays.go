@@ -8,8 +8,8 @@ import (
 	"waybill/internal/pg"
 )
 
-// Strays reports the rows that match scope.Where, which is the condition that
-// the shard does not own them. They count as Extra.
+// Strays reports the rows in a scope, which is those that the shard
+// does not own. They count as Extra.
 func Strays(ctx context.Context, side Side, scope Scope, maxKeys int) (TableReport, error) {
 	report := TableReport{Table: scope.Table, To: side.Endpoint.Name}
 	err := holdingOne(ctx, side, scope, false, func(s *session, p *pair) error {
@@ -36,7 +36,7 @@ func Strays(ctx context.Context, side Side, scope Scope, maxKeys int) (TableRepo
 	return report, nil
 }
 
-// RemoveStrays saves and deletes the target's rows that match scope.Where.
+// RemoveStrays saves and deletes the target's rows in a scope.
 func (j Job) RemoveStrays(ctx context.Context, scope Scope) (Outcome, error) {
 	var outcome Outcome
 	err := holdingOne(ctx, j.Target, scope, true, func(s *session, p *pair) error {

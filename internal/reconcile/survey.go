@@ -138,11 +138,6 @@ func (p *pair) useKey(parts []pg.KeyPart) bool {
 	return len(key) > 0
 }
 
-// from is the FROM and WHERE clauses that read the scope on either side.
-func (s Scope) from() string {
-	return " FROM ONLY " + s.Table.SQL() + " t WHERE " + condition(s.Where)
-}
-
 // keyHash places a row among the others. A keyless row is its own key.
 func (p *pair) keyHash(s *session) string {
 	if len(p.key) == 0 {
@@ -168,13 +163,9 @@ func (p *pair) written() []pg.Column {
 	return columns
 }
 
-// copyOut reads the scope's rows that also match filter, in the format that it returns.
-func (p *pair) copyOut(filter string) (sql, format string) {
-	format = " (FORMAT binary)"
-	if !p.source.Binary() || !p.target.Binary() || slices.ContainsFunc(p.columns, func(c pg.Column) bool { return c.TypeOID == 0 }) {
-		format = ""
-	}
-	return "COPY (SELECT " + pg.Idents(columnNames(p.written())) + p.from() + " AND " + filter + ") TO STDOUT" + format, format
+// binary reports whether rows can travel in their binary form.
+func (p *pair) binary() bool {
+	return p.source.Binary() && p.target.Binary() && !slices.ContainsFunc(p.columns, func(c pg.Column) bool { return c.TypeOID == 0 })
 }
 
 // confinement is how the target's table is written.

@@ -169,7 +169,7 @@ func (w *worker) digests(ctx context.Context, pairs []*pair) (sides[[]Digest], e
 	return onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
 		statements := make([]string, len(pairs))
 		for i, p := range pairs {
-			statements[i] = "SELECT count(*), sum(" + s.row(p.columns) + ")" + p.from()
+			statements[i] = "SELECT " + s.digest(p.columns) + p.from()
 		}
 		results, err := s.results(ctx, statements)
 		if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"waybill/internal/history"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 const (
@@ -59,22 +60,20 @@ func (w *worker) write(ctx context.Context, p *pair, todo *plan) (Outcome, error
 
 // copyRows copies the scope's rows that match filter. onRows may be nil.
 func (w *worker) copyRows(ctx context.Context, p *pair, filter string, onRows func(int64)) (int64, error) {
-	out, format := p.copyOut(filter)
-	source, target := w.source.conn.PgConn(), w.target.conn.PgConn()
-	return p.confinement().CopyFrom(ctx, target, p.written(), format, func(in string) (int64, error) {
-		return Relay(ctx, source, target, out, in, func(rows int) error {
-			if onRows != nil {
-				onRows(int64(rows))
-			}
-			return w.job.throttle(ctx, rows)
-		})
-	})
+	report := func(rows int) error {
+		if onRows != nil {
+			onRows(int64(rows))
+		}
+		return w.job.throttle(ctx, rows)
+	}
+	from := Selection{w.source.conn, p.Rows().And(rows.Condition(filter)), p.written()}
+	return from.CopyTo(ctx, Destination{w.target.conn, p.confinement(), p.binary(), report})
 }
 
 // deleteWhere deletes the scope's rows that also match filter, and counts them.
 func (s *session) deleteWhere(ctx context.Context, p *pair, filter string) (int64, error) {
 	via := p.confinement()
-	return via.Exec(ctx, s.conn.PgConn(), "DELETE"+Scope{via.Table(), p.Where}.from()+" AND "+filter)
+	return via.Exec(ctx, s.conn.PgConn(), "DELETE"+Scope{via.Table(), p.View}.from()+" AND "+filter)
 }
 
 func expectRows(p *pair, got int64, want int, err error) error {
@@ -256,7 +255,7 @@ func textArray(values []*string) string {
 // updateSQL takes the SQL of an array of the rows' addresses, and then of one for each column.
 func updateSQL(p *pair, columns []pg.Column, arrays []string) string {
 	given := []string{"unnest(" + arrays[0] + "::text::tid[]) AS waybill_at"}
-	conditions := []string{"t.ctid = u.waybill_at", condition(p.Where)}
+	conditions := []string{"t.ctid = u.waybill_at", "(" + p.view().Where() + ")"}
 	var assignments []string
 	for i, c := range columns {
 		given = append(given, fmt.Sprintf("unnest(%s::text[]) AS waybill_%d", arrays[i+1], i))

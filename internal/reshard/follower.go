@@ -13,6 +13,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
+	"waybill/internal/rows"
 )
 
 // follower keeps the new shard's copy of the range in step with the old owner,
@@ -175,16 +176,16 @@ func (f *follower) replaceRows(ctx context.Context, t *pg.Table, keys string) er
 	if err != nil {
 		return err
 	}
-	from, to := f.from.conn.PgConn(), f.to.conn.PgConn()
-	via := target.Confinement(pg.AllColumns)
-	if _, err := via.Exec(ctx, to, "DELETE"+f.rowsSQL(t, via.Table(), keys)); err != nil {
+	via, logged := target.Confinement(pg.AllColumns), f.withKeys(t, keys)
+	stale := reconcile.Scope{Table: via.Table(), View: logged}
+	if _, err := via.Exec(ctx, f.to.conn.PgConn(), "DELETE FROM "+stale.Rows().SQL()); err != nil {
 		return err
 	}
-	columns := slices.DeleteFunc(slices.Clone(target.Columns), func(c pg.Column) bool { return c.Generated })
-	copyOut := "COPY (SELECT " + pg.Idents(target.Stored()) + f.rowsSQL(t, t.Name, keys) + ") TO STDOUT"
-	_, err = via.CopyFrom(ctx, to, columns, "", func(copyIn string) (int64, error) {
-		return reconcile.Relay(ctx, from, to, copyOut, copyIn, nil)
-	})
+	fresh := reconcile.Selection{
+		Conn: f.from.conn, Rows: reconcile.Scope{Table: t.Name, View: logged}.Rows(),
+		Columns: slices.DeleteFunc(slices.Clone(target.Columns), func(c pg.Column) bool { return c.Generated }),
+	}
+	_, err = fresh.CopyTo(ctx, reconcile.Destination{Conn: f.to.conn, Via: via})
 	return err
 }
 
@@ -207,13 +208,13 @@ func (f *follower) target(ctx context.Context, name pg.Name) (*pg.Table, error) 
 	return t, nil
 }
 
-// rowsSQL is the FROM and WHERE of the range's rows with the given keys. IS TRUE
+// withKeys is the range's rows with the given keys, in a table called t. IS TRUE
 // keeps the planner from scanning the whole range instead of looking up the keys.
-func (f *follower) rowsSQL(t *pg.Table, name pg.Name, keys string) string {
+func (f *follower) withKeys(t *pg.Table, keys string) rows.View {
 	var match []string
 	for i, part := range f.log().key(t) {
 		match = append(match, part.column.Matches(part.value("t."), part.equals, fmt.Sprintf("(k.key ->> %d)", i)))
 	}
-	return fmt.Sprintf(" FROM ONLY %s t WHERE (%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",
-		name.SQL(), f.where("t."), pg.Literal(keys), strings.Join(match, " AND "))
+	return rows.Condition(fmt.Sprintf("(%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",
+		f.where("t."), pg.Literal(keys), strings.Join(match, " AND ")))
 }

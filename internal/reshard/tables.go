@@ -139,7 +139,7 @@ func (m *mover) requireShape(ctx context.Context, q pg.Querier, shard string, wa
 func (m *mover) scopes(t tables) []reconcile.Scope {
 	scopes := make([]reconcile.Scope, len(t.leaves))
 	for i, leaf := range t.leaves {
-		scopes[i] = reconcile.Scope{Table: leaf.Name, Where: m.where("")}
+		scopes[i] = reconcile.Scope{Table: leaf.Name, View: m.placed.Rows(m.r.Set())}
 	}
 	return scopes
 }

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/progress"
+	"waybill/internal/rows"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }
@@ -25,7 +26,7 @@ func export(t *testing.T, db *pgtest.DB) (Export, blob.Store) {
 	pgtest.Must(t, err)
 	store, err := blob.Open(t.Context(), t.TempDir())
 	pgtest.Must(t, err)
-	return Export{Table: source, Conn: conn, Columns: table.Columns, From: source.SQL(), Progress: progress.Start(t.Context(), "", 0, progress.Rows)}, store
+	return Export{Table: source, Conn: conn, Columns: table.Columns, Rows: rows.Query{From: source.SQL(), View: rows.All}, Progress: progress.Start(t.Context(), "", 0, progress.Rows)}, store
 }
 
 // Distinct strings outgrow their dictionary, lists straddle batches, and the last row does not fit its type.

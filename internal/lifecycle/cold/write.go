@@ -15,6 +15,7 @@ import (
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
+	"waybill/internal/rows"
 )
 
 // Export is the rows for one file.
@@ -26,7 +27,7 @@ type Export struct {
 	// Conn must be in a transaction with one snapshot, as the rows may be read again.
 	Conn    *pgx.Conn
 	Columns []pg.Column
-	From    string // what follows FROM in the query
+	Rows    rows.Query
 
 	Progress progress.Task
 }
@@ -69,7 +70,7 @@ func (x Export) chooseForms(ctx context.Context) ([]Column, error) {
 	for i, c := range x.Columns {
 		names[i] = c.Name
 	}
-	described, err := x.Conn.PgConn().Prepare(ctx, "", "SELECT "+pg.Idents(names)+" FROM "+x.From, nil)
+	described, err := x.Conn.PgConn().Prepare(ctx, "", "SELECT "+pg.Idents(names)+" FROM "+x.Rows.SQL(), nil)
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +91,7 @@ func (x Export) encode(ctx context.Context, out io.Writer, columns []Column) (*e
 		return nil, err
 	}
 	e := newEncoder(out, columns, string(header))
-	result := x.Conn.PgConn().ExecParams(ctx, "SELECT "+selectList(columns)+" FROM "+x.From, nil, nil, nil, []int16{binaryFormat})
+	result := x.Conn.PgConn().ExecParams(ctx, "SELECT "+selectList(columns)+" FROM "+x.Rows.SQL(), nil, nil, nil, []int16{binaryFormat})
 	for err == nil && result.NextRow() {
 		if err = e.add(result.Values()); e.rows%progressRows == 0 {
 			x.Progress.Add(progressRows)

@@ -18,6 +18,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // Table is a table that is partitioned by the range of a time column.
@@ -131,12 +132,16 @@ func (t *Table) findUnit(ctx context.Context, q pg.Querier, bounds []string) err
 	return nil
 }
 
+// During is the table's rows in a window.
+func (t *Table) During(w segment.Window) rows.Query {
+	return rows.Query{From: t.Name.SQL(), View: rows.Condition(t.Axis.Where(w))}
+}
+
 // earliest is the first time at or after from among some rows, if there is one.
-// rows is what follows FROM, and ends in a WHERE clause.
-func (t *Table) earliest(ctx context.Context, q pg.Querier, rows string, from time.Time) (time.Time, bool, error) {
+func (t *Table) earliest(ctx context.Context, q pg.Querier, among rows.Query, from time.Time) (time.Time, bool, error) {
 	var text *string
 	later := t.Axis.Where(segment.Window{From: from, To: segment.Max})
-	if err := q.QueryRow(ctx, "SELECT min("+t.Axis.Column+")::text FROM "+rows+" AND "+later).Scan(&text); err != nil || text == nil {
+	if err := q.QueryRow(ctx, "SELECT min("+t.Axis.Column+")::text FROM "+among.SQL()+" AND "+later).Scan(&text); err != nil || text == nil {
 		return time.Time{}, false, err
 	}
 	point, err := t.Axis.Parse(*text)
@@ -144,10 +149,10 @@ func (t *Table) earliest(ctx context.Context, q pg.Querier, rows string, from ti
 }
 
 // Cells lists, in order, the cells of a grid in which some rows lie, up to a limit.
-func (t *Table) Cells(ctx context.Context, q pg.Querier, rows string, grid segment.Grid, until time.Time) ([]segment.Window, error) {
+func (t *Table) Cells(ctx context.Context, q pg.Querier, among rows.Query, grid segment.Grid, until time.Time) ([]segment.Window, error) {
 	var cells []segment.Window
 	for from := segment.Min; from.Before(until); {
-		point, found, err := t.earliest(ctx, q, rows, from)
+		point, found, err := t.earliest(ctx, q, among, from)
 		if err != nil || !found {
 			return cells, err
 		}

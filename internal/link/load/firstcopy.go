@@ -1,7 +1,6 @@
 package load
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -111,8 +110,8 @@ func (ld *loading) clearEmpty(ctx context.Context, l *lane.Lane) error {
 			continue
 		}
 		for _, leaf := range l.LeavesOf(placed.Name) {
-			where := l.Layout().Scopes([]schema.Leaf{leaf}, l.Target.Name)[0].Where
-			tag, err := l.Conn.Exec(ctx, "SELECT FROM ONLY "+leaf.Name.SQL()+" WHERE "+cmp.Or(where, "true")+" LIMIT 1")
+			scope := l.Layout().Scopes([]schema.Leaf{leaf}, l.Target.Name)[0]
+			tag, err := l.Conn.Exec(ctx, "SELECT FROM "+scope.Rows().SQL()+" LIMIT 1")
 			if err != nil {
 				return fmt.Errorf("look for an earlier owner's rows in %s: %w", leaf.Name, err)
 			}

@@ -189,7 +189,7 @@ func (l Layout) Scopes(leaves []schema.Leaf, target string) []reconcile.Scope {
 	var scopes []reconcile.Scope
 	for _, leaf := range leaves {
 		if supplied := l.Supplied(leaf); supplied != nil {
-			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, Where: rows.Filter(rows.And(supplied, l.owned(leaf, target)))})
+			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, View: rows.And(supplied, l.owned(leaf, target))})
 		}
 	}
 	return scopes
@@ -200,7 +200,7 @@ func (l Layout) Strays(leaves []schema.Leaf, target string) []reconcile.Scope {
 	var scopes []reconcile.Scope
 	for _, leaf := range leaves {
 		if placed := l.OnTarget(leaf); placed != nil && l.home {
-			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, Where: rows.Filter(placed.Misplaced(target))})
+			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, View: placed.Misplaced(target)})
 		}
 	}
 	return scopes

@@ -48,7 +48,7 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 		if placed == nil {
 			continue
 		}
-		scope := reconcile.Scope{Table: leaf.Name, Where: placed.Misplaced(s.Endpoint.Name).Where()}
+		scope := reconcile.Scope{Table: leaf.Name, View: placed.Misplaced(s.Endpoint.Name)}
 		strays, err := reconcile.Strays(ctx, side, scope, 1)
 		if err != nil && !errors.Is(err, reconcile.ErrRewritten) {
 			return err
@@ -56,7 +56,7 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 		if err == nil && strays.Differences() > 0 {
 			report.Objects = append(report.Objects, reconcile.ObjectDifference{
 				Kind: reconcile.KindTable, Name: leaf.Name, Shard: s.Endpoint.Name,
-				Detail: fmt.Sprintf("%d rows are on the wrong shard of the source; move or delete the rows WHERE %s", strays.Differences(), scope.Where),
+				Detail: fmt.Sprintf("%d rows are on the wrong shard of the source; move or delete the rows WHERE %s", strays.Differences(), scope.View.Where()),
 			})
 		}
 	}
