@@ -24,8 +24,8 @@ var layers = [][]string{
 	{"link/handover", "link/reader", "link/verify", "link/load", "link/lane"},
 	{"link/source", "link/health", "link/state", "link/share", "link/fence"},
 	{"preflight", "reconcile", "schema", "capture", "apply", "history"},
-	{"job", "ledger", "blob", "lease", "site", "localpg", "progress", "pg", "fault"},
-	{"cursor", "rows", "serial", "trust", "bucket", "bucket/frame", "change", "keyspace"},
+	{"job", "ledger", "bucket", "bucket/frame", "blob", "lease", "site", "localpg", "progress", "pg", "fault"},
+	{"cursor", "rows", "serial", "trust", "change", "keyspace"},
 	{"task"},
 }
 
@@ -62,7 +62,7 @@ func TestEachRuleCatchesABreach(t *testing.T) {
 		{"internal/pg/a.go", `import "golang.org/x/sync/errgroup"`, "through package task"},
 		{"internal/link/a.go", `import "waybill/internal/pgtest"`, "only for tests"},
 		{"internal/trust/a.go", `import "net/http"`, "no I/O"},
-		{"internal/bucket/a.go", `import t "time"; var _ = t.Now()`, "no clock"},
+		{"internal/trust/a.go", `import t "time"; var _ = t.Now()`, "no clock"},
 		{"internal/novel/a.go", ``, "no layer"},
 	} {
 		found := faults(t, fstest.MapFS{breach.file: {Data: []byte("package a; " + breach.code)}})
