@@ -170,7 +170,9 @@ func (l *Lease) Write(ctx context.Context, work func(pgx.Tx) error) error {
 }
 
 // Read lends one of those connections to work that writes nothing.
-func (l *Lease) Read(ctx context.Context, work func(*pgx.Conn) error) error { return l.pool.With(ctx, work) }
+func (l *Lease) Read(ctx context.Context, work func(*pgx.Conn) error) error {
+	return l.pool.With(ctx, work)
+}
 
 // Report says, for status, what the owner is doing and why. It does not wait.
 func (l *Lease) Report(state, reason string) {
