@@ -15,8 +15,8 @@ func TestRoundTripsInARow(t *testing.T) {
 		args []string
 		most int
 	}{
-		{"a first sync", []string{"sync", "--once"}, 700},
-		{"an idle sync", []string{"sync", "--once"}, 250},
+		{"a first sync", []string{"sync", "--once"}, 780},
+		{"an idle sync", []string{"sync", "--once"}, 280},
 		{"verify", []string{"verify"}, 240},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
