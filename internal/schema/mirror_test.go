@@ -265,3 +265,26 @@ func TestAPlanChangesNothingAndIsWhatConvergeDoes(t *testing.T) {
 		t.Fatal(rest)
 	}
 }
+
+func TestDDLRunsAnOrdinaryRolesCodeWithItsRights(t *testing.T) {
+	l := newLane(t, pgtest.Source(t), pgtest.Target(t))
+	l.target.Exec("DO $$ BEGIN CREATE ROLE hostile; EXCEPTION WHEN duplicate_object THEN END $$")
+	l.source.Exec(pgtest.Hostile + "CREATE TABLE item (id int, n int); INSERT INTO item VALUES (1, 1)")
+	l.start()
+	l.apply("ALTER TABLE item ADD CHECK (ok(id))", "ALTER TABLE item ALTER n TYPE code", "ALTER TABLE item ADD m code")
+	l.reconcile(Effects{})
+	l.requireEqual()
+}
+
+func TestBeforeLossSeesTheRowsThatDDLConverts(t *testing.T) {
+	l := started(t, "CREATE TABLE item (n text); INSERT INTO item VALUES ('old')")
+	var seen string
+	l.mirror.BeforeLoss = func(ctx context.Context, table pg.Name) error {
+		return l.to.QueryRow(ctx, "SELECT n FROM "+table.SQL()).Scan(&seen)
+	}
+	effects := l.converge("ALTER TABLE item ALTER n TYPE int USING 7")
+	if seen != "old" || l.staleNames(effects) != "item" {
+		t.Fatalf("saw %q, and then %+v", seen, effects)
+	}
+	l.target.Expect("TABLE item", "NULL")
+}
