@@ -5,50 +5,14 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
-	"fmt"
 	"strings"
 	"unicode/utf8"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
 )
-
-// Render returns a row's values as text, by column name. NULL is nil, and
-// Unchanged values are left out. q is a connection to the target, which converts
-// binary values. Outside a transaction, a value that it cannot read, such as an
-// enum label that it lacks, is returned as it came: as text if it is that, or else in hex.
-func Render(ctx context.Context, q pg.Querier, t *Table, row change.Tuple) (map[string]*string, error) {
-	var conn *pgconn.PgConn
-	switch q := q.(type) {
-	case *pgx.Conn:
-		conn = q.PgConn()
-	case interface{ Conn() *pgx.Conn }:
-		conn = q.Conn().PgConn()
-	default:
-		return nil, fmt.Errorf("render a row of %s: %T is neither a connection nor a transaction", t.Name(), q)
-	}
-	f := fields{columns: t.columns, values: row.Values(nil)}
-	if len(row) > 0 && len(f.values) != len(f.columns) {
-		return nil, t.mismatch(fmt.Sprintf("a row does not have the %d columns that the source described", len(t.columns)))
-	}
-	if err := toTextOrRaw(ctx, conn, f); err != nil {
-		return nil, fmt.Errorf("render a row of %s: %w", t.Name(), err)
-	}
-	rendered := make(map[string]*string, len(f.values))
-	for i, v := range f.values {
-		switch v.Kind {
-		case change.Null:
-			rendered[f.columns[i].Name] = nil
-		case change.Text, change.Binary:
-			rendered[f.columns[i].Name] = new(string(v.Data))
-		case change.Unchanged:
-		}
-	}
-	return rendered, nil
-}
 
 // describeKey writes an edit's key as PostgreSQL would: (a, b)=(1, 2).
 func describeKey(ctx context.Context, conn *pgconn.PgConn, t *Table, e edit) (string, error) {

@@ -322,19 +322,3 @@ func TestUnusableChangesWriteNothing(t *testing.T) {
 	}
 	dst.Expect("SELECT count(*) FROM keyed", "0")
 }
-
-func TestRender(t *testing.T) {
-	src, dst := pair(t, `CREATE TYPE mood AS ENUM ('low');
-		CREATE TABLE t (id int PRIMARY KEY, m mood, at date, empty text, nothing text, list numeric[], body text);
-		ALTER TABLE t ALTER body SET STORAGE EXTERNAL`)
-	src.Exec("ALTER TYPE mood ADD VALUE 'unknown there'")
-	changes := src.changes(`INSERT INTO t VALUES (1, 'unknown there', '2020-02-03', '', NULL, '{1.50}', repeat('x', 9000)); UPDATE t SET id = 2`)
-	table, err := dst.bind(changes[1].Relation)
-	pgtest.Must(t, err)
-	got, err := Render(t.Context(), dst.conn, table, changes[1].New)
-	pgtest.Must(t, err)
-	want := map[string]*string{"id": new("2"), "m": new("unknown there"), "at": new("2020-02-03"), "empty": new(""), "nothing": nil, "list": new("{1.50}")}
-	if !reflect.DeepEqual(got, want) {
-		t.Fatalf("got %v", got)
-	}
-}

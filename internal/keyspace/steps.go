@@ -115,9 +115,3 @@ func Combine[A, B, C comparable](a Steps[A], b Steps[B], f func(A, B) C) Steps[C
 
 // Intersect is the positions in both sets.
 func Intersect(a, b Set) Set { return Combine(a, b, func(x, y bool) bool { return x && y }) }
-
-// Union is the positions in either set.
-func Union(a, b Set) Set { return Combine(a, b, func(x, y bool) bool { return x || y }) }
-
-// Subtract is the positions of a that are not in b.
-func Subtract(a, b Set) Set { return Combine(a, b, func(x, y bool) bool { return x && !y }) }

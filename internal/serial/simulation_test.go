@@ -161,7 +161,7 @@ func (w *world) restart(l *simLane) {
 
 // store commits a new record together with its effect.
 func (w *world) store(l *simLane, next Reached, effect Effect) {
-	w.reached, l.live, l.owes = next, next.Live(l.name), keyspace.Union(l.owes, effect.Reconcile)
+	w.reached, l.live, l.owes = next, next.Live(l.name), keyspace.Combine(l.owes, effect.Reconcile, func(a, b bool) bool { return a || b })
 	for _, name := range effect.Evict {
 		w.restart(w.byName[name])
 		w.seen["evict"]++
