@@ -155,7 +155,8 @@ func (e Endpoint) prepare(ctx context.Context, conn *pgx.Conn, config *pgx.ConnC
 	if config.RuntimeParams["replication"] != "" {
 		return nil // it reads only the WAL
 	}
-	return refuseLesserOwner(ctx, conn)
+	_, err := inspectSchema(ctx, conn)
+	return err
 }
 
 // With runs use on a connection of its own.

@@ -1,6 +1,6 @@
 -- The schema waybill, or else an object in it, if its owner lacks some right of this session's role.
-SELECT pg_describe_object(part.catalog, part.id, 0), quote_ident(owner.rolname), quote_ident(me.rolname),
-  quote_ident(current_database())
+SELECT json_build_object('object', pg_describe_object(part.catalog, part.id, 0), 'owner', quote_ident(owner.rolname),
+  'role', quote_ident(me.rolname), 'database', quote_ident(current_database()))
 FROM pg_namespace n, LATERAL (
   SELECT n.tableoid, n.oid, n.nspowner
   UNION ALL

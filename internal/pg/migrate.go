@@ -1,9 +1,9 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	_ "embed" // a step
-	"errors"
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
@@ -35,9 +35,10 @@ DROP TABLE IF EXISTS waybill.identity, waybill.marker, waybill.job, waybill.job_
 
 // Migrate brings components up to date, creating the schema if need be.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
+	stored, readErr := versions(ctx, conn)
 	for _, c := range append([]Component{core}, components...) {
-		version, err := Version(ctx, conn, c)
-		if err == nil && version < len(c.Steps) {
+		err := cmp.Or(readErr, c.refuseLater(stored[c.Name]))
+		if err == nil && stored[c.Name] < len(c.Steps) {
 			err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, c) })
 		}
 		if Code(err) == InsufficientPrivilege {
@@ -89,7 +90,7 @@ func createSchema(ctx context.Context, tx pgx.Tx) error {
 	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'waybill')").Scan(&exists); err != nil {
 		return err
 	}
-	if err := refuseLesserOwner(ctx, tx); err != nil {
+	if _, err := inspectSchema(ctx, tx); err != nil {
 		return err
 	}
 	sql := "CREATE TABLE IF NOT EXISTS waybill.format (component text PRIMARY KEY, version int NOT NULL)"
@@ -102,28 +103,31 @@ func createSchema(ctx context.Context, tx pgx.Tx) error {
 
 // Version is the stored version of a component: 0 if it is not installed, and
 // an error if a later Waybill wrote it.
-func Version(ctx context.Context, q Querier, c Component) (version int, err error) {
-	err = ifPresent(func() (present bool, err error) {
-		err = q.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-			WHERE n.nspname = 'waybill' AND c.relname = 'format')`).Scan(&present)
-		if err != nil || !present {
-			return false, err
-		}
-		return true, refuseLesserOwner(ctx, q) // another role may have made it since this session began
-	}, func() error {
-		return q.QueryRow(ctx, "SELECT version FROM waybill.format WHERE component = $1", c.Name).Scan(&version)
-	})
-	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+func Version(ctx context.Context, q Querier, c Component) (int, error) {
+	stored, err := versions(ctx, q)
+	if err != nil {
 		return 0, err
 	}
-	if version > len(c.Steps) {
-		return 0, &UserError{
-			What:  "the waybill schema was written by a later Waybill",
-			Cause: fmt.Sprintf("its %s tables have version %d, and this program knows %d", c.Name, version, len(c.Steps)),
-			Next:  "upgrade Waybill",
-		}
+	return stored[c.Name], c.refuseLater(stored[c.Name])
+}
+
+// versions inspects the schema again, since another role may have made it since this session began.
+func versions(ctx context.Context, q Querier) (stored map[string]int, err error) {
+	err = ifPresent(func() (bool, error) { return inspectSchema(ctx, q) }, func() error {
+		return q.QueryRow(ctx, "SELECT json_object_agg(component, version) FROM waybill.format").Scan(&stored)
+	})
+	return stored, err
+}
+
+func (c Component) refuseLater(version int) error {
+	if version <= len(c.Steps) {
+		return nil
 	}
-	return version, nil
+	return &UserError{
+		What:  "the waybill schema was written by a later Waybill",
+		Cause: fmt.Sprintf("its %s tables have version %d, and this program knows %d", c.Name, version, len(c.Steps)),
+		Next:  "upgrade Waybill",
+	}
 }
 
 // IfInstalled calls use unless the component is absent. Another process may

@@ -20,22 +20,24 @@ var (
 // ErrLesserOwner reports a waybill schema that a role with fewer rights than Waybill's can change.
 var ErrLesserOwner = errors.New("a role with fewer rights owns part of schema waybill")
 
-// refuseLesserOwner keeps Waybill from using a schema whose owner would gain by
-// it. No inspection could clear such a schema, since its owner may turn any table
+var inspectSQL = `SELECT EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('waybill') AND relname = 'format'), (
+` + lesserOwnerSQL + ")"
+
+// inspectSchema reports whether Waybill's schema is installed, and refuses one whose owner would gain by
+// its use. No inspection could clear such a schema, since its owner may turn any table
 // into a view a moment later, and no session can give up its rights for good.
-func refuseLesserOwner(ctx context.Context, q Querier) error {
-	var object, owner, role, database string
-	err := q.QueryRow(ctx, lesserOwnerSQL).Scan(&object, &owner, &role, &database)
-	if errors.Is(err, pgx.ErrNoRows) {
-		return nil
+func inspectSchema(ctx context.Context, q Querier) (installed bool, err error) {
+	var lesser *struct{ Object, Owner, Role, Database string }
+	if err := q.QueryRow(ctx, inspectSQL).Scan(&installed, &lesser); err != nil {
+		return false, fmt.Errorf("look up the owner of schema waybill: %w", err)
 	}
-	if err != nil {
-		return fmt.Errorf("look up the owner of schema waybill: %w", err)
+	if lesser == nil {
+		return installed, nil
 	}
-	return &UserError{
-		What:  fmt.Sprintf("will not use schema waybill in database %s as role %s", database, role),
-		Cause: fmt.Sprintf("%s belongs to role %s, which has fewer rights and could take yours through it", object, owner),
-		Next:  fmt.Sprintf("connect as %s if that role set Waybill up, and otherwise drop what it made there", owner),
+	return false, &UserError{
+		What:  fmt.Sprintf("will not use schema waybill in database %s as role %s", lesser.Database, lesser.Role),
+		Cause: fmt.Sprintf("%s belongs to role %s, which has fewer rights and could take yours through it", lesser.Object, lesser.Owner),
+		Next:  fmt.Sprintf("connect as %s if that role set Waybill up, and otherwise drop what it made there", lesser.Owner),
 		Err:   ErrLesserOwner,
 	}
 }
