@@ -64,7 +64,9 @@ func (w *world) disturb(t *rapid.T) {
 		func() { clear(w.poisoned) },
 		func() { w.skip = true },
 		func() { w.append(txn{barrier: true}) },
-		func() { w.gateway = rapid.SampledFrom([]serial.Verdict{serial.Wait, serial.Go, serial.Recover}).Draw(t, "verdict") },
+		func() {
+			w.gateway = rapid.SampledFrom([]serial.Verdict{serial.Wait, serial.Go, serial.Recover}).Draw(t, "verdict")
+		},
 		w.kill,
 		w.crashTarget,
 		w.loseSlot,

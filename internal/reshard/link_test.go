@@ -241,7 +241,7 @@ func TestOrderHoldsWhenAHashRangeMoves(t *testing.T) {
 
 func TestALinkCreatedInMidMove(t *testing.T) {
 	for _, last := range []string{verified, fenced} {
-		t.Run(string(last), func(t *testing.T) {
+		t.Run(last, func(t *testing.T) {
 			t.Parallel()
 			l := newShop(t, false).link("w1")
 			l.purchase(5, 105)
