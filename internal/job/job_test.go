@@ -81,6 +81,15 @@ func TestALiveOwnerKeepsItsJobAndAFrozenOneLosesIt(t *testing.T) {
 	}
 }
 
+func TestAReleasedLeaseCountsAsLost(t *testing.T) {
+	lease, _, err := acquire(t, newDatabase(t), "first")
+	pgtest.Must(t, err)
+	lease.Release(Stopped, "")
+	if err := insert(t.Context(), lease); !Lost(err) {
+		t.Errorf("a write after the release got %v", err)
+	}
+}
+
 func TestAnInterruptedOwnerIsTold(t *testing.T) {
 	db := newDatabase(t)
 	_, lost, err := acquire(t, db, "first")

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/puddle/v2"
 
 	"waybill/internal/pg"
 	"waybill/internal/task"
@@ -150,7 +151,7 @@ func (l *Lease) CheckSQL() string {
 
 // Check fails if a later epoch has begun. It comes before a change that no transaction covers, such as to a file.
 func (l *Lease) Check(ctx context.Context) error {
-	return l.pool.With(ctx, func(conn *pgx.Conn) error {
+	return l.with(ctx, func(conn *pgx.Conn) error {
 		_, err := conn.Exec(ctx, l.CheckSQL())
 		return err
 	})
@@ -164,14 +165,23 @@ func (l *Lease) epochSQL() string {
 
 // Write runs work in a guarded transaction, on a connection of the lease's own.
 func (l *Lease) Write(ctx context.Context, work func(pgx.Tx) error) error {
-	return l.pool.With(ctx, func(conn *pgx.Conn) error {
+	return l.with(ctx, func(conn *pgx.Conn) error {
 		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN; " + l.GuardSQL()}, work)
 	})
 }
 
 // Read lends one of those connections to work that writes nothing.
 func (l *Lease) Read(ctx context.Context, work func(*pgx.Conn) error) error {
-	return l.pool.With(ctx, work)
+	return l.with(ctx, work)
+}
+
+// with counts a released lease as lost, since the owner's other goroutines may not have heard of the release.
+func (l *Lease) with(ctx context.Context, work func(*pgx.Conn) error) error {
+	err := l.pool.With(ctx, work)
+	if errors.Is(err, puddle.ErrClosedPool) {
+		return errLost
+	}
+	return err
 }
 
 // Report says, for status, what the owner is doing and why. It does not wait.

@@ -96,7 +96,7 @@ func (a Asked[Q, A]) Answer(ctx context.Context, answer A, failure error) error 
 		return err
 	}
 	l := a.lease
-	err = l.pool.With(ctx, func(conn *pgx.Conn) error {
+	err = l.with(ctx, func(conn *pgx.Conn) error {
 		var message *string
 		if failure != nil {
 			message = new(pg.Storable(conn.PgConn(), failure.Error()))
