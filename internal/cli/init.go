@@ -33,7 +33,7 @@ func (a *app) initCommand() *cobra.Command {
 				return err
 			}
 			return a.print(map[string]string{"file": path}, func(w io.Writer) {
-				fmt.Fprintf(w, "Wrote %s. Put your databases' addresses in it, then run: waybill check -c %[1]s\n", path)
+				fmt.Fprintf(w, "Wrote %s. Put your databases' addresses in it, then run: %s\n", path, pg.Command("check", "-c", path))
 			})
 		},
 	}

@@ -55,7 +55,7 @@ func (a *app) lifecycleRestoreCommand() *cobra.Command {
 			return a.print(restored, func(w io.Writer) {
 				fmt.Fprintf(w, "Restored %d rows into stage %s.\n", restored.Rows, restored.Stage)
 				for _, hold := range restored.Holds {
-					fmt.Fprintf(w, "%s End it with: waybill lifecycle release %s --hold %d\n", describeHold(hold), spec.Name, hold.ID)
+					fmt.Fprintf(w, "%s End it with: %s\n", describeHold(hold), spec.Command("release", "--hold", fmt.Sprint(hold.ID)))
 				}
 			})
 		},
@@ -94,7 +94,7 @@ func (a *app) lifecycleReleaseCommand() *cobra.Command {
 				return err
 			}
 			if !cmd.Flags().Changed("hold") {
-				return &pg.UserError{What: "no hold was named", Next: "give --hold the number that waybill lifecycle status shows"}
+				return &pg.UserError{What: "no hold was named", Next: "give its number to --hold; to list them, run " + spec.Command("status")}
 			}
 			released, err := lifecycle.Release(cmd.Context(), spec, id, keep)
 			if err != nil {

@@ -97,7 +97,8 @@ func topicFindings(t timers.Status) (findings []finding) {
 	}
 	for _, s := range t.Subscriptions {
 		if s.DeadLetters > 0 {
-			findings = append(findings, warning("has %s for %s; see waybill topic retry", english.Plural(int(s.DeadLetters), "dead letter", ""), s.Name))
+			letters := english.Plural(int(s.DeadLetters), "dead letter", "")
+			findings = append(findings, warning("has %s for %s; to try again, run %s", letters, s.Name, s.RetryCommand))
 		}
 	}
 	return findings

@@ -147,7 +147,7 @@ func resume(sh *shard, table *partition.Table, o openPart) *part {
 // obstacle says why a segment must stay as it is for now, or is "".
 func (mg *migration) obstacle(ctx context.Context, st *stage, seg *dueSegment) (string, error) {
 	if h := mg.holdOn(st, seg.moments); h != nil {
-		return h.reason(), nil
+		return h.reason(mg.Spec), nil
 	}
 	for _, p := range seg.parts {
 		if p.obstacle != "" {

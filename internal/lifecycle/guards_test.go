@@ -35,6 +35,24 @@ func TestARunIsHeldWhenMostSubjectsVanish(t *testing.T) {
 	}
 }
 
+func TestANewGroupSparesSubscribersOfAllTables(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.hot.Exec("CREATE PUBLICATION feed FOR ALL TABLES")
+	w.fail("publication:feed")
+	w.hot.Expect("SELECT to_regnamespace('waybill') IS NULL", "t")
+
+	w.Stages[0].Site.Ignore = pg.IgnoreList{{Kind: pg.IgnorePublication, Pattern: "feed"}}
+	w.run()
+	w.Stages[0].Site.Ignore = nil
+	w.run() // a group that is there already goes on
+}
+
+func TestAdviceOnAHoldNamesTheGroupAndItsFile(t *testing.T) {
+	equal(t, "reason", hold{ID: 7}.reason(Spec{Name: "metrics", File: "my file.yaml"}),
+		"it holds restored rows until you run waybill lifecycle release metrics --hold 7 -c 'my file.yaml'")
+}
+
 func TestAFewDeletedSubjectsAreNotMost(t *testing.T) {
 	for _, c := range []struct {
 		gone, seen, listed int

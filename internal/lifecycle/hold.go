@@ -25,8 +25,8 @@ func (h hold) asked() segment.Window { return segment.Between(h.Starts, h.Ends) 
 
 func (h hold) held() segment.Window { return segment.Between(h.HeldStarts, h.HeldEnds) }
 
-func (h hold) reason() string {
-	return fmt.Sprintf("it holds restored rows until waybill lifecycle release --hold %d", h.ID)
+func (h hold) reason(group Spec) string {
+	return "it holds restored rows until you run " + group.Command("release", "--hold", fmt.Sprint(h.ID))
 }
 
 // loadPrefix starts the names of the hold's receipts.
@@ -85,7 +85,7 @@ func Release(ctx context.Context, spec Spec, id int64, keep bool) (Released, err
 	}
 	at := slices.IndexFunc(s.holds, func(h hold) bool { return h.ID == id })
 	if at < 0 {
-		return Released{}, &pg.UserError{What: fmt.Sprintf("group %s has no hold %d", s.Name, id), Next: "waybill lifecycle status lists its holds"}
+		return Released{}, &pg.UserError{What: fmt.Sprintf("group %s has no hold %d", s.Name, id), Next: "to list its holds, run " + s.Command("status")}
 	}
 	released := Released{Group: s.Name, Hold: s.holds[at].public()}
 	for _, st := range s.stages {

@@ -75,7 +75,9 @@ func Restore(ctx context.Context, spec Spec, wanted Wanted) (Restored, error) {
 		}
 	}
 	if len(restored.Holds) == 0 {
-		return restored, &pg.UserError{What: "found no such rows in group " + s.Name, Next: "waybill lifecycle status lists its cold segments and its orphans"}
+		return restored, &pg.UserError{
+			What: "found no such rows in group " + s.Name, Next: "to list its cold segments and its orphans, run " + s.Command("status"),
+		}
 	}
 	return restored, nil
 }
@@ -142,7 +144,7 @@ func (r *restorer) requireSettled(ctx context.Context) error {
 			if at := slices.IndexFunc(open, func(o openPart) bool { return o.window().Overlaps(asked) }); at >= 0 {
 				return &pg.UserError{
 					What: fmt.Sprintf("seg-%s is partly moved out of stage %s", open[at].Segment, st.Name),
-					Next: "finish that with waybill lifecycle run, and then restore",
+					Next: "restore once that is finished; to finish it, run " + r.Command("run"),
 				}
 			}
 		}
@@ -273,7 +275,11 @@ func (r *restorer) place(ctx context.Context, file string, name pg.Name, columns
 		if c == nil {
 			return &pg.UserError{What: fmt.Sprintf("table %s in stage %s has no column %s", name, r.into.Name, pg.Ident(column)), Next: "add it, and restore again"}
 		}
-		ship.columns, casts[i] = append(ship.columns, *c), pg.Ident(column)+"::"+c.BaseType+" AS "+pg.Ident(column)
+		ship.columns = append(ship.columns, *c)
+		casts[i] = pg.Ident(column)
+		if !c.CheckedInput { // any other stays text until the load, which confines the checks that reading it runs
+			casts[i] += "::" + c.BaseType + " AS " + pg.Ident(column)
+		}
 	}
 	typed := "(SELECT " + strings.Join(casts, ", ") + " FROM " + unpacked.SQL() + ") typed"
 	for _, h := range r.holds {

@@ -26,3 +26,17 @@ func TestARunRunsNoOwnersCodeAsASuperuser(t *testing.T) {
 	w.warm.Expect(`SELECT relowner::regrole, has_table_privilege('hostile', oid, 'SELECT'), has_table_privilege('hostile', oid, 'DELETE')
 		FROM pg_class WHERE relname = 'samples'`, "postgres|t|f")
 }
+
+func TestARestoreRunsNoOwnersCodeAsASuperuser(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1).withCold()
+	w.hot.Exec(pgtest.Hostile + samplesSchema + addDefault + samplesRows + `;
+		CREATE TYPE pair AS (rank code, note text);
+		ALTER TABLE samples ADD list code[] DEFAULT '{2,3}', ADD ranked pair; UPDATE samples SET ranked = (1, 'a "b"')`)
+	w.warm.Exec(pgtest.Hostile + "CREATE TYPE pair AS (rank code, note text)")
+	want := rowsOf(w.hots, "samples")
+	w.run()
+	w.warm.Expect("SELECT count(*) FROM samples", "0")
+	w.restore(Wanted{Since: june(1, 0), Until: june(9, 0)})
+	pgtest.SameLines(t, want, rowsOf(w.warms, "samples"))
+}

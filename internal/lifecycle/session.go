@@ -203,7 +203,7 @@ func (s *session) acquire(ctx context.Context, sh *shard) (err error) {
 		case twin != nil && twin != sh:
 			return &pg.UserError{What: fmt.Sprintf("shards %s and %s are one database", twin.Name, sh.Name), Next: "give each stage its own"}
 		case time.Since(began) > ownerPatience:
-			return &pg.UserError{What: "cannot start", Next: "let it finish; waybill lifecycle status shows it", Err: ErrBusy}
+			return &pg.UserError{What: "cannot start", Next: "let it finish; to see it, run " + s.Command("status"), Err: ErrBusy}
 		case first:
 			slog.Info("waiting for another run to finish", "group", s.Name)
 		}

@@ -72,6 +72,6 @@ func (ad admission) foreignSource(recorded trust.Seat) error {
 		What:  fmt.Sprintf("held, because %s may be a copy of the group's first stage", ad.home().Endpoint),
 		Cause: cause,
 		Next: "a copy needs later stages and an archive of its own; if it has them, or has taken the original's place, run " +
-			ad.runCommand("--accept-source"),
+			ad.Command("run", "--accept-source"),
 	}
 }

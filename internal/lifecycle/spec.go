@@ -255,9 +255,9 @@ func (s Spec) schedule() (cron.Schedule, error) {
 	return schedule, err
 }
 
-// runCommand is the command line that runs the group with a flag.
-func (s Spec) runCommand(flag string) string {
-	arguments := []string{"lifecycle", "run", s.Name, flag}
+// Command is a lifecycle command on this group, complete enough to paste.
+func (s Spec) Command(verb string, flags ...string) string {
+	arguments := append([]string{"lifecycle", verb, s.Name}, flags...)
 	if s.File != "" {
 		arguments = append(arguments, "-c", s.File)
 	}

@@ -156,7 +156,7 @@ func finite(t time.Time) *time.Time {
 func (v stageView) present(name string, moments segment.Window) *SegmentStatus {
 	seg := v.segment(name, moments, Live)
 	if h := v.holdOn(v.stage, moments); h != nil {
-		seg.State, seg.Reason = Held, h.reason()
+		seg.State, seg.Reason = Held, h.reason(v.Spec)
 	} else if seg.State == Live && !moments.To.After(v.cutoff(v.stage)) {
 		seg.State = Due
 	}

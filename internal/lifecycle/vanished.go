@@ -50,7 +50,7 @@ func (j *judge) requireFewVanished(ctx context.Context, names, gone []string) er
 	}
 	return &pg.UserError{
 		What: fmt.Sprintf("held, because %d of %d subjects are missing from %s, such as %q", len(j.vanished), seen, where, gone[0]),
-		Next: "put them back; or, to " + string(j.session.Options.Policy) + " their rows as orphans, run " + j.session.runCommand("--accept-orphans"),
+		Next: "put them back; or, to " + string(j.session.Options.Policy) + " their rows as orphans, run " + j.session.Command("run", "--accept-orphans"),
 	}
 }
 

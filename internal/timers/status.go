@@ -59,6 +59,8 @@ type SubscriptionStatus struct {
 	DeadLetters     int64 `json:"dead_letters"`
 	Counters
 
+	RetryCommand string `json:"-"` // sends the dead letters again
+
 	// Due spreads DelayedMessages over time. The sum is exact, and the split an estimate.
 	Due []DueSpan `json:"due"`
 }
@@ -210,17 +212,18 @@ func (s *Status) describeSubscriptions(spec Spec, c *catalog, now time.Time) {
 		if delete(unlisted, sub.Name); stored == nil {
 			stored = newSubscriber(sub.Name)
 		}
-		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(c, stored, sub.Target.String(), now))
+		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(spec, c, stored, sub.Target.String(), now))
 	}
 	for _, name := range slices.Sorted(maps.Keys(unlisted)) {
-		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(c, unlisted[name], "", now))
+		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(spec, c, unlisted[name], "", now))
 		s.Problems = append(s.Problems, fmt.Sprintf("subscription %s is not in the file, and its messages are kept; "+
 			"put it back, or run %s", name, spec.command("clear", name)))
 	}
 }
 
-func (s *Status) describeSubscription(c *catalog, sub *subscriber, target string, now time.Time) SubscriptionStatus {
+func (s *Status) describeSubscription(spec Spec, c *catalog, sub *subscriber, target string, now time.Time) SubscriptionStatus {
 	status := SubscriptionStatus{Name: sub.name, Target: target, Counters: sub.totals.Counters}
+	status.RetryCommand = spec.command("retry", sub.name)
 	if s.Owner == "" {
 		status.LoadedMessages = 0
 	}
