@@ -219,6 +219,38 @@ func TestWhatCannotBeTakenBackNeedsALinksName(t *testing.T) {
 	source.Expect("SELECT count(*)"+ownSlots, "0")
 }
 
+func TestWhatCannotBeTakenBackNeedsATopicsName(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Source(t)
+	topic := `{site: east, subscriptions: {mailer: {webhook: "http://127.0.0.1:1/never-due"}}}`
+	w := harness.Config(t, fmt.Sprintf("sites: {east: %q}\ntopics: {one: %s, two: %[2]s}", db.URL(), topic))
+	w.Must("topic", "setup")
+	for _, verb := range []string{"clear", "drop"} {
+		requireText(t, w.Expect(2, "topic", verb).Stderr, "one, two", "--all")
+		requireText(t, w.Expect(2, "topic", verb, "one", "--all").Stderr, "not both")
+	}
+	db.Expect("SELECT count(*)"+ownSlots, "2")
+	w.Must("topic", "clear", "--all")
+	w.Must("topic", "drop", "--all")
+	db.Expect("SELECT count(*)"+ownSlots, "0")
+}
+
+func TestAHandoverNeverLeavesSomeOfALinksTablesBehind(t *testing.T) {
+	t.Parallel()
+	source, target := pgtest.Source(t), pgtest.Target(t)
+	source.Exec("CREATE TABLE named (id int PRIMARY KEY); CREATE TABLE other (id serial PRIMARY KEY); INSERT INTO other DEFAULT VALUES")
+	w := harness.Link(t, source.URL(), target.URL())
+	w.Must("sync", "--once")
+	requireText(t, w.Expect(2, "switchover", "--table", "public.named").Stderr, "whole link")
+	source.Exec("INSERT INTO other DEFAULT VALUES")
+
+	w.Must("failover", "--table", "public.named")
+	target.Expect("SELECT nextval('other_id_seq') > 2", "t")
+	if source.Try("INSERT INTO other DEFAULT VALUES") == nil {
+		t.Error("the old source still takes writes")
+	}
+}
+
 func TestSkipFreesALaneWhateverBytesTheKeyHolds(t *testing.T) {
 	t.Parallel()
 	source := pgtest.Source(t)

@@ -96,6 +96,7 @@ func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*st
 	if err != nil {
 		return nil, err
 	}
+	l.KeepSelection() // every table of the link needs its fence, and its sequences advanced
 	err = state.OnEach(ctx, d.To, "prepare the failover", func(conn *pgx.Conn) error {
 		for i, key := range l.Lanes() {
 			stored, err := key.Read(ctx, conn)

@@ -121,6 +121,13 @@ func (a *attempt) decide(ctx context.Context, d state.Direction, home *pgx.Conn)
 	if a.old, err = state.FindWhole(ctx, a.spec); err != nil {
 		return err
 	}
+	// The drain and the reverse link would leave out tables that the fence covers, or the other way round.
+	if state.New(a.spec, a.old.Row, nil).Reselects() {
+		return &pg.UserError{
+			What: "cannot switch over", Cause: "the table patterns differ from the link's, and a switchover moves the whole link",
+			Next: "use the link's own patterns; or, to change its tables first, run " + a.spec.Command("sync", "--once"),
+		}
+	}
 	a.handover = next(d, a.old)
 	a.handover.Planned = true
 	if err = a.check(ctx); err == nil {
