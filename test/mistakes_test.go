@@ -235,6 +235,17 @@ func TestWhatCannotBeTakenBackNeedsATopicsName(t *testing.T) {
 	db.Expect("SELECT count(*)"+ownSlots, "0")
 }
 
+func TestAConsentNeedsAGroupsName(t *testing.T) {
+	t.Parallel()
+	hot, warm := pgtest.Source(t), pgtest.Target(t)
+	stages := "stages: [{name: hot, site: east, segment: 1d, ttl: 7d}, {name: warm, site: attic, segment: 7d}]"
+	w := harness.Config(t, fmt.Sprintf("sites: {east: %q, attic: %q}\ngroups: {one: {tables: [public.a], %s}, two: {tables: [public.b], %[3]s}}",
+		hot.URL(), warm.URL(), stages))
+	for _, flag := range []string{"--accept-orphans", "--accept-source"} {
+		requireText(t, w.Expect(2, "lifecycle", "run", flag).Stderr, "needs the name of one group", "lifecycle run one "+flag)
+	}
+}
+
 func TestAHandoverNeverLeavesSomeOfALinksTablesBehind(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.Target(t)

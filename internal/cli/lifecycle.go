@@ -85,6 +85,9 @@ func (a *app) lifecycleRunCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if err := refuseBlanketConsent(groups); err != nil {
+				return err
+			}
 			report := lifecycle.Run(cmd.Context(), groups...)
 			if err := a.print(report, func(w io.Writer) { writeLifecycleReport(w, report) }); err != nil || len(report.Errors) == 0 {
 				return err
@@ -94,6 +97,23 @@ func (a *app) lifecycleRunCommand() *cobra.Command {
 	}
 	bindRunFlags(cmd.Flags(), shownDefaults())
 	return cmd
+}
+
+// refuseBlanketConsent keeps a consent that was meant for one group from lifting the holds of the others.
+func refuseBlanketConsent(groups []lifecycle.Spec) error {
+	if len(groups) <= 1 || groups[0].Options.DryRun {
+		return nil
+	}
+	var flag string
+	switch options := groups[0].Options; {
+	case options.AcceptOrphans:
+		flag = "--accept-orphans"
+	case options.AcceptSource:
+		flag = "--accept-source"
+	default:
+		return nil
+	}
+	return fmt.Errorf("%s needs the name of one group, as in: %s", flag, groups[0].Command("run", flag))
 }
 
 func writeLifecycleReport(w io.Writer, report *lifecycle.Report) {
