@@ -77,8 +77,9 @@ func troubled() sources {
 
 	reminders := timers.Status{Name: "reminders", Site: "east", State: timers.Delivering, Owner: "alpha", Ledgers: 12, LedgerBytes: 80 << 20,
 		Subscriptions: []timers.SubscriptionStatus{{Name: "mailer", DelayedMessages: 5_000_000, Retrying: 3, DeadLetters: 1,
-			Counters: timers.Counters{LoadedMessages: 61000, Delivered: 812, LastError: markup},
-			Due:      []timers.DueSpan{{Within: "overdue", Messages: 12}, {Within: "1h", Messages: 999_988}, {Within: "later", Messages: 4_000_000}}}}}
+			RetryCommand: "waybill topic retry reminders mailer",
+			Counters:     timers.Counters{LoadedMessages: 61000, Delivered: 812, LastError: markup},
+			Due:          []timers.DueSpan{{Within: "overdue", Messages: 12}, {Within: "1h", Messages: 999_988}, {Within: "later", Messages: 4_000_000}}}}}
 
 	return sources{
 		node: func() node.Status {
