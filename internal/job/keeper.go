@@ -119,6 +119,9 @@ func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
 	case errors.Is(err, pgx.ErrNoRows), pg.Missing(err):
 		return errLost
 	case err != nil:
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.report.fresh = l.report.fresh || told.fresh && conn.IsClosed() // the next connection tells it
 		return fmt.Errorf("report on %s: %w", l.claim.Name, err)
 	}
 	l.receive(open, fresh)
