@@ -108,7 +108,7 @@ func TestANodeGoesOnOnceItsSourceIsAccepted(t *testing.T) {
 	source.Exec("DELETE FROM stock WHERE id > 10")
 	s.Start("sync")
 	s.AwaitState(health.Blocked)
-	requireText(t, s.Must("resync", "--accept-source").Stdout, "deleted: 59")
+	requireText(t, s.Must("resync", "--accept-source").Stdout, "deleted: 5990, saved first: 5990")
 	pgtest.Equal(t, source, s.target)
 }
 

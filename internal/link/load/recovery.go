@@ -37,11 +37,19 @@ func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile
 	return outcome, match(ctx, l, ld.Snapshot)
 }
 
-// equalize is the work of a recovery. After a fork it first saves whatever it overwrites.
+// equalize is the work of a recovery. After a fork, or if a person had to accept it, it first saves whatever it overwrites.
 func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
-	if !l.Stored().Forked {
-		return ld.converge(ctx, l, l.Job(ld.Export), l.Mirror.Converge)
+	converge := func(j reconcile.Job) (reconcile.Outcome, error) { return ld.converge(ctx, l, j, l.Mirror.Converge) }
+	switch {
+	case l.Stored().Forked:
+		return ld.rebase(ctx, l)
+	case len(acceptances(l)) > 0:
+		return l.Saving(ld.Export, "resync", converge)
 	}
+	return converge(l.Job(ld.Export))
+}
+
+func (ld *loading) rebase(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
 	return l.Saving(ld.Export, "fork", func(j reconcile.Job) (reconcile.Outcome, error) {
 		// Which rows only the target has is not known yet, so a table that DDL rewrites is saved whole.
 		saved := map[pg.Name]int64{}
