@@ -42,7 +42,7 @@ func TestANewGroupSparesSubscribersOfAllTables(t *testing.T) {
 	w.fail("publication:feed")
 	w.hot.Expect("SELECT to_regnamespace('waybill') IS NULL", "t")
 
-	w.Stages[0].Site.Ignore = pg.IgnoreList{{Kind: pg.IgnorePublication, Pattern: "feed"}}
+	w.Stages[0].Site.Ignore = pg.IgnoreList{{Kind: pg.KindPublication, Pattern: "feed"}}
 	w.run()
 	w.Stages[0].Site.Ignore = nil
 	w.run() // a group that is there already goes on

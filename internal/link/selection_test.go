@@ -44,7 +44,7 @@ func TestANewLinkSparesSubscribersOfAllTables(t *testing.T) {
 	_, cure, _ := strings.Cut(err.Error(), "BEGIN;")
 	cure, _, _ = strings.Cut(cure, "COMMIT;")
 	p.source.Exec(cure)
-	p.spec.Ignore = pg.IgnoreList{{Kind: pg.IgnorePublication, Pattern: "on*"}}
+	p.spec.Ignore = pg.IgnoreList{{Kind: pg.KindPublication, Pattern: "on*"}}
 	p.once()
 	p.source.Expect("SELECT tablename, pubupdate FROM pg_publication_tables JOIN pg_publication USING (pubname) WHERE pubname = 'feed'", "orders|f")
 

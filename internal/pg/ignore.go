@@ -7,33 +7,22 @@ import (
 	"strings"
 )
 
-// IgnoreKind is a kind of thing that a user can tell Waybill to overlook.
-type IgnoreKind string
-
-// The kinds that an Ignore can name.
-const (
-	IgnorePublication IgnoreKind = "publication" // one FOR ALL TABLES, whose consumers do not mind Waybill's tables
-	IgnoreCollation   IgnoreKind = "collation"   // one that the target lacks; "default" stands for the database's encoding
-)
-
-var ignoreKinds = []IgnoreKind{IgnorePublication, IgnoreCollation}
-
 // Ignore is one entry of an ignore list. As text it is KIND:PATTERN.
 type Ignore struct {
-	Kind    IgnoreKind
+	Kind    Kind
 	Pattern string // with * and ? as wildcards
 }
 
 // ParseIgnore reads an entry as a user writes it.
 func ParseIgnore(text string) (Ignore, error) {
 	kind, pattern, _ := strings.Cut(text, ":")
-	if _, err := path.Match(pattern, ""); err != nil || pattern == "" || !slices.Contains(ignoreKinds, IgnoreKind(kind)) {
+	if pattern == "" || !slices.Contains(ignorable, Kind(kind)) {
 		return Ignore{}, &UserError{
 			What: "cannot ignore " + Literal(text),
-			Next: fmt.Sprintf("write KIND:PATTERN, such as publication:feed_*; the kinds are %v", ignoreKinds),
+			Next: fmt.Sprintf("write KIND:PATTERN, such as index:public.*; the kinds are %v", ignorable),
 		}
 	}
-	return Ignore{IgnoreKind(kind), pattern}, nil
+	return Ignore{Kind(kind), pattern}, nil
 }
 
 func (i Ignore) String() string { return string(i.Kind) + ":" + i.Pattern }
@@ -50,10 +39,21 @@ func (i *Ignore) UnmarshalText(text []byte) (err error) {
 // IgnoreList is what a user has told Waybill to overlook.
 type IgnoreList []Ignore
 
+// plainGlob leaves path.Match only * and ?, since names hold brackets and slashes.
+var plainGlob = strings.NewReplacer(`\`, `\\`, `[`, `\[`, `/`, "\x00")
+
 // Has reports whether an entry covers the named thing.
-func (l IgnoreList) Has(kind IgnoreKind, name string) bool {
+func (l IgnoreList) Has(kind Kind, name string) bool {
 	return slices.ContainsFunc(l, func(i Ignore) bool {
-		matched, _ := path.Match(i.Pattern, name) // ParseIgnore has checked the pattern
-		return i.Kind == kind && (matched || i.Pattern == name)
+		if i.Kind != kind {
+			return false
+		}
+		matched, _ := path.Match(plainGlob.Replace(i.Pattern), strings.ReplaceAll(name, "/", "\x00")) // it is well formed
+		return matched
 	})
+}
+
+// Without returns the findings that no entry covers.
+func (l IgnoreList) Without(findings []Finding) []Finding {
+	return slices.DeleteFunc(slices.Clone(findings), func(f Finding) bool { return l.Has(f.Ignore.Kind, f.Ignore.Pattern) })
 }

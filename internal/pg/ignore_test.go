@@ -14,7 +14,7 @@ func TestAnIgnoreEntryCoversOnlyItsKindAndPattern(t *testing.T) {
 	}
 	entry, err := pg.ParseIgnore("publication:feed_*")
 	list := pg.IgnoreList{entry}
-	if err != nil || !list.Has(pg.IgnorePublication, "feed_1") || list.Has(pg.IgnorePublication, "food") || list.Has(pg.IgnoreCollation, "feed_1") {
+	if err != nil || !list.Has(pg.KindPublication, "feed_1") || list.Has(pg.KindPublication, "food") || list.Has(pg.KindCollation, "feed_1") {
 		t.Error(list, err)
 	}
 }

@@ -37,7 +37,7 @@ func WidePublications(ctx context.Context, q Querier, ignored IgnoreList) (wide 
 	var p WidePublication
 	rows, _ := q.Query(ctx, widePublicationsSQL) // ForEachRow reports the error
 	_, err = pgx.ForEachRow(rows, []any{&p.Name, &p.Narrowing}, func() error {
-		if !ignored.Has(IgnorePublication, p.Name) {
+		if !ignored.Has(KindPublication, p.Name) {
 			wide = append(wide, p)
 		}
 		return nil
@@ -56,7 +56,7 @@ func (p WidePublication) Harm() string {
 // Cure says how to avoid the harm. where says where an ignore list is written.
 func (p WidePublication) Cure(where string) string {
 	return fmt.Sprintf("if its consumers do not mind, add %s %s; otherwise have a superuser narrow it, which they will not notice:\n%s",
-		Ignore{IgnorePublication, p.Name}, where, p.Narrowing)
+		Ignore{KindPublication, p.Name}, where, p.Narrowing)
 }
 
 // RefuseWidePublications must precede a job's first tables in a database. ignored is the list of the database's site.

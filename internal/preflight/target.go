@@ -49,7 +49,7 @@ func (c *check) judgeFit(s *shard) {
 	from, to := c.home.server.Encoding, s.server.Encoding
 	// SQL_ASCII takes any bytes, and UTF8 any character; but an SQL_ASCII source's bytes need not be characters.
 	narrower := from != to && to != "SQL_ASCII" && (to != "UTF8" || from == "SQL_ASCII")
-	if narrower && !s.ignored.Has(pg.IgnoreCollation, "default") {
+	if narrower && !s.ignored.Has(pg.KindCollation, "default") {
 		c.add(Warning, s.Name, fmt.Sprintf("encoding %s cannot hold all text of the source's %s, and the link stops at the first value that does not fit", to, from),
 			fmt.Sprintf("create the target with CREATE DATABASE %s TEMPLATE template0 ENCODING %s LOCALE 'C'; -- or pass --ignore collation:default",
 				pg.Ident(s.server.Database), pg.Literal(from)))
@@ -74,7 +74,7 @@ func (c *check) judgeLacks(s *shard) {
 			"as a superuser, and with the schema that each has on the source, run\n"+
 				statements(l.forbidden, func(name string) string { return "CREATE EXTENSION " + pg.Ident(name) + " CASCADE;" }))
 	}
-	l.Collations = where(l.Collations, func(name string) bool { return !s.ignored.Has(pg.IgnoreCollation, name) })
+	l.Collations = where(l.Collations, func(name string) bool { return !s.ignored.Has(pg.KindCollation, name) })
 	if len(l.Collations) > 0 {
 		c.add(Obstacle, s.Name, "these collations of the source are missing: "+list(l.Collations),
 			"install their locales on the target's machine, restart PostgreSQL, and run SELECT pg_import_system_collations('pg_catalog');")

@@ -142,9 +142,9 @@ func (j Job) reportIndex(ctx context.Context, s *session, x index, checker amche
 	switch {
 	case err != nil:
 	case v.fault != "":
-		found.add(Report{Objects: []ObjectDifference{{KindIndex, x.name, s.shard, v.fault}}})
+		found.add(Report{Objects: []pg.Finding{{Kind: pg.KindIndex, Name: x.name.String(), Shard: s.shard, Detail: v.fault}}})
 	case v.unchecked != "":
-		found.add(Report{Unchecked: []ObjectDifference{{KindIndex, x.name, s.shard, v.unchecked}}})
+		found.add(Report{Unchecked: []pg.Finding{{Kind: pg.KindIndex, Name: x.name.String(), Shard: s.shard, Detail: v.unchecked}}})
 	}
 	return err
 }

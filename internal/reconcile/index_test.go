@@ -24,10 +24,10 @@ func unseenBy(db *pgtest.DB, index, flag, write string) {
 	set(true)
 }
 
-func names(objects []ObjectDifference) string {
+func names(objects []pg.Finding) string {
 	var all []string
 	for _, o := range objects {
-		all = append(all, o.Name.Name)
+		all = append(all, strings.TrimPrefix(o.Name, "public."))
 	}
 	return strings.Join(all, " ")
 }

@@ -22,22 +22,14 @@ const (
 	Misplaced = "misplaced" // it is on a shard that does not own it
 )
 
-// The kinds of an ObjectDifference.
-const (
-	KindTable    = "table"
-	KindColumn   = "column"
-	KindIndex    = "index"
-	KindSequence = "sequence"
-)
-
 // Report is the result of a comparison.
 type Report struct {
-	Tables         []TableReport      `json:"tables"` // only those that differ
-	Objects        []ObjectDifference `json:"objects"`
-	Unchecked      []ObjectDifference `json:"unchecked"` // indexes that no method could check
-	TablesCompared int64              `json:"tables_compared"`
-	RowsCompared   int64              `json:"rows_compared"` // on the source
-	Repaired       Outcome            `json:"repaired"`
+	Tables         []TableReport `json:"tables"` // only those that differ
+	Objects        []pg.Finding  `json:"objects"`
+	Unchecked      []pg.Finding  `json:"unchecked"` // indexes that no method could check
+	TablesCompared int64         `json:"tables_compared"`
+	RowsCompared   int64         `json:"rows_compared"` // on the source
+	Repaired       Outcome       `json:"repaired"`
 }
 
 const reportVersion = 1
@@ -80,14 +72,6 @@ type RowDifference struct {
 	Columns []string `json:"columns,omitempty"` // those that changed
 }
 
-// ObjectDifference is a difference in something other than rows.
-type ObjectDifference struct {
-	Kind   string  `json:"kind"`
-	Name   pg.Name `json:"name"` // for a column, its table's
-	Shard  string  `json:"shard"`
-	Detail string  `json:"detail"`
-}
-
 // Differences is the number of rows that differ, listed or not.
 func (t TableReport) Differences() int64 { return t.Missing + t.Extra + t.Changed }
 
@@ -123,14 +107,7 @@ func (r *Report) sort() {
 	slices.SortStableFunc(r.Tables, func(a, b TableReport) int {
 		return cmp.Or(compareNames(a.Table, b.Table), cmp.Compare(a.From, b.From), cmp.Compare(a.To, b.To))
 	})
-	r.Objects, r.Unchecked = distinct(r.Objects), distinct(r.Unchecked)
-}
-
-func distinct(objects []ObjectDifference) []ObjectDifference {
-	slices.SortFunc(objects, func(a, b ObjectDifference) int {
-		return cmp.Or(compareNames(a.Name, b.Name), cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Shard, b.Shard), cmp.Compare(a.Detail, b.Detail))
-	})
-	return slices.Compact(objects)
+	r.Objects, r.Unchecked = pg.SortFindings(r.Objects), pg.SortFindings(r.Unchecked)
 }
 
 func compareNames(a, b pg.Name) int {
@@ -165,14 +142,6 @@ func (r *Report) WriteText(w io.Writer) error {
 	}
 	_, err := io.WriteString(w, strings.Join(lines, ""))
 	return err
-}
-
-func (o ObjectDifference) String() string {
-	kind := o.Kind
-	if kind == KindColumn {
-		kind = KindTable // Detail names the column
-	}
-	return fmt.Sprintf("%s %s on %s: %s", kind, o.Name, o.Shard, o.Detail)
 }
 
 func (t TableReport) lines() []string {

@@ -198,32 +198,34 @@ func (p *pair) writable(j Job) error {
 
 // schemaDifferences lists how the two tables' columns differ, and reports
 // whether their rows can be compared all the same.
-func (p *pair) schemaDifferences(j Job) (differences []ObjectDifference, comparable bool) {
+func (p *pair) schemaDifferences(j Job) (differences []pg.Finding, comparable bool) {
 	source := j.Source.Endpoint.Name
-	add := func(kind, format string, arguments ...any) {
-		differences = append(differences, ObjectDifference{kind, p.Table, j.Target.Endpoint.Name, fmt.Sprintf(format, arguments...)})
+	add := func(kind pg.Kind, format string, arguments ...any) {
+		differences = append(differences, pg.Finding{
+			Kind: kind, Name: p.Table.String(), Shard: j.Target.Endpoint.Name, Detail: fmt.Sprintf(format, arguments...),
+		})
 	}
 	switch {
 	case p.target == nil:
-		add(KindTable, "is missing")
+		add(pg.KindTable, "is missing")
 	case p.source == nil:
-		add(KindTable, "is extra: %s has no such table", source)
+		add(pg.KindTable, "is extra: %s has no such table", source)
 	case p.source.Partitioned != p.target.Partitioned:
-		add(KindTable, "is partitioned on one side only")
+		add(pg.KindTable, "is partitioned on one side only")
 	}
 	if differences != nil {
 		return differences, false
 	}
 	for _, c := range p.source.Columns {
 		if other := p.target.Column(c.Name); other == nil {
-			add(KindColumn, "column %s is missing", pg.Ident(c.Name))
+			add(pg.KindColumn, "column %s is missing", pg.Ident(c.Name))
 		} else if other.Type != c.Type {
-			add(KindColumn, "column %s is %s, but %s on %s", pg.Ident(c.Name), other.Type, c.Type, source)
+			add(pg.KindColumn, "column %s is %s, but %s on %s", pg.Ident(c.Name), other.Type, c.Type, source)
 		}
 	}
 	for _, c := range p.target.Columns {
 		if p.source.Column(c.Name) == nil {
-			add(KindColumn, "column %s is extra: %s has no such column", pg.Ident(c.Name), source)
+			add(pg.KindColumn, "column %s is extra: %s has no such column", pg.Ident(c.Name), source)
 		}
 	}
 	return differences, true

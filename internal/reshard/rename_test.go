@@ -112,7 +112,7 @@ func TestRowsThatTheHomeLacksAreReportedUntilItHasThem(t *testing.T) {
 	l.await(func(s health.Status) bool { return s.Health == health.Diverged })
 	l.requireLeftBehind("countries")
 	report, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true})
-	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name.Name != "countries" {
+	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name != "public.countries" {
 		t.Fatal(report, err)
 	}
 	l.dbs["e1"].Exec("INSERT INTO countries VALUES ('fi'), ('se')")

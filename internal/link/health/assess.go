@@ -10,7 +10,7 @@ import (
 	"waybill/internal/cursor"
 	"waybill/internal/job"
 	"waybill/internal/link/state"
-	"waybill/internal/reconcile"
+	"waybill/internal/pg"
 )
 
 // MaxHealthyLag is the lag at which a link is lagging.
@@ -151,9 +151,9 @@ func (f *laneFacts) health(spec state.Spec, verifyEvery time.Duration) (Health, 
 	}
 	lag, shipped := f.lag()
 	switch {
-	case f.verdict != nil && len(f.verdict.Differences) > 0 && f.verdict.Differences[0].IsOf(reconcile.KindTable):
+	case f.verdict != nil && len(f.verdict.Differences) > 0 && f.verdict.Differences[0].IsOf(pg.KindTable):
 		d := f.verdict.Differences[0] // which no repair mends
-		return Diverged, d.Table + " differs" + strings.TrimPrefix(d.Detail, reconcile.KindTable)
+		return Diverged, d.Table + " differs" + strings.TrimPrefix(d.Detail, string(pg.KindTable))
 	case f.verdict != nil && len(f.verdict.Differences) > 0:
 		return Diverged, f.verdict.Differences[0].Table + " differs; to mend it, run " + spec.Command("verify", "--repair")
 	case f.stored.RowsDrifted > driftSeen:

@@ -33,8 +33,8 @@ type Difference struct {
 	Keys    []string `json:"keys,omitempty"`   // the first few
 }
 
-// IsOf reports a difference in some kind of object, such as reconcile.KindIndex.
-func (d Difference) IsOf(kind string) bool { return strings.HasPrefix(d.Detail, kind+":") }
+// IsOf reports a difference in some kind of object, such as pg.KindIndex.
+func (d Difference) IsOf(kind pg.Kind) bool { return strings.HasPrefix(d.Detail, string(kind)+":") }
 
 // ReadVerdict returns nil if the lane was never verified.
 func (k LaneKey) ReadVerdict(ctx context.Context, q pg.Querier) (verdict *Verdict, err error) {

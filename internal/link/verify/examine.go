@@ -195,17 +195,17 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 
 // add keeps the differences that are certain, and names the others.
 func (f *finding) add(report *reconcile.Report, in *instant, leaves []schema.Leaf) {
-	doubtful := func(table pg.Name) bool {
-		i := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == table })
+	doubtful := func(table string) bool {
+		i := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name.String() == table })
 		if in.allUnapplied || i >= 0 && in.unapplied[leaves[i].OID] {
-			f.doubts = append(f.doubts, table.String())
+			f.doubts = append(f.doubts, table)
 			return true
 		}
 		return false
 	}
-	report.Tables = slices.DeleteFunc(report.Tables, func(t reconcile.TableReport) bool { return doubtful(t.Table) })
-	report.Objects = slices.DeleteFunc(report.Objects, func(o reconcile.ObjectDifference) bool {
-		return o.Kind != reconcile.KindIndex && doubtful(o.Name)
+	report.Tables = slices.DeleteFunc(report.Tables, func(t reconcile.TableReport) bool { return doubtful(t.Table.String()) })
+	report.Objects = slices.DeleteFunc(report.Objects, func(o pg.Finding) bool {
+		return o.Kind != pg.KindIndex && doubtful(o.Name)
 	})
 	f.report.Merge(report)
 }
@@ -220,16 +220,16 @@ func (f *finding) addSequences(ctx context.Context, in *instant, shard string) e
 		return err
 	}
 	for _, sequence := range behind {
-		f.doubts = append(f.doubts, sequence.Name.String())
+		f.doubts = append(f.doubts, sequence.Name)
 	}
 	return nil
 }
 
-func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []sequence.Position, shard string) ([]reconcile.ObjectDifference, error) {
+func sequencesBehind(ctx context.Context, target *pgx.Conn, wanted []sequence.Position, shard string) ([]pg.Finding, error) {
 	behind, err := sequence.FindBehind(ctx, target, wanted)
-	var differences []reconcile.ObjectDifference
+	var differences []pg.Finding
 	for _, b := range behind {
-		differences = append(differences, reconcile.ObjectDifference{Kind: reconcile.KindSequence, Name: b.Name, Shard: shard, Detail: b.Detail})
+		differences = append(differences, pg.Finding{Kind: pg.KindSequence, Name: b.Name.String(), Shard: shard, Detail: b.Detail})
 	}
 	return differences, err
 }

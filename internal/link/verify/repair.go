@@ -65,13 +65,18 @@ func mendRows(ctx context.Context, j reconcile.Job, layout share.Layout, report 
 
 func mendObjects(ctx context.Context, source, target pg.Endpoint, selection schema.Selection, report *reconcile.Report) error {
 	for _, o := range report.Objects {
-		if o.Kind == reconcile.KindIndex {
-			if err := reconcile.RebuildIndex(ctx, target, o.Name); err != nil {
-				return err
-			}
+		if o.Kind != pg.KindIndex {
+			continue
+		}
+		index, err := pg.ParseName(o.Name)
+		if err != nil {
+			return err
+		}
+		if err := reconcile.RebuildIndex(ctx, target, index); err != nil {
+			return err
 		}
 	}
-	if !slices.ContainsFunc(report.Objects, func(o reconcile.ObjectDifference) bool { return o.Kind == reconcile.KindSequence }) {
+	if !slices.ContainsFunc(report.Objects, func(o pg.Finding) bool { return o.Kind == pg.KindSequence }) {
 		return nil
 	}
 	sequences, err := readSequences(ctx, source, selection)

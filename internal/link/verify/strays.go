@@ -26,7 +26,7 @@ import (
 // addStrays reports the rows on a target shard that belong on another.
 func addStrays(ctx context.Context, layout share.Layout, target reconcile.Side, leaves []schema.Leaf, report *reconcile.Report) error {
 	for _, scope := range layout.Strays(leaves, target.Endpoint.Name) {
-		if slices.ContainsFunc(report.Objects, func(o reconcile.ObjectDifference) bool { return o.Name == scope.Table }) {
+		if slices.ContainsFunc(report.Objects, func(o pg.Finding) bool { return o.Name == scope.Table.String() }) {
 			continue // already reported, and it may lack its key's columns
 		}
 		strays, err := reconcile.Strays(ctx, target, scope, listedKeys)
@@ -54,8 +54,8 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 			return err
 		}
 		if err == nil && strays.Differences() > 0 {
-			report.Objects = append(report.Objects, reconcile.ObjectDifference{
-				Kind: reconcile.KindTable, Name: leaf.Name, Shard: s.Endpoint.Name,
+			report.Objects = append(report.Objects, pg.Finding{
+				Kind: pg.KindTable, Name: leaf.Name.String(), Shard: s.Endpoint.Name,
 				Detail: fmt.Sprintf("%d rows are on the wrong shard of the source; move or delete the rows WHERE %s", strays.Differences(), scope.View.Where()),
 			})
 		}
@@ -72,7 +72,7 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 const unplacedPatience = time.Second
 
 // homeLacks names the tables in which a shard has rows that its site's home lacks.
-func homeLacks(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Leaf) ([]reconcile.ObjectDifference, error) {
+func homeLacks(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Leaf) ([]pg.Finding, error) {
 	scopes, err := withRows(ctx, shard, leaves)
 	if err != nil || len(scopes) == 0 {
 		return nil, err
@@ -82,21 +82,21 @@ func homeLacks(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Lea
 	if err != nil {
 		return nil, fmt.Errorf("compare the every-shard tables of %s with those of %s: %w", shard.Name, home.Name, err)
 	}
-	var found []reconcile.ObjectDifference
-	add := func(table pg.Name, rows string) {
-		found = append(found, reconcile.ObjectDifference{
-			Kind: reconcile.KindTable, Name: table, Shard: shard.Name,
+	var found []pg.Finding
+	add := func(table, rows string) {
+		found = append(found, pg.Finding{
+			Kind: pg.KindTable, Name: table, Shard: shard.Name,
 			Detail: fmt.Sprintf("it is in no placement, so it is read from %s alone, which lacks %s; list it under a placement "+
 				"of the source, make it equal on every shard, or leave it out with exclude_tables", home.Name, rows),
 		})
 	}
 	for _, t := range report.Tables {
 		if rows := t.Missing + t.Changed; rows > 0 {
-			add(t.Table, fmt.Sprintf("%d of its rows", rows))
+			add(t.Table.String(), fmt.Sprintf("%d of its rows", rows))
 		}
 	}
 	for _, o := range report.Objects {
-		if o.Kind == reconcile.KindTable {
+		if o.Kind == pg.KindTable {
 			add(o.Name, "the table")
 		}
 	}
@@ -146,7 +146,7 @@ func (u *Unsupplied) Check(ctx context.Context, lanes []*lane.Handle) (problem, 
 	var compared schema.Selection
 	for _, leaf := range leaves {
 		compared.Tables = append(compared.Tables, leaf.Name.SQL())
-		if failure != nil || slices.ContainsFunc(found, func(o reconcile.ObjectDifference) bool { return o.Name == leaf.Name }) {
+		if failure != nil || slices.ContainsFunc(found, func(o pg.Finding) bool { return o.Name == leaf.Name.String() }) {
 			u.Changed(leaf.OID)
 		}
 	}

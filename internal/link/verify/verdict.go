@@ -34,7 +34,7 @@ func (f *finding) store(ctx context.Context, h *lane.Handle, options state.Verif
 		switch {
 		case earlier != nil:
 			for _, d := range earlier.Differences {
-				if options.RowsOnly && d.IsOf(reconcile.KindIndex) || options.Partial() && !compared[d.Table] {
+				if options.RowsOnly && d.IsOf(pg.KindIndex) || options.Partial() && !compared[d.Table] {
 					differences = append(differences, d)
 				}
 			}
@@ -63,7 +63,7 @@ func summarise(target *pgconn.PgConn, report *reconcile.Report) []state.Differen
 	}
 	for _, o := range report.Objects {
 		differences = append(differences, state.Difference{
-			Table: pg.Storable(target, o.Name.String()), Detail: pg.Storable(target, o.Kind+": "+o.Detail),
+			Table: pg.Storable(target, o.Name), Detail: pg.Storable(target, string(o.Kind)+": "+o.Detail),
 		})
 	}
 	return differences
