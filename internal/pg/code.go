@@ -42,9 +42,14 @@ func findCode(ctx context.Context, q Querier, tables []change.OID, newType strin
 }
 
 func describeCode(ctx context.Context, q Querier, tables []*Table) error {
-	oids := make([]change.OID, len(tables))
-	for i, t := range tables {
-		oids[i] = t.OID
+	var oids []change.OID
+	for _, t := range tables {
+		if t.mayReachCode {
+			oids = append(oids, t.OID)
+		}
+	}
+	if len(oids) == 0 {
+		return nil
 	}
 	found, err := findCode(ctx, q, oids, "")
 	for _, t := range tables {

@@ -27,7 +27,8 @@ type Table struct {
 	// reject rows that arrive out of order.
 	OtherUnique bool
 
-	code code
+	mayReachCode bool
+	code         code
 }
 
 // Column is one column of a Table.
@@ -144,7 +145,7 @@ func queryTables(ctx context.Context, q Querier, wanted string, names ...[]strin
 	tables, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (*Table, error) {
 		var t Table
 		return &t, row.Scan(&t.OID, &t.Name.Schema, &t.Name.Name, &t.Root.Schema, &t.Root.Name,
-			&t.Partitioned, &t.Unlogged, &t.Columns, &t.Key, &t.OtherUnique)
+			&t.Partitioned, &t.Unlogged, &t.Columns, &t.Key, &t.OtherUnique, &t.mayReachCode)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("describe tables: %w", err)

@@ -44,7 +44,12 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
      AND m.amoprighttype = oc.opcintype AND m.amopstrategy = 3
    JOIN pg_operator o ON o.oid = m.amopopr),
   EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
-          AND i.indexrelid IS DISTINCT FROM k.indexrelid)
+          AND i.indexrelid IS DISTINCT FROM k.indexrelid),
+  -- Whether code.sql has anywhere to start from. Planning that query takes longer than all of this one.
+  current_setting('is_superuser')::boolean AND (c.relkind = 'p' OR c.relispartition OR c.relchecks > 0 OR c.relhasrules
+    OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND (atthasdef OR atttypid >= 16384))
+    OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND coalesce(indexprs, indpred) IS NOT NULL)
+    OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R')))
 FROM wanted w CROSS JOIN unsafe
 JOIN pg_class c ON c.oid = w.oid
 JOIN pg_namespace n ON n.oid = c.relnamespace

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"sync"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -31,14 +32,48 @@ var watchSQL = fmt.Sprintf(`DO $$ BEGIN -- frees Waybill's locks if its process 
 EXCEPTION WHEN query_canceled THEN END $$`, frozenAfter.Seconds(), LockProcess, processKey)
 
 // WatchLocks has the server take back this process's locks in the database if
-// the process freezes before it calls stop. It is for work that WithShortLocks
-// cannot cover: no timeout ends a session that waits for its client inside COPY
-// or a pipeline, and a healthy one may wait long for another database.
+// the process freezes before it calls stop or ctx ends. It is for work that
+// WithShortLocks cannot cover: no timeout ends a session that waits for its client
+// inside COPY or a pipeline, and a healthy one may wait long for another database.
 //
 // So a further session counts down on the server, and a live process keeps restarting the count.
 func (e Endpoint) WatchLocks(ctx context.Context) (stop func()) {
+	address := e.WithoutSecrets()
+	watches.Lock()
+	w := watches.byAddress[address]
+	if w == nil {
+		w = e.startWatch(context.WithoutCancel(ctx))
+		watches.byAddress[address] = w
+	}
+	w.users++
+	watches.Unlock()
+	select {
+	case <-w.armed:
+	case <-ctx.Done():
+	}
+	leave := sync.OnceFunc(func() { w.leave(address) })
+	forget := context.AfterFunc(ctx, leave)
+	return func() {
+		forget()
+		leave()
+	}
+}
+
+// watches has one session for all of this process's work in a database.
+var watches = struct {
+	sync.Mutex
+	byAddress map[string]*lockWatch
+}{byAddress: map[string]*lockWatch{}}
+
+type lockWatch struct {
+	users int
+	armed <-chan struct{}
+	stop  func()
+}
+
+func (e Endpoint) startWatch(ctx context.Context) *lockWatch {
 	arming, arm := context.WithCancel(ctx)
-	stop = task.Background(ctx, func(ctx context.Context) {
+	return &lockWatch{armed: arming.Done(), stop: task.Background(ctx, func(ctx context.Context) {
 		defer arm()
 		for ctx.Err() == nil {
 			err := e.watch(ctx, arm)
@@ -46,9 +81,20 @@ func (e Endpoint) WatchLocks(ctx context.Context) (stop func()) {
 			slog.Debug("stopped watching for a freeze", "database", e.String(), "cause", err)
 			_ = Sleep(ctx, heartbeat) // the loop looks at ctx
 		}
-	})
-	<-arming.Done()
-	return stop
+	})}
+}
+
+func (w *lockWatch) leave(address string) {
+	watches.Lock()
+	w.users--
+	last := w.users == 0
+	if last {
+		delete(watches.byAddress, address)
+	}
+	watches.Unlock()
+	if last {
+		w.stop()
+	}
 }
 
 func (e Endpoint) watch(ctx context.Context, armed func()) error {
