@@ -29,6 +29,8 @@ reached(root, occasion, author, attname, depth, type, function, tree) AS (
     UNION ALL SELECT 0, NULL, NULL, 0, ev_action FROM pg_rewrite
       WHERE ev_class = m.oid AND ev_enabled IN ('A', 'R')
   ) s(occasion, attname, type, function, tree)
+  -- Always true, but thought rare. The planner would expect millions of steps, and clear megabytes for them.
+  WHERE m.root::int8 * 0 = 0
   UNION
   SELECT r.root, r.occasion | s.occasion, s.author, r.attname, s.depth, s.type, s.function, s.tree
   FROM reached r, LATERAL (
@@ -53,6 +55,7 @@ reached(root, occasion, author, attname, depth, type, function, tree) AS (
       FROM regexp_matches(r.tree, ':opnos \(o ([\d ]+)', 'g') found
       JOIN pg_operator o ON o.oid = ANY (string_to_array(found[1], ' ')::oid[])
   ) s(occasion, author, depth, type, function, tree)
+  WHERE r.root::int8 * 0 = 0
 ),
 -- Compiled functions that only compute are harmless. Others may run a query, as query_to_xml does.
 code AS (

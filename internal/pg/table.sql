@@ -46,7 +46,8 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
   EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
           AND i.indexrelid IS DISTINCT FROM k.indexrelid),
   -- Whether code.sql has anywhere to start from. Planning that query takes longer than all of this one.
-  current_setting('is_superuser')::boolean AND (c.relkind = 'p' OR c.relispartition OR c.relchecks > 0 OR c.relhasrules
+  current_setting('is_superuser')::boolean AND (c.relkind = 'p' OR c.relchecks > 0 OR c.relhasrules
+    OR c.relispartition AND EXISTS (SELECT FROM pg_partitioned_table WHERE partexprs IS NOT NULL)
     OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND (atthasdef OR atttypid >= 16384))
     OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND coalesce(indexprs, indpred) IS NOT NULL)
     OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R')))
