@@ -3,6 +3,7 @@ package cursor
 import (
 	"cmp"
 	"maps"
+	"time"
 
 	"waybill/internal/change"
 )
@@ -141,6 +142,14 @@ func (e Loaded) step(m *Machine) Action {
 	r.IsolateUntil, r.Blocked = 0, ""
 	m.now.Last = change.Txn{LSN: m.evidence.SlotStart}
 	m.loaded, m.listening = &e.Snapshot, false
+	return Proceed
+}
+
+// Adopted follows Loaded for a target that had the snapshot's rows already, at this time. Its action is Proceed.
+type Adopted time.Time
+
+func (e Adopted) step(m *Machine) Action {
+	m.now.ShipTime = time.Time(e)
 	return Proceed
 }
 

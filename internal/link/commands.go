@@ -37,7 +37,7 @@ func Check(ctx context.Context, spec Spec) *preflight.Report {
 // sequences. It creates the link if need be, and leaves the work to a node if one is running.
 func Once(ctx context.Context, spec Spec) error {
 	d := state.Orient(ctx, spec)
-	if err := d.RefuseStaleFlags(); err != nil {
+	if err := d.RequireLink(); err != nil {
 		return err
 	}
 	if err := handover.Rejoin(ctx, d); err != nil {

@@ -101,7 +101,7 @@ func TestRunningNodeBringsTheOldSourceBack(t *testing.T) {
 func TestFailoverFencesASourceThatAnswers(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()
-	if _, err := handover.Switchover(killedAt(t, "prepared"), p.spec); !errors.Is(err, fault.ErrKilled) {
+	if err := p.trySwitch(killedAt(t, "prepared")); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
 	result, err := handover.Failover(patient(t), p.spec, 0)

@@ -43,8 +43,8 @@ func RunReader(ctx context.Context, spec Spec, sourceShard string) error {
 // successor. This process's share is every reader whose position passes mine.
 func runTurning(ctx context.Context, spec Spec, mine func(shard int) bool) error {
 	d := state.Orient(ctx, spec)
-	if err := d.RefuseStaleFlags(); err != nil {
-		return err
+	if d.Turned && d.Name == "" {
+		return d.HandedOver()
 	}
 	for {
 		err := runOneWay(ctx, spec, d, mine)
@@ -73,6 +73,11 @@ func runOneWay(ctx context.Context, given Spec, d state.Direction, mine func(sha
 	})
 	if err != nil {
 		return err
+	}
+	if d.Ended() {
+		slog.Info("a one-way switchover has ended the link, so there is nothing left to run", "link", d.Name)
+		<-ctx.Done()
+		return nil
 	}
 	tasks, ctx := task.WithContext(ctx)
 	for shard := range d.From.Shards {

@@ -38,10 +38,16 @@ func (p *pair) turn() *pair {
 	return turned
 }
 
+// trySwitch gives the writes to the pair's target.
+func (p *pair) trySwitch(ctx context.Context) error {
+	back := p.spec.To.Home().Address() != p.target.Endpoint("").Address()
+	_, err := handover.Switchover(ctx, handover.Options{Back: back}, p.spec)
+	return err
+}
+
 func (p *pair) switchOver() *pair {
 	p.t.Helper()
-	_, err := handover.Switchover(patient(p.t), p.spec)
-	pgtest.Must(p.t, err)
+	pgtest.Must(p.t, p.trySwitch(patient(p.t)))
 	return p.turn()
 }
 
@@ -145,7 +151,7 @@ func TestSwitchoverWithoutAFile(t *testing.T) {
 	p := newPair(t, ledgerSchema+"; CREATE UNLOGGED TABLE scratch (n int)")
 	p.once()
 	// No stream carries the unlogged row, so only the drain behind the fence can.
-	_, err := handover.Switchover(after(t, "prepared", func() error { return p.source.Try(addEntry + "; INSERT INTO scratch VALUES (1)") }), p.spec)
+	err := p.trySwitch(after(t, "prepared", func() error { return p.source.Try(addEntry + "; INSERT INTO scratch VALUES (1)") }))
 	pgtest.Must(t, err)
 	pgtest.Equal(t, p.source, p.target)
 	back := p.turn()
@@ -169,9 +175,9 @@ func TestSwitchoverKilledAtEachStep(t *testing.T) {
 	p = p.switchOver() // from now on the target has a fence too, which shows when it opens
 	p.follows()
 	// Each run gets one step further than the last.
-	for _, step := range []string{"prepared", "fenced", "drained", "seeded", "decided", "stopped", "opened", "started"} {
+	for _, step := range []string{"prepared", "fenced", "drained", "confirmed", "decided", "stopped", "opened", "started"} {
 		_ = p.source.Try(addEntry) // refused once the fence is up
-		if _, err := handover.Switchover(killedAt(t, step), p.spec); !errors.Is(err, fault.ErrKilled) {
+		if err := p.trySwitch(killedAt(t, step)); !errors.Is(err, fault.ErrKilled) {
 			t.Fatalf("%s: %v", step, err)
 		}
 		sourceOpen, targetOpen := !fenced(p.source), !fenced(p.target)
@@ -195,10 +201,10 @@ func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
 	node := p.source.Session()
 	switched := make(chan error)
 	go func() {
-		_, err := handover.Switchover(after(t, "started", func() error {
+		err := p.trySwitch(after(t, "started", func() error {
 			return node.Try(`SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
 				BEGIN; SET LOCAL session_replication_role = replica; DELETE FROM waybill.format WHERE component = 'reader';` + state.SourceTables.Drop)
-		}), p.spec)
+		}))
 		switched <- err
 	}()
 	p.source.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock' AND query ~ 'waybill.reader'", "1")
@@ -209,7 +215,7 @@ func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
 func TestDropUndoesAKilledSwitchover(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()
-	if _, err := handover.Switchover(killedAt(t, "seeded"), p.spec); !errors.Is(err, fault.ErrKilled) {
+	if err := p.trySwitch(killedAt(t, "confirmed")); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
 	p.dropLeavesNothing()
@@ -219,7 +225,7 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	refused := func(text string) {
 		t.Helper()
-		_, err := handover.Switchover(patient(t), p.spec)
+		err := p.trySwitch(patient(t))
 		failsWith(t, err, text)
 		p.source.Exec(addEntry)
 		p.target.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
@@ -241,7 +247,7 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 	// A change that the target rejects is met only behind the fence.
 	p.once()
 	p.target.Exec("ALTER TABLE entry ADD CHECK (note <> 'bad')")
-	if _, err := handover.Switchover(killedAt(t, "fenced"), p.spec); !errors.Is(err, fault.ErrKilled) {
+	if err := p.trySwitch(killedAt(t, "fenced")); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
 	p.source.Exec("SET LOCAL session_replication_role = replica; UPDATE entry SET note = 'bad' WHERE id = 1")
@@ -296,9 +302,9 @@ func TestShardedSwitchover(t *testing.T) {
 		pgtest.Must(t, Wait(patient(t), spec))
 		pgtest.SameLines(t, whole.Query("TABLE entry"), append(left.Query("TABLE entry"), right.Query("TABLE entry")...))
 	}
-	for _, writers := range [][]*pgtest.DB{{left, right}, {whole}} {
+	for round, writers := range [][]*pgtest.DB{{left, right}, {whole}} {
 		agree()
-		_, err := handover.Switchover(patient(t), spec)
+		_, err := handover.Switchover(patient(t), handover.Options{Back: round == 1}, spec)
 		pgtest.Must(t, err)
 		for _, db := range []*pgtest.DB{whole, left, right} {
 			if fenced(db) == slices.Contains(writers, db) {
@@ -344,6 +350,6 @@ func TestChainFollowsASwitchover(t *testing.T) {
 	ad.target.Expect("SELECT count(*) FROM audit", "22")
 
 	// A would get B's rows and never pass them on.
-	_, err := handover.Switchover(patient(t), ad.spec)
+	err := ad.trySwitch(patient(t))
 	failsWith(t, err, "another link")
 }

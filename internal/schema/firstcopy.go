@@ -86,6 +86,26 @@ func (m *Mirror) Adopt(ctx context.Context, catalog *Catalog) error {
 	return err
 }
 
+// Survey is the slow half of Adopt, and touches nothing of the target's users. Until Accept, no Release acts on it.
+func (m *Mirror) Survey(ctx context.Context, catalog *Catalog) error {
+	_, err := m.transact(ctx, func(r *run) error {
+		r.firstCopy, r.headChanged = true, true
+		plan.Adopt(m.own, catalog.objects, r.survey(), len(m.options.Sources) > 1)
+		m.own.Phase = Empty
+		return nil
+	})
+	return err
+}
+
+// Accept is the other half.
+func (m *Mirror) Accept(ctx context.Context) error {
+	_, err := m.rounds(ctx, func(r *run) error {
+		r.firstCopy, r.headChanged, m.own.Phase = true, true, Complete
+		return nil
+	})
+	return err
+}
+
 // Finish follows the copy of the rows. It builds indexes and analyzes tables on
 // several connections, and then creates the rest and fills materialized views.
 // A constraint that the rows do not meet yet waits for Settle. It can be called again after a crash.

@@ -276,9 +276,12 @@ func Release(ctx context.Context, conn *pgx.Conn, link string) error {
 }
 
 func release(ctx context.Context, conn *pgx.Conn, link string) error {
-	_, err := conn.Exec(ctx, "UPDATE waybill.mirror SET released = true, revision = revision + 1 WHERE link = $1 AND NOT released", link)
+	var owes bool // loading a large mirror takes long, and a switchover's clients are waiting
+	err := conn.QueryRow(ctx, `WITH released AS (
+			UPDATE waybill.mirror SET released = true, revision = revision + 1 WHERE link = $1 AND NOT released)
+		SELECT EXISTS (SELECT FROM waybill.mirror_object WHERE link = $1 AND applied IS DISTINCT FROM '')`, link).Scan(&owes)
 	var heads []*plan.State
-	if err == nil {
+	if err == nil && owes {
 		heads, err = loadHeads(ctx, conn, link)
 	}
 	if err != nil {
@@ -289,6 +292,9 @@ func release(ctx context.Context, conn *pgx.Conn, link string) error {
 		sources = append(sources, s.Source)
 	}
 	for _, s := range heads {
+		if s.Phase == Empty {
+			continue // it has held nothing back
+		}
 		m, err := OpenMirror(ctx, conn, MirrorOptions{Link: link, Source: s.Source, Sources: sources, Selection: s.Selection})
 		if err != nil {
 			return err

@@ -14,15 +14,19 @@ import (
 	"context"
 	_ "embed" // the SQL
 	"fmt"
-	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 	"waybill/internal/site"
 )
+
+// tablesPerTrip is how many tables one statement fences, each in a transaction of its own.
+const tablesPerTrip = 100
 
 // Code is the SQLSTATE of a fenced write: read_only_sql_transaction, as on a standby.
 const Code = "25006"
@@ -30,8 +34,12 @@ const Code = "25006"
 var (
 	//go:embed unfenced.sql
 	unfencedSQL string
-	//go:embed writers.sql
-	writersSQL string
+	//go:embed install.sql
+	installSQL string
+	//go:embed raise.sql
+	raiseSQL string
+	//go:embed witness.sql
+	witnessSQL string
 )
 
 // Fence is one link's fence in one database, which must have the waybill schema.
@@ -46,6 +54,10 @@ type Fence struct {
 func (f Fence) trigger() string { return "waybill_fence_" + f.ID }
 func (f Fence) onWrite() string { return "waybill." + pg.Ident("fence_"+f.ID) + "()" }
 func (f Fence) onDDL() string   { return "waybill." + pg.Ident("fence_ddl_"+f.ID) + "()" }
+
+// These two undo what is not a trigger: the rights on large objects, and the database's default for new sessions.
+func (f Fence) regrant() string { return "waybill." + pg.Ident("regrant_"+f.ID) + "()" }
+func (f Fence) readmit() string { return "waybill." + pg.Ident("readmit_"+f.ID) + "()" }
 
 const (
 	lowered = "BEGIN RETURN NULL; END"
@@ -100,18 +112,46 @@ func (f Fence) Install(ctx context.Context, conn *pgx.Conn) error {
 	if err != nil {
 		return err
 	}
+	return f.extend(ctx, conn)
+}
+
+func (f Fence) extend(ctx context.Context, conn *pgx.Conn) error {
 	tables, err := f.unfenced(ctx, conn)
+	if err != nil || len(tables) == 0 {
+		return err
+	}
+	fencing := progress.Start(ctx, "put an idle trigger on each table", int64(len(tables)), progress.Steps)
+	defer fencing.Done()
+	for chunk := range slices.Chunk(tables, tablesPerTrip) {
+		var statements []string
+		for _, table := range chunk {
+			statements = append(statements, pg.Literal(f.createTrigger(table)))
+		}
+		if _, err := conn.Exec(ctx, do(installSQL, "{{statements}}", strings.Join(statements, ", "))); err != nil {
+			return fmt.Errorf("prepare the fence: %w", err)
+		}
+		fencing.Add(int64(len(chunk)))
+	}
+	busy, err := f.unfenced(ctx, conn)
 	if err != nil {
 		return err
 	}
-	for _, table := range tables {
-		err := alter(ctx, conn, "fence "+table.String(), table, fmt.Sprintf(`CREATE OR REPLACE TRIGGER %s
-			BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s FOR EACH STATEMENT EXECUTE FUNCTION %s`, pg.Ident(f.trigger()), table.SQL(), f.onWrite()))
-		if err != nil {
+	for _, table := range busy {
+		if err := alter(ctx, conn, "fence "+table.String(), table, f.createTrigger(table)); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (f Fence) createTrigger(table pg.Name) string {
+	return fmt.Sprintf(`CREATE OR REPLACE TRIGGER %s BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s
+		FOR EACH STATEMENT EXECUTE FUNCTION %s`, pg.Ident(f.trigger()), table.SQL(), f.onWrite())
+}
+
+// do makes a statement of a block of PL/pgSQL, with each {{name}} replaced as the pairs say.
+func do(block string, pairs ...string) string {
+	return "DO " + pg.Literal(strings.NewReplacer(pairs...).Replace(block)) + ";"
 }
 
 // unfenced includes the ancestors of covered tables, because a statement fires
@@ -137,58 +177,55 @@ func (f Fence) unfenced(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
 // begun to write. successor is named in the error that applications get. After
 // an error, such as a *BusyError, the fence may be up but cannot be relied on.
 func (f Fence) Raise(ctx context.Context, conn *pgx.Conn, successor string, patience time.Duration) error {
-	if err := change(ctx, conn, "raise the fence", define(f.onWrite(), "trigger", "BEGIN "+refuseUnless(marked, successor)+" RETURN NULL; END")); err != nil {
-		return err
-	}
+	sql := define(f.onWrite(), "trigger", "BEGIN "+refuseUnless(marked, successor)+" RETURN NULL; END")
 	if f.Covers == nil {
-		err := change(ctx, conn, "fence DDL", define(f.onDDL(), "event_trigger", "BEGIN "+refuseUnless(ownSession, successor)+" END")+
-			fmt.Sprintf("DROP EVENT TRIGGER IF EXISTS %s; CREATE EVENT TRIGGER %[1]s ON ddl_command_start EXECUTE FUNCTION %s", pg.Ident(f.trigger()), f.onDDL()))
-		if pg.Code(err) == pg.InsufficientPrivilege {
-			slog.Warn("the fence stops writes but not DDL, because only a superuser can create event triggers")
-		} else if err != nil {
-			return err
-		}
+		onDDL := define(f.onDDL(), "event_trigger", "BEGIN "+refuseUnless(ownSession, successor)+" END")
+		sql += do(raiseSQL, "{{define}}", onDDL, "{{trigger}}", pg.Ident(f.trigger()), "{{on_ddl}}", f.onDDL(),
+			"{{regrant}}", pg.Literal(f.regrant()))
+	}
+	if err := change(ctx, conn, "raise the fence", sql); err != nil {
+		return err
 	}
 	// A session reads the new function when it next takes a lock, so only those that hold one can still write.
 	if err := f.AwaitWriters(ctx, conn, patience); err != nil {
 		return err
 	}
-	return f.Install(ctx, conn) // tables made meanwhile
+	return f.extend(ctx, conn) // to tables made meanwhile
 }
 
-// BusyError reports transactions that went on writing for too long.
-type BusyError struct{ Writers []string }
+// Witness changes if someone gets round the fence: by a new table, a disabled trigger or a large object.
+type Witness struct{ Tables, LargeObjects string }
 
-func (e *BusyError) Error() string {
-	return "these have written and not yet committed: " + strings.Join(e.Writers, ", ")
-}
-
-// AwaitWriters waits for the transactions that are writing to fenced tables now.
-func (f Fence) AwaitWriters(ctx context.Context, q pg.Querier, patience time.Duration) error {
-	deadline := time.Now().Add(patience)
-	var open, names []string
-	for attempt := 0; ; attempt++ {
-		if err := q.QueryRow(ctx, writersSQL, f.trigger(), f.Covers == nil, open).Scan(&open, &names); err != nil {
-			return fmt.Errorf("look for open transactions: %w", err)
-		}
-		if len(open) == 0 {
-			return nil
-		}
-		if time.Now().After(deadline) {
-			return &BusyError{names}
-		}
-		if err := pg.Sleep(ctx, pg.Backoff(attempt, 2*time.Millisecond, 100*time.Millisecond)); err != nil {
-			return err
-		}
+// Witness reads one, to compare with another.
+func (f Fence) Witness(ctx context.Context, q pg.Querier) (w Witness, err error) {
+	err = q.QueryRow(ctx, fmt.Sprintf(witnessSQL, pg.UserSchemas), f.trigger(), f.Covers == nil).
+		Scan(&w.Tables, &w.LargeObjects)
+	if err != nil {
+		return w, fmt.Errorf("inspect the fence: %w", err)
 	}
+	return w, nil
 }
 
-// Lower lets writes through. It waits for no reader or writer.
+// Lower lets writes through, and lets new sessions write. It waits for no reader or writer.
 func (f Fence) Lower(ctx context.Context, conn *pgx.Conn) error {
 	if _, raised, err := f.state(ctx, conn); err != nil || !raised {
 		return err
 	}
-	return change(ctx, conn, "lower the fence", "DROP FUNCTION IF EXISTS "+f.onDDL()+" CASCADE;"+define(f.onWrite(), "trigger", lowered))
+	turnedAway, err := f.turnedAwaySince(ctx, conn)
+	if err != nil {
+		return err
+	}
+	sql := "DROP FUNCTION IF EXISTS " + f.onDDL() + " CASCADE;" + define(f.onWrite(), "trigger", lowered) +
+		runAndDrop(f.regrant()) + runAndDrop(f.readmit())
+	if err := change(ctx, conn, "lower the fence", sql); err != nil || turnedAway == nil {
+		return err
+	}
+	return endReadOnlySessions(ctx, conn, *turnedAway)
+}
+
+func runAndDrop(function string) string {
+	return do(fmt.Sprintf("BEGIN IF to_regprocedure(%s) IS NOT NULL THEN PERFORM %s; DROP FUNCTION %[2]s; END IF; END",
+		pg.Literal(function), function))
 }
 
 // Remove lowers the fence and takes its triggers away, one short lock at a time.
@@ -215,8 +252,10 @@ func (f Fence) Remove(ctx context.Context, conn *pgx.Conn) error {
 
 // change commits durably: a fence that a crash took down would open two databases at once.
 func change(ctx context.Context, conn *pgx.Conn, what, sql string) error {
-	err := pg.WithShortLocks(ctx, conn, what, func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, `SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off';`+sql)
+	const durably = `; SELECT set_config('synchronous_commit', 'local', true)
+		WHERE current_setting('synchronous_commit') = 'off';`
+	err := pg.RetryLocked(ctx, what, func() error {
+		_, err := conn.Exec(ctx, pg.ShortLocksSQL+durably+sql) // one transaction, in one round trip
 		return err
 	})
 	if err != nil {

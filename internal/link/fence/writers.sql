@@ -18,5 +18,5 @@ writers AS (
         OR l.transactionid IN (SELECT transaction FROM pg_prepared_xacts WHERE database = current_database()))
     END
 )
-SELECT array_agg(virtualtransaction), array_agg(DISTINCT coalesce('process ' || pid, 'a prepared transaction'))
-FROM writers
+SELECT array_agg(virtualtransaction), array_agg(DISTINCT {{session}})
+FROM writers l LEFT JOIN pg_stat_activity a USING (pid)

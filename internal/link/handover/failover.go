@@ -60,35 +60,42 @@ func Failover(ctx context.Context, spec state.Spec, sequenceMargin int64) (resul
 	}
 	d := state.Orient(ctx, spec)
 	// With a file, only a link whose old source has rejoined can be failed back.
-	again := d.Last != nil && (d.Turned && spec.Name == "" || spec.Name != "" && (!d.Last.Finished || !d.Last.Joined))
-	leader := d.Spec
+	again := d.Last != nil && (d.Turned && spec.Name == "" || spec.Name != "" && d.Last.Phase != state.Joined)
+	t := &turn{Direction: state.Direction{Spec: d.Spec}}
 	if !again {
-		leader = d.Reversed()
+		t.Spec = d.Reversed()
 	}
-	err = withLock(ctx, leader.From, func(home *pgx.Conn) (err error) {
-		if d, err = reorient(ctx, spec, d); err != nil {
-			return err
+	if t.leader, err = connectAndLock(ctx, t.From); err != nil {
+		return result, err
+	}
+	defer t.leader.close()
+	now := state.Orient(ctx, spec)
+	if now.Generation() != d.Generation() {
+		return result, &pg.UserError{
+			What: "the link's direction changed, or one side stopped answering, while this command waited",
+			Next: "see " + spec.Command("status"),
 		}
-		if !again {
-			h, err := decideFailover(ctx, d, home)
-			if err != nil {
-				return err
-			}
-			d = state.Direction{Spec: leader, Last: h}
+	}
+	if again {
+		t.Last, err = now.Last, t.leader.makeRoomForHandover(ctx)
+	} else {
+		t.Last, err = decideFailover(ctx, now, t.leader.home())
+	}
+	if err != nil {
+		return result, err
+	}
+	if t.Last.Phase.Before(state.Opened) {
+		if err := t.finishFailover(ctx, sequenceMargin); err != nil {
+			return result, &pg.UserError{What: "the failover is decided but not finished", Err: err, Next: "run the same command again"}
 		}
-		if !d.Last.Finished {
-			if err := finishFailover(ctx, d, sequenceMargin); err != nil {
-				return &pg.UserError{What: "the failover is decided but not finished", Err: err, Next: "run the same command again"}
-			}
-		}
-		result = FailedOver{SafeTime: d.Last.SafeTime, Lossless: d.Last.Planned, Fenced: d.Last.Planned || d.Last.Joined || tryToFence(ctx, d)}
-		result.To, result.From = leader.Titles()
-		if result.Fenced {
-			result.Warnings = leftBehind(ctx, leader)
-		}
-		return nil
-	})
-	return result, err
+	}
+	result = FailedOver{SafeTime: t.Last.SafeTime, Lossless: t.Last.Planned}
+	result.To, result.From = t.Titles()
+	result.Fenced = t.Last.Phase == state.Joined || tryToFence(ctx, t.Direction) || t.Last.Planned
+	if result.Fenced {
+		result.Warnings = leftBehind(ctx, t.Spec)
+	}
+	return result, nil
 }
 
 func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*state.Handover, error) {
@@ -126,37 +133,40 @@ func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*st
 	return h, fault.At(ctx, "decided")
 }
 
-func finishFailover(ctx context.Context, d state.Direction, sequenceMargin int64) error {
-	if err := stopRetired(ctx, d); err != nil {
+func (t *turn) finishFailover(ctx context.Context, sequenceMargin int64) error {
+	if err := t.stopRetired(ctx); err != nil {
 		return err
 	}
-	if !d.Last.Planned && !d.Last.Covered { // the cursors may be gone by a later run
-		if err := coverLoss(ctx, d, sequenceMargin); err != nil {
+	if !t.Last.Planned && t.Last.Phase == state.Decided { // the cursors may be gone by a later run
+		if err := t.coverLoss(ctx, sequenceMargin); err != nil {
 			return err
 		}
 	}
-	if err := open(ctx, d); err != nil {
+	if err := t.release(ctx); err != nil {
+		return err
+	}
+	if err := t.open(ctx); err != nil {
 		return err
 	}
 	if err := fault.At(ctx, "opened"); err != nil {
 		return err
 	}
-	d.Last.Finished = true
-	return d.Last.Publish(ctx, d.From)
+	if err := t.forgetRetired(ctx); err != nil {
+		return err
+	}
+	return t.advance(ctx, state.Opened)
 }
 
 // coverLoss stores the safe time, and moves the sequences past values that the source may have handed out.
-func coverLoss(ctx context.Context, d state.Direction, sequenceMargin int64) error {
-	h := d.Last
-	var shipTimes []*time.Time
-	err := state.OnEach(ctx, d.From, "advance the sequences", func(conn *pgx.Conn) error {
-		shipTime, err := state.SafeTime(ctx, conn, h.Retired.ID)
-		if err != nil {
+func (t *turn) coverLoss(ctx context.Context, sequenceMargin int64) error {
+	h := t.Last
+	shipTimes := make([]*time.Time, len(t.From.Shards))
+	err := t.leader.each("advance the sequences", func(i int, conn *pgx.Conn) (err error) {
+		if shipTimes[i], err = state.SafeTime(ctx, conn, h.Retired.ID); err != nil {
 			return err
 		}
-		shipTimes = append(shipTimes, shipTime)
 		// A switchover that was killed may have left a slot, which nothing would read until the source returns.
-		if err := state.Discard(ctx, conn, d.Spec, state.SuccessorID(h.Retired.ID)); err != nil {
+		if err := state.Discard(ctx, conn, t.Spec, state.SuccessorID(h.Retired.ID)); err != nil {
 			return err
 		}
 		return sequence.Advance(ctx, conn, h.Retired.Selection(), sequenceMargin)
@@ -164,8 +174,8 @@ func coverLoss(ctx context.Context, d state.Direction, sequenceMargin int64) err
 	if err != nil {
 		return err
 	}
-	h.SafeTime, h.Covered = health.Oldest(shipTimes), true
-	return h.Publish(ctx, d.From)
+	h.SafeTime = health.Oldest(shipTimes)
+	return t.advance(ctx, state.Ready)
 }
 
 func tryToFence(ctx context.Context, d state.Direction) bool {

@@ -20,102 +20,127 @@ import (
 var ErrTurned = errors.New("the link was reversed")
 
 // Rejoin does the old source's part of a handover, if that is still to do.
-func Rejoin(ctx context.Context, d state.Direction) error {
-	if d.Last == nil || d.Last.Joined {
+func Rejoin(ctx context.Context, d state.Direction) (err error) {
+	if d.Last == nil || d.Last.Phase == state.Joined {
 		return nil
 	}
-	// Without this, a host that hangs would keep the lock from a command for as long as each try takes.
-	if err := errors.Join(state.Glance(ctx, d.To.Shards, func(context.Context, int, *pgx.Conn) error { return nil })...); err != nil {
+	t := &turn{Direction: d}
+	// The old source comes first, or a host that hangs would keep the lock from a command for as long as each try takes.
+	if t.follower, err = connect(ctx, d.To); err != nil {
 		return err
 	}
-	return withLock(ctx, d.From, func(home *pgx.Conn) error {
-		rows, err := state.ReadHandovers(ctx, home)
-		if err != nil {
-			return err
-		}
-		at := slices.IndexFunc(rows, func(h state.Handover) bool { return h.Family == d.Last.Family })
-		switch {
-		case at < 0:
-			return state.ErrDropped
-		case rows[at].Generation > d.Generation():
-			return ErrTurned
-		case !rows[at].Finished && !rows[at].Planned:
-			return d.Unfinished()
-		}
-		d.Last = &rows[at]
-		if err := stopRetired(ctx, d); err != nil {
-			return err
-		}
-		return join(ctx, d)
-	})
+	defer t.follower.close()
+	if t.leader, err = connectAndLock(ctx, d.From); err != nil {
+		return err
+	}
+	defer t.leader.close()
+	rows, err := state.ReadHandovers(ctx, t.leader.home())
+	if err != nil {
+		return err
+	}
+	at := slices.IndexFunc(rows, func(h state.Handover) bool { return h.Family == d.Last.Family })
+	if at < 0 {
+		return state.ErrDropped
+	}
+	switch t.Last = &rows[at]; {
+	case t.Last.Generation > d.Generation():
+		return ErrTurned
+	case t.Last.Phase == state.Joined:
+		return nil
+	case t.Last.Phase == state.Decided, t.Last.Phase == state.Ready && !t.Last.Planned:
+		return t.Unfinished()
+	}
+	if err := t.leader.makeRoomForHandover(ctx); err != nil {
+		return err
+	}
+	if err := t.stopRetired(ctx); err != nil {
+		return err
+	}
+	if err := t.join(ctx); err != nil {
+		return err
+	}
+	if t.Last.Phase == state.Ready {
+		return nil // the link runs, and the rest is the command's to do
+	}
+	return t.advance(ctx, state.Joined)
 }
 
-// join makes the old source follow the new one. The caller holds the lock.
-func join(ctx context.Context, d state.Direction) error {
-	if d.Last.Joined {
+// join makes the old source follow the new one, whatever an earlier run has done of that.
+func (t *turn) join(ctx context.Context) error {
+	known, started := true, false
+	for i, conn := range t.follower.conns {
+		same, err := wasSource(ctx, conn, t.Last)
+		rows, readErr := state.ReadHandovers(ctx, conn)
+		if err := cmp.Or(err, readErr); err != nil {
+			return fmt.Errorf("reach the old source on %s: %w", t.To.Shards[i], err)
+		}
+		known = known && same
+		started = started || slices.ContainsFunc(rows, func(h state.Handover) bool {
+			return h.Family == t.Last.Family && h.Generation >= t.Generation()
+		})
+	}
+	if !known {
+		slog.Info("the old source was replaced, so the reverse link starts with a first copy", "to", t.To.Name)
 		return nil
 	}
-	known, started := true, false
-	err := state.OnEach(ctx, d.To, "reach the old source", func(conn *pgx.Conn) error {
-		same, err := wasSource(ctx, conn, d.Last)
-		if err != nil {
-			return err
+	if err := t.follower.makeRoomForHandover(ctx); err != nil {
+		return err
+	}
+	if !started && !t.Ended() { // once some shard there knows of the handover, the link may have run
+		if err := t.setUpReverse(ctx); err != nil {
+			return fmt.Errorf("set the old source to follow: %w", err)
 		}
-		rows, err := state.ReadHandovers(ctx, conn)
-		told := slices.ContainsFunc(rows, func(h state.Handover) bool { return h.Family == d.Last.Family && h.Generation >= d.Generation() })
-		known, started = known && same, started || told
+	}
+	if err := t.startReverse(ctx); err != nil {
+		return err
+	}
+	return t.clearOldSource(ctx)
+}
+
+func (t *turn) setUpReverse(ctx context.Context) error {
+	reverse := newSuccessor(t.Spec, t.Last)
+	defer reverse.close()
+	if t.Last.Planned {
+		return reverse.resume(ctx, t.Last.Starts)
+	}
+	if err := fenceFollower(ctx, t.Direction, writerPatience); err != nil {
+		return err
+	}
+	if err := reverse.startForked(ctx); err != nil {
+		return err
+	}
+	return fault.At(ctx, "forked")
+}
+
+// startReverse tells the old source of the handover, and lets nodes take up the link into it.
+func (t *turn) startReverse(ctx context.Context) error {
+	row := *t.Last
+	row.Leads, row.Phase, row.Peers = false, state.Joined, make([]state.Peer, len(t.From.Shards))
+	err := t.leader.each("identify the new source", func(i int, conn *pgx.Conn) error {
+		identity, err := pg.Identity(ctx, conn)
+		row.Peers[i] = state.Peer{Identity: identity, Name: t.From.Shards[i].Name, Address: t.From.Shards[i].Address()}
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	if !known {
-		slog.Info("the old source was replaced, so the reverse link starts with a first copy", "to", d.To.Name)
-	} else if err := enlist(ctx, d, started); err != nil {
+	err = t.follower.each("start the reverse link", func(_ int, conn *pgx.Conn) error { return row.StartSuccessor(ctx, conn) })
+	if err != nil {
 		return err
 	}
-	d.Last.Joined = true
-	return d.Last.Publish(ctx, d.From)
+	return fault.At(ctx, "started")
+}
+
+func (t *turn) clearOldSource(ctx context.Context) error {
+	return t.follower.each("drop the old link's slot", func(_ int, conn *pgx.Conn) error {
+		return state.Discard(ctx, conn, t.Spec, t.Last.Retired.ID)
+	})
 }
 
 // wasSource reports whether a database is one that the retired link read from.
 func wasSource(ctx context.Context, conn *pgx.Conn, h *state.Handover) (bool, error) {
 	identity, err := pg.Identity(ctx, conn)
 	return slices.ContainsFunc(h.Peers, func(p state.Peer) bool { return state.SameIdentity(p, state.Peer{Identity: identity}) }), err
-}
-
-// enlist starts the reverse link on the old source. started says that some shard there knows of the handover, so it may have run.
-func enlist(ctx context.Context, d state.Direction, started bool) error {
-	row := *d.Last
-	row.Leads, row.Peers, row.Finished, row.Joined = false, nil, true, true
-	for _, shard := range d.From.Shards {
-		err := shard.With(ctx, func(conn *pgx.Conn) error {
-			identity, err := pg.Identity(ctx, conn)
-			row.Peers = append(row.Peers, state.Peer{Identity: identity, Name: shard.Name, Address: shard.Address()})
-			return err
-		})
-		if err != nil {
-			return err
-		}
-	}
-	if !row.Planned && !started {
-		if err := fenceFollower(ctx, d, writerPatience); err != nil {
-			return err
-		}
-		if err := newSuccessor(d.Spec, d.Last).startForked(ctx); err != nil {
-			return fmt.Errorf("set the old source to follow: %w", err)
-		}
-		if err := fault.At(ctx, "forked"); err != nil {
-			return err
-		}
-	}
-	if err := state.OnEach(ctx, d.To, "start the reverse link", func(conn *pgx.Conn) error { return row.StartSuccessor(ctx, conn) }); err != nil {
-		return err
-	}
-	if err := fault.At(ctx, "started"); err != nil {
-		return err
-	}
-	return state.OnEach(ctx, d.To, "drop the old link's slot", func(conn *pgx.Conn) error { return state.Discard(ctx, conn, d.Spec, row.Retired.ID) })
 }
 
 // fenceFollower fences every shard that it can, and only ones that the old link read from.
@@ -130,7 +155,10 @@ func fenceFollower(ctx context.Context, d state.Direction, patience time.Duratio
 			if err := d.Last.Fence().Install(ctx, conn); err != nil {
 				return err
 			}
-			return d.Last.Fence().Raise(ctx, conn, leader, patience)
+			if err := d.Last.Fence().Raise(ctx, conn, leader, patience); err != nil {
+				return err
+			}
+			return d.Last.Fence().TurnAway(ctx, conn)
 		})
 		if err != nil {
 			failures = append(failures, fmt.Errorf("fence the old source %s: %w", shard, err))

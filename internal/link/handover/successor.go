@@ -2,8 +2,7 @@ package handover
 
 import (
 	"context"
-	"fmt"
-	"slices"
+	"errors"
 
 	"github.com/jackc/pgx/v5"
 
@@ -19,8 +18,8 @@ import (
 
 // successor sets up the reverse link. Its target has the tables and the rows already, so it starts with no copy.
 type successor struct {
-	link  *state.Link
-	lanes [][]*lane.Lane // by source shard
+	link   *state.Link
+	shards []*load.Reversal // by source shard
 }
 
 func newSuccessor(spec state.Spec, h *state.Handover) *successor {
@@ -29,6 +28,7 @@ func newSuccessor(spec state.Spec, h *state.Handover) *successor {
 
 // claim starts the link afresh on its target, paused so that no node takes it up.
 func (r *successor) claim(ctx context.Context) error {
+	r.close()
 	if err := r.link.EnrolSources(ctx); err != nil {
 		return err
 	}
@@ -36,7 +36,7 @@ func (r *successor) claim(ctx context.Context) error {
 		if err := state.Discard(ctx, conn, r.link.Spec, r.link.ID); err != nil {
 			return err
 		}
-		return pg.Migrate(ctx, conn, reconcile.Component, state.HandoverTable)
+		return pg.Migrate(ctx, conn, reconcile.Component)
 	})
 	if err != nil {
 		return err
@@ -46,51 +46,80 @@ func (r *successor) claim(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		r.lanes = append(r.lanes, lanes)
+		r.shards = append(r.shards, &load.Reversal{Source: lanes[0].Source, Lanes: lanes})
 	}
 	return nil
 }
 
 func (r *successor) close() {
-	for _, lanes := range r.lanes {
-		lane.Close(nil, lanes...)
-		lanes[0].Source.Close()
+	for _, shard := range r.shards {
+		lane.Close(nil, shard.Lanes...)
+		shard.Source.Close()
 	}
+	r.shards = nil
 }
 
-// prepare publishes the tables and makes the slots, which can be slow.
+// prepare publishes the tables, makes the slots and reads the schema, all of which can be slow.
 func (r *successor) prepare(ctx context.Context) error {
 	if err := r.claim(ctx); err != nil {
 		return err
 	}
-	for _, lanes := range r.lanes {
-		if err := lane.Prepare(ctx, lanes[0].Source, lanes); err != nil {
+	for _, shard := range r.shards {
+		if err := lane.Prepare(ctx, shard.Source, shard.Lanes); err != nil {
+			return err
+		}
+		if err := shard.Survey(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// startHere sets the cursors to the present, when both sides are equal. The
-// heartbeat that it writes also flushes what the old link applied, and fails if
-// that server has crashed since prepare and so may have lost some of it.
-func (r *successor) startHere(ctx context.Context) error {
-	for _, lanes := range r.lanes {
-		if err := load.Adopt(ctx, lanes[0].Source, lanes); err != nil {
-			return fmt.Errorf("start the reverse link: %w", err)
+// mark describes the new leader while the old source equals it.
+func (r *successor) mark(ctx context.Context, leader side) ([]state.Start, error) {
+	starts := make([]state.Start, len(r.shards))
+	return starts, leader.each("mark the reverse link's start", func(i int, conn *pgx.Conn) (err error) {
+		starts[i], err = r.shards[i].Mark(ctx, conn)
+		return err
+	})
+}
+
+// begin sets the cursors to the starts. If the schema is no longer theirs, the lanes owe a recovery instead.
+func (r *successor) begin(ctx context.Context, starts []state.Start) error {
+	for i, shard := range r.shards {
+		err := shard.Begin(ctx, starts[i])
+		if errors.Is(err, load.ErrMovedOn) || errors.Is(err, schema.ErrChanged) {
+			return r.startForked(ctx)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
+// resume is for a switchover that was cut short. Without its starts, nothing says that the two sides are still equal.
+func (r *successor) resume(ctx context.Context, starts []state.Start) error {
+	if len(starts) != len(r.link.From.Shards) {
+		return r.startForked(ctx)
+	}
+	if err := r.prepare(ctx); err != nil {
+		return err
+	}
+	return r.begin(ctx, starts)
+}
+
 // startForked leaves every lane owing a recovery by digest, which first saves
 // the rows that it removes or overwrites: those that were never shipped.
 func (r *successor) startForked(ctx context.Context) error {
-	defer r.close()
 	if err := r.claim(ctx); err != nil {
 		return err
 	}
-	for _, l := range slices.Concat(r.lanes...) {
+	var lanes []*lane.Lane
+	for _, shard := range r.shards {
+		lanes = append(lanes, shard.Lanes...)
+	}
+	for _, l := range lanes {
 		if _, err := schema.Install(ctx, l.Conn); err != nil {
 			return err
 		}

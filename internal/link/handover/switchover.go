@@ -6,286 +6,289 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
+	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/fault"
-	"waybill/internal/link/fence"
-	"waybill/internal/link/health"
-	"waybill/internal/link/reader"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 )
 
-const (
-	// How long transactions that are writing get to end: before the fence, and again behind it.
-	writerPatience = 5 * time.Second
+// Options say where a switchover goes, and how.
+type Options struct {
+	Back   bool // make each link's From the writer, and not its To
+	OneWay bool // start no reverse link
+	DryRun bool
 
-	// longestPause is how long writes may stand still before the source is opened again.
-	longestPause = time.Minute
-)
+	// Timeout is the longest pause in writes, and the longest wait for any one transaction. 0 means the defaults.
+	Timeout time.Duration
 
-// Switched is the result of a Switchover.
+	// The hooks may be nil. One that was cut short is called again by the next run.
+	BeforeFence, AfterOpen, OnAbort Hook
+}
+
+// Hook is the user's part in a pause. Each link leads from the side that has the writes to the one that is to get them.
+type Hook func(ctx context.Context, links []state.Spec) error
+
+// Switched is what a Switchover did to one link, or would do.
 type Switched struct {
-	From string `json:"from"` // the old source, which is now fenced and follows
-	To   string `json:"to"`   // the old target, which takes the writes
+	Name string `json:"name,omitempty"`
+	From string `json:"from"` // the side that is to follow
+	To   string `json:"to"`   // the side that is to take the writes
 
-	// PauseSeconds runs from the fence to the opening. It is 0 if an earlier run raised the fence.
+	Already bool `json:"already"` // To had the writes before
+	OneWay  bool `json:"one_way"`
+
+	// PauseSeconds runs from the start of one hook to the end of the other. It is 0 if an earlier run began the pause.
 	PauseSeconds float64 `json:"pause_seconds"`
 
-	Warnings []string `json:"warnings,omitempty"`
+	Findings []pg.Finding `json:"findings,omitempty"` // what differs, or would stay behind
+	Obstacle string       `json:"obstacle,omitempty"` // for a dry run, another reason to refuse
+	Warnings []string     `json:"warnings,omitempty"`
 }
 
-func (s Switched) String() string {
-	text := fmt.Sprintf("%s takes the writes now, and %s is fenced and follows it.", s.To, s.From)
-	if s.PauseSeconds > 0 {
-		text += fmt.Sprintf(" Writes paused for %.2f s.", s.PauseSeconds)
-	}
-	return strings.Join(append([]string{text}, s.Warnings...), "\n")
+// Result is the result of a Switchover.
+type Result struct {
+	Links    []Switched   `json:"links"`
+	Unlinked []pg.Finding `json:"unlinked,omitempty"` // the old servers' other databases, which are no reason to refuse
 }
 
-// Switchover reverses a link with no loss: it fences the source, drains the
-// link, starts the reverse link and opens the target. If it fails before the
-// decision, the source is opened again. If it is killed, run it again.
-func Switchover(ctx context.Context, spec state.Spec) (result Switched, err error) {
-	d := state.Orient(ctx, spec)
-	// Unless this is the same command again, it reverses the link as that runs now.
-	again := d.Last != nil && (d.Turned && spec.Name == "" || !d.Last.Finished)
-	leader := d.Spec
-	if !again {
-		leader = d.Reversed()
+// ErrFindings reports that a switchover refuses, or would, for the reasons in its Result.
+var ErrFindings = errors.New("something differs, or would stay behind")
+
+// switchover is one run of the command.
+type switchover struct {
+	Options
+	moves    []*move
+	unlinked []pg.Finding
+
+	// helpers end with fenceAndDrain. They are waited for only once no client is waiting.
+	helpers task.WaitGroup
+
+	resumed  bool      // an earlier run began the pause
+	pausedAt time.Time // zero until this run begins the pause
+	pause    time.Duration
+}
+
+// Switchover gives the writes of all the links to their To, or of none, and loses nothing. If it fails before
+// the decision, the sources are opened again. If it is killed, run it again. A link that is there already is left alone.
+func Switchover(ctx context.Context, options Options, specs ...state.Spec) (Result, error) {
+	s := &switchover{Options: options}
+	for _, spec := range specs {
+		s.moves = append(s.moves, newMove(spec, &s.Options))
 	}
-	result.To, result.From = leader.Titles()
-	result.Warnings = leftBehind(ctx, leader)
-	err = withLock(ctx, leader.From, func(home *pgx.Conn) (err error) {
-		if d, err = reorient(ctx, spec, d); err != nil {
-			return err
-		}
-		var fencedAt time.Time
-		switch {
-		case !again:
-			a := &attempt{spec: d.Spec}
-			if err := a.decide(ctx, d, home); err != nil {
-				return err
-			}
-			d, fencedAt = state.Direction{Spec: leader, Last: a.handover}, a.fencedAt
-		case !d.Last.Planned || !d.Turned && spec.Name == "":
-			return d.Unfinished()
-		case d.Last.Finished:
-			return nil
-		}
-		pause, err := finishSwitchover(ctx, d, fencedAt)
-		result.PauseSeconds = pause.Round(time.Millisecond).Seconds()
-		if err != nil {
-			return &pg.UserError{What: "the switchover is decided but not finished", Err: err, Next: "run the same command again"}
-		}
+	err := s.run(ctx)
+	s.helpers.Wait()
+	_ = s.each(s.moves, func(m *move) error { // which cannot fail
+		m.close()
 		return nil
 	})
+	result := Result{Unlinked: s.unlinked}
+	for _, m := range s.moves {
+		if !m.result.Already {
+			m.result.PauseSeconds = s.pause.Round(time.Millisecond).Seconds()
+		}
+		result.Links = append(result.Links, m.result)
+	}
 	return result, err
 }
 
-func finishSwitchover(ctx context.Context, d state.Direction, fencedAt time.Time) (pause time.Duration, err error) {
-	if err := stopRetired(ctx, d); err != nil {
-		return 0, err
-	}
-	if err := open(ctx, d); err != nil {
-		return 0, err
-	}
-	if !fencedAt.IsZero() {
-		pause = time.Since(fencedAt)
-	}
-	if err := fault.At(ctx, "opened"); err != nil {
-		return pause, err
-	}
-	if err := join(ctx, d); err != nil {
-		return pause, err
-	}
-	d.Last.Finished = true
-	return pause, d.Last.Publish(ctx, d.From)
-}
-
-// attempt is the part of a Switchover that can still be undone.
-type attempt struct {
-	spec     state.Spec // as the link runs before it
-	old      *state.Link
-	handover *state.Handover
-	reverse  *successor
-	fencedAt time.Time
-	resumed  bool // an earlier run left the fence up
-}
-
-func (a *attempt) decide(ctx context.Context, d state.Direction, home *pgx.Conn) (err error) {
-	if a.old, err = state.FindWhole(ctx, a.spec); err != nil {
+func (s *switchover) run(ctx context.Context) error {
+	if err := s.each(s.moves, func(m *move) error { return m.orient(ctx) }); err != nil {
 		return err
 	}
-	// The drain and the reverse link would leave out tables that the fence covers, or the other way round.
-	if state.New(a.spec, a.old.Row, nil).Reselects() {
-		return &pg.UserError{
-			What: "cannot switch over", Cause: "the table patterns differ from the link's, and a switchover moves the whole link",
-			Next: "use the link's own patterns; or, to change its tables first, run " + a.spec.Command("sync", "--once"),
+	work := s.at(pending, decided, blocked)
+	if err := s.each(work, func(m *move) error { return m.connect(ctx) }); err != nil {
+		return err
+	}
+	if s.DryRun {
+		return s.rehearse(ctx)
+	}
+	if err := lockAll(ctx, work); err != nil {
+		return err
+	}
+	if err := s.each(work, func(m *move) error { return m.reorient(ctx) }); err != nil {
+		return err
+	}
+	if opposed := s.at(blocked); len(opposed) > 0 {
+		if err := s.callOff(ctx, opposed); err != nil {
+			return err
 		}
 	}
-	a.handover = next(d, a.old)
-	a.handover.Planned = true
-	if err = a.check(ctx); err == nil {
-		err = reader.StandIn(ctx, a.spec, a.fenceAndDrain)
-	}
-	if errors.Is(err, fault.ErrKilled) {
+	if err := s.decide(ctx); err != nil {
 		return err
 	}
-	if err != nil {
-		return errors.Join(err, a.undo(ctx))
-	}
-	if err := a.handover.Decide(ctx, home); err != nil {
-		// The commit may have happened, so the fence must stay.
-		return &pg.UserError{What: "the source is fenced, and the switchover could not be recorded", Err: err, Next: "run the same command again"}
-	}
-	return fault.At(ctx, "decided")
-}
-
-func (a *attempt) check(ctx context.Context) error {
-	err := state.OnEach(ctx, a.spec.From, "look for a fence", func(conn *pgx.Conn) error {
-		raised, err := a.handover.Fence().Raised(ctx, conn)
-		a.resumed = a.resumed || raised
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	if err := a.requireFit(health.AsWritten(ctx, a.spec)); err != nil {
-		return err
-	}
-	if err := a.old.RefuseUpstream(ctx); err != nil {
-		return err
-	}
-	a.reverse = newSuccessor(a.spec.Reversed(), a.handover)
-	if err := a.reverse.link.Check(ctx, true).Err(); err != nil {
-		return fmt.Errorf("the reverse link could not run: %w", err)
+	if err := s.finish(ctx); err != nil {
+		return unfinished(err)
 	}
 	return nil
 }
 
-// requireFit ignores lag behind a fence: it is then only the time since an earlier run was killed.
-func (a *attempt) requireFit(s health.Status) error {
-	refuse := func(cause, next string) error {
-		return &pg.UserError{What: "cannot switch over", Cause: cause, Next: next}
+func unfinished(err error) error {
+	return &pg.UserError{What: "the switchover is decided but not finished", Err: err, Next: "run the same command again"}
+}
+
+// at lists the moves that are at any of some stages.
+func (s *switchover) at(stages ...stage) []*move {
+	return slices.DeleteFunc(slices.Clone(s.moves), func(m *move) bool { return !slices.Contains(stages, m.stage) })
+}
+
+// each works on some moves at once.
+func (s *switchover) each(moves []*move, work func(*move) error) error {
+	return errors.Join(task.Each(moves, func(_ int, m *move) error { return s.blame(m, work(m)) })...)
+}
+
+// all is each for work that is of no use once a part of it has failed.
+func (s *switchover) all(ctx context.Context, moves []*move, work func(*move, context.Context) error) error {
+	group, ctx := task.WithContext(ctx)
+	for _, m := range moves {
+		group.Go(func() error { return s.blame(m, work(m, ctx)) })
+	}
+	return group.Wait()
+}
+
+func (s *switchover) blame(m *move, err error) error {
+	if err == nil || len(s.moves) == 1 {
+		return err
+	}
+	return fmt.Errorf("link %s: %w", m.given.Name, err)
+}
+
+// lockAll locks both sides of each link, in an order that every command shares.
+func lockAll(ctx context.Context, moves []*move) error {
+	var sides []side
+	for _, m := range moves {
+		sides = append(sides, m.leader, m.follower)
+	}
+	address := func(s side) string { return s.site.Home().Address() }
+	slices.SortFunc(sides, func(a, b side) int { return cmp.Compare(address(a), address(b)) })
+	for _, s := range slices.CompactFunc(sides, func(a, b side) bool { return address(a) == address(b) }) {
+		if err := s.lock(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// decide takes the pending links up to and through the decision, or else undoes what it can.
+func (s *switchover) decide(ctx context.Context) error {
+	moves := s.at(pending)
+	if len(moves) == 0 {
+		return nil
+	}
+	// Once one link is decided, those of its switchover can only go forward. Each is drained again all the same.
+	bound := slices.ContainsFunc(moves, s.isBound)
+	err := s.requireFit(ctx, moves)
+	if err == nil {
+		err = s.fenceAndDrain(ctx, moves, bound)
 	}
 	switch {
-	case s.Health == health.Diverged:
-		return refuse("the link is diverged: "+s.Reason, "try again once this exits 0: "+a.spec.Command("verify"))
-	case s.Health == health.Unavailable:
-		return refuse(s.Reason, "if the source is gone for good, run "+a.spec.Command("failover"))
-	case s.State == health.Paused, s.State == health.Blocked:
-		return refuse(s.Reason, "try again once the link is streaming")
-	case s.LagSeconds == nil || s.SafeTime == nil:
-		return refuse("the first copy is not complete", "first run "+a.spec.Command("sync", "--once"))
-	case *s.LagSeconds > health.MaxHealthyLag.Seconds() && !a.resumed:
-		return refuse(fmt.Sprintf("the target is %.0f s behind, and the limit is %s", *s.LagSeconds, health.MaxHealthyLag),
-			"let it catch up, or run "+a.spec.Command("sync", "--once")+", and try again")
-	}
-	return nil
-}
-
-// fenceAndDrain does all that it can before the fence, to keep the pause short.
-func (a *attempt) fenceAndDrain(ctx context.Context) error {
-	defer a.reverse.close()
-	for _, step := range []struct {
-		name string
-		run  func(context.Context) error
-	}{{"caught up", a.drain}, {"prepared", a.prepare}, {"fenced", a.raiseFence}, {"drained", a.drain}, {"seeded", a.reverse.startHere}} {
-		if !a.fencedAt.IsZero() {
-			var cancel context.CancelFunc
-			late := fmt.Errorf("the link did not drain within %s of the fence", longestPause)
-			ctx, cancel = context.WithDeadlineCause(ctx, a.fencedAt.Add(longestPause), late)
-			defer cancel()
+	case errors.Is(err, fault.ErrKilled):
+		return err
+	case err != nil && bound:
+		return unfinished(err)
+	case err != nil:
+		if failure := s.callOff(ctx, moves); failure != nil {
+			return fmt.Errorf("%s\n%w", err.Error(), failure) // which matters more than why it was called off
 		}
-		if err := step.run(ctx); err != nil {
-			return cmp.Or(context.Cause(ctx), err)
-		}
-		if err := fault.At(ctx, step.name); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// drain returns once the target has all that is committed: rows, schema and sequences.
-func (a *attempt) drain(ctx context.Context) error {
-	return a.old.Settle(ctx, state.Patience{NoOwner: true})
-}
-
-func (a *attempt) prepare(ctx context.Context) error {
-	err := state.OnEach(ctx, a.spec.From, "prepare the fence", func(conn *pgx.Conn) error {
-		if err := a.handover.Fence().Install(ctx, conn); err != nil {
-			return err
-		}
-		// A long transaction is better found now than with everyone else waiting for it.
-		return explainBusy(a.handover.Fence().AwaitWriters(ctx, conn, writerPatience))
-	})
-	if err != nil {
 		return err
 	}
-	err = state.OnEach(ctx, a.spec.To, "prepare the handover", func(conn *pgx.Conn) error { return pg.Migrate(ctx, conn, state.HandoverTable) })
-	if err != nil {
-		return err
-	}
-	return a.reverse.prepare(ctx)
-}
-
-func (a *attempt) raiseFence(ctx context.Context) error {
-	a.fencedAt = time.Now()
-	_, successor := a.spec.Titles()
-	raising, ctx := task.WithContext(ctx)
-	for _, shard := range a.spec.From.Shards {
-		raising.Go(func() error {
-			return shard.With(ctx, func(conn *pgx.Conn) error {
-				return explainBusy(a.handover.Fence().Raise(ctx, conn, successor, writerPatience))
-			})
-		})
-	}
-	return raising.Wait()
-}
-
-func explainBusy(err error) error {
-	if _, busy := errors.AsType[*fence.BusyError](err); busy {
+	if err := s.record(context.WithoutCancel(ctx), moves); err != nil {
+		// The commit may have happened, so the fences must stay.
 		return &pg.UserError{
-			What: "cannot switch over while a long transaction is open", Err: err, Next: "find it in pg_stat_activity, let it end, and try again",
+			What: "writes are fenced, and the switchover could not be recorded", Err: err, Next: "run the same command again",
 		}
+	}
+	return nil
+}
+
+// isBound reports a link that is still fenced for a switchover which another link has on record.
+func (s *switchover) isBound(m *move) bool {
+	return m.resumed && slices.ContainsFunc(s.at(decided), func(other *move) bool {
+		return slices.Contains(other.Last.Together, m.Last.Key())
+	})
+}
+
+// record commits the decision on the first link, and then copies it to the others.
+func (s *switchover) record(ctx context.Context, moves []*move) error {
+	var together []string
+	for _, m := range s.at(pending, decided) {
+		together = append(together, m.Last.Key())
+	}
+	record := func(m *move) error {
+		m.Last.Together, m.stage = together, decided
+		return m.Last.Decide(ctx, m.leader.home())
+	}
+	if err := record(moves[0]); err != nil {
+		return err
+	}
+	if err := fault.At(ctx, "decided"); err != nil {
+		return err
+	}
+	return s.each(moves[1:], record)
+}
+
+// finish ends the pause, and then has the old sources follow.
+func (s *switchover) finish(ctx context.Context) error {
+	moves := s.at(decided)
+	if len(moves) == 0 {
+		return nil
+	}
+	urgent := context.WithoutCancel(ctx) // an interrupt must not leave both sides closed
+	if err := s.each(moves, func(m *move) error { return m.takeOver(urgent) }); err != nil {
+		return err
+	}
+	if err := fault.At(ctx, "opened"); err != nil {
+		return err
+	}
+	untold := s.tellClients(urgent, moves)
+	s.helpers.Wait()
+	// The new leaders may be taking writes, so the reverse links start even if some clients were not told.
+	if err := cmp.Or(s.each(moves, func(m *move) error { return m.follow(ctx) }), untold); err != nil {
+		return err
+	}
+	return s.each(moves, func(m *move) error { return m.advance(ctx, state.Joined) })
+}
+
+// tellClients does at once all that sends clients to the new leaders, which ends the pause.
+func (s *switchover) tellClients(ctx context.Context, moves []*move) error {
+	turning := task.Go(func() error { return s.each(moves, func(m *move) error { return m.turnClientsAway(ctx) }) })
+	hookErr := s.AfterOpen.call(ctx, moves)
+	err := errors.Join(hookErr, turning.Wait())
+	if !s.pausedAt.IsZero() && !s.resumed {
+		s.pause = time.Since(s.pausedAt)
 	}
 	return err
 }
 
-// undo opens the source again, even if the command was interrupted, and removes the reverse link.
-func (a *attempt) undo(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), state.CommandPatience)
-	defer cancel()
-	fenced := a.resumed || !a.fencedAt.IsZero()
-	discard := func(conn *pgx.Conn) error {
-		return state.Discard(ctx, conn, a.spec.Reversed(), state.SuccessorID(a.old.ID))
-	}
-	var failures []error
-	for _, shard := range a.spec.From.Shards {
-		err := shard.With(ctx, func(conn *pgx.Conn) error {
-			// The reverse link may be holding back triggers, which the first write must fire.
-			if err := discard(conn); err != nil {
-				return err
-			}
-			return a.handover.Fence().Lower(ctx, conn)
-		})
-		if err != nil && fenced {
-			failures = append(failures, &pg.UserError{What: shard.String() + " may still be fenced", Err: err, Next: "run the same command again"})
+// callOff opens the sources again, even if the command was interrupted, and then removes the reverse links.
+func (s *switchover) callOff(ctx context.Context, moves []*move) error {
+	ctx = context.WithoutCancel(ctx)
+	// An earlier run may have been killed just after its first hook.
+	paused := !s.pausedAt.IsZero() || slices.ContainsFunc(moves, func(m *move) bool { return m.resumed || m.triedBefore })
+	var err error
+	if paused {
+		err = s.each(moves, func(m *move) error { return m.reopen(ctx) })
+		if err == nil {
+			slog.Warn("the switchover is called off, and the writes stay where they were")
 		}
+		err = errors.Join(err, s.OnAbort.call(ctx, moves))
 	}
-	if fenced && failures == nil {
-		slog.Warn("the switchover is called off, and the source takes writes again")
+	s.helpers.Wait()
+	for _, m := range moves {
+		m.discardReverse(ctx)
 	}
-	for _, shard := range a.spec.To.Shards {
-		if err := shard.With(ctx, discard); err != nil && a.reverse != nil {
-			slog.Warn("the reverse link's slot may remain; the next switchover or drop removes it", "shard", shard.Name, "error", err)
-		}
+	return err
+}
+
+func (h Hook) call(ctx context.Context, moves []*move) error {
+	if h == nil {
+		return nil
 	}
-	return errors.Join(failures...)
+	var links []state.Spec
+	for _, m := range moves {
+		links = append(links, m.Reversed())
+	}
+	return h(ctx, links)
 }

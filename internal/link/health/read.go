@@ -54,9 +54,11 @@ func Of(ctx context.Context, spec state.Spec) (status Status) {
 	}
 	// What is left to do of a handover comes first.
 	switch {
-	case d.Last != nil && !d.Last.Finished:
+	case d.Last != nil && d.Last.CutShort():
 		status.Reason = d.Unfinished().Error()
-	case d.Last != nil && !d.Last.Joined:
+	case d.Ended():
+		status.Reason = d.HandedOver().Error()
+	case d.Last != nil && d.Last.Phase != state.Joined:
 		status.Reason = "the old source has not rejoined since the failover; " + status.Reason
 	case d.Fenced:
 		status.Reason = "the source is fenced by a switchover; if that was cut short, run it again"

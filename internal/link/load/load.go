@@ -63,20 +63,6 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 	})
 }
 
-// Adopt is Run for new lanes whose targets have the tables and the rows already.
-func Adopt(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
-	return run(ctx, s, lanes, func(ld *loading, l *lane.Lane) error {
-		if err := l.Mirror.Adopt(ctx, ld.Catalog); err != nil {
-			return err
-		}
-		if err := l.TakeOver(ctx, ld.ranges); err != nil {
-			return err
-		}
-		l.Note(cursor.Reconciled{}, ld.loaded)
-		return match(ctx, l, ld.Snapshot)
-	})
-}
-
 func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*loading, *lane.Lane) error) error {
 	lanes = slices.DeleteFunc(slices.Clone(lanes), func(l *lane.Lane) bool { return !l.Stored().NeedsLoad() })
 	if len(lanes) == 0 {

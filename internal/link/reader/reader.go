@@ -32,6 +32,7 @@ type reader struct {
 	log    *slog.Logger
 	memory *source.Memory
 
+	leavesSlot bool        // its command ends with the slot in place, and nothing to watch it
 	linked     bool        // the link is known to exist, so an outage is not a mistyped address
 	prepared   time.Time   // when a session last reached both sides
 	standingBy atomic.Bool // another node owns the reader
@@ -60,11 +61,7 @@ func Run(ctx context.Context, spec state.Spec, shard int, linked bool) error {
 func StandIn(ctx context.Context, spec state.Spec, work func(context.Context) error) error {
 	ctx, finish := context.WithCancelCause(ctx)
 	reading := task.Go(func() error {
-		readers, readersCtx := task.WithContext(ctx)
-		for shard := range spec.From.Shards {
-			readers.Go(func() error { return newReader(spec, shard, true).run(readersCtx) })
-		}
-		err := readers.Wait()
+		err := runForCommand(ctx, spec, true)
 		_ = pg.Sleep(ctx, 200*time.Millisecond) // an answer given just before the failure still counts
 		finish(err)
 		return nil
@@ -72,6 +69,19 @@ func StandIn(ctx context.Context, spec state.Spec, work func(context.Context) er
 	err := work(ctx)
 	finish(nil)
 	return cmp.Or(err, reading.Wait())
+}
+
+// SeeOut runs a link's readers as StandIn does, until ctx ends, for a command that is about to retire the link.
+func SeeOut(ctx context.Context, spec state.Spec) error { return runForCommand(ctx, spec, false) }
+
+func runForCommand(ctx context.Context, spec state.Spec, leavesSlot bool) error {
+	readers, ctx := task.WithContext(ctx)
+	for shard := range spec.From.Shards {
+		r := newReader(spec, shard, true)
+		r.leavesSlot = leavesSlot
+		readers.Go(func() error { return r.run(ctx) })
+	}
+	return readers.Wait()
 }
 
 func (r *reader) run(ctx context.Context) error {
@@ -111,7 +121,7 @@ func (r *reader) failed(ctx context.Context, f job.Failure, failingFor time.Dura
 	if givesUp {
 		return f.Err
 	}
-	if state.Passing(f.Err) {
+	if state.Passing(f.Err) || r.memory.ForCommand && errors.Is(f.Err, job.ErrOwned) {
 		level = slog.LevelDebug
 	}
 	if f.New {

@@ -50,7 +50,7 @@ func (r *reader) runSession(ctx context.Context, s *source.Shard) (err error) {
 	r.session.Store(s)
 	defer r.session.Store(nil)
 
-	if r.memory.ForCommand && r.prepared.IsZero() {
+	if r.leavesSlot && r.prepared.IsZero() {
 		if err := warnIfUnguarded(ctx, s); err != nil {
 			return err
 		}

@@ -98,33 +98,48 @@ func (s *sighting) choose(spec Spec, peers []Peer, all []Handover) (family strin
 	return row.ID, h
 }
 
-// RefuseStaleFlags fails if --from and --to name the link as it ran before. A file's link keeps its name.
-func (d Direction) RefuseStaleFlags() error {
-	if d.Turned && d.Name == "" {
+// RequireLink fails if there is no link to work on: --from and --to name it as it
+// ran before, or a switchover has ended it. A file's link keeps its name.
+func (d Direction) RequireLink() error {
+	if d.Ended() || d.Turned && d.Name == "" {
 		return d.HandedOver()
 	}
 	return nil
 }
 
+// Ended reports that the last switchover started no reverse link.
+func (d Direction) Ended() bool { return d.Last != nil && d.Last.OneWay }
+
 // HandedOver is the error for a command that takes the link to run the old way.
 func (d Direction) HandedOver() error {
+	leader := d.From.Home().Address()
+	if d.Ended() {
+		return &pg.UserError{
+			What: fmt.Sprintf("a one-way switchover ended this link, and %s takes the writes now", leader),
+			Next: "to lift the old source's fence, run " + d.Command("drop"),
+		}
+	}
 	return &pg.UserError{
-		What: fmt.Sprintf("this link was reversed, and %s takes the writes now", d.From.Home().Address()),
+		What: fmt.Sprintf("this link was reversed, and %s takes the writes now", leader),
 		Next: "swap --from and --to, or end the link with " + d.Command("drop"),
 	}
 }
 
 // Unfinished is the error for a command that must wait until the last handover is complete.
 func (d Direction) Unfinished() error {
-	if d.Last.Finished {
-		return d.HandedOver()
-	}
-	command := "failover"
+	words := []string{"failover"}
 	if d.Last.Planned {
-		command = "switchover"
+		words = []string{"switchover"}
+	}
+	if d.Last.Planned && d.File != "" && !d.Turned {
+		words = append(words, "--back")
+	}
+	again := d.Reversed().Command(words...)
+	if d.File != "" && len(d.Last.Together) > 1 {
+		again = pg.Command(append(words, "-c", d.File)...)
 	}
 	return &pg.UserError{
-		What: fmt.Sprintf("a %s to %s was cut short", command, d.From.Home().Address()),
-		Next: "first run that again: " + d.Reversed().Command(command),
+		What: fmt.Sprintf("a %s to %s was cut short", words[0], d.From.Home().Address()),
+		Next: "first run that again: " + again,
 	}
 }

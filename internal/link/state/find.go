@@ -108,7 +108,7 @@ func choose(spec Spec, sources []Peer, candidates []Row) (Row, bool) {
 // FindCurrent is Find for the link as it runs now.
 func FindCurrent(ctx context.Context, spec Spec) (*Link, error) {
 	d := Orient(ctx, spec)
-	if err := d.RefuseStaleFlags(); err != nil {
+	if err := d.RequireLink(); err != nil {
 		return nil, err
 	}
 	return Find(ctx, d.Spec)
@@ -155,7 +155,7 @@ func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 func propose(ctx context.Context, spec Spec) (*Link, error) {
 	row := Row{ID: strings.ToLower(rand.Text()[:12])}
 	switch d := Orient(ctx, spec); {
-	case d.Turned:
+	case d.Turned, d.Ended():
 		return nil, Refusal{d.HandedOver()}
 	case d.Last != nil:
 		row = d.Last.Successor() // to a database that has replaced the old source

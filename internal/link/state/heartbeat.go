@@ -152,6 +152,14 @@ func (h *Heartbeats) prune(ctx context.Context, inUse []string) error {
 	return schema.PruneLog(ctx, h.conn)
 }
 
+// Beat writes one heartbeat, for a command that has no reader. A lane that has reached the position has all before it.
+func (l *Link) Beat(ctx context.Context, source *pgx.Conn) (at change.LSN, err error) {
+	err = source.QueryRow(ctx, `INSERT INTO waybill.heartbeat (id, link) VALUES ($1, $2)
+		RETURNING (pg_current_wal_insert_lsn() - '0/0')::int8, set_config('synchronous_commit', 'local', true)`,
+		pgx.QueryExecModeExec, rand.Text(), l.ID).Scan(&at, nil)
+	return at, err
+}
+
 // HorizonAt is a horizon below which everything ended before a time, or 0 if none is on record.
 func HorizonAt(ctx context.Context, q pg.Querier, link string, t time.Time) (horizon change.XID, err error) {
 	err = q.QueryRow(ctx, `SELECT coalesce(max(split_part(snapshot, ':', 1)::int8), 0) FROM waybill.heartbeat

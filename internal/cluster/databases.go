@@ -1,0 +1,62 @@
+// Package cluster handles what belongs to a whole server, and so is in no
+// database's stream: the databases themselves, roles, and other tools' slots.
+//
+// Invariant: it writes only to a target, drops nothing there, and never takes
+// a right from the role that Waybill connects as. No password is in a finding or an error.
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg"
+)
+
+// maintenanceDatabase is the one that a new server comes with.
+const maintenanceDatabase = "postgres"
+
+// inDatabase runs use on another database of an endpoint's server.
+func inDatabase(ctx context.Context, server pg.Endpoint, database string, use func(*pgx.Conn) error) error {
+	config := server.Config()
+	config.Database = database
+	conn, err := server.ConnectWith(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer pg.Close(conn)
+	return use(conn)
+}
+
+// Unlinked names the databases of q's server that take writes and feed no link. linked has at least one that does.
+func Unlinked(ctx context.Context, q pg.Querier, server string, linked []pg.Endpoint) ([]pg.Finding, error) {
+	rows, _ := q.Query(ctx, `SELECT datname FROM pg_database d WHERE datallowconn AND NOT datistemplate
+		AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = d.oid AND slot_name ~ '^waybill_[a-z0-9]{12}_')
+		AND NOT EXISTS (SELECT FROM pg_db_role_setting
+			WHERE setdatabase = d.oid AND setrole = 0 AND 'default_transaction_read_only=on' = ANY (setconfig))
+		ORDER BY 1`) // CollectRows reports the error
+	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil {
+		return nil, fmt.Errorf("list the databases of %s: %w", server, err)
+	}
+	var found []pg.Finding
+	for _, name := range names {
+		known := slices.ContainsFunc(linked, func(e pg.Endpoint) bool { return e.Database() == name })
+		if known || name == maintenanceDatabase && isUnused(ctx, linked[0], name) {
+			continue
+		}
+		found = append(found, pg.NewFinding(pg.KindDatabase, name, server, "has no link, so it stays behind"))
+	}
+	return found, nil
+}
+
+// isUnused reports a database that is known to have no tables.
+func isUnused(ctx context.Context, server pg.Endpoint, database string) (unused bool) {
+	_ = inDatabase(ctx, server, database, func(conn *pgx.Conn) error { // one that cannot be read may have some
+		return conn.QueryRow(ctx, `SELECT NOT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+			WHERE c.relkind = 'r' AND `+pg.UserSchemas+")").Scan(&unused)
+	})
+	return unused
+}

@@ -1,0 +1,165 @@
+package handover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"waybill/internal/cluster"
+	"waybill/internal/link/health"
+	"waybill/internal/link/share"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+)
+
+// findings lists all that differs between the link's two sides, or would stay behind. It changes nothing.
+func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
+	var found []pg.Finding
+	for i, conn := range m.follower.conns {
+		outsiders, err := cluster.Outsiders(ctx, conn, m.leader.home(), m.To.Shards[i].Name)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, outsiders...)
+	}
+	return found, nil
+}
+
+// check asks every carrier, and puts what is not ignored in the result.
+func (m *move) check(ctx context.Context) error {
+	var failures []error
+	for _, c := range m.carriers() {
+		found, err := c.Check(ctx)
+		m.result.Findings, failures = append(m.result.Findings, m.old.From.Ignore.Without(found)...), append(failures, err)
+	}
+	m.result.Findings = pg.SortFindings(m.result.Findings)
+	m.result.Warnings = append(m.result.Warnings, leftBehind(ctx, m.Spec)...)
+	return errors.Join(failures...)
+}
+
+func (s *switchover) refuseFindings(ctx context.Context, moves []*move) error {
+	if err := s.all(ctx, moves, (*move).check); err != nil {
+		return err
+	}
+	if err := s.findUnlinked(ctx, moves); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(moves, func(m *move) bool { return len(m.result.Findings) > 0 }) {
+		return ErrFindings
+	}
+	for _, database := range s.unlinked {
+		slog.Warn(database.String())
+	}
+	return nil
+}
+
+// rehearse is the dry run.
+func (s *switchover) rehearse(ctx context.Context) error {
+	for _, m := range s.at(decided, blocked) {
+		m.result.Obstacle = "an earlier switchover was cut short; run this command without --dry-run"
+	}
+	moves := s.at(pending)
+	err := s.each(moves, func(m *move) error {
+		status := health.AsWritten(ctx, m.old.Spec)
+		if late := m.refuseLag(status); late != nil { // which passes by itself
+			m.result.Warnings = append(m.result.Warnings, "Just now it would refuse: "+late.Error())
+		}
+		err := errors.Join(s.refuseRivals(ctx, m), m.refuseUnfit(ctx, status), m.check(ctx))
+		if err == nil || pg.Unavailable(err) || ctx.Err() != nil {
+			return err
+		}
+		m.result.Obstacle = err.Error()
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if err := s.findUnlinked(ctx, moves); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(s.moves, func(m *move) bool { return len(m.result.Findings) > 0 || m.result.Obstacle != "" }) {
+		return ErrFindings
+	}
+	return nil
+}
+
+// findUnlinked names the databases that stay on the old servers.
+func (s *switchover) findUnlinked(ctx context.Context, moves []*move) error {
+	linked, seen := byServer(s.moves), map[string]bool{}
+	for _, m := range moves {
+		for i, shard := range m.To.Shards {
+			server := serverOf(shard)
+			if seen[server] {
+				continue
+			}
+			seen[server] = true
+			found, err := cluster.Unlinked(ctx, m.follower.conns[i], server, linked[server])
+			if err != nil {
+				return err
+			}
+			s.unlinked = append(s.unlinked, m.old.From.Ignore.Without(found)...)
+		}
+	}
+	return nil
+}
+
+// requireFit makes the checks that need no catching up.
+func (s *switchover) requireFit(ctx context.Context, moves []*move) error {
+	return s.each(moves, func(m *move) error {
+		status := health.AsWritten(ctx, m.old.Spec)
+		return cmp.Or(s.refuseRivals(ctx, m), m.refuseUnfit(ctx, status), m.refuseLag(status))
+	})
+}
+
+func refusal(cause, next string) error {
+	return &pg.UserError{What: "cannot switch over", Cause: cause, Next: next}
+}
+
+func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
+	spec := m.Reversed()
+	switch {
+	case state.New(spec, m.old.Row, nil).Reselects():
+		// The drain and the reverse link would leave out tables that the fence covers, or the other way round.
+		return refusal("the table patterns differ from the link's, and a switchover moves the whole link",
+			"use the link's own patterns; or, to change its tables first, run "+spec.Command("sync", "--once"))
+	case s.Health == health.Diverged:
+		return refusal("the link is diverged: "+s.Reason, "try again once this exits 0: "+spec.Command("verify"))
+	case s.Health == health.Unavailable:
+		return refusal(s.Reason, "if the source is gone for good, run "+spec.Command("failover"))
+	case s.State == health.Paused, s.State == health.Blocked:
+		return refusal(s.Reason, "try again once the link is streaming")
+	case s.LagSeconds == nil || s.SafeTime == nil:
+		return refusal("the first copy is not complete", "first run "+spec.Command("sync", "--once"))
+	}
+	return m.old.RefuseUpstream(ctx)
+}
+
+// refuseLag ignores lag after a run that was killed: it is then only the time since.
+func (m *move) refuseLag(s health.Status) error {
+	if s.LagSeconds == nil || *s.LagSeconds <= health.MaxHealthyLag.Seconds() || m.resumed || m.triedBefore {
+		return nil
+	}
+	return refusal(fmt.Sprintf("the target is %.0f s behind, and the limit is %s", *s.LagSeconds, health.MaxHealthyLag),
+		"let it catch up, or run "+m.Reversed().Command("sync", "--once")+", and try again")
+}
+
+// refuseRivals fails if another of the links would give some of m's tables a second writer.
+func (s *switchover) refuseRivals(ctx context.Context, m *move) error {
+	for _, other := range s.at(pending) {
+		if other == m || other.To.Home().Address() != m.To.Home().Address() {
+			continue
+		}
+		leaves, err := share.ListLeaves(ctx, m.follower.home(), m.old.Selection())
+		if err != nil {
+			return err
+		}
+		if at := slices.IndexFunc(leaves, other.old.Covers); at >= 0 {
+			return refusal(fmt.Sprintf("link %s also carries %s, and only one side can take its writes", other.given.Name, leaves[at].Name),
+				"name the link to switch, as in "+m.given.Command("switchover"))
+		}
+	}
+	return nil
+}
