@@ -35,8 +35,8 @@ func Unlinked(ctx context.Context, q pg.Querier, server string, linked []pg.Endp
 	rows, _ := q.Query(ctx, `SELECT datname FROM pg_database d WHERE datallowconn AND NOT datistemplate
 		AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = d.oid AND slot_name ~ '^waybill_[a-z0-9]{12}_')
 		AND NOT EXISTS (SELECT FROM pg_db_role_setting
-			WHERE setdatabase = d.oid AND setrole = 0 AND 'default_transaction_read_only=on' = ANY (setconfig))
-		ORDER BY 1`) // CollectRows reports the error
+			WHERE setdatabase = d.oid AND setrole = 0 AND $1 || '=on' = ANY (setconfig))
+		ORDER BY 1`, pg.FenceSetting) // CollectRows reports the error
 	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if err != nil {
 		return nil, fmt.Errorf("list the databases of %s: %w", server, err)

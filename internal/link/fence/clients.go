@@ -21,7 +21,8 @@ func (f Fence) TurnAway(ctx context.Context, conn *pgx.Conn) error {
 	if f.Covers != nil {
 		return nil
 	}
-	return change(ctx, conn, "make new sessions read-only", do(turnAwaySQL, "{{readmit}}", pg.Literal(f.readmit())))
+	sql := do(turnAwaySQL, "{{readmit}}", pg.Literal(f.readmit()), "{{setting}}", pg.FenceSetting)
+	return change(ctx, conn, "make new sessions read-only", sql)
 }
 
 // turnedAwaySince is the time of TurnAway, or nil.

@@ -181,7 +181,7 @@ func (f Fence) Raise(ctx context.Context, conn *pgx.Conn, successor string, pati
 	if f.Covers == nil {
 		onDDL := define(f.onDDL(), "event_trigger", "BEGIN "+refuseUnless(ownSession, successor)+" END")
 		sql += do(raiseSQL, "{{define}}", onDDL, "{{trigger}}", pg.Ident(f.trigger()), "{{on_ddl}}", f.onDDL(),
-			"{{regrant}}", pg.Literal(f.regrant()))
+			"{{regrant}}", pg.Literal(f.regrant()), "{{functions}}", pg.FencedFunctionsSQL)
 	}
 	if err := change(ctx, conn, "raise the fence", sql); err != nil {
 		return err

@@ -11,7 +11,7 @@ BEGIN
 
   -- No trigger fires for a large object. The rights that are taken here are recorded as a function that gives them back.
   SELECT string_agg(oid::regprocedure::text, ', ') INTO writers FROM pg_proc
-  WHERE proname IN ('lo_creat', 'lo_create', 'lo_from_bytea', 'lo_put', 'lowrite', 'lo_truncate', 'lo_truncate64', 'lo_unlink')
+  WHERE proname IN {{functions}}
     AND pronamespace = 'pg_catalog'::regnamespace AND pg_has_role(proowner, 'USAGE')
     AND has_function_privilege('public', oid, 'EXECUTE');
   IF writers IS NOT NULL AND to_regprocedure({{regrant}}) IS NULL THEN
