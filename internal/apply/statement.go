@@ -143,6 +143,9 @@ func (b builder) update() string {
 		case p.old:
 		case b.column(p).IdentityAlways:
 			steady = append(steady, fmt.Sprintf("t.%s IS NOT DISTINCT FROM %s", name, b.value(i)))
+		case b.column(p).Lax: // a value that stays is not checked again, as on the source
+			assignments = append(assignments, fmt.Sprintf("%s = CASE WHEN record_image_eq(ROW(%s), ROW(%s)) THEN t.%[1]s ELSE %[3]s::%s END",
+				name, b.stored(i), b.value(i), b.column(p).Type))
 		default:
 			assignments = append(assignments, name+" = "+b.value(i))
 		}

@@ -210,8 +210,8 @@ type Rejected struct {
 	At     change.LSN // the batch's last transaction
 	Reason string
 
-	// Reshaped is the table of the row that did not fit, if DDL has gone unlogged since.
-	// That may be all that is wrong.
+	// Reshaped is the table of the row that did not fit, if a reconcile may be all that it needs:
+	// DDL has gone unlogged since, or the check that it breaks is the source's own.
 	Reshaped change.OID
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed" // the catalog query
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -13,25 +14,30 @@ import (
 // firstUserOID is FirstNormalObjectId: what lies below it is built in.
 const firstUserOID = 16384
 
-// code is what a table reaches that a superuser's session must not run itself:
-// functions of an ordinary role, or such as that role could steer.
+// code is what a table reaches that Waybill's session cannot run as it is: functions that may rely on
+// search_path, and for a superuser those of an ordinary role, or such as that role could steer.
 type code struct {
-	role   change.OID // that runs it instead; 0 if there is no such code
+	role   change.OID // that runs it instead; 0 if the session's own will do
 	always bool       // and not only through defaults
-	owns   bool       // the role is the table's owner
+	owner  change.OID // of the table
 	inputs []string   // the columns with CheckedInput
 	barred bool       // the role cannot reach every row by itself
+
+	homes []change.OID // the schemas of the functions that rely on a path, and the table's
+	path  SearchPath   // that they are lent
 }
 
 //go:embed code.sql
-var codeSQL string
+var codeTemplate string
+
+var codeSQL = strings.ReplaceAll(codeTemplate, "{{relies_on_path}}", reliesOnPath)
 
 func findCode(ctx context.Context, q Querier, tables []change.OID, newType string) (map[change.OID]code, error) {
 	found := map[change.OID]code{}
 	var table change.OID
 	var c code
 	rows, _ := q.Query(ctx, codeSQL, tables, newType) // ForEachRow reports the error
-	_, err := pgx.ForEachRow(rows, []any{&table, &c.role, &c.always, &c.inputs, &c.owns, &c.barred}, func() error {
+	_, err := pgx.ForEachRow(rows, []any{&table, &c.role, &c.always, &c.inputs, &c.owner, &c.homes, &c.barred}, func() error {
 		found[table] = c
 		return nil
 	})
@@ -52,6 +58,9 @@ func describeCode(ctx context.Context, q Querier, tables []*Table) error {
 		return nil
 	}
 	found, err := findCode(ctx, q, oids, "")
+	if err == nil {
+		err = findPaths(ctx, q, found)
+	}
 	for _, t := range tables {
 		t.code = found[t.OID]
 		for _, name := range t.code.inputs {
@@ -61,6 +70,31 @@ func describeCode(ctx context.Context, q Querier, tables []*Table) error {
 		}
 	}
 	return err
+}
+
+// findPaths gives a path to the code that needs one. A superuser's code is then confined to any role that could capture its names.
+func findPaths(ctx context.Context, q Querier, found map[change.OID]code) error {
+	known := map[string]foundPath{}
+	for table, c := range found {
+		if c.homes == nil {
+			continue
+		}
+		wish := pathWish{owner: c.owner, schemas: c.homes, asSuperuser: c.role == 0}
+		key := fmt.Sprint(wish)
+		if _, asked := known[key]; !asked {
+			path, err := findPath(ctx, q, wish)
+			if err != nil {
+				return err
+			}
+			known[key] = path
+		}
+		c.path = known[key].whole
+		if intruder := known[key].intruder; intruder != 0 {
+			c.role, c.barred = intruder, true
+		}
+		found[table] = c
+	}
+	return nil
 }
 
 // CodeRole is the role that must run the code which a table, or a type, reaches in

@@ -1,8 +1,8 @@
--- The code that writing to each table in $1 can reach, and that a superuser must not run. $2 may name one more
--- type, for a column that is yet to be added. Occasion 1 is a write that uses defaults, and 0 is any.
+-- The code that writing to each table in $1 can reach, and that a superuser must not run or that may rely on search_path.
+-- $2 may name one more type, for a column that is yet to be added. Occasion 1 is a write that uses defaults, and 0 is any.
 -- Triggers and rules that replica mode silences are left out, since no job lets them fire.
 WITH RECURSIVE member(root, oid) AS (
-  SELECT root, root FROM unnest($1::oid[]) root WHERE current_setting('is_superuser')::boolean
+  SELECT root, root FROM unnest($1::oid[]) root
   UNION ALL
   SELECT m.root, i.inhrelid FROM member m, LATERAL (
     SELECT inhrelid FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
@@ -64,7 +64,8 @@ code AS (
       -- A superuser's expression may be Waybill's copy of an ordinary role's.
       CASE WHEN p.oid < 16384 AND p.prorettype <> 'trigger'::regtype THEN 'pg_database_owner'::regrole::oid END
     ]) WITH ORDINALITY candidate(role, rank)
-    JOIN pg_roles ON oid = role AND NOT rolsuper ORDER BY rank LIMIT 1) AS role
+    JOIN pg_roles ON oid = role AND NOT rolsuper WHERE current_setting('is_superuser')::boolean ORDER BY rank LIMIT 1) AS role,
+    CASE WHEN p.oid >= 16384 AND {{relies_on_path}} THEN p.pronamespace END AS home
   FROM reached r
   LEFT JOIN LATERAL (SELECT * FROM pg_proc WHERE oid = r.function OFFSET 0) p ON true
   LEFT JOIN LATERAL (SELECT relowner FROM pg_class WHERE oid = r.root OFFSET 0) c ON true
@@ -77,10 +78,12 @@ code AS (
 ),
 verdict AS (
   SELECT root, min(role) AS role, bool_or(occasion = 0) AS always,
-    array_agg(DISTINCT attname::text) FILTER (WHERE depth = 1 AND occasion = 0 AND attname IS NOT NULL) AS inputs
-  FROM code WHERE role IS NOT NULL GROUP BY root
+    array_agg(DISTINCT attname::text) FILTER (WHERE depth = 1 AND occasion = 0 AND attname IS NOT NULL) AS inputs,
+    array_agg(DISTINCT home) FILTER (WHERE home IS NOT NULL) AS homes
+  FROM code WHERE role IS NOT NULL OR home IS NOT NULL GROUP BY root
 )
-SELECT v.root, v.role, v.always, v.inputs, coalesce(c.relowner = v.role, false),
+SELECT v.root, coalesce(v.role, 0), v.always, v.inputs, coalesce(c.relowner, 0),
+  CASE WHEN v.homes IS NOT NULL THEN v.homes || c.relnamespace END,
   coalesce(c.relowner <> v.role OR c.relforcerowsecurity OR NOT has_schema_privilege(v.role, c.relnamespace, 'USAGE')
     OR EXISTS (SELECT FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) privilege
                WHERE NOT has_table_privilege(v.role, c.oid, privilege)), false)

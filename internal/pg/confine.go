@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,8 +14,8 @@ import (
 	"waybill/internal/change"
 )
 
-// Confinement runs a superuser's statements with an ordinary role's rights. The
-// zero Role confines nothing, and leaves every statement as it is.
+// Confinement runs a superuser's statements with an ordinary role's rights, and anybody's
+// under the search_path that users' functions expect. The zero value leaves every statement as it is.
 //
 // SET ROLE would not do, since a function can reset it. Nor would SECURITY
 // DEFINER: a function could leave settings, prepared statements, held cursors and
@@ -23,7 +24,8 @@ import (
 // evaluates an index's predicate like that, as the table's owner. So the role gets
 // a cell, a table of one row whose index's predicate runs the statement.
 type Confinement struct {
-	Role change.OID
+	Role change.OID // 0 keeps the session's
+	Path SearchPath // "" keeps the session's
 
 	table       Name
 	oid         change.OID
@@ -34,22 +36,23 @@ type Confinement struct {
 
 // Confinement says how to write to t, with values for so many of its stored columns. The others take their defaults.
 func (t *Table) Confinement(columns int) Confinement {
-	if t.code.role == 0 || !t.code.always && columns >= len(t.Stored()) {
+	if !t.code.always && columns >= len(t.Stored()) {
 		return Confinement{table: t.Name}
 	}
-	return Confinement{Role: t.code.role, table: t.Name, oid: t.OID, partitioned: t.Partitioned, barred: t.code.barred}
+	c := t.code
+	return Confinement{Role: c.role, Path: c.path, table: t.Name, oid: t.OID, partitioned: t.Partitioned, barred: c.barred}
 }
 
 // AlterConfinement says how to run an ALTER TABLE that checks t's rows. Only its owner can do that.
 func (t *Table) AlterConfinement() Confinement {
-	if !t.code.always || !t.code.owns {
+	if !t.code.always || t.code.role != t.code.owner {
 		return Confinement{}
 	}
-	return Confinement{Role: t.code.role}
+	return Confinement{Role: t.code.role, Path: t.code.path}
 }
 
 // Needed reports whether statements are confined at all.
-func (c Confinement) Needed() bool { return c.Role != 0 }
+func (c Confinement) Needed() bool { return c.Role != 0 || c.Path != "" }
 
 // Preparable is c for a transaction that may end in PREPARE TRANSACTION, which
 // rules out temporary objects. Its objects then last only until LeaveSQL.
@@ -78,17 +81,22 @@ func (c Confinement) object(kind string, id change.OID) Name {
 // could, as the server undoes them all on the way out.
 const ResultCode = "WB100"
 
-// runnerBody is the predicate. Settings for the role's code, such as a search_path, belong at its start.
-const runnerBody = `DECLARE result text; affected int8;
+// runBlock runs the submitted statement. Nothing else is read under the path that it is lent.
+const runBlock = `DECLARE
+  submitted text := current_setting('waybill.statement'); counts boolean := current_setting('waybill.result') = 'count';
+  result text; affected int8;
 BEGIN
-  IF (SELECT rolsuper FROM pg_roles WHERE rolname = current_user) THEN RETURN false; END IF; -- while the cell is made
-  IF current_setting('waybill.result') = 'count' THEN
-    EXECUTE current_setting('waybill.statement');
-  ELSE
-    EXECUTE current_setting('waybill.statement') INTO result;
-  END IF;
+  PERFORM set_config('search_path', current_setting('waybill.path'), true);
+  IF counts THEN EXECUTE submitted; ELSE EXECUTE submitted INTO result; END IF;
   GET DIAGNOSTICS affected = ROW_COUNT;
+  SET LOCAL search_path = ` + string(pinnedPath) + `;
   RAISE INFO USING ERRCODE = '` + ResultCode + `', MESSAGE = coalesce(result, ''), DETAIL = affected;
+END;`
+
+// runnerBody is the predicate.
+const runnerBody = `BEGIN
+  IF (SELECT rolsuper FROM pg_roles WHERE rolname = current_user) THEN RETURN false; END IF; -- while the cell is made
+  ` + runBlock + `
   RETURN false;
 END`
 
@@ -134,8 +142,12 @@ func SubmitSQL(statement string, result Result) string {
 // RunSQL runs the statement that this transaction submitted last. Deferred
 // triggers fire at once, since at the commit they would have the superuser's rights.
 func (c Confinement) RunSQL() string {
+	body := "PERFORM set_config('waybill.path', " + Literal(string(cmp.Or(c.Path, pinnedPath))) + ", true);"
+	if c.Role == 0 {
+		return "DO " + Literal("BEGIN "+body+runBlock+" END")
+	}
 	cell := c.object("cell", c.Role).SQL()
-	body := fmt.Sprintf(makeCell, cell, c.Role, Literal(runnerBody))
+	body += fmt.Sprintf(makeCell, cell, c.Role, Literal(runnerBody))
 	if c.barred {
 		rows := c.table.SQL()
 		if !c.partitioned {
@@ -152,7 +164,7 @@ func (c Confinement) LeaveSQL() string {
 	if c.barred {
 		body = "DROP VIEW IF EXISTS " + c.Table().SQL() + ";"
 	}
-	if c.Needed() && c.session != 0 {
+	if c.Role != 0 && c.session != 0 {
 		body += fmt.Sprintf("DROP TABLE IF EXISTS %[1]s; DROP FUNCTION IF EXISTS %[1]s;", c.object("cell", c.Role).SQL())
 	}
 	if body == "" {
@@ -230,8 +242,8 @@ func (c Confinement) CopyFrom(ctx context.Context, conn *pgconn.PgConn, columns 
 	if names != nil {
 		list = " (" + strings.Join(names, ", ") + ")"
 	}
-	if !c.Needed() {
-		return feed("COPY " + c.table.SQL() + list + " FROM STDIN" + options)
+	if c.Role == 0 {
+		return c.copyUnderPath(ctx, conn, func() (int64, error) { return feed("COPY " + c.table.SQL() + list + " FROM STDIN" + options) })
 	}
 	// It lasts for the transaction, since each new table would hold its locks for as long.
 	stage := Name{"pg_temp", fmt.Sprintf("waybill_stage_%d", c.oid)}.SQL()
@@ -245,4 +257,18 @@ func (c Confinement) CopyFrom(ctx context.Context, conn *pgconn.PgConn, columns 
 	}
 	return c.Exec(ctx, conn, fmt.Sprintf("INSERT INTO %s%s OVERRIDING SYSTEM VALUE SELECT %s FROM %s staged",
 		c.Table().SQL(), list, strings.Join(values, ", "), stage))
+}
+
+func (c Confinement) copyUnderPath(ctx context.Context, conn *pgconn.PgConn, copyIn func() (int64, error)) (int64, error) {
+	if c.Path == "" {
+		return copyIn()
+	}
+	if err := conn.Exec(ctx, c.Path.SetSQL()).Close(); err != nil {
+		return 0, err
+	}
+	rows, err := copyIn()
+	if err != nil {
+		return 0, err
+	}
+	return rows, conn.Exec(ctx, pinnedPath.SetSQL()).Close()
 }

@@ -49,6 +49,9 @@ type Column struct {
 	BaseOID  change.OID `json:"base_oid"`
 	Listable bool       `json:"listable"` // the base type has an array type, delimited by commas
 
+	// Lax is set for a domain with a constraint that is not valid, which a stored value may break.
+	Lax bool `json:"lax"`
+
 	// Binary is set if the type's binary form means the same in every database.
 	Binary bool `json:"binary"`
 

@@ -28,6 +28,7 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
       'type_oid', a.atttypid::int8, 'type_mod', a.atttypmod, 'array_oid', t.typarray::int8, 'not_null', a.attnotnull,
       'generated', a.attgenerated <> '', 'virtual', a.attgenerated = 'v', 'identity_always', a.attidentity = 'a',
       'base_type', format_type(b.oid, -1), 'base_oid', b.oid::int8, 'listable', b.typarray <> 0 AND b.typdelim = ',',
+      'lax', t.typtype = 'd' AND EXISTS (SELECT FROM pg_constraint WHERE contypid = t.oid AND NOT convalidated),
       'binary', NOT coalesce(a.atttypid = ANY (unsafe.types), false)) ORDER BY a.attnum), '[]')
    FROM pg_attribute a, LATERAL (SELECT * FROM pg_type WHERE oid = a.atttypid OFFSET 0) t,
    LATERAL (SELECT * FROM pg_type WHERE oid = CASE WHEN t.typbasetype = 0 THEN t.oid ELSE (
@@ -46,7 +47,7 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
   EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
           AND i.indexrelid IS DISTINCT FROM k.indexrelid),
   -- Whether code.sql has anywhere to start from. Planning that query takes longer than all of this one.
-  current_setting('is_superuser')::boolean AND (c.relkind = 'p' OR c.relchecks > 0 OR c.relhasrules
+  (c.relkind = 'p' OR c.relchecks > 0 OR c.relhasrules
     OR c.relispartition AND EXISTS (SELECT FROM pg_partitioned_table WHERE partexprs IS NOT NULL)
     OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND (atthasdef OR atttypid >= 16384))
     OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND coalesce(indexprs, indpred) IS NOT NULL)

@@ -51,7 +51,7 @@ func (j Job) Compare(ctx context.Context, scopes []Scope, options CompareOptions
 			if err == nil && report.Differences() == 0 {
 				err = errors.New("its digests differ, but none of its rows does")
 			}
-			found.add(Report{Tables: []TableReport{report}})
+			found.add(Report{Tables: []TableReport{report}, Objects: p.explainGenerated(report)})
 			return err
 		})
 	})

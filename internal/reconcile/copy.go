@@ -267,7 +267,7 @@ func (c *copier) commit(ctx context.Context, w *worker, chunks []chunk, task pro
 			}
 			rows, err := w.copyRows(ctx, next.pair, next.condition(), task.Add)
 			if err != nil {
-				return fmt.Errorf("copy table %s (%s): %w", next.Table, w.job.lane(), err)
+				return &TableError{next.Table, err, "copy", w.job.lane()}
 			}
 			copied += rows
 		}

@@ -38,10 +38,21 @@ func Count(ctx context.Context, side Side, scopes []Scope, horizon change.XID) (
 
 func (s *session) count(ctx context.Context, scopes []Scope, old string, into map[pg.Name]Tally) error {
 	statements := make([]string, len(scopes))
+	names := make([]pg.Name, len(scopes))
 	for i, scope := range scopes {
+		names[i] = scope.Table
 		statements[i] = "SELECT count(*), " + old + scope.from()
 	}
 	err := s.begin(ctx, "count rows", func() error {
+		if err := s.exec(ctx, useIndexes); err != nil {
+			return err
+		}
+		if err := pg.Prime(ctx, s.conn, names...); err != nil {
+			return err
+		}
+		if err := s.exec(ctx, throughHeap); err != nil {
+			return err
+		}
 		results, err := s.results(ctx, statements)
 		if err != nil {
 			return err

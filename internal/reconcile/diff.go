@@ -62,6 +62,9 @@ type listing struct {
 }
 
 func (s *session) list(ctx context.Context, p *pair, f filter) *listing {
+	if err := s.prime(ctx); err != nil {
+		return &listing{err: err}
+	}
 	sql := "SELECT " + p.keyHash(s) + ", " + s.row(p.columns) + ", ctid" + p.from() + " AND " + f.sql(s) + " ORDER BY 1, 2"
 	var parameters [][]byte
 	if f.bitmap != nil {

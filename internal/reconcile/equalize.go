@@ -88,7 +88,7 @@ func (w *worker) repair(ctx context.Context, p *pair, work func() (Outcome, erro
 		return err
 	})
 	if err != nil {
-		return Outcome{}, fmt.Errorf("reconcile table %s (%s): %w", p.Table, w.job.lane(), err)
+		return Outcome{}, &TableError{p.Table, err, "reconcile", w.job.lane()}
 	}
 	return outcome, nil
 }

@@ -166,7 +166,7 @@ func (j Job) judgeInvalid(ctx context.Context, x index) (verdict, error) {
 
 func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (verdict, error) {
 	s.mode = atPresent
-	if x.confinement().Needed() {
+	if x.confinement().Role != 0 {
 		s.mode = confining
 	}
 	if err := s.hold(ctx, x.table); err != nil {
@@ -191,8 +191,8 @@ func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (ver
 func (s *session) examine(ctx context.Context, x index, checker amcheck) (verdict, error) {
 	switch x.method {
 	case "btree":
-		// amcheck acts as the table's owner, which is no help if another role wrote the code.
-		if checker != "" && x.confinement().Table() == x.table.Name {
+		// amcheck acts as the table's owner, which is no help if another role wrote the code. Nor does it lend a path.
+		if via := x.confinement(); checker != "" && via.Table() == x.table.Name && via.Path == "" {
 			return verdict{}, s.exec(ctx, fmt.Sprintf("SELECT %s(%s::regclass, true)", checker, pg.Literal(x.name.SQL())))
 		}
 		return s.scanIndex(ctx, x, x.btreeProbes(s.hasher))
@@ -211,9 +211,11 @@ func (s *session) examine(ctx context.Context, x index, checker amcheck) (verdic
 // RebuildIndex builds an index afresh from its table. Queries on the table wait meanwhile.
 func RebuildIndex(ctx context.Context, target pg.Endpoint, index pg.Name) error {
 	err := target.With(ctx, func(conn *pgx.Conn) error {
-		return pg.WithShortLocks(ctx, conn, "rebuild index "+index.String(), func(tx pgx.Tx) error {
-			_, err := tx.Exec(ctx, "REINDEX INDEX "+index.SQL())
-			return err
+		return pg.LendPaths(ctx, conn, "REINDEX INDEX "+index.SQL(), func(sql string) error {
+			return pg.WithShortLocks(ctx, conn, "rebuild index "+index.String(), func(tx pgx.Tx) error {
+				_, err := tx.Exec(ctx, sql)
+				return err
+			})
 		})
 	})
 	if err == nil {

@@ -9,6 +9,7 @@ package reconcile
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"waybill/internal/history"
 	"waybill/internal/pg"
@@ -18,6 +19,20 @@ import (
 // ErrRewritten means that a table was truncated, rewritten, renamed or altered
 // after the snapshot, which can no longer read it. Take a new one.
 var ErrRewritten = errors.New("it was rewritten, renamed or altered after the snapshot")
+
+// TableError is a failure to copy or mend one table.
+type TableError struct {
+	Table pg.Name
+	Err   error
+
+	doing, lane string
+}
+
+func (e *TableError) Error() string {
+	return fmt.Sprintf("%s table %s (%s): %v", e.doing, e.Table, e.lane, e.Err)
+}
+
+func (e *TableError) Unwrap() error { return e.Err }
 
 // Side is one database, as of Snapshot. A zero Snapshot means its present state.
 type Side struct {

@@ -35,6 +35,8 @@ type session struct {
 	shard string
 	mode  mode
 	hasher
+
+	priming string // for the tables that it holds; see pg.Table.PrimeSQL
 }
 
 func connect(ctx context.Context, side Side, writing, alone bool) (*session, error) {
@@ -73,13 +75,27 @@ func (s *session) exec(ctx context.Context, sql string) error {
 	return s.conn.PgConn().Exec(ctx, sql).Close()
 }
 
+// prime comes before each query on the tables that are held, since a vacuum makes the planner forget them.
+func (s *session) prime(ctx context.Context) error {
+	if s.priming == "" {
+		return nil
+	}
+	return s.exec(ctx, s.priming)
+}
+
 // results runs several statements in one round trip. Their rows must be few.
 func (s *session) results(ctx context.Context, statements []string) ([]*pgconn.Result, error) {
+	if err := s.prime(ctx); err != nil {
+		return nil, err
+	}
 	return s.conn.PgConn().Exec(ctx, strings.Join(statements, ";\n")).ReadAll()
 }
 
 // scan streams a query's rows as text. The values are valid only during the call.
 func (s *session) scan(ctx context.Context, sql string, visit func(values [][]byte) error) error {
+	if err := s.prime(ctx); err != nil {
+		return err
+	}
 	rows := s.conn.PgConn().ExecParams(ctx, sql, nil, nil, nil, nil)
 	for rows.NextRow() {
 		if err := visit(rows.Values()); err != nil {
@@ -106,24 +122,32 @@ func (s *session) begin(ctx context.Context, what string, first func() error) er
 }
 
 // end releases the unit's locks, and commits a writer's rows.
-func (s *session) end(ctx context.Context) error { return s.exec(ctx, s.mode.end) }
+func (s *session) end(ctx context.Context) error {
+	s.priming = ""
+	return s.exec(ctx, s.mode.end)
+}
 
 // hold starts a unit of work in which the tables are locked, and known to be
 // what the survey found. A table that was rewritten after a snapshot would read
 // as empty in it, and its name or a column's might now mean another.
 func (s *session) hold(ctx context.Context, tables ...*table) error {
 	names := make([]string, len(tables))
+	var priming string
 	for i, t := range tables {
 		names[i] = "ONLY " + t.Name.SQL()
+		priming += t.PrimeSQL()
 	}
 	what := describeTables(tables)
 	err := s.begin(ctx, "read "+what, func() error {
-		if err := s.exec(ctx, "LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE"); err != nil {
+		if err := s.exec(ctx, "LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE;"+priming); err != nil {
 			return err
 		}
+		s.priming = priming
 		return s.checkUnchanged(ctx, tables)
 	})
 	switch {
+	case pg.FromCode(err):
+		return fmt.Errorf("a function in an index of %s fails on %s: %w", what, s.shard, err)
 	case pg.Missing(err) || pg.Code(err) == undefinedColumn:
 		return fmt.Errorf("%s on %s: %w (%w)", what, s.shard, ErrRewritten, err)
 	case pg.Code(err) == pg.InsufficientPrivilege:

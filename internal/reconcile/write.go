@@ -41,18 +41,28 @@ func (w *worker) write(ctx context.Context, p *pair, todo *plan) (Outcome, error
 	if _, err := onBoth(ctx, w, func(ctx context.Context, s *session) (struct{}, error) { return struct{}{}, s.exec(ctx, byAddress) }); err != nil {
 		return Outcome{}, err
 	}
+	unchanged, err := w.watchGenerated(ctx, p, todo)
+	if err != nil {
+		return Outcome{}, err
+	}
 	if err := todo.extra.each(func(run []difference) error { return w.remove(ctx, p, run) }); err != nil {
 		return Outcome{}, err
 	}
 	if err := todo.changed.each(func(run []difference) error { return w.overwrite(ctx, p, run, &todo.missing) }); err != nil {
 		return Outcome{}, err
 	}
-	err := todo.missing.each(func(run []difference) error {
+	err = todo.missing.each(func(run []difference) error {
 		rows, err := w.copyRows(ctx, p, atSQL(addresses(run).source), nil)
 		return expectRows(p, rows, len(run), err)
 	})
-	if err != nil || w.job.Saver == nil {
-		return outcome, err
+	if err != nil {
+		return Outcome{}, err
+	}
+	if futile, err := unchanged(); err != nil || futile {
+		return Outcome{}, err
+	}
+	if w.job.Saver == nil {
+		return outcome, nil
 	}
 	outcome.Saved = outcome.Updated + outcome.Deleted
 	return outcome, w.job.Saver.Sync()
@@ -65,6 +75,9 @@ func (w *worker) copyRows(ctx context.Context, p *pair, filter string, onRows fu
 			onRows(int64(rows))
 		}
 		return w.job.throttle(ctx, rows)
+	}
+	if err := w.source.prime(ctx); err != nil {
+		return 0, err
 	}
 	from := Selection{w.source.conn, p.Rows().And(rows.Condition(filter)), p.written()}
 	return from.CopyTo(ctx, Destination{w.target.conn, p.confinement(), p.binary(), report})
@@ -113,6 +126,9 @@ func (w *worker) save(ctx context.Context, p *pair, tids []tid, reason string) e
 
 // save hands saver the scope's rows, and counts them. rest ends the query.
 func (s *session) save(ctx context.Context, saver *history.Saver, p *pair, reason, rest string) (int64, error) {
+	if err := s.prime(ctx); err != nil {
+		return 0, err
+	}
 	sql := "SELECT " + pg.Idents(columnNames(p.target.Columns)) + p.from() + rest
 	return saver.SaveQuery(ctx, s.conn.PgConn(), p.Table, reason, sql)
 }

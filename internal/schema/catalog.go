@@ -20,7 +20,7 @@ var families = []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Con
 
 // familySQL describes those of the family's objects, among the OIDs in $1, that pass the filter.
 func familySQL(f plan.Family, filter string) string {
-	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{others}}", plan.OthersSQL)
+	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{varies}}", loadSQL("varies"), "{{others}}", plan.OthersSQL)
 	return loadSQL("describe", "{{objects}}", objects, "{{filter}}", filter)
 }
 

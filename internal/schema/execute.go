@@ -77,7 +77,7 @@ func (x *executor) take(way plan.Way, evaluates *plan.Evaluation) plan.Outcome {
 	if way.Cascade != nil {
 		outcome.Losses, outcome.Err = x.cascade(sql, way.Cascade)
 	} else {
-		outcome.Err = x.exec(sql, x.confinement(evaluates))
+		outcome.Err = x.define(sql, x.confinement(evaluates))
 	}
 	return outcome
 }
@@ -97,7 +97,7 @@ func (x *executor) cascade(sql string, allowed *plan.Cascade) (plan.Losses, erro
 	before := x.survey()
 	x.control("SAVEPOINT waybill_sweep")
 	defer x.control("RELEASE waybill_sweep")
-	if err := x.exec(sql, pg.Confinement{}); err != nil {
+	if err := x.exec(sql); err != nil {
 		return plan.Losses{}, err
 	}
 	clear(x.futile)

@@ -43,6 +43,9 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 }
 
 func (r *run) refuseRows(tables []pg.Name) error {
+	if err := pg.Prime(r.ctx, r.db, tables...); err != nil {
+		return err
+	}
 	var filled []string
 	for _, table := range tables {
 		row, err := r.value("SELECT true FROM ONLY " + table.SQL() + " LIMIT 1")
@@ -68,7 +71,7 @@ func (r *run) refuseRows(tables []pg.Name) error {
 // restore runs pg_dump's statements. For one that fails, the planner tries its own, and names what is wrong.
 func (r *run) restore(statements []string) error {
 	for _, sql := range statements {
-		if err := r.exec(sql, pg.Confinement{}); err != nil {
+		if err := r.define(sql, pg.Confinement{}); err != nil {
 			slog.Debug("the target refused a statement from pg_dump", "error", err)
 		}
 	}

@@ -33,15 +33,14 @@ type session struct {
 }
 
 // exec runs statements as one step.
-func (s *session) exec(sql string, confinement pg.Confinement) error {
+func (s *session) exec(sql string) error {
 	if err := s.futile[sql]; err != nil {
 		return err
 	}
-	confined := confinement.SQL(sql, pg.RowCount)
-	_, err := s.value(confined)
+	_, err := s.value(sql)
 	if pg.Code(err) == pg.ObjectInUse {
 		// Rows applied earlier in this transaction have queued checks of a deferrable constraint.
-		_, err = s.value("SET CONSTRAINTS ALL IMMEDIATE;\n" + confined + ";\nSET CONSTRAINTS ALL DEFERRED")
+		_, err = s.value("SET CONSTRAINTS ALL IMMEDIATE;\n" + sql + ";\nSET CONSTRAINTS ALL DEFERRED")
 	}
 	switch {
 	case err == nil:
@@ -118,7 +117,7 @@ func refusal(err error) bool {
 func refused(err error) *plan.Refusal {
 	cause := plan.OtherCause
 	switch code := pg.Code(err); {
-	case strings.HasPrefix(code, "22") || strings.HasPrefix(code, "23") || code == unsafeEnumUse:
+	case strings.HasPrefix(code, "22") || strings.HasPrefix(code, "23") || strings.HasPrefix(code, "P0") || code == unsafeEnumUse:
 		cause = plan.Rows
 	case code == dependentsExist:
 		cause = plan.Dependents

@@ -27,7 +27,8 @@ type Position struct {
 
 	oid      uint32
 	min, max int64
-	extreme  string // a query for the furthest value in its owning column, or ""
+	extreme  string    // a query for the furthest value in its owning column, or ""
+	served   []pg.Name // the tables that use it
 }
 
 // Behind is a sequence that would hand out a value which the source has used.
@@ -71,6 +72,10 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	var tables []string
 	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
 		if keep(s.Name, owned, tables) {
+			s.served = nil
+			for t := range slices.Chunk(tables, 4) {
+				s.served = append(s.served, pg.Name{Schema: t[0], Name: t[1]})
+			}
 			sequences = append(sequences, s)
 		}
 		return nil
@@ -158,6 +163,13 @@ func setPositions(ctx context.Context, conn *pgx.Conn, sequences []Position) err
 func Advance(ctx context.Context, conn *pgx.Conn, sel schema.Selection, margin int64) error {
 	sequences, err := Read(ctx, conn, sel)
 	if err != nil {
+		return err
+	}
+	var served []pg.Name
+	for _, s := range sequences {
+		served = append(served, s.served...)
+	}
+	if err := pg.Prime(ctx, conn, served...); err != nil {
 		return err
 	}
 	for i, s := range sequences {

@@ -84,6 +84,8 @@ type Lane struct {
 	tables  map[*change.Relation]*binding
 	stream  *Stream // nil until a Worker has the lane
 
+	staleFor map[change.OID]int // how many reconciles each table has outlasted
+
 	floor     change.LSN // where the slot stood when the lane was judged
 	undurable bool       // the target has yet to be made to flush the last commit
 	durableAt time.Time

@@ -37,7 +37,8 @@ func (b *batcher) explain(ctx context.Context, err error) error {
 		if checkErr != nil {
 			return checkErr
 		}
-		if unlogged {
+		// If a check that the source has too rejects this very transaction, a reconcile gets the rows past it.
+		if unlogged || l.Stored().IsolateUntil != 0 && l.Mirror.Excuses(rejected.Source, err) {
 			event.Reshaped = rejected.Source
 		}
 	}

@@ -23,10 +23,14 @@ import (
 // If the target refuses, the lane is stuck. Its other tables go on streaming, and the work stays owed.
 func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) error {
 	settled, err := align(ctx, l, snapshot, poll)
-	switch {
-	case err == nil && settled:
+	if err == nil && settled {
 		defer l.Report()
-		return match(ctx, l, snapshot)
+		if err := match(ctx, l, snapshot); err != nil {
+			return err
+		}
+		err = l.RequireProgress()
+	}
+	switch {
 	case state.Lasting(err) == nil, ctx.Err() != nil:
 		return err
 	}
@@ -73,7 +77,7 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 		if !exists || keys == nil {
 			continue
 		}
-		err := r.each([]schema.Leaf{leaf}, func(scopes []reconcile.Scope) (reconcile.Outcome, error) { return r.job.Mend(ctx, scopes[0], keys) })
+		err := r.each(ctx, []schema.Leaf{leaf}, func(scopes []reconcile.Scope) (reconcile.Outcome, error) { return r.job.Mend(ctx, scopes[0], keys) })
 		if err != nil {
 			return false, err
 		}
@@ -100,7 +104,7 @@ func Resync(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, option
 	r := &reconciler{lane: l}
 	outcome, err := l.Saving(snapshot.Export, "resync", func(j reconcile.Job) (reconcile.Outcome, error) {
 		r.job = j
-		err := r.recover(ctx, leaves, horizon)
+		err := l.Mending(ctx, func() error { return r.recover(ctx, leaves, horizon) })
 		return r.outcome, err
 	})
 	l.Note(cursor.Staled(r.unread), cursor.Counted{Recoveries: 1, RowsRecovered: outcome.Rows()})

@@ -124,22 +124,27 @@ func (ld *loading) clearEmpty(ctx context.Context, l *lane.Lane) error {
 	return l.Store(ctx)
 }
 
-// copyRows reports false if it had to leave the rows to a comparison by digest.
+// copyRows reports false if it had to leave some rows to a comparison.
 func (ld *loading) copyRows(ctx context.Context, l *lane.Lane) (complete bool, err error) {
 	report(l, "copying the rows")
 	var rows int64
+	var resumed bool
 	// The tables were made for the schema of the first attempt.
 	if r := l.Stored(); r.Fingerprint == ld.Fingerprint && !r.Forked && len(r.Stale) == 0 {
-		copied, err := l.Job(ld.Export).Copy(ctx, l.Source.Key.CopyID(), l.Layout().Scopes(l.Leaves(), l.Target.Name))
+		err := l.Admitting(ctx, func() error {
+			copied, err := l.Job(ld.Export).Copy(ctx, l.Source.Key.CopyID(), l.Layout().Scopes(l.Leaves(), l.Target.Name))
+			rows, resumed = rows+copied.Rows, copied.Resumed
+			return err
+		})
 		if err != nil && !errors.Is(err, reconcile.ErrRewritten) {
 			return false, err
 		}
-		rows, complete = copied.Rows, err == nil
+		complete = err == nil
 	}
 	if !complete {
 		l.Note(cursor.Published(nil)) // no table has a valid horizon
 	}
-	return complete, l.Record(ctx, cursor.Copied(rows))
+	return complete && !resumed, l.Record(ctx, cursor.Copied(rows))
 }
 
 func (ld *loading) buildIndexes(ctx context.Context, l *lane.Lane) error {

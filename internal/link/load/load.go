@@ -153,7 +153,7 @@ type reconciler struct {
 
 // recover makes tables equal by horizon, or by digest if that is 0.
 func (r *reconciler) recover(ctx context.Context, leaves []schema.Leaf, horizon change.XID) error {
-	return r.each(leaves, func(scopes []reconcile.Scope) (reconcile.Outcome, error) {
+	return r.each(ctx, leaves, func(scopes []reconcile.Scope) (reconcile.Outcome, error) {
 		if horizon == 0 {
 			return r.job.Equalize(ctx, scopes)
 		}
@@ -161,11 +161,13 @@ func (r *reconciler) recover(ctx context.Context, leaves []schema.Leaf, horizon 
 	})
 }
 
-func (r *reconciler) each(leaves []schema.Leaf, work func([]reconcile.Scope) (reconcile.Outcome, error)) error {
+func (r *reconciler) each(ctx context.Context, leaves []schema.Leaf, work func([]reconcile.Scope) (reconcile.Outcome, error)) error {
 	unread, err := r.lane.Layout().EachReadable(leaves, r.lane.Target.Name, func(scopes []reconcile.Scope) error {
-		done, err := work(scopes)
-		r.outcome.Add(done)
-		return err
+		return r.lane.Admitting(ctx, func() error {
+			done, err := work(scopes)
+			r.outcome.Add(done)
+			return err
+		})
 	})
 	r.unread = append(r.unread, unread...)
 	return err

@@ -20,6 +20,9 @@ import (
 	"waybill/internal/task"
 )
 
+// A schema that cannot be read under this many snapshots, which takes over a minute, never will be.
+const maxUnreadable = 100
+
 // syncPoints brings a feed's lanes to one position: just after a heartbeat, or
 // after exactly the transactions that a snapshot sees.
 type syncPoints struct {
@@ -212,7 +215,7 @@ func (point *syncPoint) each(work func(*lane.Lane) error) error {
 func (p *syncPoints) at(ctx context.Context, conn *pgx.Conn, poll bool, work func(*syncPoint) error) error {
 	p.turn.Lock()
 	defer p.turn.Unlock()
-	for attempt := 0; ; attempt++ {
+	for attempt, unreadable := 0, 0; ; attempt++ {
 		// Catching up first keeps the snapshot young.
 		if _, err := p.catchUpInTurn(ctx); err != nil {
 			return err
@@ -220,6 +223,12 @@ func (p *syncPoints) at(ctx context.Context, conn *pgx.Conn, poll bool, work fun
 		met, err := p.try(ctx, &syncPoint{Snapshot: source.Snapshot{Conn: conn}}, poll, pg.Backoff(attempt, 500*time.Millisecond, time.Minute), work)
 		if met || err != nil && !errors.Is(err, schema.ErrChanged) && !pg.Locked(err) {
 			return err
+		}
+		if errors.Is(err, schema.ErrChanged) {
+			unreadable++
+		}
+		if unreadable == maxUnreadable {
+			return &pg.UserError{What: "cannot read the schema of " + p.source.Endpoint.Name, Cause: err.Error(), Next: "try again when its DDL has ended"}
 		}
 		if _, err := conn.Exec(ctx, "ROLLBACK"); err != nil {
 			return err

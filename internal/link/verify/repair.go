@@ -22,7 +22,13 @@ func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile
 		err = v.still.hold(ctx, func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) (err error) {
 			certain := slices.DeleteFunc(slices.Clone(found.leaves), func(leaf schema.Leaf) bool { return doubtful(leaf.OID) })
 			outcome, err = l.Saving(source, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
-				return mendRows(ctx, j, l.Layout(), found.report, certain)
+				var total reconcile.Outcome
+				err := l.Mending(ctx, func() error {
+					done, err := mendRows(ctx, j, l.Layout(), found.report, certain)
+					total.Add(done)
+					return err
+				})
+				return total, err
 			})
 			return errors.Join(err, l.Store(ctx))
 		})

@@ -52,6 +52,10 @@ func (s *State) AbsorbEvent(e Event) (understood bool) {
 	described := map[key]bool{}
 	reselects := len(e.dropped) > 0
 	for _, o := range e.objects {
+		// Any change to a materialized view gives its contents a new mark. Here it is known which was a refresh.
+		if have := s.applied.get(o.key); have.has(attrContents) && o.has(attrContents) && have.get(attrContents) == s.wanted.get(o.key).get(attrContents) {
+			s.record(have.with(attrContents, o.get(attrContents)))
+		}
 		s.want(o)
 		described[o.key] = true
 		reselects = reselects || o.is(kindTable, kindSchema, kindView, kindMatview, kindForeignTable)

@@ -68,6 +68,7 @@ const (
 	attrUsedBy               attribute = "used_by"
 	attrUses                 attribute = "uses"
 	attrValid                attribute = "valid"
+	attrVaries               attribute = "varies"
 	attrVersion              attribute = "version"
 	attrVirtual              attribute = "virtual"
 )

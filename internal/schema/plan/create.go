@@ -42,6 +42,9 @@ func (p *Planner) tryCreate(goal *object) error {
 	sql, err := createSQL(p, goal)
 	err = cmp.Or(await(twins, func(t twin) bool { return t.want != nil }), err)
 	fresh := Way{SQL: sql, Obstacle: err, Read: readOf(p.applied, goal)}
+	if goal.has(attrVaries) && goal.has(attrValid) { // the source's own rows may no longer pass
+		fresh.On, fresh.Else = AnyCause, statement(sql+" NOT VALID")
+	}
 	outcome := p.emit("create", goal.key, evaluation(p.applied, goal), existing(p, goal), fresh)
 	switch {
 	case outcome.Err != nil:
@@ -191,7 +194,14 @@ func inheritsAtBirth(p *Planner, goal *object) bool {
 func columnList(p *Planner, table *object, onlyOwn bool) string {
 	var list []string
 	for _, column := range p.wanted.parts(table.key, kindColumn) {
-		if !onlyOwn || !column.has(attrInherited) {
+		switch {
+		case !onlyOwn:
+			list = append(list, columnSQL(p, column))
+		case column.has(attrInherited):
+		case column.has(attrDefault) && len(table.refs(attrInherits)) > 1:
+			// Its parents may have different defaults, which it must settle at once. The real one follows.
+			list = append(list, columnSQL(p, column)+" DEFAULT NULL")
+		default:
 			list = append(list, columnSQL(p, column))
 		}
 	}

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -177,28 +176,4 @@ func expendable(p *Planner, have *object) bool {
 		return true
 	}
 	return p.state.goal(have.key) == nil && !have.has(attrKept) && awaitDrop(p, have, twinsOf(p, have)) == nil
-}
-
-// liftChecks drops the stale tables' checks that are not valid, until Settle:
-// the rows to be fetched may break them.
-func (p *Planner) liftChecks() {
-	for _, oid := range slices.Sorted(maps.Keys(p.Stale)) {
-		for _, check := range p.applied.parts(relationKey(oid), kindCheck) {
-			if check.has(attrValid) || p.Settling {
-				continue
-			}
-			for _, ancestor := range p.applied.lineage(check.parent) {
-				check = cmp.Or(p.applied.named(ancestor, check), check)
-			}
-			sql := p.applied.alter(p.applied.get(check.parent)) + "DROP CONSTRAINT " + pg.Ident(check.name)
-			outcome := p.emit("lift", check.key, nil, Way{SQL: sql})
-			if outcome.Err != nil {
-				continue // if the rows do break it, the reconciliation says so
-			}
-			for _, gone := range append(p.applied.copies(check), check) {
-				p.state.forget(gone.key)
-			}
-			p.progress++
-		}
-	}
 }

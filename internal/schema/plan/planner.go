@@ -18,6 +18,9 @@ type Options struct {
 	// Stale holds the tables whose rows may differ from the source's. The planner adds to it.
 	Stale map[change.OID]bool
 
+	// Lift, if set, asks only for the checks behind a rejection to be dropped.
+	Lift *Rejection
+
 	// OwnTransaction allows a stop for a commit: after Budget statements, or a new enum label.
 	OwnTransaction bool
 	Budget         int
@@ -71,6 +74,10 @@ func (p *Planner) Steps() iter.Seq[Step] {
 	return func(yield func(Step) bool) {
 		p.yield, p.swept = yield, map[key]bool{}
 		p.wanted, p.applied = p.state.wanted, p.state.applied
+		if p.Lift != nil {
+			p.liftRejecting()
+			return
+		}
 		p.state.rebind()
 		p.takeOver()
 		for p.yield != nil && !p.result.More {

@@ -136,7 +136,11 @@ func setValid(p *Planner, have, goal *object) []Way {
 	if !goal.has(attrValid) || have.has(attrClone) {
 		return nil
 	}
-	return statement(p.applied.alter(p.applied.get(have.parent)) + "VALIDATE CONSTRAINT " + pg.Ident(have.name))
+	way := Way{SQL: p.applied.alter(p.applied.get(have.parent)) + "VALIDATE CONSTRAINT " + pg.Ident(have.name)}
+	if goal.has(attrVaries) {
+		way.On = Rows // the source's own rows may no longer pass, and then there is no more to do
+	}
+	return []Way{way}
 }
 
 func setEnabled(p *Planner, have, goal *object) []Way {
@@ -244,6 +248,14 @@ func setBound(p *Planner, have, goal *object) []Way {
 	for _, index := range p.wanted.parts(have.key, kindIndex) {
 		if index.has(attrAttachedTo) && p.state.goal(index.key) != nil && p.applied.get(index.key) == nil {
 			return []Way{done, {Obstacle: errNotYet}}
+		}
+	}
+	// So it would with indexes that are not valid, as they are until its own partitions' are attached to them.
+	for _, heir := range p.wanted.heirs(have.key) {
+		for _, index := range p.wanted.parts(heir.key, kindIndex) {
+			if p.state.goal(index.key).has(attrAttachedTo) && !p.applied.get(index.key).has(attrAttachedTo) {
+				return []Way{done, {Obstacle: errNotYet}}
+			}
 		}
 	}
 	return []Way{done, {SQL: p.applied.alter(parent) + "ATTACH PARTITION " + p.applied.sqlName(have) + " " + goal.text(attrBound)}}

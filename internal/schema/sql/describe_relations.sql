@@ -28,7 +28,8 @@ CROSS JOIN LATERAL (
       SELECT 'SERVER ' || quote_ident(s.srvname) || coalesce(' OPTIONS (' || (
         SELECT string_agg(format('%I %L', option_name, option_value), ', ') FROM pg_options_to_table(f.ftoptions)) || ')', '')
       FROM pg_foreign_table f JOIN pg_foreign_server s ON s.oid = f.ftserver WHERE f.ftrelid = c.oid) END,
-    'contents', CASE WHEN c.relkind = 'm' AND c.relispopulated THEN c.relfilenode::text END,
+    -- A concurrent refresh keeps the file, but writes this row.
+    'contents', CASE WHEN c.relkind = 'm' AND c.relispopulated THEN c.relfilenode || '/' || c.xmin END,
     'needs', CASE WHEN c.relkind IN ('v', 'm') THEN (
       SELECT string_agg(DISTINCT x.refclassid || '.' || x.refobjid || '.0', ' ')
       FROM pg_rewrite r JOIN pg_depend x ON x.classid = 2618 AND x.objid = r.oid
@@ -101,6 +102,7 @@ CROSS JOIN LATERAL (
     'shape', md5(concat_ws('/', c.oid, k.conkey, k.confrelid, k.confkey, k.condeferrable, k.condeferred, to_jsonb(k) -> 'conenforced')),
     'definition', regexp_replace(pg_get_constraintdef(k.oid), ' NOT VALID$', ''),
     'valid', CASE WHEN k.convalidated THEN 't' END,
+    'varies', {{varies}},
     'no_inherit', CASE WHEN k.connoinherit AND k.contype = 'c' THEN 't' END,
     'inherited', CASE WHEN NOT k.conislocal THEN 't' END,
     'clone', CASE WHEN k.conparentid <> 0 THEN 't' END,

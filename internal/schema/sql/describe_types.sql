@@ -29,6 +29,7 @@ CROSS JOIN LATERAL (
   SELECT 2606, k.oid, 0, '1247.' || y.oid || '.0', 'check constraint', k.conname::text, NULL, NULL, NULL, k.xmin, NULL, NULL, ARRAY[
     'shape', y.oid::text,
     'definition', regexp_replace(pg_get_constraintdef(k.oid), ' NOT VALID$', ''),
+    'varies', {{varies}},
     'valid', CASE WHEN k.convalidated THEN 't' END]
   FROM pg_constraint k WHERE k.contypid = y.oid AND k.contype = 'c'
 ) part

@@ -3,7 +3,7 @@
 WITH schemas AS (SELECT n.oid, n.xmin FROM pg_namespace n WHERE {{user_schemas}}),
 relations AS (
   SELECT oid, ROW(relname, relnamespace, relowner, relacl, reloptions, relam, relpersistence, relrowsecurity, relforcerowsecurity,
-    relreplident, relispartition, reloftype, relispopulated, CASE relkind WHEN 'm' THEN relfilenode END,
+    relreplident, relispartition, reloftype, relispopulated, CASE relkind WHEN 'm' THEN xmin END,
     (SELECT reloptions FROM pg_class toast WHERE toast.oid = c.reltoastrelid))::text AS contents
   FROM pg_class c WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
 SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextended(version, salt))), 0) FROM (
