@@ -134,7 +134,7 @@ func (w *wire) write() {
 	if w.writeErr != nil {
 		return
 	}
-	if _, w.writeErr = w.conn.Conn().Write(w.out); w.writeErr != nil {
+	if _, w.writeErr = pg.Direct(w.conn).Write(w.out); w.writeErr != nil {
 		w.hangUp()
 	}
 }

@@ -224,13 +224,13 @@ func (c counted) Write(data []byte) (int, error) {
 func TestABatchIsOneWrite(t *testing.T) {
 	src, dst := pair(t, accounts+cursorTable)
 	var writes atomic.Int64
-	config := dst.Endpoint("target").Config()
-	dial := config.DialFunc
-	config.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dial(ctx, network, address)
-		return counted{conn, &writes}, err
-	}
-	conn, err := dst.Endpoint("target").ConnectWith(t.Context(), config)
+	conn, err := dst.Endpoint("target").ConnectWith(t.Context(), func(d pg.Driver) {
+		dial := d.DialFunc
+		d.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := dial(ctx, network, address)
+			return counted{conn, &writes}, err
+		}
+	})
 	pgtest.Must(t, err)
 	defer pg.Close(conn)
 	writer, err := NewWriter(t.Context(), conn)

@@ -19,13 +19,11 @@ const loopbackWindow = 32 << 10
 
 // connect opens a replication connection, which also takes simple SQL.
 func connect(ctx context.Context, source pg.Endpoint, onNotice func(*pgconn.Notice)) (*pgconn.PgConn, error) {
-	config := source.Config()
-	config.RuntimeParams["replication"] = "database"
-	config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) { onNotice(n) }
-	dialer := pg.Dialer(config.ConnectTimeout)
-	dialer.Control = narrowOnLoopback
-	config.DialFunc = dialer.DialContext
-	conn, err := source.ConnectWith(ctx, config)
+	conn, err := source.ConnectWith(ctx, func(d pg.Driver) {
+		d.RuntimeParams["replication"] = "database"
+		d.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) { onNotice(n) }
+		d.Dialer.Control = narrowOnLoopback
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -21,9 +21,8 @@ import (
 )
 
 const (
-	readBuffer   = 256 << 10
-	statusEvery  = 500 * time.Millisecond
-	silenceLimit = 2 * time.Minute
+	readBuffer  = 256 << 10
+	statusEvery = 500 * time.Millisecond
 
 	// A transaction sent this long after its commit is backlog, where batches matter more than delay.
 	behindAfter = 200 * time.Millisecond
@@ -35,6 +34,7 @@ const (
 type walsender struct {
 	*reading
 	socket  net.Conn
+	watched io.Reader // the socket, with a bound on silence
 	writing sync.Mutex
 
 	buffer     []byte
@@ -55,12 +55,13 @@ func (r *reading) follow(ctx context.Context) error {
 	if err := r.conn.SyncConn(ctx); err != nil {
 		return err
 	}
+	watched := pg.Direct(r.conn)
 	hijacked, err := r.conn.Hijack()
 	if err != nil {
 		return err
 	}
 	r.decoder.early, _ = r.decoder.handler.(EarlyHandler)
-	w := &walsender{reading: r, socket: hijacked.Conn, buffer: make([]byte, readBuffer)}
+	w := &walsender{reading: r, socket: hijacked.Conn, watched: watched, buffer: make([]byte, readBuffer)}
 	defer w.socket.Close()
 	if err := w.send(&pgproto3.Query{String: r.startCommand(slot)}); err != nil {
 		return err
@@ -211,7 +212,7 @@ func (w *walsender) fill() error {
 		time.Sleep(pace) // lets the window close
 	}
 	if behind {
-		if err := w.read(pace); !isTimeout(err) {
+		if err := w.read(time.Now().Add(pace)); !isTimeout(err) {
 			if err == nil {
 				w.gather()
 			}
@@ -222,14 +223,14 @@ func (w *walsender) fill() error {
 	if err := w.decoder.handler.Idle(); err != nil {
 		return handlerError{err}
 	}
-	return w.read(silenceLimit)
+	return w.read(time.Time{})
 }
 
-func (w *walsender) read(patience time.Duration) (err error) {
-	if err := w.socket.SetReadDeadline(time.Now().Add(patience)); err != nil {
+func (w *walsender) read(deadline time.Time) (err error) {
+	if err := w.socket.SetReadDeadline(deadline); err != nil {
 		return err
 	}
-	w.lastRead, err = w.socket.Read(w.buffer[w.end:])
+	w.lastRead, err = w.watched.Read(w.buffer[w.end:])
 	if w.end += w.lastRead; w.lastRead > 0 {
 		return nil
 	}

@@ -54,11 +54,11 @@ func hookVariables(hook string, links []link.Spec) []string {
 		"FROM": func(l link.Spec) site.Site { return l.From },
 		"TO":   func(l link.Spec) site.Site { return l.To },
 	} {
-		server := side(links[0]).Home().Config()
+		host, port := side(links[0]).Home().Server()
 		variables = append(variables,
 			variable(prefix, links, func(l link.Spec) string { return side(l).Name }),
 			variable(prefix+"_DATABASES", links, func(l link.Spec) string { return side(l).Home().Database() }),
-			"WAYBILL_"+prefix+"_HOST="+server.Host, "WAYBILL_"+prefix+"_PORT="+strconv.Itoa(int(server.Port)))
+			"WAYBILL_"+prefix+"_HOST="+host, "WAYBILL_"+prefix+"_PORT="+strconv.Itoa(int(port)))
 	}
 	return variables
 }

@@ -20,14 +20,7 @@ const maintenanceDatabase = "postgres"
 
 // inDatabase runs use on another database of an endpoint's server.
 func inDatabase(ctx context.Context, server pg.Endpoint, database string, use func(*pgx.Conn) error) error {
-	config := server.Config()
-	config.Database = database
-	conn, err := server.ConnectWith(ctx, config)
-	if err != nil {
-		return err
-	}
-	defer pg.Close(conn)
-	return use(conn)
+	return server.InDatabase(database).With(ctx, use)
 }
 
 // Unlinked names the databases of q's server that take writes and feed no link. linked has at least one that does.

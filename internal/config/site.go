@@ -47,15 +47,22 @@ func (f *File) site(v value) site.Site {
 
 func readSite(v value) site.Site {
 	if v.kind != mapping {
-		return site.Plain(readShard(v))
+		return site.Plain(readAddress(v.name(), v))
 	}
-	keys := v.fields("shards", "placements", "ignore")
+	keys := v.fields("url", "shards", "password_command", "placements", "ignore")
 	s := site.Site{Name: v.key, Ignore: keys.get("ignore").ignoreList()}
-	for _, shard := range keys.require("shards").entries() {
-		s.Shards = append(s.Shards, readShard(shard))
+	if keys.has("url") {
+		s.Shards = append(s.Shards, withPasswordCommand(readAddress(v.name(), keys.get("url")), keys))
 	}
-	if len(s.Shards) == 0 {
-		v.fail("site "+v.label()+" has no shards", `list them under shards, as "name: postgres://user@host/database"`)
+	for _, shard := range keys.get("shards").entries() {
+		s.Shards = append(s.Shards, readShard(shard, keys))
+	}
+	switch {
+	case keys.has("url") && keys.has("shards"):
+		v.fail("site "+v.label()+" has both url and shards", "keep url for one database, or shards for several")
+	case len(s.Shards) == 0:
+		v.fail("site "+v.label()+" has no shards",
+			`give it a url, or list them under shards, as "name: postgres://user@host/database"`)
 	}
 	for _, placement := range keys.get("placements").entries() {
 		s.Placements = append(s.Placements, readPlacement(placement, s.Shards))
@@ -63,8 +70,34 @@ func readSite(v value) site.Site {
 	return s
 }
 
-func readShard(v value) pg.Endpoint {
-	name, address := v.name(), strings.TrimSpace(v.text())
+// readShard reads an address, or the long form, whose password_command overrides the site's.
+func readShard(v value, ofSite fields) pg.Endpoint {
+	if v.kind != mapping {
+		return withPasswordCommand(readAddress(v.name(), v), ofSite)
+	}
+	keys := v.fields("url", "password_command")
+	return withPasswordCommand(withPasswordCommand(readAddress(v.name(), keys.require("url")), ofSite), keys)
+}
+
+func withPasswordCommand(shard pg.Endpoint, keys fields) pg.Endpoint {
+	if !keys.has("password_command") {
+		return shard
+	}
+	v := keys.get("password_command")
+	arguments := v.texts()
+	if len(arguments) == 0 || arguments[0] == "" || v.kind == scalar && strings.Contains(arguments[0], " ") {
+		v.fail("password_command must be a list of a program and its arguments, since no shell reads it",
+			"write it as [vault, read, -field=password, db/east]")
+		return shard
+	}
+	if strings.HasPrefix(arguments[0], "~/") {
+		arguments[0] = v.items()[0].path()
+	}
+	return shard.WithPasswordCommand(pg.PasswordCommand{Arguments: arguments, Folder: v.doc.dir})
+}
+
+func readAddress(name string, v value) pg.Endpoint {
+	address := strings.TrimSpace(v.text())
 	if address == "" {
 		// To libpq, an empty address is the local default database.
 		v.fail(v.label()+" has no address", "write it as postgres://user@host:5432/database")

@@ -25,13 +25,13 @@ const (
 
 // listen opens the keeper's connection, and makes the first report on it.
 func (l *Lease) listen(ctx context.Context) (*pgx.Conn, error) {
-	config := l.claim.Shard.Config()
-	// Each wait ends by its context, which is no reason to cancel anything in the server.
-	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
-		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn()}
-	}
-	config.OnNotification = func(*pgconn.PgConn, *pgconn.Notification) { l.wakeKeeper() }
-	conn, err := l.claim.Shard.ConnectWith(ctx, config)
+	conn, err := l.claim.Shard.ConnectWith(ctx, func(d pg.Driver) {
+		// Each wait ends by its context, which is no reason to cancel anything in the server.
+		d.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+			return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn()}
+		}
+		d.OnNotification = func(*pgconn.PgConn, *pgconn.Notification) { l.wakeKeeper() }
+	})
 	if err != nil {
 		return nil, err
 	}

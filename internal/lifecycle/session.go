@@ -126,9 +126,8 @@ const sessionSettings = `SET client_connection_check_interval = '1s'; SET lock_t
 	SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'`
 
 func dial(ctx context.Context, endpoint pg.Endpoint) (*pgx.Conn, error) {
-	config := endpoint.Config()
-	config.DefaultQueryExecMode = pgx.QueryExecModeDescribeExec // few statements repeat, and tables change under them
-	conn, err := endpoint.ConnectWith(ctx, config)
+	// Few statements repeat, and tables change under them.
+	conn, err := endpoint.ConnectWith(ctx, func(d pg.Driver) { d.DefaultQueryExecMode = pgx.QueryExecModeDescribeExec })
 	if err == nil {
 		_, err = conn.Exec(ctx, sessionSettings)
 	}

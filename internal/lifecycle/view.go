@@ -196,7 +196,7 @@ END $$`
 func mapUser(ctx context.Context, tx pgx.Tx, server string, sh *shard) error {
 	_, err := tx.Exec(ctx, `SELECT set_config('waybill.server', $1, true), set_config('waybill.role', $2, true),
 		set_config('waybill.secret', $3, true) IS NULL, set_config('waybill.passphrase', $4, true) IS NULL`,
-		server, sh.User(), sh.Config().Password, sh.KeyPassphrase())
+		server, sh.User(), sh.control.Config().Password, sh.KeyPassphrase())
 	if err == nil {
 		_, err = tx.Exec(ctx, mapUserSQL)
 	}

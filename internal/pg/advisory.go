@@ -21,6 +21,7 @@ const (
 	LockReaderAlive  LockClass = 1463900505 // shared by the nodes that run a link's reader
 	LockTopic        LockClass = 1463900508 // the set-up of topics
 	LockProcess      LockClass = 1463900509 // shared by the sessions of one process
+	LockSession      LockClass = 1463900510 // held by one session, so that its process can find it
 	LockCopy         LockClass = 1463900520 // one first copy's chunks
 	LockHandover     LockClass = 1463900530 // switchovers, failovers and rejoins to one site
 	LockRegistration LockClass = 1463900531 // on a source: its list of readers

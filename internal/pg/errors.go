@@ -22,6 +22,9 @@ const (
 	ObjectInUse           = "55006"
 	LockNotAvailable      = "55P03"
 	WrongShard            = "WB001" // a write to a range that the shard does not own
+
+	invalidAuthorization = "28000"
+	cannotConnectNow     = "57P03"
 )
 
 // UserError says what failed, why, and what to do next.

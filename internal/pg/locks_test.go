@@ -22,14 +22,13 @@ func freezer(t *testing.T, db *pgtest.DB) (pg.Endpoint, *atomic.Bool) {
 	pgtest.Must(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
 	direct, frozen := db.Endpoint("db"), &atomic.Bool{}
-	config := direct.Config()
 	go func() {
 		for {
 			client, err := listener.Accept()
 			if err != nil {
 				return
 			}
-			server, err := net.Dial("tcp", net.JoinHostPort(config.Host, strconv.Itoa(int(config.Port))))
+			server, err := net.Dial("tcp", "127.0.0.1:"+strconv.Itoa(db.Server.Port))
 			if err != nil {
 				return
 			}
@@ -65,7 +64,6 @@ func TestTheServerTakesBackOnlyTheLocksOfAFrozenProcess(t *testing.T) {
 	startCopy := func(db *pgtest.DB, endpoint pg.Endpoint) (rows io.Closer, ended chan error) {
 		t.Cleanup(endpoint.WatchLocks(ctx))
 		conn := db.Connect()
-		pgtest.Must(t, pg.Pin(ctx, conn.PgConn()))
 		reader, writer := io.Pipe()
 		ended = make(chan error, 1)
 		go func() {

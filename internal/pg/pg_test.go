@@ -32,9 +32,9 @@ func TestPasswordsStayHidden(t *testing.T) {
 		endpoint, err := pg.ParseEndpoint("source", connString)
 		shown := fmt.Sprint(err)
 		if err == nil {
-			arguments, err := endpoint.RunTool(exec.Command("echo"))
+			arguments, err := endpoint.RunTool(t.Context(), exec.Command("sh", "-c", `echo "$@"; env`))
 			pgtest.Must(t, err)
-			shown = fmt.Sprintf("%v %+v %#v %s", endpoint, endpoint, endpoint, arguments)
+			shown = fmt.Sprintf("%v %+v %#v %s %s", endpoint, endpoint, endpoint, endpoint.WithoutSecrets(), arguments)
 		}
 		if strings.Contains(shown, "hunter2") {
 			t.Errorf("%s is shown as %s", connString, shown)

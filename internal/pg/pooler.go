@@ -14,30 +14,33 @@ const divisionByZero = "22012"
 // ErrSharedSession reports a pooler that lends one server session to several clients.
 var ErrSharedSession = errors.New("a connection pooler such as PgBouncer shares its server sessions between clients")
 
-// pinOwnSession is Pin, unless the session is shared: there the settings would
-// leak into the application's statements, and session locks would guard nothing.
-func (e Endpoint) pinOwnSession(ctx context.Context, conn *pgconn.PgConn, config *pgx.ConnConfig) error {
+// pinOwnSession gives a connection the settings under which every value has one text form, names resolve
+// only in pg_catalog, and hidden rows are an error. It refuses a session that is shared: there the
+// settings would leak into the application's statements, and session locks would guard nothing.
+func (e Endpoint) pinOwnSession(ctx context.Context, conn *pgx.Conn) error {
+	session := conn.PgConn()
+	settings, mark := pinSQL(session), socketOf(session).markSQL()
 	// A proxy announces a process id of its own making. The division then fails, which undoes the settings.
-	guard := fmt.Sprintf("; SELECT 1 / (pg_backend_pid() = %d)::int", conn.PID())
-	err := conn.Exec(ctx, pinSQL(conn)+guard+markProcessSQL).Close()
+	guard := fmt.Sprintf("; SELECT 1 / (pg_backend_pid() = %d)::int", session.PID())
+	err := session.Exec(ctx, settings+guard+mark).Close()
 	if Code(err) == divisionByZero {
-		if err = refuseSharedSession(ctx, conn, config); err == nil {
-			err = Pin(ctx, conn)
+		if err = e.refuseSharedSession(ctx, session, conn.Config()); err == nil {
+			err = session.Exec(ctx, settings+mark).Close()
 		}
 	}
 	if errors.Is(err, ErrSharedSession) {
 		return &UserError{What: "cannot work through " + e.String(), Next: "use PostgreSQL's own host and port in the address", Err: err}
 	}
 	if err != nil {
-		return e.unreachable(err)
+		return e.unreachable(hostFailure{err: err})
 	}
 	return nil
 }
 
 // refuseSharedSession lets two clients take turns. With sessions of their own,
 // each always meets the same server process, and never the other's.
-func refuseSharedSession(ctx context.Context, conn *pgconn.PgConn, config *pgx.ConnConfig) error {
-	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+func (e Endpoint) refuseSharedSession(ctx context.Context, conn *pgconn.PgConn, config *pgx.ConnConfig) error {
+	ctx, cancel := context.WithTimeout(ctx, e.address.Timeout())
 	defer cancel()
 	other, err := pgx.ConnectConfig(ctx, config)
 	if err != nil {

@@ -2,7 +2,6 @@ package pg
 
 import (
 	"context"
-	"fmt"
 	"strconv"
 	"strings"
 
@@ -30,15 +29,6 @@ SET default_transaction_read_only = off; SET default_transaction_isolation = 're
 SET default_transaction_deferrable = off; SET default_tablespace = ''; SET check_function_bodies = off;
 SET waybill.session = on;
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;`
-
-// Pin gives a connection the settings under which every value has one text
-// form, names resolve only in pg_catalog, and hidden rows are an error.
-func Pin(ctx context.Context, conn *pgconn.PgConn) error {
-	if err := conn.Exec(ctx, pinSQL(conn)+markProcessSQL).Close(); err != nil {
-		return fmt.Errorf("pin session settings: %w", err)
-	}
-	return nil
-}
 
 func pinSQL(conn *pgconn.PgConn) string {
 	sql := pinned

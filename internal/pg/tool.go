@@ -1,75 +1,158 @@
 package pg
 
 import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
 	"errors"
 	"fmt"
-	"maps"
-	"os"
+	"net"
 	"os/exec"
 	"slices"
 	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"waybill/internal/task"
 )
 
-// fileSecrets are the secrets for which libpq has no variable.
-var fileSecrets = []string{"sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key"}
-
-var quoteValue = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
-
-// WithoutSecrets is the whole address as libpq's keywords, less passwords and passphrases.
-func (e Endpoint) WithoutSecrets() string {
-	var pairs []string
-	for _, keyword := range slices.Sorted(maps.Keys(*e.keywords)) {
-		value := (*e.keywords)[keyword]
-		if value == "" || strings.ContainsAny(value, " \t\n\r\v\f'\\") {
-			value = "'" + quoteValue.Replace(value) + "'"
-		}
-		if keyword != "password" && !slices.Contains(fileSecrets, keyword) {
-			pairs = append(pairs, keyword+"="+value)
-		}
+// RunTool runs a libpq program that sends plain queries, such as pg_dump, on this database, and returns its output.
+//
+// The program connects to a relay on loopback, and Waybill makes the real connection. So whatever its version,
+// it reaches the same server with the same trust and the same bound on silence, and it sees no credential.
+// Of the PG* variables only PGOPTIONS reaches it, and adds to the address's options.
+func (e Endpoint) RunTool(ctx context.Context, command *exec.Cmd) ([]byte, error) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return nil, fmt.Errorf("listen on loopback for %s: %w", command.Path, err)
 	}
-	return strings.Join(pairs, " ")
+	r := relay{e, rand.Text()}
+	command.Env = slices.DeleteFunc(command.Environ(), func(variable string) bool {
+		return strings.HasPrefix(variable, "PG") && !strings.HasPrefix(variable, "PGOPTIONS=")
+	})
+	command.Env = append(command.Env, "PGHOST=127.0.0.1", fmt.Sprint("PGPORT=", listener.Addr().(*net.TCPAddr).Port),
+		"PGDATABASE="+e.Database(), "PGUSER="+e.User(), "PGPASSWORD="+r.secret, "PGSSLMODE=disable", "PGGSSENCMODE=disable")
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	serving := task.Go(func() error { return r.accept(ctx, listener) })
+	output, err := command.Output()
+	cancel()
+	_ = listener.Close() // ends accept
+	if relayErr := serving.Wait(); err != nil {
+		return output, cmp.Or(relayErr, err)
+	}
+	return output, nil
 }
 
-// RunTool runs a libpq program such as pg_dump on this database, and returns its
-// output. Every user of the machine can read a command line, so no secret is on it.
-func (e Endpoint) RunTool(command *exec.Cmd) ([]byte, error) {
-	command.Env = command.Environ()
-	if e.config.Password != "" {
-		command.Env = append(command.Env, "PGPASSWORD="+e.config.Password)
-	}
-	if severalHosts(e.config) {
-		command.Env = append(command.Env, "PGTARGETSESSIONATTRS=primary")
-	}
-	var secrets string
-	for _, keyword := range fileSecrets {
-		if value := (*e.keywords)[keyword]; value != "" {
-			secrets += keyword + "=" + value + "\n"
-		}
-	}
-	if secrets != "" {
-		file, err := namelessFile("[waybill]\n" + secrets)
+// relay carries a program's sessions to an endpoint.
+type relay struct {
+	endpoint Endpoint
+	secret   string // keeps out the machine's other users
+}
+
+// accept returns the first failure of a connection to the server.
+func (r relay) accept(ctx context.Context, listener net.Listener) error {
+	var sessions task.Group
+	for {
+		client, err := listener.Accept()
 		if err != nil {
-			return nil, fmt.Errorf("hand over the key's passphrase: %w", err)
+			return sessions.Wait()
 		}
-		defer file.Close()
-		command.ExtraFiles = []*os.File{file}
-		command.Env = append(command.Env, "PGSERVICEFILE=/dev/fd/3", "PGSERVICE=waybill")
+		sessions.Go(func() error {
+			defer client.Close()
+			stop := context.AfterFunc(ctx, func() { _ = client.Close() })
+			defer stop()
+			err := r.serve(ctx, pgproto3.NewBackend(client, client))
+			if errors.Is(err, context.Canceled) {
+				return nil // the program has ended
+			}
+			return err
+		})
 	}
-	command.Args = append(command.Args, "--dbname="+e.WithoutSecrets())
-	return command.Output()
 }
 
-// namelessFile is unlinked before it holds anything, so not even a kill leaves the text behind.
-func namelessFile(text string) (*os.File, error) {
-	file, err := os.CreateTemp("", "waybill")
+// reported are the settings that libpq and its programs expect to be told at the start.
+var reported = []string{
+	"server_version", "server_encoding", "client_encoding", "standard_conforming_strings", "integer_datetimes",
+	"is_superuser", "session_authorization", "in_hot_standby", "default_transaction_read_only",
+}
+
+func (r relay) serve(ctx context.Context, tool *pgproto3.Backend) error {
+	asked, admitted := r.admit(tool)
+	if !admitted {
+		return nil
+	}
+	conn, err := r.endpoint.InDatabase(asked["database"]).open(ctx, func(d Driver) {
+		if options := strings.TrimSpace(d.RuntimeParams["options"] + " " + asked["options"]); options != "" {
+			d.RuntimeParams["options"] = options
+		}
+	})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err = os.Remove(file.Name()); err == nil {
-		_, err = file.WriteAt([]byte(text), 0)
+	defer Close(conn)
+	server := conn.PgConn()
+	if err := server.Exec(ctx, socketOf(server).markSQL()).Close(); err != nil {
+		return err
 	}
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
+	tool.Send(&pgproto3.AuthenticationOk{})
+	for _, name := range reported {
+		tool.Send(&pgproto3.ParameterStatus{Name: name, Value: server.ParameterStatus(name)})
 	}
-	return file, nil
+	tool.Send(&pgproto3.BackendKeyData{ProcessID: server.PID(), SecretKey: make([]byte, 4)})
+	tool.Send(&pgproto3.ReadyForQuery{TxStatus: 'I'})
+	for tool.Flush() == nil {
+		request, _ := tool.Receive() // the program reports its own failure
+		query, isQuery := request.(*pgproto3.Query)
+		if !isQuery {
+			break
+		}
+		if err := relayQuery(ctx, query, server, tool); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// admit returns the program's startup parameters, if it knows the secret.
+func (r relay) admit(tool *pgproto3.Backend) (asked map[string]string, admitted bool) {
+	tool.SetMaxBodyLen(1 << 10)
+	defer tool.SetMaxBodyLen(0)
+	first, _ := tool.ReceiveStartupMessage() // nil after an error
+	startup, ok := first.(*pgproto3.StartupMessage)
+	if !ok {
+		return nil, false
+	}
+	tool.Send(&pgproto3.AuthenticationCleartextPassword{})
+	if tool.Flush() != nil || tool.SetAuthType(pgproto3.AuthTypeCleartextPassword) != nil {
+		return nil, false
+	}
+	second, _ := tool.Receive()
+	answer, ok := second.(*pgproto3.PasswordMessage)
+	return startup.Parameters, ok && subtle.ConstantTimeCompare([]byte(answer.Password), []byte(r.secret)) == 1
+}
+
+// relayQuery leaves the end of the reply unflushed.
+func relayQuery(ctx context.Context, query *pgproto3.Query, server *pgconn.PgConn, tool *pgproto3.Backend) error {
+	const flushEvery = 256 // messages
+	server.Frontend().Send(query)
+	if err := server.Frontend().Flush(); err != nil {
+		return err
+	}
+	for count := 1; ; count++ {
+		reply, err := server.ReceiveMessage(ctx)
+		if err != nil {
+			return err
+		}
+		tool.Send(reply)
+		if _, done := reply.(*pgproto3.ReadyForQuery); done {
+			return nil
+		}
+		if count%flushEvery == 0 {
+			_ = tool.Flush() // it fails again at the end
+		}
+	}
 }

@@ -98,11 +98,11 @@ func (w *lockWatch) leave(address string) {
 }
 
 func (e Endpoint) watch(ctx context.Context, armed func()) error {
-	config := e.Config()
-	config.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
-		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn(), DeadlineDelay: LockTimeout}
-	}
-	conn, err := e.ConnectWith(ctx, config)
+	conn, err := e.ConnectWith(ctx, func(d Driver) {
+		d.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+			return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn(), DeadlineDelay: LockTimeout}
+		}
+	})
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/pg"
@@ -60,9 +59,7 @@ func (s *shard) try(ctx context.Context, sql string) (*pgconn.PgError, error) {
 
 // tryReplication tests the right, a free sender and the route, all at once.
 func (s *shard) tryReplication(ctx context.Context) error {
-	config := s.Config()
-	config.RuntimeParams["replication"] = "database"
-	conn, err := pgx.ConnectConfig(ctx, config)
+	conn, err := s.ConnectWith(ctx, func(d pg.Driver) { d.RuntimeParams["replication"] = "database" })
 	if err != nil {
 		return err
 	}

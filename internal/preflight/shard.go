@@ -83,9 +83,9 @@ type objects struct {
 }
 
 func (s *shard) read(ctx context.Context) (err error) {
-	config := s.Config()
-	config.DefaultQueryExecMode = pgx.QueryExecModeExec // each query runs once, so preparing it wastes a round trip
-	if s.conn, err = s.ConnectWith(ctx, config); err != nil {
+	// Each query runs once, so preparing it wastes a round trip.
+	s.conn, err = s.ConnectWith(ctx, func(d pg.Driver) { d.DefaultQueryExecMode = pgx.QueryExecModeExec })
+	if err != nil {
 		return err
 	}
 	var batch pgx.Batch

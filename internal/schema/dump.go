@@ -114,16 +114,19 @@ func runDump(ctx context.Context, install localpg.Install, source pg.Endpoint, a
 	deadline := time.Now().Add(dumpPatience)
 	for attempt := 0; ; attempt++ {
 		command := exec.CommandContext(ctx, install.Path("pg_dump"), arguments...)
-		command.Env = append(os.Environ(), "LC_ALL=C", "PGAPPNAME=waybill", "PGOPTIONS="+os.Getenv("PGOPTIONS")+dumpSettings)
+		command.Env = append(os.Environ(), "LC_ALL=C", "PGOPTIONS="+dumpSettings)
 		var stderr bytes.Buffer
 		command.Stderr = &stderr
 		started := time.Now()
-		archive, err := source.RunTool(command)
+		archive, err := source.RunTool(ctx, command)
 		if err == nil {
 			return archive, nil
 		}
 		if ctx.Err() != nil {
 			return nil, fmt.Errorf("run pg_dump: %w", context.Cause(ctx))
+		}
+		if pg.Unavailable(err) {
+			return nil, fmt.Errorf("run pg_dump: %w", err)
 		}
 		cause, _, _ := strings.Cut(stderr.String(), "\n")
 		// pg_dump prints no SQLSTATE, and the server's message may be in any language.

@@ -1,10 +1,11 @@
 // Package proxy stands between a client and a server on loopback, and makes
-// the connection slow or broken, or counts its round trips.
+// the connection slow, silent or broken, or counts its round trips.
 //
 // Invariant: the bytes that it does deliver arrive whole and in order.
 package proxy
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"strings"
@@ -31,8 +32,26 @@ type Proxy struct {
 	work       sync.WaitGroup
 
 	mu       sync.Mutex
-	open     map[net.Conn]bool
+	open     map[*route]bool
 	refusing bool
+	vanished bool
+}
+
+// Direction is one or both ways through the proxy.
+type Direction int32
+
+// The directions.
+const (
+	ToServer Direction = 1 << iota
+	ToClient
+	BothWays = ToServer | ToClient
+)
+
+// route is one client's connection.
+type route struct {
+	silent atomic.Int32 // a Direction
+	broken context.Context
+	cut    func()
 }
 
 // New starts a proxy for a port on loopback.
@@ -41,7 +60,7 @@ func New(serverPort int) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{Port: listener.Addr().(*net.TCPAddr).Port, serverPort: serverPort, listener: listener, open: map[net.Conn]bool{}}
+	p := &Proxy{Port: listener.Addr().(*net.TCPAddr).Port, serverPort: serverPort, listener: listener, open: map[*route]bool{}}
 	p.CountIn(&Chain{})
 	p.work.Go(func() {
 		for {
@@ -71,16 +90,34 @@ func (p *Proxy) Cut() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.refusing = true
-	for conn := range p.open {
-		conn.Close()
+	for r := range p.open {
+		r.cut()
 	}
 }
 
-// Mend undoes Cut.
+// Silence makes the connections that are open now carry nothing more in a direction, not even their own end.
+// That lasts until Cut. New connections work.
+func (p *Proxy) Silence(direction Direction) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for r := range p.open {
+		r.silent.Or(int32(direction))
+	}
+}
+
+// Vanish silences every connection in both directions, and until Mend the new ones too.
+func (p *Proxy) Vanish() {
+	p.mu.Lock()
+	p.vanished = true
+	p.mu.Unlock()
+	p.Silence(BothWays)
+}
+
+// Mend lets new connections through again, after Cut or Vanish.
 func (p *Proxy) Mend() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.refusing = false
+	p.refusing, p.vanished = false, false
 }
 
 // Close stops the proxy.
@@ -91,37 +128,50 @@ func (p *Proxy) Close() {
 }
 
 func (p *Proxy) serve(client net.Conn) {
-	defer p.forget(client)
-	if !p.admit(client) {
+	defer client.Close()
+	r := &route{}
+	r.broken, r.cut = context.WithCancel(context.Background())
+	defer p.forget(r)
+	if !p.admit(r) {
 		return
 	}
 	server, err := net.DialTCP("tcp", nil, &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: p.serverPort})
 	if err != nil {
 		return
 	}
-	defer p.forget(server)
-	if !p.admit(server) {
-		return
-	}
 	asked, answered := p.chain.Load().follow()
 	var directions sync.WaitGroup
-	directions.Go(func() { p.forward(client, server, asked) })
-	directions.Go(func() { p.forward(server, client, answered) })
+	directions.Go(func() { p.forward(client, server, asked, r.gate(ToServer)) })
+	directions.Go(func() { p.forward(server, client, answered, r.gate(ToClient)) })
+	context.AfterFunc(r.broken, func() { client.Close(); server.Close() })
 	directions.Wait()
 }
 
-func (p *Proxy) admit(conn net.Conn) bool {
+// gate returns a function that blocks for as long as a direction is silent, and reports whether it is open.
+func (r *route) gate(direction Direction) func() bool {
+	return func() bool {
+		if r.silent.Load()&int32(direction) != 0 {
+			<-r.broken.Done()
+		}
+		return r.broken.Err() == nil
+	}
+}
+
+func (p *Proxy) admit(r *route) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.open[conn] = true
+	p.open[r] = true
+	if p.vanished {
+		r.silent.Store(int32(BothWays))
+	}
 	return !p.refusing
 }
 
-func (p *Proxy) forget(conn net.Conn) {
-	conn.Close()
+func (p *Proxy) forget(r *route) {
+	r.cut()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.open, conn)
+	delete(p.open, r)
 }
 
 type chunk struct {
@@ -130,14 +180,14 @@ type chunk struct {
 }
 
 // forward copies until either end fails, and then closes the receiver. It calls heard before it passes bytes on.
-func (p *Proxy) forward(from, to net.Conn, heard func()) {
+func (p *Proxy) forward(from, to net.Conn, heard func(), passes func() bool) {
 	inFlight := make(chan chunk, chunksInFlight)
 	go func() {
 		defer close(inFlight)
 		buffer := make([]byte, chunkBytes)
 		for {
 			n, err := from.Read(buffer)
-			if err != nil {
+			if !passes() || err != nil {
 				return
 			}
 			heard()

@@ -39,8 +39,8 @@ func byServer(moves []*move) map[string][]pg.Endpoint {
 }
 
 func serverOf(shard pg.Endpoint) string {
-	config := shard.Config()
-	return net.JoinHostPort(config.Host, strconv.Itoa(int(config.Port)))
+	host, port := shard.Server()
+	return net.JoinHostPort(host, strconv.Itoa(int(port)))
 }
 
 // run watches one server until ctx ends.

@@ -63,7 +63,7 @@ type Heartbeats struct {
 
 // OpenHeartbeats writes the first, whose commit also flushes every earlier one, even an asynchronous one.
 func OpenHeartbeats(ctx context.Context, source pg.Endpoint, link string) (*Heartbeats, error) {
-	conn, err := source.ConnectWith(ctx, source.Config()) // a kept connection's warm caches are of more use to others
+	conn, err := source.ConnectWith(ctx, nil) // a kept connection's warm caches are of more use to others
 	if err != nil {
 		return nil, err
 	}

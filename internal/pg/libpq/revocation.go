@@ -1,7 +1,6 @@
-package pg
+package libpq
 
 import (
-	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
@@ -10,43 +9,14 @@ import (
 	"os"
 	"path/filepath"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 )
 
-// refuseRevoked adds what pgx lacks: wherever there are root certificates to
-// check the server against, libpq also reads the revocation lists.
-func (k keywords) refuseRevoked(config *pgx.ConnConfig) {
-	delete(config.RuntimeParams, "sslcrl") // pgx takes them for settings of the server
-	delete(config.RuntimeParams, "sslcrldir")
-	attempts := []*tls.Config{config.TLSConfig}
-	for _, fallback := range config.Fallbacks {
-		attempts = append(attempts, fallback.TLSConfig)
-	}
-	for _, attempt := range attempts {
-		if attempt != nil && (attempt.RootCAs != nil || !attempt.InsecureSkipVerify) {
-			attempt.VerifyConnection = func(state tls.ConnectionState) error {
-				return k.checkChain(state.PeerCertificates, attempt.RootCAs)
-			}
-		}
-	}
-}
-
-// checkChain reads the lists anew, so that a node which runs for months sees their updates.
-func (k keywords) checkChain(sent []*x509.Certificate, roots *x509.CertPool) error {
+// refuseRevoked checks a verified chain against the revocation lists, if there are any.
+func (k keywords) refuseRevoked(chain []*x509.Certificate) error {
 	lists, inUse, err := k.revocationLists()
 	if err != nil || !inUse {
 		return err
 	}
-	options := x509.VerifyOptions{Roots: roots, Intermediates: x509.NewCertPool()}
-	for _, certificate := range sent[1:] {
-		options.Intermediates.AddCert(certificate)
-	}
-	chains, err := sent[0].Verify(options)
-	if err != nil {
-		return err
-	}
-	chain := chains[0]
 	for i := range max(len(chain)-1, 1) { // a certificate that is its own root is its own issuer
 		if err := checkUnrevoked(chain[i], chain[min(i+1, len(chain)-1)], lists); err != nil {
 			return err
