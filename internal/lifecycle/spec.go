@@ -8,7 +8,6 @@
 package lifecycle
 
 import (
-	"errors"
 	"fmt"
 	"path/filepath"
 	"regexp"
@@ -17,8 +16,6 @@ import (
 	"time"
 	_ "time/tzdata" // a group's time zone must not depend on the machine's files
 	"unicode/utf8"
-
-	"github.com/robfig/cron/v3"
 
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
@@ -236,23 +233,6 @@ func (s Spec) stageProblem(i int) string {
 		}
 	}
 	return ""
-}
-
-// schedule is nil for a group that runs only on request.
-func (s Spec) schedule() (cron.Schedule, error) {
-	if s.Schedule == "" {
-		return nil, nil
-	}
-	if strings.Contains(s.Schedule, "TZ=") {
-		return nil, errors.New("the time zone belongs in time_zone")
-	}
-	schedule, err := cron.ParseStandard(s.Schedule)
-	if fields, ok := schedule.(*cron.SpecSchedule); ok {
-		if fields.Location = s.zone(); fields.Next(time.Now()).IsZero() {
-			return nil, errors.New("that date never comes")
-		}
-	}
-	return schedule, err
 }
 
 // Command is a lifecycle command on this group, complete enough to paste.
