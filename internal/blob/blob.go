@@ -19,6 +19,9 @@ import (
 // ErrNotFound reports that a store has no object under a key.
 var ErrNotFound = errors.New("no such object")
 
+// ErrArchived reports an object that exists, but cannot be read until someone restores it.
+var ErrArchived = errors.New("the object is in an archive class such as Glacier; restore it first, as with aws s3api restore-object")
+
 // Store holds objects under keys: relative paths with forward slashes and no
 // empty, "." or ".." element. Its methods are safe for concurrent use.
 type Store interface {

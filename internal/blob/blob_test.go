@@ -3,10 +3,13 @@ package blob_test
 import (
 	"errors"
 	"io"
+	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -42,6 +45,8 @@ func TestDirectory(t *testing.T) { checkStore(t, open(t, t.TempDir()+"/not/yet/m
 func TestS3(t *testing.T) {
 	location := blobtest.S3(t)
 	checkStore(t, open(t, location))
+	t.Run("with rights only under a prefix", func(t *testing.T) { checkPrefixPolicy(t, location+"/mine") })
+	t.Run("that goes silent", func(t *testing.T) { checkSilence(t, location+"/silent") })
 
 	if _, err := open(t, "s3://no-such-bucket").Open(t.Context(), "a"); err == nil || errors.Is(err, blob.ErrNotFound) {
 		t.Errorf("a missing bucket gave %v", err)
@@ -50,6 +55,51 @@ func TestS3(t *testing.T) {
 	if _, err := open(t, location).Open(t.Context(), "absent"); err == nil || errors.Is(err, blob.ErrNotFound) {
 		t.Errorf("a refused request gave %v", err)
 	}
+}
+
+func checkPrefixPolicy(t *testing.T, location string) {
+	blobtest.Front(t, func(w http.ResponseWriter, r *http.Request, service http.Handler) {
+		_, key, _ := strings.Cut(r.URL.Path[1:], "/")
+		if !strings.HasPrefix(key+r.URL.Query().Get("prefix"), "test/mine/") || r.Method == http.MethodHead && key != "test/mine/a/b" &&
+			!strings.HasSuffix(key, "/e") { // so S3 answers for a missing object, and for one that may not be read
+			blobtest.Refuse(w, "AccessDenied")
+			return
+		}
+		service.ServeHTTP(w, r)
+	})
+	store := open(t, location)
+	checkStore(t, store)
+	if _, err := store.Open(t.Context(), "a"); !errors.Is(err, blob.ErrNotFound) {
+		t.Errorf("a missing object gave %v", err)
+	}
+	if _, err := store.Open(t.Context(), "a.z"); err == nil || errors.Is(err, blob.ErrNotFound) {
+		t.Errorf("a forbidden object gave %v", err)
+	}
+}
+
+// checkSilence stalls the first try of each request: a GET halfway through its reply, and the others before it.
+func checkSilence(t *testing.T, location string) {
+	defer func(usual time.Duration) { *blob.SilenceLimit = usual }(*blob.SilenceLimit)
+	*blob.SilenceLimit = time.Second
+	var tried sync.Map
+	blobtest.Front(t, func(w http.ResponseWriter, r *http.Request, service http.Handler) {
+		if _, again := tried.LoadOrStore(r.Method+r.URL.Path, true); again {
+			service.ServeHTTP(w, r)
+			return
+		}
+		_, _ = io.Copy(io.Discard, r.Body) // or the server would not notice the client leave
+		if r.Method == http.MethodGet {
+			_, _ = io.WriteString(w, "half")
+			w.(http.Flusher).Flush()
+		}
+		<-r.Context().Done()
+	})
+	store := open(t, location)
+	pgtest.Must(t, store.Put(t.Context(), "a", strings.NewReader("whole"), 5))
+	if data, err := blob.Read(t.Context(), store, "a"); string(data) != "whole" {
+		t.Errorf("read %q, %v", data, err)
+	}
+	expectKeys(t, store, "", "a")
 }
 
 func checkStore(t *testing.T, store blob.Store) {

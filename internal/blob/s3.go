@@ -51,7 +51,12 @@ func newClient() (*minio.Client, error) {
 	if err != nil || endpoint.Host == "" || endpoint.Scheme != "http" && endpoint.Scheme != "https" {
 		return nil, errors.New("AWS_ENDPOINT_URL is not an address; write it as https://host:port")
 	}
+	transport, err := minio.DefaultTransport(endpoint.Scheme == "https")
+	if err != nil {
+		return nil, err
+	}
 	return minio.New(endpoint.Host, &minio.Options{
+		Transport:  watchedTransport{transport},
 		Creds:      credentials.NewChainCredentials([]credentials.Provider{&credentials.EnvAWS{}, &credentials.FileAWSCredentials{}}),
 		Secure:     endpoint.Scheme == "https",
 		Region:     cmp.Or(os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION")),
@@ -62,6 +67,9 @@ func newClient() (*minio.Client, error) {
 func (s *s3Store) failure(verb, key string, err error) error {
 	if err == nil {
 		return nil
+	}
+	if minio.ToErrorResponse(err).Code == "InvalidObjectState" {
+		err = ErrArchived
 	}
 	return fmt.Errorf("%s s3://%s/%s%s: %w", verb, s.bucket, s.prefix, key, err)
 }
@@ -79,8 +87,8 @@ func (s *s3Store) Open(ctx context.Context, key string) (Object, error) {
 		return nil, err
 	}
 	info, err := s.client.StatObject(ctx, s.bucket, s.prefix+key, minio.StatObjectOptions{})
-	if minio.ToErrorResponse(err).Code == minio.NoSuchKey {
-		err = s.absence(ctx)
+	if code := minio.ToErrorResponse(err).Code; code == minio.NoSuchKey || code == minio.AccessDenied {
+		err = s.absence(ctx, key, err)
 	}
 	if err != nil {
 		return nil, s.failure("open", key, err)
@@ -95,16 +103,20 @@ func (s *s3Store) Open(ctx context.Context, key string) (Object, error) {
 	}}, nil
 }
 
-// absence tells a missing object from a missing bucket: HEAD answers both with a bare 404.
-func (s *s3Store) absence(ctx context.Context) error {
-	exists, err := s.client.BucketExists(ctx, s.bucket)
-	switch {
-	case err != nil:
-		return err
-	case !exists:
-		return errors.New("the bucket does not exist")
+// absence looks into a HEAD that failed. Its bare 404 may be for the bucket, and a role that may list
+// only a prefix gets 403 for a missing object. A listing tells, and needs no right beyond that prefix.
+func (s *s3Store) absence(ctx context.Context, key string, headErr error) error {
+	options := minio.ListObjectsOptions{Prefix: s.prefix + key, Recursive: true, MaxKeys: 1}
+	for first := range s.client.ListObjectsIter(ctx, s.bucket, options) {
+		switch {
+		case first.Err != nil:
+			return first.Err
+		case first.Key == s.prefix+key && minio.ToErrorResponse(headErr).Code == minio.AccessDenied:
+			return headErr
+		}
+		break
 	}
-	return ErrNotFound
+	return cmp.Or(ctx.Err(), ErrNotFound) // a cancelled listing just ends
 }
 
 func (s *s3Store) List(ctx context.Context, prefix string) ([]Info, error) {

@@ -170,8 +170,9 @@ func (s *session) own(ctx context.Context, sh *shard) (err error) {
 	}
 	sh.installed = true
 	if sh == s.home() {
-		err := sh.control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_groups (name) VALUES ($1)
-			ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING pass`, s.Name).Scan(&s.pass)
+		err := sh.control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_groups AS g (name, longest_cold_segment) VALUES ($1, $2)
+			ON CONFLICT (name) DO UPDATE SET longest_cold_segment = greatest(g.longest_cold_segment, $2) RETURNING pass`,
+			s.Name, s.coldSegmentSeconds()).Scan(&s.pass)
 		if err != nil {
 			return err
 		}

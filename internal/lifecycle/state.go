@@ -19,7 +19,10 @@ var schemaSQL string
 //go:embed schema_guards.sql
 var guardsSQL string
 
-var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL}, Drop: `
+//go:embed schema_segment.sql
+var segmentSQL string
+
+var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL, segmentSQL}, Drop: `
 DROP FUNCTION IF EXISTS waybill.lifecycle_may_read_all CASCADE;
 DROP TABLE waybill.lifecycle_groups, waybill.lifecycle_holds, waybill.lifecycle_tables,
   waybill.lifecycle_parts, waybill.lifecycle_settled, waybill.lifecycle_receipts CASCADE`}

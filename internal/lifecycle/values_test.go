@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"waybill/internal/blob/blobtest"
 	"waybill/internal/pg"
@@ -104,6 +105,27 @@ func TestColdOnS3(t *testing.T) {
 	equal(t, "rows on S3", status.Stages[2].Segments[0].Rows, 48)
 	w.restore(Wanted{})
 	pgtest.SameLines(t, want, rowsOf(w.warms, "samples"))
+	checkArchivedFiles(t, w)
+}
+
+// checkArchivedFiles has one file, of the 30 days from 2020-05-08, that can no longer be read.
+func checkArchivedFiles(t *testing.T, w *world) {
+	w.warm.Exec("DELETE FROM samples")
+	w.hot.Exec("DELETE FROM waybill.lifecycle_holds")
+	blobtest.Front(t, blobtest.Archived)
+	segmentsAfterRun := func(length int, cutoff string) int {
+		at, err := time.Parse(time.DateOnly, cutoff)
+		pgtest.Must(t, err)
+		w.Stages[2].Segment, w.Stages[2].TTL = days(length), time.Since(at)-w.Stages[0].TTL-w.Stages[1].TTL
+		w.run()
+		status, err := GetStatus(t.Context(), w.Spec)
+		pgtest.Must(t, err)
+		equal(t, "error", status.Stages[2].Error, "")
+		return len(status.Stages[2].Segments)
+	}
+	equal(t, "segments before it is due", segmentsAfterRun(30, "2020-06-01"), 1)
+	equal(t, "segments once they are shorter", segmentsAfterRun(1, "2020-06-01"), 1)
+	equal(t, "segments once it is due", segmentsAfterRun(1, "2020-07-02"), 0)
 }
 
 // The files in testdata/v1 were written by the first version of each format, and must always open.

@@ -120,7 +120,7 @@ func (s *Subject) add(file string, series json.RawMessage) {
 func (a Archive) MayHold(ctx context.Context, p Part, subject string) (bool, error) {
 	key := a.manifestKey(p.Segment)
 	text, err := blob.Read(ctx, a.Store, key)
-	if errors.Is(err, blob.ErrNotFound) {
+	if errors.Is(err, blob.ErrNotFound) || errors.Is(err, blob.ErrArchived) {
 		return true, nil
 	}
 	var m Manifest

@@ -83,6 +83,12 @@ func (a Axis) Name(w Window) string {
 	return name
 }
 
+// ParseName returns the wall clock at which a segment of that Name starts.
+func ParseName(name string) (time.Time, error) {
+	const layout = "20060102150405"
+	return time.Parse(layout[:min(len(name), len(layout))], name)
+}
+
 // Parse reads a value as PostgreSQL writes it under Waybill's pinned settings.
 func (a Axis) Parse(text string) (time.Time, error) {
 	if a.Epoch() {

@@ -19,6 +19,9 @@ func (l Length) Valid() bool {
 	return l.Months > 0 && l.Span == 0 || l.Months == 0 && l.Span > 0 && l.Span%time.Minute == 0
 }
 
+// Longest is the most that a segment can span on the wall clock.
+func (l Length) Longest() time.Duration { return l.Span + time.Duration(l.Months)*31*day }
+
 func (l Length) String() string {
 	switch {
 	case l.Months > 0:

@@ -1,0 +1,4 @@
+package blob
+
+// SilenceLimit lets a test be less patient.
+var SilenceLimit = &silenceLimit
