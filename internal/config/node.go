@@ -6,6 +6,8 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+
+	"waybill/internal/certs"
 )
 
 const (
@@ -34,11 +36,11 @@ type Console struct {
 
 // Etcd says how nodes reach the cluster through which they share out their work.
 type Etcd struct {
-	Endpoints                 []string
-	Prefix                    string
-	Username                  string
-	Password                  Secret
-	CAFile, CertFile, KeyFile string
+	Endpoints []string
+	Prefix    string
+	Username  string
+	Password  Secret
+	TLS       certs.Files
 }
 
 // ParseListen reads host:port, a bare port on loopback, or "off".
@@ -74,6 +76,12 @@ func readKeyPair(keys fields) (certFile, keyFile string) {
 	return keys.require("tls_cert").path(), keys.require("tls_key").path()
 }
 
+func readClientTLS(keys fields) certs.Files {
+	files := certs.Files{CA: keys.get("tls_ca").path()}
+	files.Cert, files.Key = readKeyPair(keys)
+	return files
+}
+
 func readEtcd(v value) *Etcd {
 	if !v.present() {
 		return nil
@@ -82,8 +90,7 @@ func readEtcd(v value) *Etcd {
 		return &Etcd{Endpoints: readEtcdEndpoints(v), Prefix: defaultEtcdPrefix}
 	}
 	keys := v.fields("endpoints", "prefix", "username", "password", "tls_ca", "tls_cert", "tls_key")
-	e := &Etcd{Endpoints: readEtcdEndpoints(keys.require("endpoints")), Prefix: defaultEtcdPrefix, CAFile: keys.get("tls_ca").path()}
-	e.CertFile, e.KeyFile = readKeyPair(keys)
+	e := &Etcd{Endpoints: readEtcdEndpoints(keys.require("endpoints")), Prefix: defaultEtcdPrefix, TLS: readClientTLS(keys)}
 	if prefix := keys.get("prefix").text(); prefix != "" {
 		e.Prefix = strings.TrimSuffix(prefix, "/")
 	}
@@ -91,7 +98,7 @@ func readEtcd(v value) *Etcd {
 		e.Username, e.Password = keys.require("username").text(), Secret(keys.require("password").text())
 	}
 	for _, endpoint := range e.Endpoints {
-		if e.CAFile+e.CertFile != "" && strings.HasPrefix(endpoint, "http://") {
+		if e.TLS.Any() && strings.HasPrefix(endpoint, "http://") {
 			v.fail("etcd has TLS files, and an http:// endpoint that would not use them", "write its endpoints with https://")
 		}
 	}

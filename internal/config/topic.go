@@ -14,8 +14,8 @@ import (
 // sinkKeys lists the keys that belong to each kind of subscription.
 var sinkKeys = map[string][]string{
 	"webhook": {"secret"},
-	"nats":    {"subject", "credentials"},
-	"kafka":   {"topic", "tls", "sasl", "user", "password"},
+	"nats":    {"subject", "credentials", "tls_ca", "tls_cert", "tls_key"},
+	"kafka":   {"topic", "tls", "tls_ca", "tls_cert", "tls_key", "sasl", "user", "password"},
 }
 
 func (f *File) readTopics(section value) {
@@ -72,7 +72,11 @@ func readSubscription(v value, topic string) timers.Subscription {
 	kinds := slices.Sorted(maps.Keys(sinkKeys))
 	known := append([]string{"concurrency", "timeout", "max_attempts", "backoff", "max_backoff"}, kinds...)
 	for _, kind := range kinds {
-		known = append(known, sinkKeys[kind]...)
+		for _, key := range sinkKeys[kind] {
+			if !slices.Contains(known, key) {
+				known = append(known, key)
+			}
+		}
 	}
 	keys := v.fields(known...)
 	sub := timers.Subscription{
@@ -89,8 +93,11 @@ func readSubscription(v value, topic string) timers.Subscription {
 		} else if keys.has(kind) {
 			sub.Target = readTarget(keys, kind, topic)
 		}
+	}
+	for _, kind := range kinds {
 		for _, key := range sinkKeys[kind] {
-			if keys.has(key) && !keys.has(kind) {
+			usedHere := func(kind string) bool { return keys.has(kind) && slices.Contains(sinkKeys[kind], key) }
+			if keys.has(key) && !slices.ContainsFunc(kinds, usedHere) {
 				v.fail(key+" belongs to a subscription with "+kind, "add "+kind+", or remove "+key)
 			}
 		}
@@ -102,11 +109,15 @@ func readTarget(keys fields, kind, topic string) sink.Target {
 	address := keys.require(kind)
 	switch kind {
 	case "nats":
-		return sink.NATS{Servers: address.texts(), Subject: cmp.Or(keys.get("subject").text(), topic), Credentials: keys.get("credentials").path()}
+		return sink.NATS{
+			Servers: address.texts(), Subject: cmp.Or(keys.get("subject").text(), topic),
+			Credentials: keys.get("credentials").path(), Files: readClientTLS(keys),
+		}
 	case "kafka":
 		return sink.Kafka{
 			Brokers: address.texts(), Topic: cmp.Or(keys.get("topic").text(), topic), TLS: keys.get("tls").boolean(),
 			SASL: keys.get("sasl").text(), User: keys.get("user").text(), Password: keys.get("password").text(),
+			Files: readClientTLS(keys),
 		}
 	}
 	secret := keys.get("secret").text()

@@ -7,7 +7,6 @@ package lease
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"log/slog"
 	"slices"
@@ -15,6 +14,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"waybill/internal/certs"
 	"waybill/internal/pg"
 )
 
@@ -31,7 +31,7 @@ type Cluster struct {
 	Endpoints          []string
 	Prefix             string
 	Username, Password string
-	TLS                *tls.Config // nil: plain, or the system's roots for https
+	TLS                certs.Files // without any: plain, or the system's roots for https
 }
 
 // Share is what a node should run.
@@ -71,7 +71,8 @@ func Run(ctx context.Context, cluster Cluster, node string, jobs []string, own f
 		case failingSince.IsZero():
 			failingSince = began
 		case time.Since(failingSince) > timeToLive && (last == nil || len(last.Nodes) > 0):
-			slog.Warn("cannot use etcd; until it is back, this node stands by for every job", "error", err)
+			slog.Warn("cannot use etcd; until it is back, this node stands by for every job",
+				"endpoints", cluster.Endpoints, "error", err)
 			announce(Share{Jobs: jobs})
 		}
 		if err := pg.Sleep(ctx, renewInterval); err != nil {

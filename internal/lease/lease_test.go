@@ -13,6 +13,7 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 
+	"waybill/internal/certs"
 	"waybill/internal/lease"
 	"waybill/internal/lease/leasetest"
 	"waybill/internal/pgtest"
@@ -105,7 +106,8 @@ func TestTLSAndAuthentication(t *testing.T) {
 	must(admin.RoleGrantPermission(ctx, "waybill", "/waybill/", etcd.GetPrefixRangeEnd("/waybill/"), etcd.PermissionType(etcd.PermReadWrite)))
 	must(admin.AuthEnable(ctx))
 
-	good := lease.Cluster{Endpoints: []string{server.URL}, Prefix: "/waybill", Username: "waybill", Password: "hunter2", TLS: certificate.Client}
+	good := lease.Cluster{Endpoints: []string{server.URL}, Prefix: "/waybill", Username: "waybill", Password: "hunter2",
+		TLS: certs.Files{CA: certificate.CertFile, Cert: certificate.CertFile, Key: certificate.KeyFile}}
 	awaitShared(t, start(t, good, "first"), start(t, good, "second"))
 
 	wrongPassword, wrongPrefix, nobody := good, good, good

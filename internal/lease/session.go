@@ -77,11 +77,19 @@ func (s *session) exchange(ctx context.Context) (Share, error) {
 }
 
 func (s *session) connect() (err error) {
-	if s.client == nil {
-		c := s.cluster
-		s.client, err = etcd.New(etcd.Config{Endpoints: c.Endpoints, Username: c.Username, Password: c.Password,
-			TLS: c.TLS, DialTimeout: roundTimeout, Logger: zap.NewNop()})
+	if s.client != nil {
+		return nil
 	}
+	c := s.cluster
+	config := etcd.Config{
+		Endpoints: c.Endpoints, Username: c.Username, Password: c.Password, DialTimeout: roundTimeout, Logger: zap.NewNop(),
+	}
+	if c.TLS.Any() {
+		if config.TLS, err = c.TLS.Load(); err != nil {
+			return err
+		}
+	}
+	s.client, err = etcd.New(config)
 	return err
 }
 

@@ -2,16 +2,24 @@ package sink
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/sasl/plain"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
+
+	"waybill/internal/certs"
 )
 
 // The SASL mechanisms of a Kafka target.
@@ -19,6 +27,11 @@ const (
 	SASLPlain    = "plain"
 	SASLScram256 = "scram-sha-256"
 	SASLScram512 = "scram-sha-512"
+)
+
+const (
+	largePayload  = 960 << 10 // with its key and headers, the most that fits the client's usual batch
+	largestRecord = 32 << 20  // more than max_payload can be
 )
 
 var (
@@ -31,7 +44,8 @@ type Kafka struct {
 	Brokers        []string // host:port
 	Topic          string
 	TLS            bool
-	SASL           string // "" for none
+	Files          certs.Files // any of them implies TLS
+	SASL           string      // "" for none
 	User, Password string
 }
 
@@ -51,9 +65,11 @@ func (k Kafka) Open() (Sink, error) {
 	options := []kgo.Opt{
 		kgo.SeedBrokers(k.Brokers...), kgo.DefaultProduceTopic(k.Topic), kgo.ClientID("waybill"),
 		kgo.RequiredAcks(kgo.AllISRAcks()), kgo.ProducerLinger(0), kgo.AllowAutoTopicCreation(),
+		// The attempt has failed, and Waybill makes another. So its record must not wait for the broker's return.
+		kgo.AllowIdempotentProduceCancellation(),
 	}
-	if k.TLS {
-		options = append(options, kgo.DialTLS())
+	if k.TLS || k.Files.Any() {
+		options = append(options, kgo.Dialer(k.dialTLS))
 	}
 	switch auth := (scram.Auth{User: k.User, Pass: k.Password}); k.SASL {
 	case "":
@@ -66,26 +82,85 @@ func (k Kafka) Open() (Sink, error) {
 	default:
 		return nil, fmt.Errorf("sasl must be one of %s", strings.Join([]string{SASLPlain, SASLScram256, SASLScram512}, ", "))
 	}
-	return &kafkaSink{options: options}, kgo.ValidateOpts(options...)
+	s := &kafkaSink{brokers: strings.Join(k.Brokers, ", ")}
+	s.usual.options = append(options, kgo.WithHooks(s))
+	s.large.options = append(slices.Clone(s.usual.options), kgo.ProducerBatchMaxBytes(largestRecord), kgo.MaxBufferedRecords(1))
+	return s, kgo.ValidateOpts(s.large.options...)
 }
 
+func (k Kafka) dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
+	config, err := k.Files.Load()
+	if err != nil {
+		return nil, err
+	}
+	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: connectTimeout}, Config: config}
+	return dialer.DialContext(ctx, network, address)
+}
+
+// kafkaSink has two clients, because a broker's limit is on a batch. The usual
+// one keeps its batches within the default limit. A record that is larger goes alone.
 type kafkaSink struct {
+	usual, large producer
+	brokers      string
+	refusal      atomic.Pointer[error] // of the last connection, if that failed
+}
+
+// producer is a client that is made when it is first needed.
+type producer struct {
 	options []kgo.Opt
 	mu      sync.Mutex
 	client  *kgo.Client
 }
 
-func (s *kafkaSink) connect() (client *kgo.Client, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.client == nil {
-		s.client, err = kgo.NewClient(s.options...)
+func (p *producer) connect() (client *kgo.Client, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.client == nil {
+		p.client, err = kgo.NewClient(p.options...)
 	}
-	return s.client, err
+	return p.client, err
+}
+
+func (p *producer) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.client != nil {
+		p.client.Close()
+	}
+}
+
+// OnBrokerConnect keeps the reason for a failure. The client would only try again, until the attempt's time is up.
+func (s *kafkaSink) OnBrokerConnect(broker kgo.BrokerMetadata, _ time.Duration, _ net.Conn, err error) {
+	if err == nil {
+		s.refusal.Store(nil)
+		return
+	}
+	if errors.Is(err, io.EOF) {
+		err = errors.New("it closed the connection; check tls, sasl, user and password")
+	}
+	s.refusal.Store(new(fmt.Errorf("broker %s: %w", net.JoinHostPort(broker.Host, fmt.Sprint(broker.Port)), err)))
 }
 
 func (s *kafkaSink) Send(ctx context.Context, m Message) error {
-	client, err := s.connect()
+	err := s.produce(ctx, m)
+	switch refusal := s.refusal.Load(); {
+	case err == nil:
+		return nil
+	case errors.Is(err, kerr.MessageTooLarge):
+		return fmt.Errorf("%s refused a payload of %d bytes; raise max.message.bytes of the Kafka topic, or lower max_payload: %w",
+			s.brokers, len(m.Payload), err)
+	case refusal != nil:
+		return *refusal
+	}
+	return fmt.Errorf("%s: %w", s.brokers, err)
+}
+
+func (s *kafkaSink) produce(ctx context.Context, m Message) error {
+	p := &s.usual
+	if len(m.Payload) > largePayload {
+		p = &s.large
+	}
+	client, err := p.connect()
 	if err != nil {
 		return err
 	}
@@ -105,9 +180,6 @@ func (s *kafkaSink) Send(ctx context.Context, m Message) error {
 }
 
 func (s *kafkaSink) Close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.client != nil {
-		s.client.Close()
-	}
+	s.usual.close()
+	s.large.close()
 }

@@ -1,122 +1,141 @@
 package sink_test
 
 import (
-	"encoding/binary"
-	"io"
-	"net"
-	"sync/atomic"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"waybill/internal/certs"
+	"waybill/internal/lease/leasetest"
 	"waybill/internal/pgtest"
+	"waybill/internal/task"
 	"waybill/internal/timers/sink"
 )
 
-// broker speaks as much of Kafka's protocol as a producer needs: one node, one partition and SASL PLAIN.
-type broker struct {
-	t       *testing.T
-	address *net.TCPAddr
-	refusal atomic.Int32 // the error code for a produce request
-	records chan *kgo.Record
-}
+const kafkaTopic = "shop.reminders"
 
-// brokerVersions are the last without tagged fields in the header.
-var brokerVersions = map[kmsg.Key]int16{
-	kmsg.Produce: 7, kmsg.Metadata: 7, kmsg.InitProducerID: 1, kmsg.SASLHandshake: 1, kmsg.SASLAuthenticate: 1, kmsg.ApiVersions: 2,
-}
-
-func startBroker(t *testing.T) *broker {
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+func startKafka(t *testing.T, options ...kfake.Opt) (*kfake.Cluster, sink.Kafka) {
+	cluster, err := kfake.NewCluster(append(options, kfake.NumBrokers(1), kfake.SeedTopics(1, kafkaTopic))...)
 	pgtest.Must(t, err)
-	t.Cleanup(func() { listener.Close() })
-	b := &broker{t: t, address: listener.Addr().(*net.TCPAddr), records: make(chan *kgo.Record, 100)}
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			go b.serve(conn)
-		}
-	}()
-	return b
+	t.Cleanup(cluster.Close)
+	return cluster, sink.Kafka{Brokers: cluster.ListenAddrs(), Topic: kafkaTopic}
 }
 
-func (b *broker) serve(conn net.Conn) {
-	defer conn.Close()
-	var admitted bool
-	for size := uint32(0); binary.Read(conn, binary.BigEndian, &size) == nil; {
-		frame := make([]byte, size)
-		if _, err := io.ReadFull(conn, frame); err != nil {
-			return
-		}
-		request := kmsg.RequestForKey(int16(binary.BigEndian.Uint16(frame)))
-		request.SetVersion(int16(binary.BigEndian.Uint16(frame[2:])))
-		if kmsg.Key(request.Key()) != kmsg.ApiVersions && request.ReadFrom(frame[10+binary.BigEndian.Uint16(frame[8:]):]) != nil {
-			return
-		}
-		answer := b.answer(request, &admitted).AppendTo(frame[4:8:8]) // after the correlation id
-		if _, err := conn.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(answer))), answer...)); err != nil {
-			return
-		}
-	}
+func open(t *testing.T, target sink.Target) sink.Sink {
+	out, err := target.Open()
+	pgtest.Must(t, err)
+	t.Cleanup(out.Close)
+	return out
 }
 
-func (b *broker) answer(request kmsg.Request, admitted *bool) kmsg.Response {
-	response := request.ResponseKind()
-	switch r := response.(type) {
-	case *kmsg.ApiVersionsResponse:
-		for key, version := range brokerVersions {
-			r.ApiKeys = append(r.ApiKeys, kmsg.ApiVersionsResponseApiKey{ApiKey: key.Int16(), MaxVersion: version})
+// awaitRefusal sends in short attempts until one fails with the given words.
+func awaitRefusal(t *testing.T, target sink.Target, m sink.Message, words string) {
+	t.Helper()
+	out := open(t, target)
+	pgtest.Eventually(t, func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		defer cancel()
+		err := out.Send(ctx, m)
+		if text := fmt.Sprint(err); err == nil || strings.Contains(text, "hunter2") {
+			t.Fatalf("got %v, want %q", err, words)
+		} else if !strings.Contains(text, words) {
+			return err
 		}
-		if r.Version > brokerVersions[kmsg.ApiVersions] {
-			r.Version, r.ErrorCode = 0, kerr.UnsupportedVersion.Code
-		}
-	case *kmsg.SASLAuthenticateResponse:
-		*admitted = string(request.(*kmsg.SASLAuthenticateRequest).SASLAuthBytes) == "\x00app\x00password"
-	case *kmsg.MetadataResponse:
-		r.Brokers = []kmsg.MetadataResponseBroker{{Host: "127.0.0.1", Port: int32(b.address.Port)}}
-		for _, topic := range request.(*kmsg.MetadataRequest).Topics {
-			r.Topics = append(r.Topics, kmsg.MetadataResponseTopic{Topic: topic.Topic, Partitions: make([]kmsg.MetadataResponseTopicPartition, 1)})
-		}
-	case *kmsg.InitProducerIDResponse:
-		r.ProducerID = 1
-	case *kmsg.ProduceResponse:
-		produce := request.(*kmsg.ProduceRequest)
-		if !*admitted || produce.Acks != -1 {
-			b.t.Errorf("a request with acks %d, from a client that was admitted: %v", produce.Acks, *admitted)
-		}
-		r.Topics = []kmsg.ProduceResponseTopic{b.store(produce.Topics[0])}
-	}
-	return response
+		return nil
+	})
 }
 
-func (b *broker) store(topic kmsg.ProduceRequestTopic) kmsg.ProduceResponseTopic {
-	code := int16(b.refusal.Load())
-	if code == 0 {
-		partition, _ := kgo.ProcessFetchPartition(kgo.ProcessFetchPartitionOpts{Topic: topic.Topic},
-			&kmsg.FetchResponseTopicPartition{RecordBatches: topic.Partitions[0].Records}, kgo.DefaultDecompressor(), nil)
-		for _, record := range partition.Records {
-			b.records <- record
-		}
+// incompressible is text that a batch's compression does not shrink.
+func incompressible(size int) []byte {
+	var text []byte
+	for len(text) < size {
+		text = append(text, rand.Text()...)
 	}
-	return kmsg.ProduceResponseTopic{Topic: topic.Topic, Partitions: []kmsg.ProduceResponseTopicPartition{{ErrorCode: code}}}
+	return text
 }
 
 func TestKafkaCountsOnlyWhatAllReplicasHave(t *testing.T) {
 	t.Parallel()
-	b := startBroker(t)
-	b.refusal.Store(int32(kerr.TopicAuthorizationFailed.Code))
-	n := startNode(t, sink.Kafka{Brokers: []string{b.address.String()}, Topic: "shop.reminders", SASL: sink.SASLPlain, User: "app", Password: "password"}, 10*time.Second)
+	cluster, target := startKafka(t)
+	allowed, allow := context.WithCancel(t.Context())
+	defer allow()
+	cluster.ControlKey(kmsg.Produce.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		produce := request.(*kmsg.ProduceRequest)
+		if produce.Acks != -1 {
+			t.Errorf("a request with acks %d", produce.Acks)
+		}
+		refusal := produce.ResponseKind().(*kmsg.ProduceResponse)
+		refusal.Topics = []kmsg.ProduceResponseTopic{{
+			Topic: kafkaTopic, TopicID: produce.Topics[0].TopicID,
+			Partitions: []kmsg.ProduceResponseTopicPartition{{ErrorCode: kerr.TopicAuthorizationFailed.Code}},
+		}}
+		return refusal, nil, allowed.Err() == nil
+	})
+	n := startNode(t, target, 10*time.Second)
 	n.await(0, "TOPIC_AUTHORIZATION_FAILED")
-	b.refusal.Store(0)
+	allow()
 	n.await(1, "")
 
-	record, headers := <-b.records, map[string]string{}
+	consumer, err := kgo.NewClient(kgo.SeedBrokers(target.Brokers...), kgo.ConsumeTopics(kafkaTopic))
+	pgtest.Must(t, err)
+	defer consumer.Close()
+	record, headers := consumer.PollRecords(t.Context(), 1).Records()[0], map[string]string{}
 	for _, header := range record.Headers {
 		headers[header.Key] = string(header.Value)
 	}
-	if n.checkMessage(record.Value, func(name string) string { return headers[name] }); string(record.Key) != key || record.Topic != "shop.reminders" {
+	if n.checkMessage(record.Value, func(name string) string { return headers[name] }); string(record.Key) != key {
 		t.Errorf("%+v", record)
+	}
+}
+
+func TestKafkaOverTLSWithEachMechanism(t *testing.T) {
+	t.Parallel()
+	certificate := leasetest.NewCertificate(t)
+	mechanisms := []string{sink.SASLPlain, sink.SASLScram256, sink.SASLScram512}
+	options := []kfake.Opt{kfake.EnableSASL(), kfake.TLS(&tls.Config{
+		Certificates: certificate.Client.Certificates, ClientCAs: certificate.Client.RootCAs, ClientAuth: tls.RequireAndVerifyClientCert,
+	})}
+	for _, mechanism := range mechanisms {
+		options = append(options, kfake.Superuser(strings.ToUpper(mechanism), "app", "hunter2"))
+	}
+	_, target := startKafka(t, options...)
+	target.Files = certs.Files{CA: certificate.CertFile, Cert: certificate.CertFile, Key: certificate.KeyFile}
+	target.User, target.Password = "app", "hunter2"
+	for _, target.SASL = range mechanisms {
+		pgtest.Must(t, open(t, target).Send(t.Context(), sink.Message{}))
+	}
+
+	wrongPassword, wrongAuthority := target, target
+	wrongPassword.Password, wrongAuthority.Files.CA = "hunter22", leasetest.NewCertificate(t).CertFile
+	awaitRefusal(t, wrongPassword, sink.Message{}, "broker "+target.Brokers[0])
+	awaitRefusal(t, wrongAuthority, sink.Message{}, "unknown authority")
+}
+
+func TestKafkaTakesWhateverTheBrokerDoes(t *testing.T) {
+	t.Parallel()
+	_, roomy := startKafka(t, kfake.BrokerConfigs(map[string]string{"message.max.bytes": fmt.Sprint(17 << 20)}))
+	pgtest.Must(t, open(t, roomy).Send(t.Context(), sink.Message{Payload: incompressible(16 << 20)}))
+
+	// Messages that each fit the broker's limit must not be gathered into a batch that does not.
+	for limit, size := range map[int]int{1 << 20: 500 << 10, 2 << 20: 1500 << 10} {
+		_, target := startKafka(t, kfake.BrokerConfigs(map[string]string{"message.max.bytes": fmt.Sprint(limit)}))
+		out := open(t, target)
+		var senders task.Group
+		for range 8 {
+			payload := incompressible(size)
+			senders.Go(func() error { return out.Send(t.Context(), sink.Message{Payload: payload}) })
+		}
+		pgtest.Must(t, senders.Wait())
+		awaitRefusal(t, target, sink.Message{Payload: incompressible(3 << 20)}, "raise max.message.bytes")
 	}
 }

@@ -12,13 +12,16 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"waybill/internal/certs"
 )
 
 // NATS publishes each payload to a subject that a JetStream stream stores.
 type NATS struct {
 	Servers     []string // nats:// or tls:// URLs, with a user and password or a token if needed
 	Subject     string
-	Credentials string // the path of a .creds file, or ""
+	Credentials string      // the path of a .creds file, or ""
+	Files       certs.Files // any of them implies TLS
 }
 
 func (n NATS) String() string { return "nats " + n.Subject }
@@ -52,7 +55,14 @@ func (s *natsSink) connect(ctx context.Context) (jetstream.JetStream, error) {
 	if err := ctx.Err(); err != nil || s.stream != nil && !s.stream.Conn().IsClosed() {
 		return s.stream, err
 	}
-	options := []nats.Option{nats.Name("waybill"), nats.NoReconnect()}
+	options := []nats.Option{nats.Name("waybill"), nats.NoReconnect(), nats.PingInterval(pingEvery), nats.FlusherTimeout(pingEvery)}
+	if s.Files.Any() {
+		config, err := s.Files.Load()
+		if err != nil {
+			return nil, err
+		}
+		options = append(options, nats.Secure(config))
+	}
 	if s.Credentials != "" {
 		options = append(options, nats.UserCredentials(s.Credentials))
 	}
@@ -69,7 +79,31 @@ func (s *natsSink) connect(ctx context.Context) (jetstream.JetStream, error) {
 	return stream, nil
 }
 
+// hosts names the servers without their passwords and tokens.
+func (n NATS) hosts() string {
+	var hosts []string
+	for _, server := range n.Servers {
+		address, _ := url.Parse(server) // Open has checked it
+		hosts = append(hosts, address.Host)
+	}
+	return strings.Join(hosts, ", ")
+}
+
 func (s *natsSink) Send(ctx context.Context, m Message) error {
+	err := s.publish(ctx, m)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, jetstream.ErrNoStreamResponse):
+		return fmt.Errorf("no JetStream stream stores subject %s; create one: %w", s.Subject, err)
+	case errors.Is(err, nats.ErrMaxPayload):
+		return fmt.Errorf("%s refused a payload of %d bytes; raise max_payload of the NATS server, or lower the topic's: %w",
+			s.hosts(), len(m.Payload), err)
+	}
+	return fmt.Errorf("%s: %w", s.hosts(), err)
+}
+
+func (s *natsSink) publish(ctx context.Context, m Message) error {
 	stream, err := s.connect(ctx)
 	if err != nil {
 		return err
@@ -80,9 +114,6 @@ func (s *natsSink) Send(ctx context.Context, m Message) error {
 	// A stream drops repeats of an id across all of its subjects.
 	id := fmt.Sprintf("%s:%s:%d", s.Subject, m.Topic, m.ID)
 	_, err = stream.PublishMsg(ctx, message, jetstream.WithMsgID(id), jetstream.WithRetryAttempts(0))
-	if errors.Is(err, jetstream.ErrNoStreamResponse) {
-		return fmt.Errorf("no JetStream stream stores subject %s; create one: %w", s.Subject, err)
-	}
 	return err
 }
 

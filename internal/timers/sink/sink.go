@@ -11,6 +11,13 @@ import (
 	"time"
 )
 
+const (
+	connectTimeout = 10 * time.Second
+
+	// pingEvery is how often a connection that many attempts share must prove that its peer is there.
+	pingEvery = 10 * time.Second
+)
+
 // Message is one attempt to deliver a message.
 type Message struct {
 	Topic   string

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -49,7 +50,12 @@ func (w Webhook) Open() (Sink, error) {
 		return nil, err
 	}
 	// The subscription's concurrency is what bounds the connections.
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, MaxIdleConnsPerHost: 1 << 16, IdleConnTimeout: time.Minute}
+	transport := &http.Transport{
+		Proxy: http.ProxyFromEnvironment, MaxIdleConnsPerHost: 1 << 16, IdleConnTimeout: time.Minute,
+		// A connection goes on being made after its attempt has ended, and under HTTP/2 goes on being used.
+		DialContext: (&net.Dialer{Timeout: connectTimeout}).DialContext, TLSHandshakeTimeout: connectTimeout,
+		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingEvery, PingTimeout: pingEvery},
+	}
 	// A redirect would turn the POST into a GET, whose success says nothing about the message.
 	refuse := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 	return &webhookSink{url: w.URL, signer: signer, client: &http.Client{Transport: transport, CheckRedirect: refuse}}, nil
@@ -85,6 +91,10 @@ func (s *webhookSink) Send(ctx context.Context, m Message) error {
 	response, err := s.client.Do(request)
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {
 		err = urlErr.Err // without the URL
+	}
+	if err != nil && ctx.Err() != nil {
+		s.client.CloseIdleConnections() // if they have gone silent too, each would cost an attempt
+		return fmt.Errorf("%s: %w", request.URL.Host, err)
 	}
 	if err != nil {
 		return err
