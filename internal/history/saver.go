@@ -31,6 +31,9 @@ const (
 	folder  = "saved" // in data_dir
 )
 
+// LargeObjects is the table under which the pieces of large objects are saved.
+var LargeObjects = pg.Name{Schema: "pg_catalog", Name: "pg_largeobject"}
+
 // Line is one line of a saved file.
 type Line struct {
 	Version int                `json:"version"`

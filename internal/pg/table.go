@@ -103,6 +103,13 @@ var tablesSQL string
 // UserSchemas is a condition on pg_namespace n that leaves out the system's schemas and Waybill's.
 const UserSchemas = `n.nspname !~ '^(pg_|information_schema$|waybill$)'`
 
+// UserRelation is a condition on pg_class c that leaves out what an extension has made, and its configuration tables.
+// A table that joined its extension later is the user's: another command made it a member than made its row type.
+const UserRelation = `NOT EXISTS (SELECT FROM pg_depend member WHERE member.deptype = 'e' AND member.classid = 1259 AND member.objid = c.oid
+	AND (c.relkind NOT IN ('r', 'p') OR c.oid = ANY ((SELECT extconfig FROM pg_extension WHERE oid = member.refobjid)::oid[])
+		OR EXISTS (SELECT FROM pg_depend born WHERE born.classid = 1247 AND born.objid = c.reltype AND born.deptype = 'i'
+			AND born.xmin = member.xmin AND born.cmin = member.cmin)))`
+
 // UserTables describes every plain and partitioned table in users' schemas, by name.
 func UserTables(ctx context.Context, q Querier) ([]*Table, error) {
 	return queryTables(ctx, q, `SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace

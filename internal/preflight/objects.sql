@@ -2,7 +2,7 @@
 SELECT json_build_object(
   'topics', EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = 'waybill' AND c.relname = 'topic_pending'),
-  'large_objects', EXISTS (SELECT FROM pg_largeobject_metadata),
+  'large_objects', EXISTS (SELECT FROM pg_largeobject_metadata) AND NOT has_table_privilege('pg_largeobject', 'SELECT'),
   'extensions', ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
   'collations', ARRAY(SELECT c.collname FROM pg_collation c
     WHERE c.collnamespace = 'pg_catalog'::regnamespace AND c.oid IN (

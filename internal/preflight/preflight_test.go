@@ -62,7 +62,7 @@ func TestCostsAreWarnings(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.NewDB(t, pgtest.Target(t).Server, "ENCODING 'LATIN1'")
 	source.Exec(`CREATE TABLE keyed (id int PRIMARY KEY); CREATE TABLE keyless (a int); CREATE UNLOGGED TABLE scratch (a int);
-		CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE); SELECT lo_create(0);
+		CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE);
 		CREATE ROLE tenant; ALTER TABLE keyed OWNER TO tenant`)
 	target.Exec("CREATE ROLE tenant; CREATE TABLE keyed (id int PRIMARY KEY); CREATE TABLE unrelated AS SELECT 1")
 	in := between(t, source.URL(), target.URL())
@@ -71,11 +71,10 @@ func TestCostsAreWarnings(t *testing.T) {
 	report := requireReady(t, in)
 	find(t, report, "warning: source", "REPLICA IDENTITY FULL", ": public.deferred, public.keyless")
 	find(t, report, "warning: source", "unlogged", "public.scratch")
-	find(t, report, "warning: source", "large objects")
 	find(t, report, "warning: source", "max_slot_wal_keep_size")
 	find(t, report, "warning: source", `"oders" matches no table`)
 	find(t, report, "warning: target", "LATIN1", "UTF8")
-	if out := text(t, report); len(report.Findings) != 6 || !strings.Contains(out, "copy 4 tables") || !strings.Contains(out, "Ready to sync") {
+	if out := text(t, report); len(report.Findings) != 5 || !strings.Contains(out, "copy 4 tables") || !strings.Contains(out, "Ready to sync") {
 		t.Error(out)
 	}
 }

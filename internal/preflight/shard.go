@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed" // the catalog queries
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -76,7 +77,7 @@ func (t table) String() string { return t.name.String() }
 
 type objects struct {
 	Topics       bool     `json:"topics"`
-	LargeObjects bool     `json:"large_objects"`
+	LargeObjects bool     `json:"large_objects"` // there are some, and the role may not read their pages
 	Extensions   []string `json:"extensions"`
 	Collations   []string `json:"collations"`
 	Roles        []string `json:"roles"`
@@ -90,7 +91,7 @@ func (s *shard) read(ctx context.Context) (err error) {
 	}
 	var batch pgx.Batch
 	batch.Queue(serverSQL).QueryRow(func(row pgx.Row) error { return row.Scan(&s.server) })
-	batch.Queue(tablesSQL).Query(func(rows pgx.Rows) (err error) {
+	batch.Queue(strings.ReplaceAll(tablesSQL, "{{user_relation}}", pg.UserRelation), s.isSource).Query(func(rows pgx.Rows) (err error) {
 		s.tables, err = pgx.CollectRows(rows, scanTable)
 		return err
 	})

@@ -34,8 +34,9 @@ func (c *check) judgeSource(s *shard) {
 				"once the new key exists; or connect as a role that may create event triggers")
 	}
 	if s.objects.LargeObjects {
-		c.add(Warning, s.Name, "the database holds large objects, which are not replicated",
-			"move them to bytea columns with lo_get(), or copy them with pg_dump --large-objects")
+		c.add(Warning, s.Name, fmt.Sprintf("role %s may not read pg_largeobject, so it must read all large objects to find those that "+
+			"have changed, also while a switchover pauses writes, and cannot carry those that it may not read", s.role()),
+			fmt.Sprintf("GRANT SELECT ON pg_largeobject TO %s; -- as a superuser, and make it a member of the objects' owners", s.role()))
 	}
 	if s.server.WALUnbounded {
 		c.add(Warning, s.Name, "max_slot_wal_keep_size is unset: while no Waybill process runs, the link's slot keeps WAL without limit",

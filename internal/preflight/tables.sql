@@ -1,4 +1,4 @@
--- Every user table, with what the present role may do with it.
+-- Every user table, on a source ($1) less extensions' own, with what the present role may do with it.
 SELECT n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(root.relname, c.relname),
   c.relkind = 'p' AS partitioned,
   c.relpersistence = 'u' AS unlogged,
@@ -20,5 +20,5 @@ JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_roles o ON o.oid = c.relowner
 LEFT JOIN pg_class root ON root.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
 LEFT JOIN pg_namespace rn ON rn.oid = root.relnamespace
-WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^(pg_|information_schema$|waybill$)'
+WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^(pg_|information_schema$|waybill$)' AND ({{user_relation}} OR NOT $1)
 ORDER BY 1, 2

@@ -13,5 +13,5 @@ LEFT JOIN LATERAL (SELECT oid FROM pg_publication_rel
   WHERE prrelid = c.oid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1) LIMIT 1) member ON true
 {{identity}}
 WHERE c.relkind = 'r' AND (n.nspname = 'waybill' OR {{user_schemas}}) AND {{which}}
-  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
+  AND {{user_relation}}
 ORDER BY c.oid

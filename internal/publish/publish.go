@@ -43,7 +43,8 @@ var candidatesSQL string
 var allCandidatesSQL, someCandidatesSQL = candidatesWhere("true"), candidatesWhere("c.oid = ANY ($2)")
 
 func candidatesWhere(which string) string {
-	return strings.NewReplacer("{{identity}}", schema.IdentitySQL, "{{user_schemas}}", pg.UserSchemas, "{{which}}", which).Replace(candidatesSQL)
+	return strings.NewReplacer("{{identity}}", schema.IdentitySQL, "{{user_schemas}}", pg.UserSchemas,
+		"{{user_relation}}", pg.UserRelation, "{{which}}", which).Replace(candidatesSQL)
 }
 
 type candidate struct {

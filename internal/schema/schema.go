@@ -46,5 +46,5 @@ func loadSQL(name string, pairs ...string) string {
 		panic(err) // every call is made at start-up, with a constant name
 	}
 	sql := strings.NewReplacer(pairs...).Replace(string(text))
-	return strings.ReplaceAll(sql, "{{user_schemas}}", pg.UserSchemas)
+	return strings.NewReplacer("{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation).Replace(sql)
 }

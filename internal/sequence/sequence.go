@@ -27,6 +27,7 @@ type Position struct {
 
 	oid      uint32
 	min, max int64
+	settable bool      // not if it is an extension's, and closed to the role
 	extreme  string    // a query for the furthest value in its owning column, or ""
 	served   []pg.Name // the tables that use it
 }
@@ -70,7 +71,7 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	var s Position
 	var owned bool
 	var tables []string
-	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &tables, &s.extreme}, func() error {
+	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &s.settable, &tables, &s.extreme}, func() error {
 		if keep(s.Name, owned, tables) {
 			s.served = nil
 			for t := range slices.Chunk(tables, 4) {
@@ -140,7 +141,7 @@ func Set(ctx context.Context, conn *pgx.Conn, sequences []Position, exact bool) 
 	}
 	return setPositions(ctx, conn, slices.DeleteFunc(slices.Clone(sequences), func(s Position) bool {
 		now, exists := present[s.Name]
-		return !exists || s.Last < now.min || s.Last > now.max || !now.before(s) && (!s.before(now) || !exact && !s.Cycle)
+		return !exists || !now.settable || s.Last < now.min || s.Last > now.max || !now.before(s) && (!s.before(now) || !exact && !s.Cycle)
 	}))
 }
 
@@ -172,6 +173,7 @@ func Advance(ctx context.Context, conn *pgx.Conn, sel schema.Selection, margin i
 	if err := pg.Prime(ctx, conn, served...); err != nil {
 		return err
 	}
+	sequences = slices.DeleteFunc(sequences, func(s Position) bool { return !s.settable })
 	for i, s := range sequences {
 		seen := s.Last
 		if s.extreme != "" {

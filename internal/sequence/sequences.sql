@@ -1,5 +1,6 @@
 -- Every user sequence, with the tables that it serves (schema, name, root schema, root name) and its owning column.
 SELECT c.oid, n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, owner.attname IS NOT NULL,
+  has_table_privilege(c.oid, 'UPDATE') OR NOT EXISTS (SELECT FROM pg_depend WHERE deptype = 'e' AND classid = 1259 AND objid = c.oid),
   ARRAY(
     SELECT unnest(ARRAY[tn.nspname, t.relname, coalesce(rn.nspname, tn.nspname), coalesce(r.relname, t.relname)]::text[])
     FROM pg_class t JOIN pg_namespace tn ON tn.oid = t.relnamespace
@@ -16,5 +17,9 @@ FROM pg_sequence s JOIN pg_class c ON c.oid = s.seqrelid JOIN pg_namespace n ON 
 LEFT JOIN pg_depend d ON d.classid = 1259 AND d.objid = c.oid AND d.refclassid = 1259 AND d.deptype IN ('a', 'i')
 LEFT JOIN pg_attribute owner ON owner.attrelid = d.refobjid AND owner.attnum = d.refobjsubid
 WHERE {{user_schemas}}
-  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
+  -- Of an extension's sequences, those count that it lists as configuration, or that serve a table which it lists.
+  AND NOT EXISTS (SELECT FROM pg_depend e JOIN pg_extension x ON x.oid = e.refobjid
+    WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid AND NOT (
+      coalesce(ARRAY[c.oid, d.refobjid] && x.extconfig, false) AND has_schema_privilege(n.oid, 'USAGE')
+      AND has_table_privilege(c.oid, 'SELECT')))
 ORDER BY 2, 3

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/unstreamed"
 )
 
 // findings lists all that differs between the link's two sides, or would stay behind. It changes nothing.
@@ -24,6 +25,13 @@ func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
 			return nil, err
 		}
 		found = append(found, outsiders...)
+	}
+	for _, conn := range m.leader.conns {
+		uncarried, err := unstreamed.Uncarried(ctx, conn, m.old.ID)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, uncarried...)
 	}
 	return found, nil
 }

@@ -41,6 +41,9 @@ type Handle struct {
 
 	mirror   *schema.Mirror
 	standing atomic.Pointer[Standing]
+
+	carrying sync.Mutex // the data that has no stream
+	carried  bool       // at least once
 }
 
 // Standing is a lane as of the last commit that changed its record.
@@ -209,11 +212,15 @@ func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job)
 	j := l.Job(snapshot)
 	j.Saver = history.NewSaver(l.Source.Link.DataDir, label)
 	outcome, err := work(j)
-	if outcome.Saved > 0 {
-		l.Source.Log.Info("saved the target's rows before changing them", "to", l.Target.Name, "rows", outcome.Saved, "file", j.Saver.Path())
-	}
+	l.logSaved(outcome, j.Saver)
 	l.Note(cursor.Counted{RowsSaved: outcome.Saved})
 	return outcome, errors.Join(err, j.Saver.Close())
+}
+
+func (h *Handle) logSaved(outcome reconcile.Outcome, saver *history.Saver) {
+	if outcome.Saved > 0 {
+		h.Source.Log.Info("saved the target's rows before changing them", "to", h.Target.Name, "rows", outcome.Saved, "file", saver.Path())
+	}
 }
 
 // Alter runs a change of schema, after which tables may have other names, or other placements.

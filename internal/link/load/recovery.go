@@ -39,6 +39,11 @@ func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile
 
 // equalize is the work of a recovery. After a fork, or if a person had to accept it, it first saves whatever it overwrites.
 func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
+	if l.Stored().Forked || len(acceptances(l)) > 0 {
+		if err := l.ClaimUnstreamed(ctx); err != nil {
+			return reconcile.Outcome{}, err
+		}
+	}
 	converge := func(j reconcile.Job) (reconcile.Outcome, error) { return ld.converge(ctx, l, j, l.Mirror.Converge) }
 	switch {
 	case l.Stored().Forked:

@@ -111,6 +111,9 @@ func (r *Reversal) Begin(ctx context.Context, start state.Start) error {
 		if err := l.TakeOver(ctx, r.surveyed.ranges); err != nil {
 			return err
 		}
+		if err := l.ClaimUnstreamed(ctx); err != nil {
+			return err
+		}
 		l.Note(cursor.Reconciled{}, loaded, cursor.Adopted(start.Time))
 		if err := match(ctx, l, r.surveyed.Snapshot); err != nil {
 			return err

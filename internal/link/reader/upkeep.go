@@ -31,7 +31,7 @@ const (
 )
 
 // upkeep watches for what the stream does not carry: new tables, DDL without an
-// event, and sequences. It also answers the commands that wait for all of that.
+// event, sequences and large objects. It also answers the commands that wait for all of that.
 type upkeep struct {
 	feed   *feed
 	source *source.Shard
@@ -39,6 +39,7 @@ type upkeep struct {
 
 	cost           time.Duration // of the last look at the catalogs
 	polledAt       time.Time
+	carries        carries
 	nextUnsupplied time.Time // when the every-shard tables may be compared again
 }
 
@@ -78,7 +79,10 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 	if err := u.followSequences(ctx, current, thorough); err != nil {
 		return false, err
 	}
-	var problem error
+	problem, err := u.carryUnstreamed(ctx, current, thorough)
+	if err != nil {
+		return false, err
+	}
 	if u.source.Index != 0 && len(current) > 0 && (thorough || time.Now().After(u.nextUnsupplied)) {
 		began := time.Now()
 		if problem, err = u.feed.unsupplied.Check(ctx, current); err != nil {

@@ -18,8 +18,7 @@ func ListLeaves(ctx context.Context, q pg.Querier, selection schema.Selection) (
 		FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
 		LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
-		WHERE c.relkind = 'r' AND `+pg.UserSchemas+`
-			AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
+		WHERE c.relkind = 'r' AND `+pg.UserSchemas+` AND `+pg.UserRelation+`
 		ORDER BY 2, 3`) // CollectRows reports the error
 	leaves, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (leaf schema.Leaf, err error) {
 		err = row.Scan(&leaf.OID, &leaf.Name.Schema, &leaf.Name.Name, &leaf.Root.Schema, &leaf.Root.Name, &leaf.RootOID)

@@ -14,6 +14,7 @@ import (
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/unstreamed"
 )
 
 // SetPaused pauses or resumes the link on one target shard. After a pause nothing more commits there.
@@ -80,6 +81,9 @@ func (r Row) erase(ctx context.Context, conn *pgx.Conn) error {
 	if err := schema.Forget(ctx, conn, r.ID); err != nil {
 		return err
 	}
+	if err := unstreamed.Forget(ctx, conn, r.ID); err != nil {
+		return err
+	}
 	for _, key := range r.Lanes() {
 		if err := errors.Join(reconcile.ForgetCopy(ctx, conn, key.CopyID()), key.Job().Forget(ctx, conn)); err != nil {
 			return err
@@ -97,7 +101,7 @@ func (r Row) erase(ctx context.Context, conn *pgx.Conn) error {
 		if others, err := ReadRows(ctx, conn); err != nil || len(others) > 0 {
 			return err
 		}
-		return pg.Remove(ctx, conn, reconcile.Component, TargetTables)
+		return pg.Remove(ctx, conn, reconcile.Component, unstreamed.Component, TargetTables)
 	})
 }
 

@@ -74,6 +74,8 @@ type finding struct {
 	leaves   []schema.Leaf
 	takenAt  time.Time
 	standing *lane.Standing
+
+	unstreamedDiffer bool
 }
 
 // run compares, repairs if asked, and stores the verdict.
@@ -119,8 +121,11 @@ func (v verifier) examine(ctx context.Context, only func(schema.Leaf) bool) (*fi
 		if errors.Is(err, share.ErrSourceMoving) && look < maxLooks && pg.Sleep(ctx, pg.LockTimeout) == nil {
 			continue
 		}
-		if err != nil || len(left) == 0 {
-			return found, err
+		if err != nil {
+			return nil, err
+		}
+		if len(left) == 0 {
+			return found, v.addUnstreamed(ctx, found)
 		}
 		only = func(leaf schema.Leaf) bool { return slices.Contains(left, leaf.OID) }
 	}

@@ -33,6 +33,11 @@ func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile
 			return errors.Join(err, l.Store(ctx))
 		})
 	}
+	if err == nil && found.unstreamedDiffer {
+		var done reconcile.Outcome
+		done, err = v.lane.RepairUnstreamed(ctx)
+		outcome.Add(done)
+	}
 	if err != nil {
 		return outcome, err
 	}

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/unstreamed"
 )
 
 // unlinked is a share of two sites that something else keeps alike. Unless it is repaired, it is only read.
@@ -88,6 +89,13 @@ func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
 	if err := addStrays(ctx, u.layout, reconcile.Side{Endpoint: u.target}, u.leaves, report); err != nil {
 		return nil, err
 	}
+	if u.source.Name == u.spec.From.Home().Name {
+		compared, err := u.unstreamed(nil).Compare(ctx)
+		if err != nil {
+			return nil, err
+		}
+		report.Merge(&compared.Report)
+	}
 	return report, u.target.With(ctx, func(conn *pgx.Conn) error {
 		behind, err := sequencesBehind(ctx, conn, sequences, u.target.Name)
 		report.Objects = append(report.Objects, behind...)
@@ -122,8 +130,18 @@ func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcom
 		}
 		return err
 	})
+	if err == nil && u.source.Name == u.spec.From.Home().Name {
+		var done reconcile.Outcome
+		done, err = u.unstreamed(saver).Repair(ctx)
+		outcome.Add(done)
+	}
 	if err = errors.Join(err, saver.Close(), pg.Remove(ctx, target)); err != nil {
 		return outcome, err
 	}
 	return outcome, mendObjects(ctx, u.source, u.target, u.selection, report)
+}
+
+func (u *unlinked) unstreamed(saver *history.Saver) unstreamed.Job {
+	j := reconcile.Job{Source: reconcile.Side{Endpoint: u.source}, Target: reconcile.Side{Endpoint: u.target}, Origin: "repair", Saver: saver}
+	return unstreamed.Job{Job: j, Selection: u.selection, Ignore: u.spec.Ignore}
 }

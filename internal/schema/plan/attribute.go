@@ -40,6 +40,7 @@ const (
 	attrInherited            attribute = "inherited"
 	attrInherits             attribute = "inherits"
 	attrIsIdentity           attribute = "is_identity"
+	attrJoined               attribute = "joined"
 	attrKept                 attribute = "kept"
 	attrMissing              attribute = "missing"
 	attrNeeds                attribute = "needs"

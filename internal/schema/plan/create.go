@@ -70,6 +70,9 @@ func existing(p *Planner, goal *object) Way {
 		way.First = "DO " + pg.Literal("BEGIN IF EXISTS (SELECT FROM ONLY "+p.applied.sqlName(goal)+") THEN "+
 			"RAISE 'the target has a table of that name, with rows that Waybill did not put there'; END IF; END")
 	}
+	if goal.has(attrJoined) {
+		way.First = takeFromScriptSQL(p.applied, goal) + way.First
+	}
 	return way
 }
 

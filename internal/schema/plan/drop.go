@@ -94,7 +94,7 @@ func dropSQL(s *Objects, o *object) string {
 	case o.is(kindCheck, kindForeignKey) || o.has(attrConstraint):
 		return s.alterToDrop(parent) + "DROP CONSTRAINT " + pg.Ident(o.name)
 	}
-	return "DROP " + s.spec(o)
+	return leaveSQL(s, o) + "DROP " + s.spec(o)
 }
 
 // typedTablesToo ends a statement on a composite type's attribute.

@@ -76,6 +76,7 @@ func init() {
 		{name: attrConstraintComment, set: setConstraintComment},
 		{name: attrRevoked, set: setRevoked},
 		{name: attrDetails, set: checkDetails},
+		{name: attrJoined, stage: afterObjects, consent: never, undone: true, set: setJoined},
 		{name: attrOwnedBy, stage: afterObjects, consent: never, undone: true, tie: true, set: setOwnedBy},
 		{name: attrOfType, stage: afterObjects, consent: never, undone: true, tie: true, set: setOfType},
 		{name: attrInherits, stage: afterObjects, consent: never, undone: true, tie: true, set: setInherits},

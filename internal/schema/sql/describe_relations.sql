@@ -12,6 +12,8 @@ CROSS JOIN LATERAL (
     'comment', CASE c.relkind WHEN 'c' THEN obj_description(t.oid, 'pg_type') END,
     'filenode', CASE c.relkind WHEN 'r' THEN c.relfilenode::text END,
     'unlogged', CASE WHEN c.relpersistence = 'u' AND c.relkind = 'r' THEN 't' END,
+    'joined', (SELECT extname::text FROM pg_depend e JOIN pg_extension x ON x.oid = e.refobjid
+      WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid),
     'partition_key', CASE c.relkind WHEN 'p' THEN coalesce(pg_get_partkeydef(c.oid), '?') END,
     'partition_of', CASE WHEN c.relispartition THEN above.keys END,
     'bound', CASE WHEN c.relispartition THEN md5(above.keys || c.relpartbound::text) || ' ' || pg_get_expr(c.relpartbound, 0) END,
@@ -150,5 +152,5 @@ CROSS JOIN LATERAL (
   FROM pg_statistic_ext s WHERE s.stxrelid = c.oid
 ) part
 WHERE c.oid = ANY ($1) AND c.relkind IN ('r', 'p', 'f', 'v', 'm', 'c', 'S') AND {{user_schemas}}
-  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1259 AND e.objid = c.oid)
-  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1247 AND e.objid = c.reltype)
+  AND {{user_relation}}
+  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 1247 AND e.objid = c.reltype AND c.relkind = 'c')

@@ -24,6 +24,8 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
     WHERE (objoid >= 16384 OR objoid = 2200) AND (classoid <> 1259 OR objoid IN (SELECT oid FROM relations))
   UNION ALL SELECT 25, objid, xmin::text FROM pg_depend -- OWNED BY
     WHERE classid = 1259 AND objid = ANY (ARRAY(SELECT seqrelid FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM relations)))
+  UNION ALL SELECT 50, objid, xmin::text FROM pg_depend -- ALTER EXTENSION ADD TABLE
+    WHERE refclassid = 3079 AND classid = 1259 AND deptype = 'e'
   UNION ALL SELECT 13, oid, xmin::text FROM pg_enum
   UNION ALL SELECT 14, oid, xmin::text FROM pg_policy
   UNION ALL SELECT 15, oid, xmin::text FROM pg_statistic_ext
