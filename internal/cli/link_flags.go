@@ -36,7 +36,7 @@ type linkFlags struct {
 
 	maxRetainedWAL, queueLimit, maxRowsPerSecond int64
 	verifyEvery                                  time.Duration
-	autoRepair                                   bool
+	autoRepair, create                           bool
 }
 
 // linkCommand completes cmd as a command on links, and returns its flags for more to be added.
@@ -79,6 +79,7 @@ func (f *linkFlags) oneUnlessAll() *linkFlags {
 
 func (f *linkFlags) withLimits() *linkFlags {
 	flags := f.cmd.Flags()
+	flags.BoolVar(&f.create, "create", false, "create the target's database, and keep the roles that it needs in step")
 	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseWALLimit), "max-retained-wal",
 		"give up the source's WAL past this `SIZE`, and recover from its tables (default 8GiB)")
 	flags.Var(parsedFlag(&f.queueLimit, config.ParseSize), "queue-limit", "hold at most this `SIZE` of changes for each lane (default 64MiB)")
@@ -117,7 +118,7 @@ func (f *linkFlags) named(arguments []string) ([]link.Spec, error) {
 		if f.app.configPath != "" || len(arguments) > 0 {
 			return nil, errors.New("name a link either by --from and --to, or by -c FILE [LINK], not both")
 		}
-		spec, err := f.fromURLs()
+		spec, err := specOfURLs(f.from, f.to)
 		return []link.Spec{spec}, err
 	}
 	file, err := f.app.load()
@@ -130,16 +131,16 @@ func (f *linkFlags) named(arguments []string) ([]link.Spec, error) {
 	return config.Select(file, "link", file.Links, func(spec link.Spec) string { return spec.Name }, arguments)
 }
 
-func (f *linkFlags) fromURLs() (link.Spec, error) {
+func specOfURLs(from, to string) (link.Spec, error) {
 	// To libpq an empty URL is the local default database, which an unset variable must not select.
-	if f.from == "" || f.to == "" {
+	if from == "" || to == "" {
 		return link.Spec{}, errors.New("a link needs both --from URL and --to URL, and neither may be empty")
 	}
-	source, err := pg.ParseEndpoint("source", f.from)
+	source, err := pg.ParseEndpoint("source", from)
 	if err != nil {
 		return link.Spec{}, err
 	}
-	target, err := pg.ParseEndpoint("target", f.to)
+	target, err := pg.ParseEndpoint("target", to)
 	if err != nil {
 		return link.Spec{}, err
 	}
@@ -166,6 +167,9 @@ func (f *linkFlags) override(spec *link.Spec) (err error) {
 	}
 	if f.cmd.Flags().Changed("auto-repair") {
 		spec.AutoRepair = f.autoRepair
+	}
+	if f.cmd.Flags().Changed("create") {
+		spec.Create = f.create
 	}
 	spec.Node = cmp.Or(f.node, spec.Node, processName())
 	if err := config.CheckPath(f.dataDir); err != nil {

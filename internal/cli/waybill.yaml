@@ -30,6 +30,7 @@ links:
     to: west
     # tables: ["public.*"]         # default: all
     # exclude_tables: ["*.tmp_*"]
+    # create: false                # true makes the target's database, and keeps its roles in step
     # consistency: shard           # or atomic, across the target's shards
     # max_retained_wal: 8GiB       # past this, give up the WAL and recover from the tables
     # queue_limit: 64MiB

@@ -18,18 +18,41 @@ import (
 // maintenanceDatabase is the one that a new server comes with.
 const maintenanceDatabase = "postgres"
 
+// linkSlots matches the names of the slots that links read.
+const linkSlots = "^waybill_[a-z0-9]{12}_"
+
 // inDatabase runs use on another database of an endpoint's server.
 func inDatabase(ctx context.Context, server pg.Endpoint, database string, use func(*pgx.Conn) error) error {
 	return server.InDatabase(database).With(ctx, use)
 }
 
+// onServer runs use on an endpoint's database, or on another if that does not exist.
+func onServer(ctx context.Context, server pg.Endpoint, use func(*pgx.Conn) error) error {
+	err := server.With(ctx, use)
+	if NoDatabase(err) {
+		return inDatabase(ctx, server, maintenanceDatabase, use)
+	}
+	return err
+}
+
+// Databases lists those of a server that a link can read, and those that belong to its administrators alone.
+func Databases(ctx context.Context, server pg.Endpoint) (open, closed []string, err error) {
+	err = onServer(ctx, server, func(conn *pgx.Conn) error {
+		return conn.QueryRow(ctx, `SELECT array_agg(datname ORDER BY datname) FILTER (WHERE open),
+				array_agg(datname ORDER BY datname) FILTER (WHERE NOT open)
+			FROM pg_database, has_database_privilege(oid, CASE datname WHEN $1 THEN 'CREATE' ELSE 'CONNECT' END) open
+			WHERE datallowconn AND NOT datistemplate`, maintenanceDatabase).Scan(&open, &closed)
+	})
+	return open, closed, err
+}
+
 // Unlinked names the databases of q's server that take writes and feed no link. linked has at least one that does.
 func Unlinked(ctx context.Context, q pg.Querier, server string, linked []pg.Endpoint) ([]pg.Finding, error) {
 	rows, _ := q.Query(ctx, `SELECT datname FROM pg_database d WHERE datallowconn AND NOT datistemplate
-		AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = d.oid AND slot_name ~ '^waybill_[a-z0-9]{12}_')
+		AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = d.oid AND slot_name ~ $2)
 		AND NOT EXISTS (SELECT FROM pg_db_role_setting
 			WHERE setdatabase = d.oid AND setrole = 0 AND $1 || '=on' = ANY (setconfig))
-		ORDER BY 1`, pg.FenceSetting) // CollectRows reports the error
+		ORDER BY 1`, pg.FenceSetting, linkSlots) // CollectRows reports the error
 	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if err != nil {
 		return nil, fmt.Errorf("list the databases of %s: %w", server, err)

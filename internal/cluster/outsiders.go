@@ -19,7 +19,7 @@ type outsider struct {
 
 const outsidersSQL = `
 SELECT 'slot', slot_name::text, false FROM pg_replication_slots
-WHERE database = current_database() AND NOT temporary AND slot_name !~ '^waybill_(topic_|[a-z0-9]{12}_)'
+WHERE database = current_database() AND NOT temporary AND slot_name !~ $1 AND slot_name !~ '^waybill_topic_'
 UNION ALL
 SELECT 'subscription', subname::text, subenabled FROM pg_subscription
 WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())`
@@ -50,7 +50,7 @@ func Outsiders(ctx context.Context, source, target pg.Querier, shard string) ([]
 }
 
 func readOutsiders(ctx context.Context, q pg.Querier) ([]outsider, error) {
-	rows, _ := q.Query(ctx, outsidersSQL) // CollectRows reports the error
+	rows, _ := q.Query(ctx, outsidersSQL, linkSlots) // CollectRows reports the error
 	found, err := pgx.CollectRows(rows, pgx.RowToStructByPos[outsider])
 	if err != nil {
 		return nil, fmt.Errorf("list slots and subscriptions: %w", err)

@@ -26,7 +26,7 @@ func (f *File) readLinks(section value) {
 }
 
 func (f *File) readLink(v value) link.Spec {
-	keys := v.fields("from", "to", "tables", "exclude_tables", "ignore", "consistency",
+	keys := v.fields("from", "to", "tables", "exclude_tables", "ignore", "create", "consistency",
 		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair")
 	tables := keys.get("tables")
 	if tables.present() && len(tables.items()) == 0 {
@@ -43,6 +43,7 @@ func (f *File) readLink(v value) link.Spec {
 		Tables:           tables.patterns(),
 		ExcludeTables:    keys.get("exclude_tables").patterns(),
 		Ignore:           keys.get("ignore").ignoreList(),
+		Create:           keys.get("create").boolean(),
 		Consistency:      state.Consistency(keys.get("consistency").oneOf(string(state.PerShard), string(state.Atomic))),
 		MaxRetainedWAL:   parsed(keys.get("max_retained_wal"), ParseWALLimit),
 		QueueLimit:       keys.get("queue_limit").size(),

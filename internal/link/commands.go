@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/change"
+	"waybill/internal/cluster"
 	"waybill/internal/cursor"
 	"waybill/internal/link/handover"
 	"waybill/internal/link/reader"
@@ -68,7 +69,7 @@ func Wait(ctx context.Context, spec Spec) error {
 			found = true
 		case found && errors.Is(err, state.ErrNoLink):
 			return state.ErrDropped
-		case err == nil || errors.Is(err, state.ErrNoLink):
+		case err == nil || errors.Is(err, state.ErrNoLink) || spec.Create && cluster.NoDatabase(err):
 			reached = true
 		case ctx.Err() == nil && (!pg.Unavailable(err) || !reached && pg.Code(err) != "" && !strings.HasPrefix(pg.Code(err), "57")):
 			return err // a wrong name or password, which no node will mend

@@ -22,7 +22,7 @@ import (
 )
 
 const ledgerSchema = `CREATE TABLE entry (id serial PRIMARY KEY, note text);
-	CREATE TABLE audit (entry int REFERENCES entry);
+	CREATE TABLE audit (entry int REFERENCES entry ON DELETE CASCADE);
 	CREATE FUNCTION record() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO public.audit VALUES (NEW.id); RETURN NULL; END $$;
 	CREATE TRIGGER record AFTER INSERT ON entry FOR EACH ROW EXECUTE FUNCTION record();
 	INSERT INTO entry (note) SELECT 'first' FROM generate_series(1, 20)`
@@ -272,8 +272,13 @@ func TestSwitchoverWithoutSuperuser(t *testing.T) {
 	source.Exec("SET LOCAL ROLE " + role + ";" + ledgerSchema)
 	p.once()
 	back := p.switchOver()
+	back.source.Exec("DELETE FROM entry WHERE id = 1; ALTER TABLE entry ADD amount int; ALTER TABLE audit ADD checked date")
 	back.follows()
+	if status := health.Of(t.Context(), back.spec); status.RowsDrifted+status.Recoveries != 0 {
+		t.Errorf("status is %s", asJSON(status))
+	}
 	back.switchOver().follows()
+	source.Expect("SELECT convalidated FROM pg_constraint WHERE contype = 'f'", "t")
 }
 
 // A node runs one reader for each source shard of its file, whichever way the link runs.
@@ -341,6 +346,8 @@ func TestChainFollowsASwitchover(t *testing.T) {
 	bc.once()
 	ad.once()
 	ab.once() // with no node, a link is as far behind as its last sync is old
+	_, err := handover.Switchover(patient(t), handover.Options{}, ab.spec, ad.spec)
+	failsWith(t, err, "only one side can take its writes")
 	ab.source.Exec(addEntry)
 	ba := ab.switchOver()
 	ba.source.Exec(addEntry)
@@ -350,6 +357,5 @@ func TestChainFollowsASwitchover(t *testing.T) {
 	ad.target.Expect("SELECT count(*) FROM audit", "22")
 
 	// A would get B's rows and never pass them on.
-	err := ad.trySwitch(patient(t))
-	failsWith(t, err, "another link")
+	failsWith(t, ad.trySwitch(patient(t)), "another link")
 }

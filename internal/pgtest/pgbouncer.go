@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"waybill/internal/localpg"
 )
@@ -16,24 +17,34 @@ import (
 // through it. mode is session or transaction.
 func PgBouncer(t testing.TB, db *DB, mode string) string {
 	t.Helper()
-	url, _ := MovablePgBouncer(t, db, mode)
-	return url
+	port, _ := ServerPgBouncer(t, db.Server, mode)
+	return fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", port, db.Name)
 }
 
-// MovablePgBouncer is PgBouncer with a way to put another database in its file, for the next RELOAD.
-func MovablePgBouncer(t testing.TB, db *DB, mode string) (url string, pointAt func(*DB)) {
+// ServerPgBouncer starts a pooler for all of a server's databases, and returns its port and its file.
+func ServerPgBouncer(t testing.TB, server *localpg.Server, mode string) (port int, file string) {
 	t.Helper()
+	port, file, stop, err := StartPgBouncer(server, mode)
+	Must(t, err)
+	t.Cleanup(stop)
+	return port, file
+}
+
+// StartPgBouncer is ServerPgBouncer outside a test.
+func StartPgBouncer(server *localpg.Server, mode string) (port int, file string, stop func(), err error) {
 	program, err := exec.LookPath("pgbouncer")
 	if err != nil {
 		program, err = exec.LookPath("/usr/sbin/pgbouncer")
 	}
-	Must(t, err)
-	port, err := localpg.FreePort()
-	Must(t, err)
-	file := filepath.Join(db.Server.Dir, fmt.Sprintf("pgbouncer-%d.ini", port))
-	pointAt = func(behind *DB) {
-		Must(t, os.WriteFile(file, fmt.Appendf(nil, `[databases]
-%s = host=127.0.0.1 port=%d dbname=%s user=postgres
+	if err == nil {
+		port, err = localpg.FreePort()
+	}
+	if err != nil {
+		return 0, "", nil, err
+	}
+	file = filepath.Join(server.Dir, fmt.Sprintf("pgbouncer-%d.ini", port))
+	err = os.WriteFile(file, fmt.Appendf(nil, `[databases]
+* = host=127.0.0.1 port=%d user=postgres
 [pgbouncer]
 listen_addr = 127.0.0.1
 listen_port = %d
@@ -41,24 +52,33 @@ unix_socket_dir =
 auth_type = any
 admin_users = postgres
 pool_mode = %s
-`, db.Name, behind.Server.Port, behind.Name, port, mode), 0o644))
+`, server.Port, port, mode), 0o644)
+	if err != nil {
+		return 0, "", nil, err
 	}
-	pointAt(db)
-
-	ctx, stop := context.WithCancel(context.Background())
-	cmd := db.Server.Command(ctx, program, file)
-	t.Cleanup(func() {
-		stop()
+	ctx, cancel := context.WithCancel(context.Background())
+	cmd := server.Command(ctx, program, file)
+	stop = func() {
+		cancel()
 		_ = cmd.Wait() // it reports the kill
-	})
-	Must(t, cmd.Start())
-	address := fmt.Sprintf("127.0.0.1:%d", port)
-	Eventually(t, func() error {
-		conn, err := net.Dial("tcp", address)
-		if err != nil {
+	}
+	if err = cmd.Start(); err == nil {
+		err = awaitPort(port)
+	}
+	if err != nil {
+		stop()
+	}
+	return port, file, stop, err
+}
+
+func awaitPort(port int) error {
+	for began := time.Now(); ; time.Sleep(10 * time.Millisecond) {
+		conn, err := net.Dial("tcp", fmt.Sprintf("127.0.0.1:%d", port))
+		if err == nil {
+			return conn.Close()
+		}
+		if time.Since(began) > Patience {
 			return err
 		}
-		return conn.Close()
-	})
-	return fmt.Sprintf("postgres://postgres@%s/%s?sslmode=disable", address, db.Name), pointAt
+	}
 }

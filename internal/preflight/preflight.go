@@ -8,6 +8,7 @@ package preflight
 import (
 	"context"
 
+	"waybill/internal/cluster"
 	"waybill/internal/localpg"
 	"waybill/internal/schema"
 	"waybill/internal/site"
@@ -19,6 +20,7 @@ type Input struct {
 	From, To  site.Site
 	Selection schema.Selection
 	Atomic    bool
+	Create    bool // sync makes the target's database and roles
 	Linked    bool // the link exists already: its target may hold rows, and its slot exists
 }
 
@@ -64,6 +66,9 @@ func Check(ctx context.Context, in Input) *Report {
 	c.judgeTopics()
 	for _, target := range c.targets {
 		c.judgeTarget(target)
+		if c.home != nil {
+			c.judgeRoles(ctx, target)
+		}
 	}
 	if dumpErr != nil {
 		c.failure(Obstacle, "", dumpErr)
@@ -94,6 +99,8 @@ func (c *check) visit(ctx context.Context) {
 
 	for i, s := range shards {
 		switch {
+		case c.Create && !s.isSource && cluster.NoDatabase(s.err):
+			c.judgeUncreated(ctx, s)
 		case s.err != nil:
 			c.failure(Obstacle, s.Name, s.err)
 			s.close()

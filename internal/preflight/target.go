@@ -61,10 +61,6 @@ func (c *check) judgeLacks(s *shard) {
 	if l.err != nil {
 		c.failure(Obstacle, s.Name, l.err)
 	}
-	if len(l.Roles) > 0 {
-		c.add(Obstacle, s.Name, "these roles own or are granted objects on the source, and are missing here: "+list(l.Roles),
-			statements(l.Roles, func(role string) string { return "CREATE ROLE " + pg.Ident(role) + ";" }))
-	}
 	if len(l.unavailable) > 0 {
 		c.add(Obstacle, s.Name, "the server does not have these extensions of the source: "+list(l.unavailable),
 			"install their packages on the target's machine; Waybill then runs CREATE EXTENSION itself")

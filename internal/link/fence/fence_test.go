@@ -70,6 +70,37 @@ func TestFenceStopsOpenSessions(t *testing.T) {
 	db.Expect("SELECT tgname FROM pg_trigger UNION SELECT evtname FROM pg_event_trigger UNION SELECT proname FROM pg_proc WHERE proname LIKE 'fence%'", "")
 }
 
+func TestFenceStopsLargeObjectsAndTurnsClientsAway(t *testing.T) {
+	db, conn := shop(t)
+	f := Fence{ID: "a"}
+	db.Exec("CREATE ROLE clerk; REVOKE EXECUTE ON FUNCTION lo_unlink FROM PUBLIC")
+	const write = "SET LOCAL ROLE clerk; SELECT lo_create(0)"
+	const state = `SELECT has_function_privilege('clerk', 'lo_unlink(oid)', 'EXECUTE'),
+		(SELECT setconfig FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase WHERE datname = current_database())`
+	writer := db.URL() + "&target_session_attrs=read-write"
+	for range 2 {
+		pgtest.Must(t, f.Raise(t.Context(), conn, "west's", pgtest.Patience))
+		pgtest.Must(t, f.TurnAway(t.Context(), conn))
+	}
+	if err := db.Try(write); pg.Code(err) != pg.InsufficientPrivilege {
+		t.Errorf("a large object got past: %v", err)
+	}
+	if _, err := pgx.Connect(t.Context(), writer); err == nil {
+		t.Fatal("a client that wants to write chose the fenced database")
+	}
+	stuck, err := pgx.Connect(t.Context(), db.URL()+"&application_name=stuck")
+	pgtest.Must(t, err)
+	defer pg.Close(stuck)
+
+	pgtest.Must(t, f.Lower(t.Context(), conn))
+	db.Exec(write)
+	db.Expect(state, "f|NULL")
+	db.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'stuck'", "0")
+	client, err := pgx.Connect(t.Context(), writer)
+	pgtest.Must(t, err)
+	pg.Close(client)
+}
+
 func TestRaiseWaitsForWriters(t *testing.T) {
 	for _, c := range []struct{ begin, end, who string }{
 		{"BEGIN; INSERT INTO item VALUES (1)", "COMMIT", "process"},

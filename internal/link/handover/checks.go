@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"slices"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/cluster"
 	"waybill/internal/link/health"
 	"waybill/internal/link/share"
@@ -33,7 +35,28 @@ func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
 		}
 		found = append(found, uncarried...)
 	}
+	for i, conn := range m.leader.conns {
+		roles, err := m.compareRoles(ctx, conn)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, roles.Findings(m.From.Shards[i].Name)...)
+		m.result.Warnings = append(m.result.Warnings, roles.Doubts(m.From.Shards[i].Name)...)
+	}
 	return found, nil
+}
+
+// compareRoles leaves out what the link would mend by catching up, which a dry run does not wait for.
+func (m *move) compareRoles(ctx context.Context, target *pgx.Conn) (*cluster.Roles, error) {
+	kept, err := m.old.KeptRoles(ctx, target)
+	if err != nil {
+		return nil, err
+	}
+	roles, err := cluster.CompareRoles(ctx, m.follower.home(), target, m.old.RoleScope(kept))
+	if err != nil || !m.old.Creates || !m.options.DryRun {
+		return roles, err
+	}
+	return roles, roles.Rehearse(ctx, target)
 }
 
 // check asks every carrier, and puts what is not ignored in the result.

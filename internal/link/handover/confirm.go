@@ -9,6 +9,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 )
@@ -25,6 +26,9 @@ type lastLook struct {
 func (m *move) confirm(ctx context.Context) error {
 	drained, err := m.lanesAt(ctx, make([]lastLook, len(m.To.Shards)))
 	if err != nil {
+		return err
+	}
+	if err := fault.At(ctx, "noted"); err != nil {
 		return err
 	}
 	looks, err := m.lookAtSource(ctx)

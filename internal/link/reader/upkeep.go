@@ -41,11 +41,13 @@ type upkeep struct {
 	polledAt       time.Time
 	carries        carries
 	nextUnsupplied time.Time // when the every-shard tables may be compared again
+
+	refusedRoles map[int][]pg.Finding // by target shard
 }
 
 func (f *feed) keepUp(ctx context.Context) error {
 	return f.source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
-		u := &upkeep{feed: f, source: f.source, conn: conn, polledAt: time.Now()}
+		u := &upkeep{feed: f, source: f.source, conn: conn, polledAt: time.Now(), refusedRoles: map[int][]pg.Finding{}}
 		for pause, unsettled := time.Duration(0), 0; ; {
 			if err := doze(ctx, f.upkeep, pause); err != nil {
 				return err
@@ -72,6 +74,9 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 		}
 	}
 	thorough := len(asked) > 0
+	if err := u.followRoles(ctx, thorough); err != nil {
+		return false, err
+	}
 	current, err := u.bringUpToDate(ctx, thorough)
 	if err != nil {
 		return false, err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/cluster"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 )
@@ -130,6 +131,9 @@ func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 	if err == nil && l.RequireSources() == nil {
 		return l, nil
 	}
+	if spec.Create && cluster.NoDatabase(err) {
+		err = New(spec, Row{}, nil).provide(ctx)
+	}
 	if err != nil && !errors.Is(err, ErrNoLink) {
 		return nil, err
 	}
@@ -163,6 +167,9 @@ func propose(ctx context.Context, spec Spec) (*Link, error) {
 	}
 	l := New(spec, row, nil)
 	err := cmp.Or(l.Selection().Validate(), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
+	if err == nil && l.Creates {
+		err = l.provide(ctx)
+	}
 	if err == nil {
 		err = l.Check(ctx, false).Err()
 	}

@@ -22,6 +22,7 @@ type Row struct {
 	Excluded      []string      `json:"exclude_tables"`
 	Followed      []string      `json:"followed"` // patterns for tables that were renamed out of Included
 	Ignored       pg.IgnoreList `json:"ignored"`
+	Creates       bool          `json:"creates"`
 	VerifyEveryMS int64         `json:"verify_every_ms"`
 	Paused        bool          `json:"paused"`
 	Dropping      bool          `json:"dropping"`
@@ -69,6 +70,7 @@ func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
+			creates = excluded.creates,
 			followed = CASE WHEN old.tables <@ excluded.tables
 				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(r))
 	return err
@@ -111,6 +113,7 @@ func New(spec Spec, row Row, sources []Peer) *Link {
 	if fromFile || spec.VerifyEvery != 0 || l.VerifyEveryMS == 0 {
 		l.VerifyEveryMS = cmp.Or(spec.VerifyEvery, DefaultVerifyEvery).Milliseconds()
 	}
+	l.Creates = spec.Create || !fromFile && row.Creates
 	l.Label = cmp.Or(spec.Name, row.Label)
 	return l
 }
@@ -155,5 +158,6 @@ func (l *Link) RequireSources() error {
 func (l *Link) Check(ctx context.Context, linked bool) *preflight.Report {
 	return preflight.Check(ctx, preflight.Input{
 		From: l.From, To: l.To, Selection: l.Selection(), Atomic: l.Consistency == Atomic, Linked: linked,
+		Create: l.Creates,
 	})
 }

@@ -35,6 +35,7 @@ type Spec struct {
 	From, To site.Site
 
 	Tables, ExcludeTables []string // patterns; no Tables means all
+	Create                bool     // make the target's database, and keep its roles in step
 	Ignore                pg.IgnoreList
 	Consistency           Consistency
 	MaxRetainedWAL        int64 // bytes

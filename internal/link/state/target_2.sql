@@ -8,6 +8,9 @@ WHERE link.id = lane.link AND s ->> 'key' = lane.source;
 -- Patterns for the tables that were renamed out of the link's own, and the ignore list.
 ALTER TABLE waybill.link ADD followed text[], ADD ignored text[];
 
+-- Whether the link keeps the target's roles in step, and which it has kept.
+ALTER TABLE waybill.link ADD creates boolean, ADD roles text[];
+
 -- These held nothing lasting. Every job now has the same ones.
 DROP TABLE waybill.lane_status, waybill.request;
 DROP FUNCTION waybill.guard;
