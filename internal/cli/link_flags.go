@@ -36,7 +36,7 @@ type linkFlags struct {
 
 	maxRetainedWAL, queueLimit, maxRowsPerSecond int64
 	verifyEvery                                  time.Duration
-	autoRepair, create                           bool
+	autoRepair, create, adopt                    bool
 }
 
 // linkCommand completes cmd as a command on links, and returns its flags for more to be added.
@@ -68,7 +68,7 @@ func (f *linkFlags) withTables() *linkFlags {
 	flags := f.cmd.Flags()
 	flags.StringArrayVar(&f.tables, "table", nil, "only the tables that match `PATTERN`, such as 'public.order*'; can be repeated")
 	flags.StringArrayVar(&f.excludeTables, "exclude-table", nil, "leave out the tables that match `PATTERN`; can be repeated")
-	flags.StringArrayVar(&f.ignore, "ignore", nil, "overlook `KIND:PATTERN`, such as publication:feed; can be repeated")
+	flags.StringArrayVar(&f.ignore, "ignore", nil, "neither carry nor compare `KIND:PATTERN`, such as 'index:public.*'; can be repeated")
 	return f
 }
 
@@ -80,6 +80,7 @@ func (f *linkFlags) oneUnlessAll() *linkFlags {
 func (f *linkFlags) withLimits() *linkFlags {
 	flags := f.cmd.Flags()
 	flags.BoolVar(&f.create, "create", false, "create the target's database, and keep the roles that it needs in step")
+	flags.BoolVar(&f.adopt, "adopt", false, "start on a target that holds rows: write only what differs, and save what that overwrites")
 	flags.Var(parsedFlag(&f.maxRetainedWAL, config.ParseWALLimit), "max-retained-wal",
 		"give up the source's WAL past this `SIZE`, and recover from its tables (default 8GiB)")
 	flags.Var(parsedFlag(&f.queueLimit, config.ParseSize), "queue-limit", "hold at most this `SIZE` of changes for each lane (default 64MiB)")
@@ -171,6 +172,7 @@ func (f *linkFlags) override(spec *link.Spec) (err error) {
 	if f.cmd.Flags().Changed("create") {
 		spec.Create = f.create
 	}
+	spec.Adopt = f.adopt
 	spec.Node = cmp.Or(f.node, spec.Node, processName())
 	if err := config.CheckPath(f.dataDir); err != nil {
 		return fmt.Errorf("--data-dir: %w", err)

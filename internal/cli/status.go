@@ -109,6 +109,12 @@ func writeLinkStatus(w io.Writer, s health.Status) {
 	for _, object := range s.NotFollowed {
 		add("not followed", object)
 	}
+	for _, remark := range s.Remarks {
+		add("stops a switchover", remark.String())
+	}
+	for _, entry := range s.Ignored {
+		add("ignored", entry.String())
+	}
 	for _, lane := range s.Lanes {
 		for _, d := range lane.Differences {
 			add("differs", fmt.Sprintf("%s on %s: %s", d.Table, lane.To, describeDifference(d)))

@@ -19,13 +19,13 @@ func (a *app) verifyCommand() *cobra.Command {
 	cmd := a.linkCommand(&cobra.Command{
 		Use:   "verify",
 		Short: "Compare source and target, and name what differs",
-		Long: `Compare source and target, and name the tables, keys and columns that differ.
+		Long: `Compare source and target, and name the rows and the definitions that differ.
 It also works on two databases that no link joins.
 
 Exit status: 0 equal; 1 they differ; 2 no verdict could be reached.`,
 	}, func(cmd *cobra.Command, specs []link.Spec) error { return a.verify(cmd.Context(), specs, options) }).withTables().cmd
 	cmd.Flags().BoolVar(&options.Repair, "repair", false, "make the target equal, first saving the rows that this overwrites")
-	cmd.Flags().BoolVar(&options.RowsOnly, "rows-only", false, "leave out the checks of indexes")
+	cmd.Flags().BoolVar(&options.RowsOnly, "rows-only", false, "leave out definitions, and the checks of indexes")
 	return cmd
 }
 

@@ -31,6 +31,15 @@ func (Rejoining) step(m *Machine) Action {
 	return Store
 }
 
+// Adopting starts a lane into a target that holds rows from elsewhere, such as a backup.
+type Adopting struct{}
+
+func (Adopting) step(m *Machine) Action {
+	r := m.record()
+	r.Recovery, r.Forked = "the target's rows are being adopted", true
+	return Store
+}
+
 // ShareChanged is a reason why the stream cannot bring the lane's rows into line.
 // The recovery is stored when it begins, so the action is Proceed.
 type ShareChanged string

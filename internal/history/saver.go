@@ -27,8 +27,9 @@ import (
 )
 
 const (
-	version = 1
-	folder  = "saved" // in data_dir
+	version   = 1
+	folder    = "saved" // in data_dir
+	extension = ".jsonl.gz"
 )
 
 // LargeObjects is the table under which the pieces of large objects are saved.
@@ -140,7 +141,7 @@ func (s *Saver) open() error {
 	if s.file != nil {
 		return nil
 	}
-	name := fmt.Sprintf("%s-%s-*.jsonl.gz", s.label, time.Now().UTC().Format("20060102T150405Z"))
+	name := fmt.Sprintf("%s-%s-*%s", s.label, time.Now().UTC().Format("20060102T150405Z"), extension)
 	file, err := blob.CreateLog(s.dataDir, folder, name)
 	if err != nil {
 		return err

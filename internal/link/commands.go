@@ -27,11 +27,13 @@ import (
 func Check(ctx context.Context, spec Spec) *preflight.Report {
 	d := state.Orient(ctx, spec)
 	l, err := state.Find(ctx, d.Spec)
-	if err != nil {
-		// The checks themselves report a side that cannot be read.
-		return state.New(d.Spec, state.Row{}, nil).Check(ctx, d.Last != nil)
+	linked := err == nil || d.Last != nil
+	if err != nil { // the checks themselves report a side that cannot be read
+		l = state.New(d.Spec, state.Row{}, nil)
 	}
-	return l.Check(ctx, true)
+	in := l.Checking(linked)
+	in.Thorough = true
+	return preflight.Check(ctx, in)
 }
 
 // Once applies everything that was committed before the call: rows, schema and

@@ -84,7 +84,7 @@ func (f Finding) String() string {
 		text += "; to mend it, run " + f.Fix
 	}
 	if f.Ignore.Kind != "" {
-		text += " (ignore: " + f.Ignore.String() + ")"
+		text += f.Ignore.Hint()
 	}
 	return text
 }

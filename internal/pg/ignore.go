@@ -27,6 +27,9 @@ func ParseIgnore(text string) (Ignore, error) {
 
 func (i Ignore) String() string { return string(i.Kind) + ":" + i.Pattern }
 
+// Hint ends a message that the entry would silence.
+func (i Ignore) Hint() string { return " (ignore: " + i.String() + ")" }
+
 // MarshalText implements encoding.TextMarshaler.
 func (i Ignore) MarshalText() ([]byte, error) { return []byte(i.String()), nil }
 
@@ -53,7 +56,24 @@ func (l IgnoreList) Has(kind Kind, name string) bool {
 	})
 }
 
+// outsideSchemas are the kinds whose names may have a dot that follows no schema.
+var outsideSchemas = []Kind{
+	KindSchema, KindExtension, KindObject, KindLargeObject, KindTablespace, KindPublication, KindSubscription,
+	KindSlot, KindRole, KindDatabase, KindSetting, KindLabel,
+}
+
+// Covers reports whether the list has a finding's own entry, or one for the schema or the table that it is in.
+func (l IgnoreList) Covers(entry Ignore) bool {
+	if l.Has(entry.Kind, entry.Pattern) {
+		return true
+	}
+	return !slices.Contains(outsideSchemas, entry.Kind) && slices.ContainsFunc(l, func(i Ignore) bool {
+		within := IgnoreList{{entry.Kind, i.Pattern + ".*"}, {entry.Kind, Ident(i.Pattern) + ".*"}}
+		return (i.Kind == KindSchema || i.Kind == KindTable) && within.Has(entry.Kind, entry.Pattern)
+	})
+}
+
 // Without returns the findings that no entry covers.
 func (l IgnoreList) Without(findings []Finding) []Finding {
-	return slices.DeleteFunc(slices.Clone(findings), func(f Finding) bool { return l.Has(f.Ignore.Kind, f.Ignore.Pattern) })
+	return slices.DeleteFunc(slices.Clone(findings), func(f Finding) bool { return l.Covers(f.Ignore) })
 }

@@ -32,6 +32,9 @@ func (n Name) SQL() string { return Ident(n.Schema) + "." + Ident(n.Name) }
 // String is the name for people: quoted only where that avoids doubt.
 func (n Name) String() string { return display(n.Schema) + "." + display(n.Name) }
 
+// Qualified names a part of something for people, such as a table's trigger.
+func Qualified(whole, part string) string { return whole + "." + display(part) }
+
 func display(name string) string {
 	if name != "" && strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789_") == "" {
 		return name

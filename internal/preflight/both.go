@@ -39,6 +39,10 @@ func (c *check) judgeServer(s *shard) {
 		c.add(Warning, s.Name, fmt.Sprintf("the first sync locks %d tables at once, which may exhaust the server's shared memory for locks", n),
 			restartWith("max_locks_per_transaction", strconv.Itoa(4*n/s.server.MaxConnections)))
 	}
+	if s.server.Hollow {
+		c.add(Obstacle, s.Name, "schema waybill has its tables but none of their rows, as after a restore of pg_dump --schema-only",
+			"DROP SCHEMA waybill CASCADE;")
+	}
 	if owner := pg.Ident(s.server.ForeignOwner); s.server.ForeignOwner != "" {
 		c.add(Obstacle, s.Name, fmt.Sprintf("schema waybill belongs to role %s", owner),
 			fmt.Sprintf("connect as %s, or GRANT %[1]s TO %s;", owner, s.role()))

@@ -17,16 +17,17 @@ var lacksSQL string
 
 // needs is what a source's schema expects to find on a target.
 type needs struct {
-	roles, collations, extensions, schemas []string
-	tables                                 map[pg.Name]bool
+	roles, collations, extensions, schemas, names []string
+	tables                                        map[pg.Name]bool
 }
 
 // lacks is how a target falls short of the needs.
 type lacks struct {
 	Roles      []string `json:"roles"`
 	Collations []string `json:"collations"`
-	Extensions []string `json:"extensions"` // not installed in the database
-	Schemas    []string `json:"schemas"`    // they exist, and the role may not create in them
+	Extensions []string `json:"extensions"`  // not installed in the database
+	Schemas    []string `json:"schemas"`     // they exist, and the role may not create in them
+	NamesTaken bool     `json:"names_taken"` // some relation has the name of a needed table
 
 	unavailable []string // extensions whose files the server does not have
 	forbidden   []string // extensions that the role may not create
@@ -35,31 +36,34 @@ type lacks struct {
 	err         error
 }
 
-func (s *shard) needs(tables []table) needs {
-	n := needs{
-		roles: slices.Clone(s.objects.Roles), collations: s.objects.Collations, extensions: s.objects.Extensions,
-		tables: make(map[pg.Name]bool, len(tables)),
-	}
-	for _, t := range tables {
+func (c *check) needs(ignored pg.IgnoreList) needs {
+	objects := c.home.objects
+	n := needs{roles: slices.Clone(objects.Roles), tables: make(map[pg.Name]bool, len(c.tables))}
+	n.collations = where(objects.Collations, func(name string) bool { return !ignored.Has(pg.KindCollation, name) })
+	n.extensions = where(objects.Extensions, func(name string) bool { return !ignored.Has(pg.KindExtension, name) })
+	for _, t := range c.tables {
+		n.names = append(n.names, t.name.SQL())
 		n.roles = append(append(n.roles, t.owner), t.grantees...)
 		n.schemas = append(n.schemas, t.name.Schema)
 		n.tables[t.name] = true
 	}
 	slices.Sort(n.roles)
 	// Nobody can create a predefined role that an older server lacks.
-	n.roles = where(slices.Compact(n.roles), func(role string) bool { return !strings.HasPrefix(role, "pg_") })
+	n.roles = where(slices.Compact(n.roles), func(role string) bool {
+		return !strings.HasPrefix(role, "pg_") && !ignored.Has(pg.KindRole, role)
+	})
 	n.schemas = slices.Compact(n.schemas) // tables come in order of schema
 	return n
 }
 
-func (s *shard) readLacks(ctx context.Context, n needs, linked bool) {
+func (s *shard) readLacks(ctx context.Context, n needs, mayHoldRows bool) {
 	l := &s.lacks
-	l.err = s.conn.QueryRow(ctx, lacksSQL, n.roles, n.collations, n.extensions, n.schemas).Scan(l)
+	l.err = s.conn.QueryRow(ctx, lacksSQL, n.roles, n.collations, n.extensions, n.schemas, n.names).Scan(l)
 	l.existing = where(s.tables, func(t table) bool { return n.tables[t.name] })
 	if l.err == nil && len(l.Extensions) > 0 {
 		l.err = s.probeExtensions(ctx)
 	}
-	if l.err == nil && !linked {
+	if l.err == nil && !mayHoldRows {
 		l.err = s.findOccupied(ctx)
 	}
 }

@@ -24,7 +24,11 @@ func (c *check) plan() {
 	if c.dump.Bin != "" {
 		c.step("create the schema on %s, as read by %s", to, c.dump.Path("pg_dump"))
 	}
-	c.step("copy %s%s, then build the indexes", count(len(tables), "table"), c.size(tables))
+	if c.Adopt {
+		c.step("compare %s%s, write what differs, and save what that overwrites", count(len(tables), "table"), c.size(tables))
+	} else {
+		c.step("copy %s%s, then build the indexes", count(len(tables), "table"), c.size(tables))
+	}
 	c.step("follow changes to rows and schema")
 }
 

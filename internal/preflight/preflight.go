@@ -22,6 +22,10 @@ type Input struct {
 	Atomic    bool
 	Create    bool // sync makes the target's database and roles
 	Linked    bool // the link exists already: its target may hold rows, and its slot exists
+	Adopt     bool // the target may hold rows, and is made like the source
+	Thorough  bool // also look for what would only show after a sync
+
+	Link, HomeKey string // name the link's mirror of the source's home, if it has one
 }
 
 // check is one run of Check. A shard that could not be read is in neither list.
@@ -53,7 +57,7 @@ func Check(ctx context.Context, in Input) *Report {
 	}
 	if c.home != nil {
 		for _, target := range c.targets {
-			work.Go(func() { target.readLacks(ctx, c.home.needs(c.tables), in.Linked) })
+			work.Go(func() { target.readLacks(ctx, c.needs(target.ignored), in.Linked || in.Adopt) })
 		}
 	}
 	work.Wait()
@@ -73,6 +77,7 @@ func Check(ctx context.Context, in Input) *Report {
 	if dumpErr != nil {
 		c.failure(Obstacle, "", dumpErr)
 	}
+	c.compareDefinitions(ctx)
 	c.judgePlacements(ctx)
 	c.plan()
 	c.sort()

@@ -1,4 +1,4 @@
--- What both ends of a link are judged by. It reads catalogs only, so it waits for no table's lock.
+-- What both ends of a link are judged by. It waits for no lock on a user's table.
 SELECT json_build_object(
   'pid', pg_backend_pid(),
   'cluster', concat(pg_postmaster_start_time(), ' ', current_setting('port')),
@@ -18,6 +18,8 @@ SELECT json_build_object(
   'max_locks', current_setting('max_locks_per_transaction')::int,
   'max_connections', current_setting('max_connections')::int,
   'wal_unbounded', current_setting('max_slot_wal_keep_size') = '-1',
+  'hollow', EXISTS (SELECT FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+                    WHERE (nspname, relname) = ('waybill', 'format') AND pg_relation_size(pg_class.oid) = 0),
   'foreign_owner', (SELECT pg_get_userbyid(nspowner) FROM pg_namespace
                     WHERE nspname = 'waybill' AND NOT pg_has_role(nspowner, 'USAGE')))
 FROM pg_roles r WHERE r.rolname = current_user

@@ -59,6 +59,7 @@ type server struct {
 	MaxLocks       int    `json:"max_locks"`
 	MaxConnections int    `json:"max_connections"`
 	WALUnbounded   bool   `json:"wal_unbounded"`
+	Hollow         bool   `json:"hollow"`        // schema waybill came from a dump without rows
 	ForeignOwner   string `json:"foreign_owner"` // who owns schema waybill, if this role does not
 }
 

@@ -70,7 +70,6 @@ func (c *check) judgeLacks(s *shard) {
 			"as a superuser, and with the schema that each has on the source, run\n"+
 				statements(l.forbidden, func(name string) string { return "CREATE EXTENSION " + pg.Ident(name) + " CASCADE;" }))
 	}
-	l.Collations = where(l.Collations, func(name string) bool { return !s.ignored.Has(pg.KindCollation, name) })
 	if len(l.Collations) > 0 {
 		c.add(Obstacle, s.Name, "these collations of the source are missing: "+list(l.Collations),
 			"install their locales on the target's machine, restart PostgreSQL, and run SELECT pg_import_system_collations('pg_catalog');")
@@ -86,7 +85,7 @@ func (c *check) judgeLacks(s *shard) {
 func (c *check) judgeTargetTables(s *shard) {
 	if occupied := s.lacks.occupied; len(occupied) > 0 {
 		c.add(Obstacle, s.Name, "these tables hold rows that Waybill did not put there, and it overwrites nothing: "+list(occupied),
-			"use an empty database, leave them out with --exclude-table, or, if their rows may go, run\n"+
+			"use an empty database, pass --adopt to keep the rows that are right and save the others, leave them out with --exclude-table, or, if their rows may go, run\n"+
 				statements(occupied, func(t table) string { return "TRUNCATE " + t.name.SQL() + ";" }))
 	}
 	c.judgeOwnership(s, s.lacks.existing, "load it and follow its schema")

@@ -27,6 +27,8 @@ type Report struct {
 	Tables         []TableReport `json:"tables"` // only those that differ
 	Objects        []pg.Finding  `json:"objects"`
 	Unchecked      []pg.Finding  `json:"unchecked"` // indexes that no method could check
+	Remarks        []pg.Finding  `json:"remarks"`   // differences that are often meant
+	Mended         []pg.Finding  `json:"mended"`    // the objects that a repair made equal
 	TablesCompared int64         `json:"tables_compared"`
 	RowsCompared   int64         `json:"rows_compared"` // on the source
 	Repaired       Outcome       `json:"repaired"`
@@ -38,6 +40,7 @@ const reportVersion = 1
 func (r Report) MarshalJSON() ([]byte, error) {
 	type fields Report
 	r.Tables, r.Objects, r.Unchecked = orEmpty(r.Tables), orEmpty(r.Objects), orEmpty(r.Unchecked)
+	r.Remarks, r.Mended = orEmpty(r.Remarks), orEmpty(r.Mended)
 	return json.Marshal(struct {
 		Version int  `json:"report_version"`
 		Equal   bool `json:"equal"`
@@ -98,6 +101,8 @@ func (r *Report) add(other *Report) {
 	r.Tables = append(r.Tables, other.Tables...)
 	r.Objects = append(r.Objects, other.Objects...)
 	r.Unchecked = append(r.Unchecked, other.Unchecked...)
+	r.Remarks = append(r.Remarks, other.Remarks...)
+	r.Mended = append(r.Mended, other.Mended...)
 	r.TablesCompared += other.TablesCompared
 	r.RowsCompared += other.RowsCompared
 	r.Repaired.Add(other.Repaired)
@@ -108,6 +113,7 @@ func (r *Report) sort() {
 		return cmp.Or(compareNames(a.Table, b.Table), cmp.Compare(a.From, b.From), cmp.Compare(a.To, b.To))
 	})
 	r.Objects, r.Unchecked = pg.SortFindings(r.Objects), pg.SortFindings(r.Unchecked)
+	r.Remarks, r.Mended = pg.SortFindings(r.Remarks), pg.SortFindings(r.Mended)
 }
 
 func compareNames(a, b pg.Name) int {
@@ -127,6 +133,12 @@ func (r *Report) WriteText(w io.Writer) error {
 	}
 	for _, o := range r.Unchecked {
 		lines = append(lines, "not checked: "+o.String())
+	}
+	for _, o := range r.Remarks {
+		lines = append(lines, "stops a switchover: "+o.String())
+	}
+	for _, o := range r.Mended {
+		lines = append(lines, "repaired: "+o.What())
 	}
 	if o := r.Repaired; o.Rows() > 0 {
 		lines = append(lines, fmt.Sprintf("Repaired %s: %d inserted, %d updated, %d deleted; %d saved first.",

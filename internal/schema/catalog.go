@@ -16,7 +16,9 @@ import (
 // snapshot's schema unreadable. The caller takes a new snapshot.
 var ErrChanged = errors.New("the schema changed while it was being read")
 
-var families = []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Containers, plan.Rest}
+var families = []plan.Family{
+	plan.Relations, plan.Types, plan.Routines, plan.Containers, plan.Others, plan.Rest, plan.Statements,
+}
 
 // familySQL describes those of the family's objects, among the OIDs in $1, that pass the filter.
 func familySQL(f plan.Family, filter string) string {
@@ -100,7 +102,8 @@ func (c *Catalog) Lacks(table change.OID) bool { return !c.objects.HasTable(tabl
 
 func describeAll(ctx context.Context, q pg.Querier) (*plan.Objects, error) {
 	oids := make([][]change.OID, len(families))
-	if err := q.QueryRow(ctx, inventorySQL).Scan(&oids[0], &oids[1], &oids[2], &oids[3], &oids[4]); err != nil {
+	err := q.QueryRow(ctx, inventorySQL).Scan(&oids[0], &oids[1], &oids[2], &oids[3], &oids[4], &oids[5], &oids[6])
+	if err != nil {
 		return nil, err
 	}
 	all := plan.NewObjects()

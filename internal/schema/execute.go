@@ -3,6 +3,7 @@ package schema
 import (
 	"cmp"
 	"context"
+	"log/slog"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
@@ -21,6 +22,10 @@ type executor struct {
 	roles      map[string]bool // whether the target has each role asked about
 }
 
+func newExecutor(ctx context.Context, conn *pgx.Conn) executor {
+	return executor{session: session{ctx: ctx, conn: conn.PgConn(), futile: map[string]error{}}, db: conn, roles: map[string]bool{}}
+}
+
 // execute runs every step that the planner gives.
 func (x *executor) execute(planner *plan.Planner) error {
 	clear(x.futile)
@@ -29,9 +34,21 @@ func (x *executor) execute(planner *plan.Planner) error {
 		if x.fatal != nil {
 			return x.fatal
 		}
+		if outcome.Sent && outcome.Err == nil {
+			slog.Debug("changed the target's schema", "step", step.Action) // its SQL may hold a secret
+		}
 		planner.Report(outcome)
 	}
 	return x.fatal
+}
+
+// recognise shows a state the target's statements, if it has any to settle.
+func (x *executor) recognise(s *plan.State) {
+	if s.AwaitsStatements() {
+		actual, here := plan.NewObjects(), x.oid("SELECT oid FROM pg_database WHERE datname = current_database()")
+		x.abort(describeFamily(x.ctx, x.db, plan.Statements, []change.OID{here}, actual))
+		s.Recognise(actual, x.find("SELECT current_database()"))
+	}
 }
 
 // choose takes the first way that applies, and its alternatives if it is refused.

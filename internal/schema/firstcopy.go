@@ -16,14 +16,17 @@ import (
 )
 
 // Create makes what the target lacks of the source's tables, types, functions
-// and views. Objects that it has already are used as they are, unless a table
-// holds rows. After a crash it can be called again, with a newer snapshot's schema.
+// and views. Objects that it has already are used as they are, unless a table holds rows
+// that are not expected. After a crash it can be called again, with a newer snapshot's schema.
 func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) error {
 	var statements []string
 	_, err := m.transact(ctx, func(r *run) error {
 		r.firstCopy, r.headChanged = true, true
 		var existing []pg.Name
 		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script)
+		if m.options.Adopts {
+			return nil
+		}
 		return r.refuseRows(existing)
 	})
 	for chunk := range slices.Chunk(statements, m.budget) {
@@ -62,7 +65,7 @@ func (r *run) refuseRows(tables []pg.Name) error {
 		return &pg.UserError{
 			What:  "the target already holds rows that Waybill did not put there",
 			Cause: "they are in " + strings.Join(filled, ", "),
-			Next:  "empty or drop those tables, or leave them out with --exclude-table; nothing was overwritten",
+			Next:  "pass --adopt, empty or drop those tables, or leave them out with --exclude-table; nothing was overwritten",
 		}
 	}
 	return nil
@@ -125,6 +128,15 @@ func (m *Mirror) Finish(ctx context.Context, target pg.Endpoint) error {
 	if err == nil {
 		err = runJobs(ctx, target, roots)
 	}
+	return err
+}
+
+// Refill has the next Settle refresh every materialized view, since rows came after Finish.
+func (m *Mirror) Refill(ctx context.Context) error {
+	_, err := m.transact(ctx, func(*run) error {
+		plan.ForgetContents(m.own)
+		return nil
+	})
 	return err
 }
 

@@ -51,9 +51,9 @@ var (
 // describeTouched is the body of waybill.ddl_describe: Describe's own queries, filtered.
 func describeTouched() string {
 	const filter = `waybill.ddl_touched(d.w1) OR waybill.ddl_touched(d.w2) OR waybill.ddl_touched(d.w3)
-		OR d.catalog || '.' || d.id || '.' || d.sub = ANY ($5)`
+		OR d.catalog || '.' || d.id || '.' || d.sub = ANY ($6)`
 	var body strings.Builder
-	for i, f := range []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Containers} {
+	for i, f := range []plan.Family{plan.Relations, plan.Types, plan.Routines, plan.Containers, plan.Others} {
 		parameter := fmt.Sprintf("$%d", i+1)
 		fmt.Fprintf(&body, "IF cardinality(%s) > 0 THEN descriptions := descriptions || ARRAY(\n%s); END IF;\n",
 			parameter, strings.ReplaceAll(familySQL(f, filter), "$1", parameter))

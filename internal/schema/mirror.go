@@ -24,6 +24,9 @@ type MirrorOptions struct {
 	// and rules disabled, and its foreign keys uncreated, until Release.
 	Hold bool
 
+	// Adopts lets Create find rows in the target's tables.
+	Adopts bool
+
 	// Head, if set, is SQL that starts each transaction of the Mirror's own,
 	// such as the origin's marker and a check of ownership.
 	Head string
@@ -55,7 +58,7 @@ func (e *Effects) merge(later Effects) {
 
 // Mirror keeps one target shard's schema equal to one source shard's. After an
 // error, or a rollback of a transaction that it worked in, open a new one.
-// Table and Leaves may be called from any goroutine.
+// Table, Leaves and Owes may be called from any goroutine.
 type Mirror struct {
 	// BeforeCommit, if set, runs last in each transaction of Converge and Rebase,
 	// and in any other of the Mirror's own that makes a table stale.
@@ -74,6 +77,7 @@ type Mirror struct {
 	budget  int  // statements in each transaction of its own
 	waiting bool // some DDL may be waiting for the peers
 	leaves  atomic.Pointer[map[change.OID]Leaf]
+	owes    atomic.Bool
 }
 
 // OpenMirror loads a mirror's state, creating its tables if need be. The Mirror
@@ -98,6 +102,7 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 		return nil, fmt.Errorf("load the mirrored schema: %w", err)
 	}
 	m.leaves.Store(new(m.own.Leaves()))
+	m.owes.Store(m.own.Owes())
 	return m, nil
 }
 
@@ -140,6 +145,9 @@ func (m *Mirror) Table(oid change.OID) (Leaf, bool) {
 
 // Leaves lists the selected tables that hold rows, by their present names on the target.
 func (m *Mirror) Leaves() []Leaf { return plan.SortedLeaves(*m.leaves.Load()) }
+
+// Owes reports that something was refused or is newly selected, so that a Converge may get further than the last.
+func (m *Mirror) Owes() bool { return m.owes.Load() }
 
 // Apply follows events in stream order, inside the transaction that is open on
 // the mirror's connection.

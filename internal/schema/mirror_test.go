@@ -45,22 +45,17 @@ func TestUnseenDDLMakesOnlyTheAffectedTablesStale(t *testing.T) {
 }
 
 func TestWhatTheTargetRefusesIsNamedAndRetried(t *testing.T) {
-	l := started(t, "CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 1), (2, 2); CREATE TEXT SEARCH CONFIGURATION words (COPY = simple)")
+	l := started(t, "CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 1), (2, 2)")
 	role := newRole(t, "", l.source)
 	l.target.Exec("UPDATE item SET n = 1")
 	effects := l.apply("ALTER TABLE item OWNER TO "+role, "CREATE UNIQUE INDEX one_n ON item (n)", "ALTER TABLE item ADD m int")
 	if !effects.Unsettled {
 		t.Fatal("the index does not ask for Settle")
 	}
-	if !l.apply("CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int)").Doubt {
-		t.Fatal("an operator does not ask for a comparison")
-	}
-	const remap = "ALTER TEXT SEARCH CONFIGURATION words DROP MAPPING FOR url"
-	l.converge(remap)
-	requireContains(t, l.notFollowed(), "CREATE ROLE "+pg.Ident(role), "index public.one_n", "operator public.===", "public.words")
-	l.target.Exec(remap)
+	l.converge()
+	requireContains(t, l.notFollowed(), "CREATE ROLE "+pg.Ident(role), "index public.one_n")
 
-	l.target.Exec("CREATE ROLE " + role + "; UPDATE item SET n = id; CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int)")
+	l.target.Exec("CREATE ROLE " + role + "; UPDATE item SET n = id")
 	l.open()
 	l.reconcile(Effects{})
 	l.requireEqual()

@@ -38,16 +38,21 @@ type manner struct {
 }
 
 func (m *Mirror) newRun(ctx context.Context) *run {
-	return &run{m: m, stale: map[change.OID]bool{}, executor: executor{
-		session: session{ctx: ctx, conn: m.conn.PgConn(), futile: map[string]error{}},
-		db:      m.conn, beforeLoss: m.BeforeLoss, preparable: true, roles: map[string]bool{}}}
+	r := &run{m: m, stale: map[change.OID]bool{}, executor: newExecutor(ctx, m.conn)}
+	r.beforeLoss, r.preparable = m.BeforeLoss, true
+	return r
 }
 
 // solve plans and executes the difference between what is wanted and what is applied.
 func (r *run) solve() error {
 	if r.planner == nil {
-		r.planner = plan.NewPlanner(r.m.own, plan.Options{Major: pg.Major(r.conn), Peers: r.m.peers,
-			Settling: r.settling, OwnTransaction: r.ownTransaction, Budget: r.m.budget, Stale: r.stale})
+		r.planner = plan.NewPlanner(r.m.own, plan.Options{
+			Major: pg.Major(r.conn), Peers: r.m.peers,
+			Settling: r.settling, OwnTransaction: r.ownTransaction, Budget: r.m.budget, Stale: r.stale,
+		})
+	}
+	if r.ownTransaction {
+		r.recognise(r.m.own)
 	}
 	if err := r.execute(r.planner); err != nil {
 		return err
@@ -127,6 +132,7 @@ func (r *run) conclude(locked bool) (Effects, error) {
 		}
 	}
 	r.effects.Unsettled = r.m.own.AwaitsRows()
+	r.m.owes.Store(r.m.own.Owes())
 	return r.effects, nil
 }
 

@@ -46,5 +46,8 @@ func loadSQL(name string, pairs ...string) string {
 		panic(err) // every call is made at start-up, with a constant name
 	}
 	sql := strings.NewReplacer(pairs...).Replace(string(text))
-	return strings.NewReplacer("{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation).Replace(sql)
+	return strings.NewReplacer(
+		"{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation,
+		"{{fence_setting}}", pg.FenceSetting, "{{fenced_functions}}", pg.FencedFunctionsSQL,
+	).Replace(sql)
 }

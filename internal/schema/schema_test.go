@@ -184,9 +184,9 @@ func (l *lane) staleNames(effects Effects) string {
 
 func (l *lane) notFollowed() string {
 	l.t.Helper()
-	lines, err := NotFollowed(l.ctx, l.to, l.options.Link)
+	problems, err := NotFollowed(l.ctx, l.to, l.options.Link, nil)
 	pgtest.Must(l.t, err)
-	return strings.Join(lines, "\n")
+	return strings.Join(problems.Lines, "\n")
 }
 
 // requireEqual compares the two sides by pg_dump and by their rows.
@@ -197,6 +197,7 @@ func (l *lane) requireEqual() {
 	}
 	schematest.Equal(l.t, l.source, l.target)
 	pgtest.Equal(l.t, l.source, l.target)
+	l.requireNoFinding()
 }
 
 // newRole makes a role, with a name of its own, on the servers of the given databases.

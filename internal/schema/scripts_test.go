@@ -93,6 +93,8 @@ func followScript(t *testing.T, source *pgtest.DB, paragraphs []paragraph) {
 	atEnd.reconcile(atEnd.converge())
 	fresh.start()
 	schematest.Equal(t, source, byEvents.target, bySteps.target, atEnd.target, fresh.target)
+	byEvents.requireNoFinding()
+	fresh.requireNoFinding()
 	for _, l := range lanes {
 		pgtest.Equal(t, source, l.target)
 		if problems := l.notFollowed(); problems != "" {

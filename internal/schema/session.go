@@ -16,8 +16,9 @@ import (
 
 // The SQLSTATEs that call for a remedy.
 const (
-	dependentsExist = "2BP01"
-	unsafeEnumUse   = "55P04"
+	dependentsExist     = "2BP01"
+	unsafeEnumUse       = "55P04"
+	readOnlyTransaction = "25006"
 )
 
 const lockPatience = 5 * time.Minute
@@ -42,10 +43,7 @@ func (s *session) exec(sql string) error {
 		// Rows applied earlier in this transaction have queued checks of a deferrable constraint.
 		_, err = s.value("SET CONSTRAINTS ALL IMMEDIATE;\n" + sql + ";\nSET CONSTRAINTS ALL DEFERRED")
 	}
-	switch {
-	case err == nil:
-		slog.Debug("changed the target's schema", "sql", sql)
-	case plan.Rows.Covers(err):
+	if plan.Rows.Covers(err) {
 		s.futile[sql] = err
 	}
 	return err

@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -26,24 +27,31 @@ CREATE TABLE waybill.mirror_object (
 CREATE INDEX ON waybill.mirror_object (link) WHERE problem IS NOT NULL;
 -- Events behind one that waits for other source shards. Only its own lane writes a row, so it needs no lock.
 CREATE TABLE waybill.mirror_queue (link text, source text, events bytea[] NOT NULL, PRIMARY KEY (link, source));
+`, `
+ALTER TABLE waybill.mirror ADD ignored jsonb;
+ALTER TABLE waybill.mirror_object ADD alarm bytea; -- unless it is empty, the entry that would ignore a problem which makes the link unhealthy
 `}, Drop: "DROP TABLE waybill.mirror, waybill.mirror_object, waybill.mirror_queue"}
+
+// alarmSQL also reads a table that is not migrated yet, since status only reads.
+const alarmSQL = "CASE WHEN o.problem IS NOT NULL THEN (to_jsonb(o) ->> 'alarm')::bytea END"
 
 // loadHeads reads each of a link's mirrors, without its objects.
 func loadHeads(ctx context.Context, q pg.Querier, link string) ([]*plan.State, error) {
-	rows, _ := q.Query(ctx, `SELECT source, phase, revision, tables, exclude, hold, hold_security, released
-		FROM waybill.mirror WHERE link = $1 ORDER BY source`, link) // CollectRows reports the error
+	rows, _ := q.Query(ctx, `SELECT source, phase, revision, tables, exclude, to_jsonb(m) -> 'ignored', hold, hold_security, released
+		FROM waybill.mirror m WHERE link = $1 ORDER BY source`, link) // CollectRows reports the error
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (*plan.State, error) {
 		s := plan.NewState("")
 		return s, row.Scan(&s.Source, (*int16)(&s.Phase), &s.Revision, &s.Selection.Tables, &s.Selection.Exclude,
-			&s.Holding.All, &s.Holding.ForcedSecurity, &s.Released)
+			&s.Selection.Ignore, &s.Holding.All, &s.Holding.ForcedSecurity, &s.Released)
 	})
 }
 
 func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) error {
-	rows, _ := q.Query(ctx, "SELECT key, wanted, applied, problem, needs_rows FROM waybill.mirror_object WHERE link = $1 AND source = $2",
-		link, s.Source) // ForEachRow reports the error
+	rows, _ := q.Query(ctx, `SELECT key, wanted, applied, problem, needs_rows, `+alarmSQL+`
+		FROM waybill.mirror_object o WHERE link = $1 AND source = $2`, link, s.Source) // ForEachRow reports the error
 	var row plan.Row
-	_, err := pgx.ForEachRow(rows, []any{&row.Key, &row.Wanted, &row.Applied, &row.Problem, &row.NeedsRows}, func() error { return s.Load(row) })
+	fields := []any{&row.Key, &row.Wanted, &row.Applied, &row.Problem, &row.NeedsRows, &row.Alarm}
+	_, err := pgx.ForEachRow(rows, fields, func() error { return s.Load(row) })
 	return err
 }
 
@@ -51,11 +59,11 @@ const objectsPerStatement = 5000
 
 func save(ctx context.Context, q pg.Querier, link string, s *plan.State, rows []plan.Row) error {
 	// Past every revision that an earlier life of this link could have left in someone's memory.
-	err := q.QueryRow(ctx, `INSERT INTO waybill.mirror VALUES ($1, $2, $3, pg_current_xact_id()::text::int8 << 16, $4, $5, $6, $7, $8)
+	err := q.QueryRow(ctx, `INSERT INTO waybill.mirror VALUES ($1, $2, $3, pg_current_xact_id()::text::int8 << 16, $4, $5, $6, $7, $8, $9)
 		ON CONFLICT (link, source) DO UPDATE SET phase = $3, revision = greatest(mirror.revision + 1, excluded.revision),
-			tables = $4, exclude = $5, hold = $6, hold_security = $7, released = $8
+			tables = $4, exclude = $5, hold = $6, hold_security = $7, released = $8, ignored = $9
 		RETURNING revision`, link, s.Source, int16(s.Phase), s.Selection.Tables, s.Selection.Exclude,
-		s.Holding.All, s.Holding.ForcedSecurity, s.Released).Scan(&s.Revision)
+		s.Holding.All, s.Holding.ForcedSecurity, s.Released, s.Selection.Ignore).Scan(&s.Revision)
 	for chunk := range slices.Chunk(rows, objectsPerStatement) {
 		if err == nil {
 			err = saveObjects(ctx, q, link, s.Source, chunk)
@@ -69,17 +77,21 @@ func save(ctx context.Context, q pg.Querier, link string, s *plan.State, rows []
 
 func saveObjects(ctx context.Context, q pg.Querier, link, source string, chunk []plan.Row) error {
 	n := len(chunk)
-	keys, wanted, applied, problems, needsRows := make([]string, n), make([][]byte, n), make([][]byte, n), make([][]byte, n), make([]bool, n)
+	keys, wanted, applied := make([]string, n), make([][]byte, n), make([][]byte, n)
+	problems, needsRows, alarms := make([][]byte, n), make([]bool, n), make([][]byte, n)
 	for i, row := range chunk {
-		keys[i], wanted[i], applied[i], problems[i], needsRows[i] = row.Key, row.Wanted, row.Applied, row.Problem, row.NeedsRows
+		keys[i], wanted[i], applied[i] = row.Key, row.Wanted, row.Applied
+		problems[i], needsRows[i], alarms[i] = row.Problem, row.NeedsRows, row.Alarm
 	}
-	_, err := q.Exec(ctx, `WITH new AS (SELECT * FROM unnest($3::text[], $4::bytea[], $5::bytea[], $6::bytea[], $7::bool[]) n(key, wanted, applied)),
+	_, err := q.Exec(ctx, `WITH new AS (
+			SELECT * FROM unnest($3::text[], $4::bytea[], $5::bytea[], $6::bytea[], $7::bool[], $8::bytea[]) n(key, wanted, applied)),
 		gone AS (DELETE FROM waybill.mirror_object WHERE link = $1 AND source = $2
 			AND key = ANY (ARRAY(SELECT key FROM new WHERE coalesce(wanted, applied) IS NULL)))
 		INSERT INTO waybill.mirror_object SELECT $1, $2, * FROM new WHERE coalesce(wanted, applied) IS NOT NULL
 		ON CONFLICT (link, source, key) DO UPDATE
-		SET wanted = excluded.wanted, applied = excluded.applied, problem = excluded.problem, needs_rows = excluded.needs_rows`,
-		link, source, keys, wanted, applied, problems, needsRows)
+		SET wanted = excluded.wanted, applied = excluded.applied, problem = excluded.problem, needs_rows = excluded.needs_rows,
+			alarm = excluded.alarm`,
+		link, source, keys, wanted, applied, problems, needsRows, alarms)
 	return err
 }
 
@@ -107,33 +119,45 @@ func saveQueue(ctx context.Context, q pg.Querier, link, source string, events []
 	return nil
 }
 
-// NotFollowed names each object that the target does not have as the source
-// has it, with the reason. Each is tried again by every Converge and Settle.
-func NotFollowed(ctx context.Context, q pg.Querier, link string) (lines []string, err error) {
-	err = pg.IfInstalled(ctx, q, mirrorComponent, func() (err error) {
-		lines, err = listProblems(ctx, q, link)
-		return err
-	})
-	return lines, err
+// Problems names each object that the target does not have as the source has it, with the reason.
+type Problems struct {
+	Lines []string
+	Alarm string // the first of them that keeps a link from being healthy, if any does
 }
 
-func listProblems(ctx context.Context, q pg.Querier, link string) ([]string, error) {
-	rows, _ := q.Query(ctx, `SELECT problem, count(*) OVER () FROM (
-		SELECT DISTINCT o.problem FROM waybill.mirror_object o JOIN waybill.mirror m USING (link, source)
-		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2) p ORDER BY 1 LIMIT $3`, link, int16(Complete), plan.MaxProblems)
-	var total int
-	lines, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (string, error) {
-		var text []byte
-		err := row.Scan(&text, &total)
-		return string(text), err
+// NotFollowed lists a link's problems. Each is tried again by every Converge and Settle.
+// The ignore list may be newer than they are.
+func NotFollowed(ctx context.Context, q pg.Querier, link string, ignored pg.IgnoreList) (problems Problems, err error) {
+	err = pg.IfInstalled(ctx, q, mirrorComponent, func() (err error) {
+		problems, err = listProblems(ctx, q, link, ignored)
+		return err
+	})
+	return problems, err
+}
+
+func listProblems(ctx context.Context, q pg.Querier, link string, ignored pg.IgnoreList) (problems Problems, err error) {
+	rows, _ := q.Query(ctx, `SELECT DISTINCT o.problem, `+alarmSQL+`
+		FROM waybill.mirror_object o JOIN waybill.mirror m USING (link, source)
+		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2 ORDER BY 1`, link, int16(Complete)) // ForEachRow reports the error
+	var text, alarm []byte
+	_, err = pgx.ForEachRow(rows, []any{&text, &alarm}, func() error {
+		entry, err := pg.ParseIgnore(string(alarm))
+		switch {
+		case err != nil: // it is no alarm
+			problems.Lines = append(problems.Lines, string(text))
+		case !ignored.Covers(entry):
+			line := string(text) + entry.Hint()
+			problems.Lines, problems.Alarm = append(problems.Lines, line), cmp.Or(problems.Alarm, line)
+		}
+		return nil
 	})
 	if err != nil {
-		return nil, fmt.Errorf("list the schema changes that were not followed: %w", err)
+		return Problems{}, fmt.Errorf("list the schema changes that were not followed: %w", err)
 	}
-	if total > len(lines) {
-		lines = append(lines, fmt.Sprintf("and %d more objects", total-len(lines)))
+	if more := len(problems.Lines) - plan.MaxProblems; more > 0 {
+		problems.Lines = append(problems.Lines[:plan.MaxProblems], fmt.Sprintf("and %d more objects", more))
 	}
-	return lines, nil
+	return problems, nil
 }
 
 // Forget removes a link's mirrors, and their tables if no other link has any. Call Release first.

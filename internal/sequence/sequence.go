@@ -55,7 +55,10 @@ func (s Position) before(other Position) bool {
 // Read reads every sequence but those that serve only unselected
 // tables. Sequences ignore snapshots, so the positions are the present ones.
 func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
-	return readSequences(ctx, conn, func(_ pg.Name, owned bool, tables []string) bool {
+	return readSequences(ctx, conn, func(name pg.Name, owned bool, tables []string) bool {
+		if sel.Ignore.Covers(pg.Ignore{Kind: pg.KindSequence, Pattern: name.String()}) {
+			return false
+		}
 		for t := range slices.Chunk(tables, 4) {
 			if sel.Includes(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
 				return true

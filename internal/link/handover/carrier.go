@@ -8,6 +8,7 @@ import (
 
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/preflight"
 )
 
 // Carrier is something that crosses at a switchover. Only Drain and Open keep clients waiting.
@@ -62,7 +63,7 @@ func (c contents) Open(ctx context.Context) error {
 type wayBack struct{ *move }
 
 func (w wayBack) Check(ctx context.Context) ([]pg.Finding, error) {
-	if err := newSuccessor(w.Spec, w.Last).link.Check(ctx, true).Err(); err != nil {
+	if err := preflight.Check(ctx, newSuccessor(w.Spec, w.Last).link.Checking(true)).Err(); err != nil {
 		return nil, fmt.Errorf("the reverse link could not run, and only --one-way does without it: %w", err)
 	}
 	return nil, nil

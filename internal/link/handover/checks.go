@@ -14,13 +14,20 @@ import (
 	"waybill/internal/link/health"
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/unstreamed"
 )
 
 // findings lists all that differs between the link's two sides, or would stay behind. It changes nothing.
 func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
-	var found []pg.Finding
+	found, behind, err := verify.Definitions(ctx, m.old)
+	if err != nil {
+		return nil, err
+	}
+	if behind {
+		m.result.Warnings = append(m.result.Warnings, "The link has schema changes yet to apply, which may remove some of these findings.")
+	}
 	for i, conn := range m.follower.conns {
 		outsiders, err := cluster.Outsiders(ctx, conn, m.leader.home(), m.To.Shards[i].Name)
 		if err != nil {

@@ -49,7 +49,16 @@ func (m *move) confirm(ctx context.Context) error {
 			}
 		}
 	}
-	return m.leader.each("flush", func(_ int, conn *pgx.Conn) error { return m.Last.Rehearse(ctx, conn) })
+	return m.leader.each("flush", func(_ int, conn *pgx.Conn) error {
+		problems, err := schema.NotFollowed(ctx, conn, m.old.ID, m.old.Ignored)
+		if err != nil {
+			return err
+		}
+		if problems.Alarm != "" { // from DDL since the comparison
+			return refusal(problems.Alarm, "mend that, and try again")
+		}
+		return m.Last.Rehearse(ctx, conn)
+	})
 }
 
 func gotPast(what string) error {

@@ -151,11 +151,10 @@ func (f *laneFacts) health(spec state.Spec, verifyEvery time.Duration) (Health, 
 	}
 	lag, shipped := f.lag()
 	switch {
-	case f.verdict != nil && len(f.verdict.Differences) > 0 && f.verdict.Differences[0].IsOf(pg.KindTable):
-		d := f.verdict.Differences[0] // which no repair mends
-		return Diverged, d.Table + " differs" + strings.TrimPrefix(d.Detail, string(pg.KindTable))
+	case f.alarm != "":
+		return Diverged, f.alarm
 	case f.verdict != nil && len(f.verdict.Differences) > 0:
-		return Diverged, f.verdict.Differences[0].Table + " differs; to mend it, run " + spec.Command("verify", "--repair")
+		return Diverged, explain(spec, f.verdict.Differences[0])
 	case f.stored.RowsDrifted > driftSeen:
 		return Diverged, fmt.Sprintf("%d changes found no row or were skipped since the last verification; run %s",
 			f.stored.RowsDrifted-driftSeen, spec.Command("verify", "--repair"))
@@ -177,4 +176,22 @@ func (f *laneFacts) health(spec state.Spec, verifyEvery time.Duration) (Health, 
 		return Unverified, "its last verification is older than twice verify_every"
 	}
 	return Healthy, ""
+}
+
+// explain names a difference, and what would mend it.
+func explain(spec state.Spec, d state.Difference) string {
+	text := d.Table + " differs"
+	if _, detail, outsideRows := strings.Cut(d.Detail, ":"); outsideRows {
+		text += ":" + detail
+	}
+	switch {
+	case d.Fix != "":
+		text += "; to mend it, run " + d.Fix + " on the target"
+	case !d.IsOf(pg.KindTable) || d.Ignore.Kind != "": // the others say what to do themselves
+		text += "; to mend it, run " + spec.Command("verify", "--repair")
+	}
+	if d.Ignore.Kind != "" {
+		text += d.Ignore.Hint()
+	}
+	return text
 }

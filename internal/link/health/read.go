@@ -34,6 +34,7 @@ type laneFacts struct {
 	stored  cursor.Stored
 	report  job.Status
 	verdict *state.Verdict
+	alarm   string // something that the target lacks, since it refused it
 }
 
 // Of describes a link as it runs now.
@@ -89,7 +90,7 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 
 	targets := len(l.To.Shards)
 	lanes := make([]laneFacts, len(sources)*targets)
-	unfollowed := make([][]string, targets)
+	problems := make([]schema.Problems, targets)
 	failures := slices.Repeat([]error{findErr}, targets)
 	if findErr == nil {
 		failures = state.Glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
@@ -99,19 +100,26 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 						return err
 					}
 				}
-				unfollowed[target], err = schema.NotFollowed(ctx, conn, l.ID)
+				problems[target], err = schema.NotFollowed(ctx, conn, l.ID, l.Ignored)
 				return err
 			})
 		})
 	}
 	_ = reading.Wait() // Glance reports for each shard
+	var unfollowed []string
+	var remarks []pg.Finding
 	for i := range lanes {
 		f := &lanes[i]
 		f.from, f.to, f.source = l.From.Shards[i/targets].Name, l.To.Shards[i%targets].Name, sources[i/targets]
 		if !errors.Is(findErr, state.ErrNoLink) {
 			f.err = failures[i%targets]
 		}
-		unfollowed = append(unfollowed, f.stored.Polled)
+		if f.verdict != nil {
+			f.verdict.Overlook(l.Ignored)
+			remarks = append(remarks, f.verdict.Remarks...)
+		}
+		f.alarm = problems[i%targets].Alarm
+		unfollowed = slices.Concat(unfollowed, problems[i%targets].Lines, f.stored.Polled)
 	}
 
 	status := assess(spec, lanes, l.Paused, l.VerifyInterval())
@@ -119,7 +127,8 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
 	}
-	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(slices.Concat(unfollowed...))))
+	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(unfollowed)))
+	status.Remarks, status.Ignored = pg.SortFindings(remarks), append(pg.IgnoreList{}, l.Ignored...)
 	if errors.Is(findErr, state.ErrNoLink) && status.Health != Unavailable {
 		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
 	}

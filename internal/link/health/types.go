@@ -8,6 +8,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/link/state"
+	"waybill/internal/pg"
 )
 
 // State is what a link or a lane is doing.
@@ -58,8 +59,10 @@ type Status struct {
 	RowsDiscarded     int64 `json:"rows_discarded"`
 	RowsDrifted       int64 `json:"rows_drifted"`
 
-	NotFollowed []string `json:"not_followed,omitempty"`
-	Lanes       []Lane   `json:"lanes"`
+	NotFollowed []string      `json:"not_followed,omitempty"`
+	Remarks     []pg.Finding  `json:"remarks,omitempty"` // what the last verification named, and only a switchover minds
+	Ignored     pg.IgnoreList `json:"ignored"`
+	Lanes       []Lane        `json:"lanes"`
 }
 
 // Lane is the path from one source shard to one target shard.

@@ -104,7 +104,7 @@ func (l *Lane) openMirror(ctx context.Context) error {
 	s := l.Source
 	l.Mirror, err = schema.OpenMirror(ctx, l.Conn, schema.MirrorOptions{
 		Link: s.Key.Link, Source: s.Key.Source, Sources: s.Link.Keys, Selection: s.Link.Selection(), Hold: !replica,
-		Head: s.Link.Origin(s.Index).MarkSQL() + "; " + l.Lease.GuardSQL(),
+		Adopts: s.Link.Adopts, Head: s.Link.Origin(s.Index).MarkSQL() + "; " + l.Lease.GuardSQL(),
 	})
 	if err != nil {
 		return err

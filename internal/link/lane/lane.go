@@ -58,6 +58,9 @@ func (h *Handle) Standing() *Standing { return h.standing.Load() }
 // Leaves lists the link's tables that hold rows, by their present names on the target.
 func (h *Handle) Leaves() []schema.Leaf { return h.mirror.Leaves() }
 
+// OwesDDL reports that the target refused some, or that more is selected than it has.
+func (h *Handle) OwesDDL() bool { return h.mirror.Owes() }
+
 // Job reconciles the lane's target with a snapshot of its source.
 func (h *Handle) Job(snapshot pg.Export) reconcile.Job {
 	j := reconcile.Job{

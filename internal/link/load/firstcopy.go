@@ -27,13 +27,18 @@ func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
 			return err
 		}
 	}
+	if whole && l.Source.Link.Adopts {
+		if err := ld.beginAdoption(ctx, l); err != nil {
+			return err
+		}
+	}
 	if err := l.Record(ctx, cursor.Anchored(ld.loaded.Landmark)); err != nil {
 		return err
 	}
 	if err := l.TakeOver(ctx, ld.ranges); err != nil {
 		return err
 	}
-	if whole {
+	if whole && !l.Stored().Forked {
 		if err := ld.clearEmpty(ctx, l); err != nil {
 			return err
 		}
@@ -53,8 +58,7 @@ func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
 		return err
 	}
 	if !whole {
-		report(l, "adding what changed while the first copy was interrupted")
-		if _, err := ld.equalize(ctx, l); err != nil {
+		if err := ld.complete(ctx, l); err != nil {
 			return err
 		}
 	}
@@ -64,6 +68,34 @@ func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
 	}
 	l.Source.Log.Info("first copy done", "to", l.Target.Name)
 	return reconcile.ForgetCopy(ctx, l.Conn, l.Source.Key.CopyID())
+}
+
+// beginAdoption treats the target's rows as another history's: they are compared, and saved before they are changed.
+func (ld *loading) beginAdoption(ctx context.Context, l *lane.Lane) error {
+	if err := l.Record(ctx, cursor.Adopting{}); err != nil {
+		return err
+	}
+	if err := l.ClaimUnstreamed(ctx); err != nil || len(acceptances(l)) > 0 {
+		return err
+	}
+	return holdIfDestructive(ctx, l, ld.Snapshot)
+}
+
+// complete follows a copy that was interrupted, or left out since the target had rows.
+func (ld *loading) complete(ctx context.Context, l *lane.Lane) error {
+	if l.Source.Link.Adopts && l.Source.Index == 0 {
+		report(l, "making the target's definitions like the source's")
+		if _, err := l.MendDefinitions(ctx, ld.Export, "adopt", func(pg.Finding) bool { return true }); err != nil {
+			return err
+		}
+	}
+	report(l, "writing the rows that differ")
+	outcome, err := ld.equalize(ctx, l)
+	if err != nil {
+		return err
+	}
+	l.Note(cursor.Counted{RowsRecovered: outcome.Rows()})
+	return l.Mirror.Refill(ctx)
 }
 
 func (ld *loading) createTables(ctx context.Context, l *lane.Lane) error {

@@ -50,10 +50,13 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 				return err
 			}
 		}
-		if l.Stored().Phase != cursor.Ready {
-			return ld.firstCopy(ctx, l)
+		var outcome reconcile.Outcome
+		var err error
+		if l.Stored().Phase == cursor.Ready {
+			outcome, err = ld.recover(ctx, l)
+		} else {
+			err = ld.firstCopy(ctx, l)
 		}
-		outcome, err := ld.recover(ctx, l)
 		for _, r := range accepted {
 			if err == nil {
 				err = r.Answer(ctx, outcome, nil)

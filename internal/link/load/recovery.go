@@ -6,7 +6,6 @@ import (
 
 	"waybill/internal/cursor"
 	"waybill/internal/link/lane"
-	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
@@ -55,27 +54,21 @@ func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcom
 }
 
 func (ld *loading) rebase(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
-	return l.Saving(ld.Export, "fork", func(j reconcile.Job) (reconcile.Outcome, error) {
+	label := "fork"
+	if l.Stored().Phase != cursor.Ready && l.Source.Link.Adopts {
+		label = "adopt"
+	}
+	return l.Saving(ld.Export, label, func(j reconcile.Job) (reconcile.Outcome, error) {
 		// Which rows only the target has is not known yet, so a table that DDL rewrites is saved whole.
-		saved := map[pg.Name]int64{}
-		saveWhole := func(ctx context.Context, table pg.Name) (err error) {
-			if _, done := saved[table]; !done {
-				saved[table], err = j.Saver.SaveTable(ctx, l.Conn.PgConn(), table, "rewritten")
-			}
-			return err
-		}
-		l.Mirror.BeforeLoss = saveWhole
-		defer func() { l.Mirror.BeforeLoss = nil }()
+		tables := l.SaveRewritten(j)
 		// Rebase, since another history has given the same OIDs to other objects.
 		outcome, err := ld.converge(ctx, l, j, l.Mirror.Rebase)
 		for _, leaf := range l.Leaves() {
 			if err == nil && l.Stored().IsStale(leaf.OID) {
-				err = saveWhole(ctx, leaf.Name) // it is reloaded later, by a job that saves nothing
+				err = tables.Save(ctx, leaf.Name) // it is reloaded later, by a job that saves nothing
 			}
 		}
-		for _, rows := range saved {
-			outcome.Saved += rows
-		}
+		outcome.Saved += tables.End()
 		return outcome, err
 	})
 }

@@ -78,8 +78,8 @@ func (u *upkeep) mendRoles(ctx context.Context, h *lane.Handle, thorough bool) (
 		}
 	}
 	err = h.Lease.Read(ctx, func(target *pgx.Conn) error {
-		waiting, err := schema.NotFollowed(ctx, target, link.ID)
-		awaited = len(waiting) > 0
+		waiting, err := schema.NotFollowed(ctx, target, link.ID, link.Ignored)
+		awaited = len(waiting.Lines) > 0
 		return err
 	})
 	return awaited, err

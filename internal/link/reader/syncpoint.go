@@ -260,7 +260,7 @@ func (p *syncPoints) try(ctx context.Context, point *syncPoint, poll bool, patie
 	}
 	var behind bool
 	_ = point.each(func(l *lane.Lane) error { // which cannot fail
-		behind = behind || l.Stored().Fingerprint != point.Fingerprint || len(l.Stored().Stale) > 0
+		behind = behind || l.Stored().Fingerprint != point.Fingerprint || len(l.Stored().Stale) > 0 || poll && l.OwesDDL()
 		return nil
 	})
 	if behind {

@@ -40,6 +40,7 @@ type upkeep struct {
 	cost           time.Duration // of the last look at the catalogs
 	polledAt       time.Time
 	carries        carries
+	retried        bool
 	nextUnsupplied time.Time // when the every-shard tables may be compared again
 
 	refusedRoles map[int][]pg.Finding // by target shard
@@ -128,7 +129,10 @@ func (u *upkeep) bringUpToDate(ctx context.Context, thorough bool) ([]*lane.Hand
 			return nil, err
 		}
 	}
-	poll := len(published.Polled) > 0 && (thorough || time.Since(u.polledAt) > pollEvery)
+	// DDL that was refused may be slow to try, so it waits for a command, a verification or a new session.
+	retry := (thorough || !u.retried) && slices.ContainsFunc(lanes, (*lane.Handle).OwesDDL)
+	u.retried = true
+	poll := retry || len(published.Polled) > 0 && (thorough || time.Since(u.polledAt) > pollEvery)
 	if !poll && !slices.ContainsFunc(lanes, func(h *lane.Handle) bool {
 		s := h.Standing()
 		return s.Owes() || s.Fingerprint != fingerprint || !maps.Equal(s.Published, published.Membership)

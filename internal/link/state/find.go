@@ -13,6 +13,7 @@ import (
 
 	"waybill/internal/cluster"
 	"waybill/internal/pg"
+	"waybill/internal/preflight"
 	"waybill/internal/task"
 )
 
@@ -171,7 +172,7 @@ func propose(ctx context.Context, spec Spec) (*Link, error) {
 		err = l.provide(ctx)
 	}
 	if err == nil {
-		err = l.Check(ctx, false).Err()
+		err = preflight.Check(ctx, l.Checking(false)).Err()
 	}
 	if err != nil {
 		return nil, Refusal{err}

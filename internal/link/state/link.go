@@ -23,6 +23,7 @@ type Row struct {
 	Followed      []string      `json:"followed"` // patterns for tables that were renamed out of Included
 	Ignored       pg.IgnoreList `json:"ignored"`
 	Creates       bool          `json:"creates"`
+	Adopts        bool          `json:"adopts"`
 	VerifyEveryMS int64         `json:"verify_every_ms"`
 	Paused        bool          `json:"paused"`
 	Dropping      bool          `json:"dropping"`
@@ -41,6 +42,7 @@ func (r Row) Patterns() schema.Selection {
 // Selection is the tables that the link carries.
 func (r Row) Selection() schema.Selection {
 	s := r.Patterns()
+	s.Ignore = r.Ignored
 	if len(s.Tables) > 0 {
 		s.Tables = slices.Concat(s.Tables, r.Followed)
 	}
@@ -70,7 +72,7 @@ func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
-			creates = excluded.creates,
+			creates = excluded.creates, adopts = excluded.adopts,
 			followed = CASE WHEN old.tables <@ excluded.tables
 				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(r))
 	return err
@@ -114,6 +116,7 @@ func New(spec Spec, row Row, sources []Peer) *Link {
 		l.VerifyEveryMS = cmp.Or(spec.VerifyEvery, DefaultVerifyEvery).Milliseconds()
 	}
 	l.Creates = spec.Create || !fromFile && row.Creates
+	l.Adopts = spec.Adopt || row.Adopts
 	l.Label = cmp.Or(spec.Name, row.Label)
 	return l
 }
@@ -126,7 +129,7 @@ func (l *Link) Reselects() bool {
 // KeepSelection is for commands other than sync, whose patterns must not become the link's.
 func (l *Link) KeepSelection() {
 	l.Included, l.Excluded, l.Followed = l.stored.Included, l.stored.Excluded, l.stored.Followed
-	l.Tables, l.ExcludeTables = l.Included, l.Excluded
+	l.Tables, l.ExcludeTables, l.Ignored = l.Included, l.Excluded, l.stored.Ignored
 }
 
 // VerifyInterval is the time between two verifications in the background.
@@ -154,10 +157,18 @@ func (l *Link) RequireSources() error {
 	return nil
 }
 
-// Check lists what a sync would do and what stands in its way. linked says that the link has run before.
-func (l *Link) Check(ctx context.Context, linked bool) *preflight.Report {
-	return preflight.Check(ctx, preflight.Input{
+// Comparison compares the definitions of one target shard with those of the source's home.
+func (l *Link) Comparison(target int) schema.Comparison {
+	return schema.Comparison{
+		Source: l.From.Home(), Target: l.To.Shards[target], Selection: l.Selection(),
+		Sharded: len(l.From.Shards)+len(l.To.Shards) > 2, Link: l.ID, Shard: l.Keys[0],
+	}
+}
+
+// Checking is what a check of the link looks at. linked says that the link has run before.
+func (l *Link) Checking(linked bool) preflight.Input {
+	return preflight.Input{
 		From: l.From, To: l.To, Selection: l.Selection(), Atomic: l.Consistency == Atomic, Linked: linked,
-		Create: l.Creates,
-	})
+		Create: l.Creates, Adopt: l.Adopts, Link: l.ID, HomeKey: l.Keys[0],
+	}
 }

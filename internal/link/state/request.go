@@ -31,7 +31,10 @@ const (
 // VerifyOptions say how far a verification goes.
 type VerifyOptions struct {
 	Repair   bool `json:"repair"`
-	RowsOnly bool `json:"rows_only"` // leave out the index checks
+	RowsOnly bool `json:"rows_only"` // leave out the index checks, and say nothing of definitions
+
+	// Ignore is overlooked in the report and the repair. The verdict goes by the link's own list.
+	Ignore pg.IgnoreList `json:"ignore"`
 
 	// Only narrows the comparison to some of the link's tables. Such a one cannot make the link healthy.
 	Only schema.Selection `json:"only"`

@@ -36,6 +36,7 @@ type Spec struct {
 
 	Tables, ExcludeTables []string // patterns; no Tables means all
 	Create                bool     // make the target's database, and keep its roles in step
+	Adopt                 bool     // start on a target that holds rows
 	Ignore                pg.IgnoreList
 	Consistency           Consistency
 	MaxRetainedWAL        int64 // bytes

@@ -11,6 +11,12 @@ ALTER TABLE waybill.link ADD followed text[], ADD ignored text[];
 -- Whether the link keeps the target's roles in step, and which it has kept.
 ALTER TABLE waybill.link ADD creates boolean, ADD roles text[];
 
+-- Whether a new lane may find rows on the target.
+ALTER TABLE waybill.link ADD adopts boolean;
+
+-- What a verification named that is no difference.
+ALTER TABLE waybill.verdict ADD remarks jsonb;
+
 -- These held nothing lasting. Every job now has the same ones.
 DROP TABLE waybill.lane_status, waybill.request;
 DROP FUNCTION waybill.guard;

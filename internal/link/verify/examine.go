@@ -37,9 +37,10 @@ type instant struct {
 	sequences []sequence.Position // what the target's must have reached
 
 	// With no node, the target may lack changes. A difference that they could explain is no verdict.
-	unapplied    map[change.OID]bool
-	allUnapplied bool
-	readAhead    func() error // fills those in; only worth its cost once something differs
+	unapplied       map[change.OID]bool
+	allUnapplied    bool
+	schemaUnapplied bool
+	readAhead       func() error // fills those in; only worth its cost once something differs
 }
 
 func (in *instant) learnUnapplied() error {
@@ -69,11 +70,12 @@ type verifier struct {
 
 // finding is the result of comparing some of a lane's tables.
 type finding struct {
-	report   *reconcile.Report
-	doubts   []string // what differs, but may only be unapplied
-	leaves   []schema.Leaf
-	takenAt  time.Time
-	standing *lane.Standing
+	report      *reconcile.Report
+	definitions definitions
+	doubts      []string // what differs, but may only be unapplied
+	leaves      []schema.Leaf
+	takenAt     time.Time
+	standing    *lane.Standing
 
 	unstreamedDiffer bool
 }
@@ -85,23 +87,13 @@ func (v verifier) run(ctx context.Context) (*reconcile.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	report := found.report
-	// A row can change its key between the comparison and the repair, so look again.
-	for round := 0; v.options.Repair && !report.Equal() && round < 3; round++ {
-		outcome, err := v.repair(ctx, found)
-		if err != nil {
+	// A row can change its key between the comparison and the repair, and a new table has yet to be filled. So look again.
+	for round := 0; v.options.Repair && !v.told(found).Equal() && round < 3; round++ {
+		if err := v.repairOnce(ctx, found, wanted); err != nil {
 			return nil, errors.Join(err, found.store(ctx, v.lane, v.options))
 		}
-		again, err := v.examine(ctx, func(leaf schema.Leaf) bool {
-			differed := slices.ContainsFunc(report.Tables, func(t reconcile.TableReport) bool { return t.Table == leaf.Name })
-			return differed || len(report.Objects) > 0 && wanted(leaf)
-		})
-		if err != nil {
-			return nil, err
-		}
-		report.Repaired.Add(outcome)
-		report.Tables, report.Objects, found.doubts = again.report.Tables, again.report.Objects, append(found.doubts, again.doubts...)
 	}
+	report := v.told(found)
 	if len(found.doubts) > 0 && report.Equal() {
 		doubts := slices.Compact(slices.Sorted(slices.Values(found.doubts)))
 		return nil, &pg.UserError{
@@ -113,9 +105,50 @@ func (v verifier) run(ctx context.Context) (*reconcile.Report, error) {
 	return report, found.store(ctx, v.lane, v.options)
 }
 
+// told is the report as the command asked for it.
+func (v verifier) told(found *finding) *reconcile.Report {
+	if v.options.RowsOnly {
+		return found.report
+	}
+	return withDefinitions(found.report, v.asked(found))
+}
+
+func (v verifier) asked(found *finding) (asked schema.Findings) {
+	if !v.options.RowsOnly {
+		asked.Differences = v.options.Ignore.Without(found.definitions.Differences)
+		asked.Remarks = v.options.Ignore.Without(found.definitions.Remarks)
+	}
+	return asked
+}
+
+// repairOnce brings found up to date afterwards. It claims only what no longer differs.
+func (v verifier) repairOnce(ctx context.Context, found *finding, wanted func(schema.Leaf) bool) error {
+	before, report := v.told(found), found.report
+	outcome, err := v.repair(ctx, found)
+	if err != nil {
+		return err
+	}
+	again, err := v.examine(ctx, func(leaf schema.Leaf) bool {
+		differed := slices.ContainsFunc(report.Tables, func(t reconcile.TableReport) bool { return t.Table == leaf.Name })
+		reshaped := slices.ContainsFunc(before.Objects, func(o pg.Finding) bool { return o.Name == leaf.Name.String() })
+		return differed || (reshaped || len(report.Objects) > 0) && wanted(leaf)
+	})
+	if err != nil {
+		return err
+	}
+	report.Repaired.Add(outcome)
+	report.Tables, report.Objects = again.report.Tables, again.report.Objects
+	found.definitions, found.doubts = again.definitions, append(found.doubts, again.doubts...)
+	if len(again.doubts) == 0 {
+		report.Mended = append(report.Mended, gone(before.Objects, v.told(found).Objects)...)
+	}
+	return nil
+}
+
 // examine compares the tables that only accepts, at new instants until each has been read.
 func (v verifier) examine(ctx context.Context, only func(schema.Leaf) bool) (*finding, error) {
 	found := &finding{report: &reconcile.Report{}}
+	found.definitions.due = v.lane.Source.Index == 0 // the other shards' count through their mirrors
 	for look := 1; look <= maxLooks; look++ {
 		left, err := v.examineOnce(ctx, found, only)
 		if errors.Is(err, share.ErrSourceMoving) && look < maxLooks && pg.Sleep(ctx, pg.LockTimeout) == nil {
@@ -124,13 +157,13 @@ func (v verifier) examine(ctx context.Context, only func(schema.Leaf) bool) (*fi
 		if err != nil {
 			return nil, err
 		}
-		if len(left) == 0 {
+		if len(left) == 0 && !found.definitions.due {
 			return found, v.addUnstreamed(ctx, found)
 		}
 		only = func(leaf schema.Leaf) bool { return slices.Contains(left, leaf.OID) }
 	}
 	return nil, &pg.UserError{
-		What: "could not compare every table", Cause: "some are truncated or rewritten faster than they can be read",
+		What: "could not compare every table", Cause: "some are truncated, rewritten or altered faster than they can be read",
 		Next: "try again when that has stopped",
 	}
 }
@@ -166,6 +199,15 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 			return nil, err
 		}
 	}
+	if found.definitions.due {
+		doubts, err := found.definitions.compare(ctx, v.comparison(), in)
+		if err != nil {
+			return nil, err
+		}
+		if !v.options.RowsOnly {
+			found.doubts = append(found.doubts, doubts...)
+		}
+	}
 	leaves = slices.DeleteFunc(leaves, func(leaf schema.Leaf) bool {
 		if only(leaf) && slices.Contains(in.stale, leaf.OID) {
 			left = append(left, leaf.OID)
@@ -196,6 +238,16 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 		}
 	}
 	return append(left, unread...), addStrays(ctx, s.Layout, j.Target, leaves, found.report)
+}
+
+// comparison is the link's, of only the tables that were asked for.
+func (v verifier) comparison() schema.Comparison {
+	c := v.lane.Source.Link.Comparison(v.lane.Index)
+	c.Selection.Exclude = slices.Concat(c.Selection.Exclude, v.options.Only.Exclude)
+	if len(v.options.Only.Tables) > 0 {
+		c.Selection.Tables = v.options.Only.Tables
+	}
+	return c
 }
 
 // add keeps the differences that are certain, and names the others.

@@ -86,7 +86,8 @@ func (e idle) lookAtSource(ctx context.Context, in *instant) (err error) {
 		return err
 	}
 	s, stored := e.lane.Source, e.lane.Stored()
-	in.allUnapplied = fingerprint != stored.Fingerprint || stored.NeedsLoad()
+	in.schemaUnapplied = fingerprint != stored.Fingerprint || stored.NeedsLoad()
+	in.allUnapplied = in.schemaUnapplied
 	in.readAhead = func() error {
 		return s.Endpoint.With(ctx, func(conn *pgx.Conn) error { return readAhead(ctx, conn, s, stored, in) })
 	}

@@ -16,7 +16,7 @@ import (
 	"waybill/internal/sequence"
 )
 
-// repair mends what was found: rows first, since a unique index cannot be rebuilt over duplicates.
+// repair mends what was found: rows first, since a unique index cannot be built over duplicates.
 func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile.Outcome, err error) {
 	if len(found.report.Tables) > 0 {
 		err = v.still.hold(ctx, func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) (err error) {
@@ -40,6 +40,13 @@ func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile
 	}
 	if err != nil {
 		return outcome, err
+	}
+	if differences := v.asked(found).Differences; len(differences) > 0 {
+		mended, err := v.mendDefinitions(ctx, differences)
+		outcome.Add(mended)
+		if err != nil {
+			return outcome, err
+		}
 	}
 	s := v.lane.Source
 	return outcome, mendObjects(ctx, s.Endpoint, v.lane.Target, s.Link.Selection(), found.report)
@@ -76,7 +83,7 @@ func mendRows(ctx context.Context, j reconcile.Job, layout share.Layout, report 
 
 func mendObjects(ctx context.Context, source, target pg.Endpoint, selection schema.Selection, report *reconcile.Report) error {
 	for _, o := range report.Objects {
-		if o.Kind != pg.KindIndex {
+		if o.Kind != pg.KindIndex || o.Ignore.Kind != "" { // the latter differs in its definition, and is not damaged
 			continue
 		}
 		index, err := pg.ParseName(o.Name)

@@ -27,7 +27,7 @@ type unlinked struct {
 }
 
 func runUnlinked(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*reconcile.Report, error) {
-	selection := schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables}
+	selection := schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables, Ignore: spec.Ignore}
 	if err := selection.Validate(); err != nil {
 		return nil, err
 	}
@@ -60,14 +60,33 @@ func (u *unlinked) run(ctx context.Context) (*reconcile.Report, error) {
 	if err != nil || !u.options.Repair || report.Equal() {
 		return report, err
 	}
-	outcome, err := u.repair(ctx, report)
-	if err != nil {
-		return nil, err
+	var repaired reconcile.Outcome
+	before := report.Objects
+	for round := 0; round < 2 && !report.Equal(); round++ { // the second fills what the first has made
+		outcome, err := u.repair(ctx, report)
+		if err != nil {
+			return nil, err
+		}
+		repaired.Add(outcome)
+		if report, err = u.compare(ctx); err != nil {
+			return nil, err
+		}
+		if len(before) == 0 {
+			break
+		}
 	}
-	if report, err = u.compare(ctx); err == nil {
-		report.Repaired = outcome
+	report.Repaired, report.Mended = repaired, gone(before, report.Objects)
+	return report, nil
+}
+
+// onDefinitions runs work if they are this share's to compare.
+func (u *unlinked) onDefinitions(ctx context.Context, work func(c schema.Comparison, source *pgx.Conn) error) error {
+	if u.options.RowsOnly || u.source.Name != u.spec.From.Home().Name {
+		return nil
 	}
-	return report, err
+	sharded := len(u.spec.From.Shards)+len(u.spec.To.Shards) > 2
+	c := schema.Comparison{Source: u.source, Target: u.target, Selection: u.selection, Sharded: sharded}
+	return u.source.With(ctx, func(source *pgx.Conn) error { return work(c, source) })
 }
 
 func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
@@ -96,11 +115,19 @@ func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
 		}
 		report.Merge(&compared.Report)
 	}
-	return report, u.target.With(ctx, func(conn *pgx.Conn) error {
-		behind, err := sequencesBehind(ctx, conn, sequences, u.target.Name)
+	var definitions schema.Findings
+	err = u.target.With(ctx, func(target *pgx.Conn) error {
+		behind, err := sequencesBehind(ctx, target, sequences, u.target.Name)
+		if err != nil {
+			return err
+		}
 		report.Objects = append(report.Objects, behind...)
-		return err
+		return u.onDefinitions(ctx, func(c schema.Comparison, source *pgx.Conn) (err error) {
+			definitions, err = c.CompareNow(ctx, source, target)
+			return err
+		})
 	})
+	return withDefinitions(report, definitions), err
 }
 
 func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcome reconcile.Outcome, err error) {
@@ -136,6 +163,13 @@ func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcom
 		outcome.Add(done)
 	}
 	if err = errors.Join(err, saver.Close(), pg.Remove(ctx, target)); err != nil {
+		return outcome, err
+	}
+	if len(report.Objects) == 0 {
+		return outcome, nil
+	}
+	err = u.onDefinitions(ctx, func(c schema.Comparison, source *pgx.Conn) error { return c.Mend(ctx, source, target) })
+	if err != nil {
 		return outcome, err
 	}
 	return outcome, mendObjects(ctx, u.source, u.target, u.selection, report)

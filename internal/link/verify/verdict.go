@@ -2,6 +2,7 @@ package verify
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,27 +22,30 @@ func (f *finding) store(ctx context.Context, h *lane.Handle, options state.Verif
 	for _, leaf := range f.leaves {
 		compared[leaf.Name.String()] = options.Only.Includes(leaf.Name, leaf.Root)
 	}
+	whole := withDefinitions(f.report, f.definitions.Findings)
 	return h.Lease.Write(ctx, func(tx pgx.Tx) error {
 		earlier, err := h.Source.Key.ReadVerdict(ctx, tx)
 		if err != nil {
 			return err
 		}
-		differences := summarise(tx.Conn().PgConn(), f.report)
+		differences := summarise(tx.Conn().PgConn(), whole)
 		verdict := state.Verdict{
-			Age:        time.Since(f.takenAt).Seconds(),
+			Age: time.Since(f.takenAt).Seconds(), Remarks: storable(tx.Conn().PgConn(), whole.Remarks),
 			Recoveries: f.standing.Recoveries, RowsDrifted: f.standing.RowsDrifted, RangesGained: f.standing.RangesGained,
 		}
 		switch {
 		case earlier != nil:
 			for _, d := range earlier.Differences {
-				if options.RowsOnly && d.IsOf(pg.KindIndex) || options.Partial() && !compared[d.Table] {
+				unchecked := options.RowsOnly && d.IsOf(pg.KindIndex) && d.Ignore.Kind == ""
+				known := slices.ContainsFunc(differences, func(now state.Difference) bool { return now.Table == d.Table && now.Detail == d.Detail })
+				if (unchecked || options.Partial() && !compared[d.Table]) && !known {
 					differences = append(differences, d)
 				}
 			}
 			if options.Partial() {
 				verdict = *earlier
 			}
-		case options.Partial() && f.report.Equal():
+		case options.Partial() && whole.Equal():
 			return nil
 		case options.Partial():
 			verdict.RangesGained = -1 // outdated from the start
@@ -61,10 +65,20 @@ func summarise(target *pgconn.PgConn, report *reconcile.Report) []state.Differen
 		}
 		differences = append(differences, d)
 	}
-	for _, o := range report.Objects {
-		differences = append(differences, state.Difference{
-			Table: pg.Storable(target, o.Name), Detail: pg.Storable(target, string(o.Kind)+": "+o.Detail),
-		})
+	for _, o := range storable(target, report.Objects) {
+		differences = append(differences, state.Difference{Table: o.Name, Detail: string(o.Kind) + ": " + o.Detail, Fix: o.Fix, Ignore: o.Ignore})
 	}
 	return differences
+}
+
+// storable returns findings that the target's encoding can hold.
+func storable(target *pgconn.PgConn, findings []pg.Finding) []pg.Finding {
+	findings = slices.Clone(findings)
+	for i := range findings {
+		f := &findings[i]
+		for _, text := range []*string{&f.Name, &f.Shard, &f.Detail, &f.Fix, &f.Ignore.Pattern} {
+			*text = pg.Storable(target, *text)
+		}
+	}
+	return findings
 }

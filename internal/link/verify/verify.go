@@ -36,9 +36,11 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 	if err := l.RequireSources(); err != nil {
 		return nil, err
 	}
-	if l.Reselects() {
-		options.Only = l.Patterns()
-		l.KeepSelection()
+	narrowed, patterns := l.Reselects(), l.Patterns()
+	options.Ignore = spec.Ignore
+	l.KeepSelection()
+	if narrowed {
+		options.Only = patterns
 		if err := checkCovered(ctx, l, options.Only); err != nil {
 			return nil, err
 		}

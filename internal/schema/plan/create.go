@@ -21,7 +21,11 @@ func (p *Planner) create(k key) {
 	if err == nil {
 		err = p.tryCreate(goal)
 	}
-	p.note(k, "create", p.wanted.carriesRows(goal), err)
+	action := "create"
+	if goal.is(kindStatement) {
+		action = "carry"
+	}
+	p.note(k, action, p.wanted.carriesRows(goal), err)
 }
 
 func (p *Planner) tryCreate(goal *object) error {
@@ -34,6 +38,12 @@ func (p *Planner) tryCreate(goal *object) error {
 	case goal.is(kindDefaultGrants):
 		p.state.record(bare(goal).withUsualGrants())
 		return nil
+	case goal.is(kindStatement):
+		outcome := p.emit("carry", goal.key, nil, setStatement(p, nil, goal)...)
+		if outcome.Err == nil {
+			p.state.record(goal)
+		}
+		return outcome.Err
 	}
 	var twins []twin
 	if goal.restricts() {
@@ -45,7 +55,8 @@ func (p *Planner) tryCreate(goal *object) error {
 	if goal.has(attrVaries) && goal.has(attrValid) { // the source's own rows may no longer pass
 		fresh.On, fresh.Else = AnyCause, statement(sql+" NOT VALID")
 	}
-	outcome := p.emit("create", goal.key, evaluation(p.applied, goal), existing(p, goal), fresh)
+	ways := slices.Concat([]Way{existing(p, goal)}, overInvalid(p.applied, goal, fresh), []Way{fresh})
+	outcome := p.emit("create", goal.key, evaluation(p.applied, goal), ways...)
 	switch {
 	case outcome.Err != nil:
 		return outcome.Err
@@ -74,6 +85,17 @@ func existing(p *Planner, goal *object) Way {
 		way.First = takeFromScriptSQL(p.applied, goal) + way.First
 	}
 	return way
+}
+
+// overInvalid creates an index in the place of one that a failed build has left.
+func overInvalid(applied *Objects, goal *object, fresh Way) []Way {
+	if !goal.is(kindIndex) {
+		return nil
+	}
+	fresh.If = fmt.Sprintf("SELECT true FROM pg_class JOIN pg_index ON indexrelid = oid WHERE relname = %s AND indrelid = (%s)",
+		pg.Literal(goal.name), applied.lookup(applied.get(goal.parent)))
+	fresh.SQL = dropSQL(applied, goal) + "; " + fresh.SQL
+	return []Way{fresh}
 }
 
 // readOf asks for an object's description, if the target may have given it anything of its own.
@@ -110,6 +132,9 @@ func createSQL(p *Planner, goal *object) (string, error) {
 	create := "CREATE " + s.spec(goal)
 	switch goal.kind {
 	case kindSchema:
+		if goal.has(attrFromExtension) && p.state.goal(goal.ref(attrFromExtension)) != nil {
+			return "", errNotYet // the extension's script would fail on finding it there
+		}
 		return create, nil
 	case kindExtension:
 		return create + " SCHEMA " + pg.Ident(cmp.Or(s.name(goal).Schema, goal.get(attrSchema))), nil
@@ -152,7 +177,10 @@ func createSQL(p *Planner, goal *object) (string, error) {
 	case kindEventTrigger:
 		return create + " " + definition, nil
 	case kindOther:
-		return "", errByHand
+		if definition == "" {
+			return "", errByHand
+		}
+		return definition, nil
 	}
 	if goal.has(attrClone) {
 		return "", errNotYet

@@ -60,6 +60,9 @@ func (p *Planner) tryDrop(have *object, twins []twin) error {
 			return err
 		}
 	}
+	if have.is(kindStatement) {
+		return p.emit("undo", have.key, nil, Way{SQL: inDatabase(have.get(attrUndo), p.state.database)}).Err
+	}
 	gone := Way{Unless: p.applied.lookup(have)}
 	if have.is(kindDefaultGrants) && !have.has(attrKept) {
 		return resetDefaultGrants(p, have, gone)

@@ -6,13 +6,20 @@ import (
 	"waybill/internal/pg"
 )
 
-var pristinePublic = []attr{{grantTo("public"), "USAGE"}, {attrOwner, "pg_database_owner"}}
+// isPristinePublic reports schema public as a new database has it. Before 15, everyone may create in it.
+func isPristinePublic(o *object) bool {
+	usual := []attr{{grantTo("public"), "USAGE"}, {attrOwner, "pg_database_owner"}}
+	if o.get(grantTo("public")) == "CREATE,USAGE" {
+		o = o.with(grantTo("public"), "USAGE")
+	}
+	return o.is(kindSchema) && o.name == "public" && slices.Equal(o.with(attrComment, "").attrs, usual)
+}
 
 // asItIs records an existing object so that nothing is done to it but holding
 // it back. Schema public is always there, and counts only if someone has changed it.
 func asItIs(s *State, wanted, actual *object, rowsToCome bool) *object {
 	o := s.withoutStrangers(wanted)
-	if s.Phase == Empty && actual.is(kindSchema) && actual.name == "public" && slices.Equal(actual.with(attrComment, "").attrs, pristinePublic) {
+	if s.Phase == Empty && isPristinePublic(actual) {
 		return adopted(o, actual, false)
 	}
 	o = o.with(attrEnabled, actual.get(attrEnabled)).with(attrForceRowSecurity, actual.get(attrForceRowSecurity))
@@ -95,6 +102,15 @@ func AwaitRows(s *State, actual *Objects) {
 func Finish(s *State) {
 	s.Phase, s.early = Complete, false
 	s.review()
+}
+
+// ForgetContents makes every materialized view that has been filled due for a refresh.
+func ForgetContents(s *State) {
+	for _, schema := range s.applied.parts(key{}, kindSchema) {
+		for _, view := range s.applied.parts(schema.key, kindMatview) {
+			s.unset(view.key, attrContents)
+		}
+	}
 }
 
 // Adopt starts from a target that has the catalog's schema already.

@@ -10,7 +10,13 @@ import (
 
 // withoutRole spares the target's log an error for each object of a missing role.
 func withoutRole(role string) Way {
-	return Way{NoRole: role, Obstacle: fmt.Errorf("the target has no such role; run CREATE ROLE %s there", pg.Ident(role))}
+	return Way{NoRole: role, Obstacle: missingRoleError(role)}
+}
+
+type missingRoleError string
+
+func (role missingRoleError) Error() string {
+	return fmt.Sprintf("the target has no such role; run CREATE ROLE %s there", pg.Ident(string(role)))
 }
 
 func setOwner(p *Planner, have, goal *object) []Way {
@@ -39,6 +45,8 @@ func privilegeStatements(p *Planner, o *object, role string) (grant, revoke func
 		}
 	case kindColumn:
 		columns, on = " ("+pg.Ident(o.name)+")", "TABLE "+p.applied.sqlName(parent)
+	case kindOther:
+		on = otherGrantSpec(o)
 	default:
 		on = kinds[o.kind].grantOn + " " + p.applied.sqlName(o)
 	}
@@ -55,10 +63,10 @@ func privilegeStatements(p *Planner, o *object, role string) (grant, revoke func
 	return grant, revoke
 }
 
-// privileges splits a list, without those that the target's version lacks.
-func privileges(p *Planner, list string) []string {
+// privileges splits a list, without those that a version lacks.
+func privileges(major int, list string) []string {
 	return slices.DeleteFunc(strings.Split(list, ","), func(privilege string) bool {
-		return privilege == "" || strings.HasPrefix(privilege, "MAINTAIN") && p.Major < 17
+		return privilege == "" || strings.HasPrefix(privilege, "MAINTAIN") && major < 17
 	})
 }
 
@@ -74,8 +82,8 @@ func grantSetting(role string) setting {
 			return append([]Way{missing}, setGrant(p, role, have, goal)...)
 		},
 		after: func(p *Planner, have, goal *object) { // a table's REVOKE reaches its columns
-			kept := privileges(p, goal.get(name))
-			if slices.ContainsFunc(privileges(p, have.get(name)), func(held string) bool { return !slices.Contains(kept, held) }) {
+			kept := privileges(p.Major, goal.get(name))
+			if slices.ContainsFunc(privileges(p.Major, have.get(name)), func(held string) bool { return !slices.Contains(kept, held) }) {
 				for _, column := range p.applied.parts(have.key, kindColumn) {
 					p.state.unset(column.key, name)
 				}
@@ -92,9 +100,9 @@ func setGrant(p *Planner, role string, have, goal *object) []Way {
 		return refuse(errNotYet) // the target's owner, until the source's can be
 	}
 	grant, revoke := privilegeStatements(p, have, role)
-	wanted := privileges(p, goal.get(name))
+	wanted := privileges(p.Major, goal.get(name))
 	var sql string
-	for _, privilege := range privileges(p, have.get(name)) {
+	for _, privilege := range privileges(p.Major, have.get(name)) {
 		if !slices.Contains(wanted, privilege) {
 			sql += revoke(privilege)
 		}
@@ -115,7 +123,7 @@ func setRevoked(p *Planner, have, goal *object) []Way {
 	}
 	grant, revoke := privilegeStatements(p, have, have.get(attrOwner))
 	sql := grant("ALL")
-	for _, privilege := range privileges(p, goal.get(attrRevoked)) {
+	for _, privilege := range privileges(p.Major, goal.get(attrRevoked)) {
 		sql += revoke(privilege)
 	}
 	return statement(sql)

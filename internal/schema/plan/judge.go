@@ -40,10 +40,14 @@ func (p *Planner) Judge() (warnings []string, err error) {
 			continue
 		}
 		lasting := p.state.Phase == Complete && !waits && (p.Settling || !Rows.Covers(f.err))
+		var alarm string
+		if goal := p.state.goal(k); goal != nil && lasting && !goal.has(attrMeant) {
+			alarm = p.entryFor(goal, f).String()
+		}
 		if lasting && p.state.problems[k].text != text && len(p.state.problems) < MaxProblems {
 			warnings = append(warnings, text)
 		}
-		p.state.setProblem(k, problem{text, Rows.Covers(f.err)})
+		p.state.setProblem(k, problem{text, Rows.Covers(f.err), alarm})
 	}
 	switch {
 	case broken == nil || p.result.Waiting != "":
@@ -78,6 +82,9 @@ func (s *State) AwaitsRows() bool {
 	}
 	return false
 }
+
+// Owes reports whether another plan could change anything.
+func (s *State) Owes() bool { return len(s.unsettled) > 0 }
 
 // Lags reports whether anything that the source has may be unapplied.
 func (s *State) Lags() bool { return len(s.unsettled) > 0 || s.Holding.All || !s.Selection.All() }

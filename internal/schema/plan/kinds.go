@@ -5,7 +5,6 @@ import (
 	_ "embed"
 	"fmt"
 	"strconv"
-	"strings"
 
 	"waybill/internal/pg"
 )
@@ -19,22 +18,25 @@ const (
 	Types      Family = "types"
 	Routines   Family = "routines"
 	Containers Family = "containers"
+	Others     Family = "others"
 	Rest       Family = "rest"
+	Statements Family = "statements"
 )
 
-// OthersSQL lists the objects that only pg_dump can create.
+// OthersSQL lists the objects of the family Others.
 //
 //go:embed others.sql
 var OthersSQL string
 
 // traits is how one kind of object is named, found and ordered.
 type traits struct {
-	rank     int    // creation order; what this gets wrong, a later pass mends
-	keyword  string // in ALTER, DROP and COMMENT
-	inSchema bool   // its name is qualified by its schema
-	late     bool   // the first copy creates it after the rows
-	grantOn  string // in GRANT
-	family   Family // set if the target may give a new one grants or defaults of its own
+	class    pg.Kind // in a finding, and in an ignore list
+	rank     int     // creation order; what this gets wrong, a later pass mends
+	keyword  string  // in ALTER, DROP and COMMENT
+	inSchema bool    // its name is qualified by its schema
+	late     bool    // the first copy creates it after the rows
+	grantOn  string  // in GRANT
+	family   Family  // set if the target may give a new one grants or defaults of its own
 
 	// lookup finds it on the target, given its name and its schema's or parent's OID.
 	lookup string
@@ -46,36 +48,56 @@ const (
 )
 
 var kinds = map[kind]traits{
-	kindSchema:       {rank: 1, keyword: "SCHEMA", grantOn: "SCHEMA", family: Containers, lookup: "SELECT oid FROM pg_namespace WHERE nspname = %[1]s"},
-	kindExtension:    {rank: 2, keyword: "EXTENSION", lookup: "SELECT oid FROM pg_extension WHERE extname = %[1]s"},
-	kindCollation:    {rank: 3, keyword: "COLLATION", inSchema: true, lookup: "SELECT min(oid) FROM pg_collation WHERE collname = %s AND collnamespace = (%s)"},
-	kindEnum:         {rank: 4, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'e'"},
-	kindLabel:        {rank: 4, lookup: "SELECT oid FROM pg_enum WHERE enumlabel = %s AND enumtypid = (%s)"},
-	kindDomain:       {rank: 5, keyword: "DOMAIN", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'d'"},
-	kindRange:        {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types, lookup: findType + "'r'"},
-	kindComposite:    {rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Relations, lookup: findRelation + "('c')"},
-	kindSequence:     {rank: 6, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations, lookup: findRelation + "('S')"},
-	kindRoutine:      {rank: 7, keyword: "ROUTINE", inSchema: true, grantOn: "ROUTINE", family: Routines},
-	kindTable:        {rank: 8, keyword: "TABLE", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('r', 'p')"},
-	kindForeignTable: {rank: 8, keyword: "FOREIGN TABLE", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('f')"},
-	kindColumn:       {rank: 8, lookup: "SELECT attnum FROM pg_attribute WHERE attname = %s AND attrelid = (%s)"},
-	kindIdentity:     {rank: 9, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations, lookup: findRelation + "('S')"},
-	kindView:         {rank: 10, keyword: "VIEW", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('v')"},
-	kindMatview:      {rank: 10, keyword: "MATERIALIZED VIEW", inSchema: true, grantOn: "TABLE", family: Relations, lookup: findRelation + "('m')"},
-	kindIndex: {rank: 11, keyword: "INDEX", inSchema: true, late: true,
+	kindSchema: {class: pg.KindSchema, rank: 1, keyword: "SCHEMA", grantOn: "SCHEMA", family: Containers,
+		lookup: "SELECT oid FROM pg_namespace WHERE nspname = %[1]s"},
+	kindExtension: {class: pg.KindExtension, rank: 2, keyword: "EXTENSION",
+		lookup: "SELECT oid FROM pg_extension WHERE extname = %[1]s"},
+	kindCollation: {class: pg.KindCollation, rank: 3, keyword: "COLLATION", inSchema: true,
+		lookup: "SELECT min(oid) FROM pg_collation WHERE collname = %s AND collnamespace = (%s)"},
+	kindEnum: {class: pg.KindType, rank: 4, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types,
+		lookup: findType + "'e'"},
+	kindLabel: {class: pg.KindType, rank: 4,
+		lookup: "SELECT oid FROM pg_enum WHERE enumlabel = %s AND enumtypid = (%s)"},
+	kindDomain: {class: pg.KindType, rank: 5, keyword: "DOMAIN", inSchema: true, grantOn: "TYPE", family: Types,
+		lookup: findType + "'d'"},
+	kindRange: {class: pg.KindType, rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Types,
+		lookup: findType + "'r'"},
+	kindComposite: {class: pg.KindType, rank: 5, keyword: "TYPE", inSchema: true, grantOn: "TYPE", family: Relations,
+		lookup: findRelation + "('c')"},
+	kindSequence: {class: pg.KindSequence, rank: 6, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations,
+		lookup: findRelation + "('S')"},
+	kindRoutine: {class: pg.KindFunction, rank: 7, keyword: "ROUTINE", inSchema: true, grantOn: "ROUTINE", family: Routines},
+	kindTable: {class: pg.KindTable, rank: 8, keyword: "TABLE", inSchema: true, grantOn: "TABLE", family: Relations,
+		lookup: findRelation + "('r', 'p')"},
+	kindForeignTable: {class: pg.KindTable, rank: 8, keyword: "FOREIGN TABLE", inSchema: true, grantOn: "TABLE", family: Relations,
+		lookup: findRelation + "('f')"},
+	kindColumn: {class: pg.KindColumn, rank: 8,
+		lookup: "SELECT attnum FROM pg_attribute WHERE attname = %s AND attrelid = (%s)"},
+	kindIdentity: {class: pg.KindSequence, rank: 9, keyword: "SEQUENCE", inSchema: true, grantOn: "SEQUENCE", family: Relations,
+		lookup: findRelation + "('S')"},
+	kindView: {class: pg.KindView, rank: 10, keyword: "VIEW", inSchema: true, grantOn: "TABLE", family: Relations,
+		lookup: findRelation + "('v')"},
+	kindMatview: {class: pg.KindView, rank: 10, keyword: "MATERIALIZED VIEW", inSchema: true, grantOn: "TABLE", family: Relations,
+		lookup: findRelation + "('m')"},
+	kindIndex: {class: pg.KindIndex, rank: 11, keyword: "INDEX", inSchema: true, late: true,
 		lookup: "SELECT oid FROM pg_class JOIN pg_index ON indexrelid = oid WHERE relname = %s AND indrelid = (%s) AND (indisvalid OR relkind = 'I')"},
-	kindCheck: {rank: 12, keyword: "CONSTRAINT",
+	kindCheck: {class: pg.KindConstraint, rank: 12, keyword: "CONSTRAINT",
 		lookup: "SELECT oid FROM pg_constraint WHERE conname = %s AND contype = 'c' AND greatest(conrelid, contypid) = (%s)"},
-	kindForeignKey: {rank: 13, keyword: "CONSTRAINT", late: true,
+	kindForeignKey: {class: pg.KindConstraint, rank: 13, keyword: "CONSTRAINT", late: true,
 		lookup: "SELECT oid FROM pg_constraint WHERE conname = %s AND contype = 'f' AND conrelid = (%s)"},
-	kindTrigger: {rank: 14, keyword: "TRIGGER", late: true, lookup: "SELECT oid FROM pg_trigger WHERE tgname = %s AND tgrelid = (%s)"},
-	kindRule:    {rank: 14, keyword: "RULE", late: true, lookup: "SELECT oid FROM pg_rewrite WHERE rulename = %s AND ev_class = (%s)"},
-	kindPolicy:  {rank: 14, keyword: "POLICY", late: true, lookup: "SELECT oid FROM pg_policy WHERE polname = %s AND polrelid = (%s)"},
-	kindStatistics: {rank: 14, keyword: "STATISTICS", inSchema: true, late: true,
+	kindTrigger: {class: pg.KindTrigger, rank: 14, keyword: "TRIGGER", late: true,
+		lookup: "SELECT oid FROM pg_trigger WHERE tgname = %s AND tgrelid = (%s)"},
+	kindRule: {class: pg.KindRule, rank: 14, keyword: "RULE", late: true,
+		lookup: "SELECT oid FROM pg_rewrite WHERE rulename = %s AND ev_class = (%s)"},
+	kindPolicy: {class: pg.KindPolicy, rank: 14, keyword: "POLICY", late: true,
+		lookup: "SELECT oid FROM pg_policy WHERE polname = %s AND polrelid = (%s)"},
+	kindStatistics: {class: pg.KindStatistics, rank: 14, keyword: "STATISTICS", inSchema: true, late: true,
 		lookup: "SELECT oid FROM pg_statistic_ext WHERE stxname = %s AND stxnamespace = (%s)"},
-	kindOther:         {rank: 15, family: Rest},
-	kindDefaultGrants: {rank: 16, late: true},
-	kindEventTrigger:  {rank: 17, keyword: "EVENT TRIGGER", late: true, lookup: "SELECT oid FROM pg_event_trigger WHERE evtname = %[1]s"},
+	kindOther:         {class: pg.KindObject, rank: 7, family: Others},
+	kindStatement:     {rank: 15, late: true},
+	kindDefaultGrants: {class: pg.KindGrant, rank: 16, late: true},
+	kindEventTrigger: {class: pg.KindTrigger, rank: 17, keyword: "EVENT TRIGGER", late: true,
+		lookup: "SELECT oid FROM pg_event_trigger WHERE evtname = %[1]s"},
 }
 
 // lookup is a query for o's OID on the target, or a column's number. It finds nothing if o is not there.
@@ -84,7 +106,8 @@ func (s *Objects) lookup(o *object) string {
 	case kindRoutine:
 		return "SELECT to_regprocedure(" + pg.Literal(s.name(o).SQL()+s.arguments(o)) + ")::oid"
 	case kindOther:
-		return "SELECT id FROM (" + OthersSQL + ") o(catalog, id), pg_identify_object(catalog, id, 0) WHERE type || ' ' || identity = " + pg.Literal(o.name)
+		return "SELECT id FROM (" + OthersSQL + ") o, pg_identify_object(catalog, id, 0) " +
+			"WHERE type || ' ' || identity = " + pg.Literal(o.name)
 	case kindDefaultGrants:
 		return "SELECT oid FROM pg_roles WHERE rolname = " + pg.Literal(o.get(attrRole))
 	}
@@ -113,10 +136,8 @@ func (s *Objects) sqlName(o *object) string {
 func (s *Objects) spec(o *object) string {
 	keyword, parent := kinds[o.kind].keyword, s.get(o.parent)
 	switch {
-	case o.get(attrClass) == "user mapping":
-		return "USER MAPPING FOR " + strings.Replace(o.get(attrIdentity), " on server ", " SERVER ", 1)
 	case o.kind == kindOther:
-		return strings.ReplaceAll(o.get(attrClass), "-", " ") + " " + o.get(attrIdentity)
+		return otherSpec(o)
 	case o.kind == kindColumn:
 		return "COLUMN " + s.sqlName(parent) + "." + pg.Ident(o.name)
 	case parent.is(kindDomain):

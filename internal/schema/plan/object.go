@@ -70,7 +70,8 @@ const (
 	kindStatistics    kind = "statistics object"
 	kindEventTrigger  kind = "event trigger"
 	kindDefaultGrants kind = "default privileges"
-	kindOther         kind = "object" // copied by pg_dump, and only named after that
+	kindOther         kind = "object"    // see others.go
+	kindStatement     kind = "statement" // see statements.go
 )
 
 // object is one description. It is immutable, so sets can share it.

@@ -205,14 +205,18 @@ func (s *Objects) arguments(routine *object) string {
 
 // address identifies o by names alone, so it is the same in every database.
 func (s *Objects) address(o *object) string {
-	address := string(o.kind) + "\x00" + o.name
-	if o.kind == kindRoutine {
-		address += s.arguments(o)
-	}
 	if parent := s.get(o.parent); parent != nil {
-		return s.address(parent) + "\x00" + address
+		return s.address(parent) + "\x00" + s.localAddress(o)
 	}
-	return address
+	return s.localAddress(o)
+}
+
+// localAddress tells o from the other parts of its parent.
+func (s *Objects) localAddress(o *object) string {
+	if o.kind == kindRoutine {
+		return string(o.kind) + "\x00" + o.name + s.arguments(o)
+	}
+	return string(o.kind) + "\x00" + o.name
 }
 
 func (s *Objects) byAddress() map[string]*object {
@@ -227,7 +231,9 @@ func (s *Objects) byAddress() map[string]*object {
 func (s *Objects) label(o *object) string {
 	parent := s.get(o.parent)
 	switch {
-	case o.kind == kindOther:
+	case o.is(kindStatement) && o.get(attrClass) == string(pg.KindSetting):
+		return "setting " + o.name
+	case o.is(kindOther, kindStatement):
 		return o.name
 	case o.kind == kindRoutine:
 		return "function " + s.name(o).String() + s.arguments(o)

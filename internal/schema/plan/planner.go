@@ -56,6 +56,7 @@ type Planner struct {
 
 type failure struct {
 	action     string
+	aspect     attribute // what was to be set; "" if the step was about the whole object
 	err        error
 	structural bool // rows cannot be applied past it
 }
@@ -166,6 +167,8 @@ func (p *Planner) agenda() []key {
 			delete(p.state.unsettled, k)
 		case p.state.problems[k].needsRows && !p.OwnTransaction && goal != nil:
 			// A lane must not repeat a failed index build at every DDL.
+		case cmp.Or(goal, have).is(kindStatement) && !p.OwnTransaction:
+			// The target's statements are read only when whole catalogs are compared.
 		case goal != nil:
 			positions = append(positions, p.wanted.position(goal))
 		default:
@@ -200,10 +203,14 @@ func dropOrder(p *Planner, agenda []key) []key {
 
 // note counts a change as progress, or keeps its failure for Judge.
 func (p *Planner) note(k key, action string, structural bool, err error) {
-	if err == nil {
+	p.noteStep(k, failure{action: action, err: err, structural: structural})
+}
+
+func (p *Planner) noteStep(k key, f failure) {
+	if f.err == nil {
 		p.progress++
-	} else if earlier, failed := p.failures[k]; !failed || structural && !earlier.structural {
-		p.failures[k] = failure{action, err, structural}
+	} else if earlier, failed := p.failures[k]; !failed || f.structural && !earlier.structural {
+		p.failures[k] = f
 	}
 }
 

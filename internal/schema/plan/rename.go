@@ -56,7 +56,7 @@ func (p *Planner) park(agenda []key) {
 }
 
 func (p *Planner) vacate(have *object) {
-	if p.applied.inherited(have) || have.has(attrClone) || have.is(kindOther, kindExtension, kindDefaultGrants) {
+	if p.applied.inherited(have) || have.has(attrClone) || have.is(kindOther, kindStatement, kindExtension, kindDefaultGrants) {
 		return
 	}
 	goal, twins := p.state.goal(have.key), twinsOf(p, have)
@@ -172,7 +172,7 @@ func (p *Planner) ready(goal *object) error {
 func (p *Planner) moveAll(have *object, twins []twin, name string, ways ...Way) (sent bool, err error) {
 	way := Way{SQL: renameSQL(p.applied, have, name)}
 	if have.is(kindOther) {
-		way = Way{Obstacle: errByHand}
+		way = renameOther(have, p.wanted.get(have.key))
 	}
 	outcome := p.emit("rename", have.key, nil, append(ways, way)...)
 	if outcome.Err != nil {

@@ -14,6 +14,12 @@ import (
 type Selection struct {
 	Tables  []string // none means all
 	Exclude []string
+	Ignore  pg.IgnoreList // which may leave out tables too
+}
+
+// Equal reports whether two selections are written alike.
+func (s Selection) Equal(other Selection) bool {
+	return slices.Equal(s.Tables, other.Tables) && slices.Equal(s.Exclude, other.Exclude) && slices.Equal(s.Ignore, other.Ignore)
 }
 
 // Validate reports the first pattern that cannot be read.
@@ -32,11 +38,11 @@ func (s Selection) Validate() error {
 // Includes reports whether a table is selected. root is the top of its
 // partition tree, or the table itself: a pattern that matches either counts.
 func (s Selection) Includes(name, root pg.Name) bool {
-	return (len(s.Tables) == 0 || matchesAny(s.Tables, name, root)) && !matchesAny(s.Exclude, name, root)
+	return (len(s.Tables) == 0 || matchesAny(s.Tables, name, root)) && !s.Excludes(name, root)
 }
 
-// All reports whether every table is selected.
-func (s Selection) All() bool { return len(s.Tables)+len(s.Exclude) == 0 }
+// All reports whether everything is selected.
+func (s Selection) All() bool { return len(s.Tables)+len(s.Exclude)+len(s.Ignore) == 0 }
 
 func matchesAny(patterns []string, name, root pg.Name) bool {
 	return slices.ContainsFunc(patterns, func(text string) bool {
@@ -86,8 +92,13 @@ func splitPattern(text string) (schema, table string, ok bool) {
 	return parts[0], parts[1], true
 }
 
-// Excludes reports whether a pattern in Exclude matches a table.
-func (s Selection) Excludes(name, root pg.Name) bool { return matchesAny(s.Exclude, name, root) }
+// Excludes reports whether a table is left out by name.
+func (s Selection) Excludes(name, root pg.Name) bool {
+	ignored := func(table pg.Name) bool {
+		return s.Ignore.Covers(pg.Ignore{Kind: pg.KindTable, Pattern: table.String()})
+	}
+	return matchesAny(s.Exclude, name, root) || len(s.Ignore) > 0 && (ignored(name) || ignored(root))
+}
 
 // HasPatterns reports whether all of these are among the selection's Tables.
 func (s Selection) HasPatterns(patterns []string) bool {

@@ -2,7 +2,6 @@ package plan
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -166,15 +165,6 @@ func setComment(p *Planner, have, goal *object) []Way {
 func setConstraintComment(p *Planner, have, goal *object) []Way {
 	return statement("COMMENT ON CONSTRAINT " + pg.Ident(have.name) + " ON " + p.applied.sqlName(p.applied.get(have.parent)) +
 		" IS " + pg.Literal(goal.get(attrConstraintComment)))
-}
-
-var errByHand = errors.New("this kind of object is copied once and not followed; make the same change by hand")
-
-// checkDetails succeeds once someone has made the target's object like the source's.
-func checkDetails(p *Planner, have, goal *object) []Way {
-	alike := fmt.Sprintf("SELECT true FROM (%s) o(catalog, id, owner, details) WHERE catalog = %d AND id = (%s) AND coalesce(details, '') = %s",
-		OthersSQL, have.key.catalog, p.applied.lookup(have), pg.Literal(goal.get(attrDetails)))
-	return []Way{{If: alike}, {Obstacle: errByHand}}
 }
 
 func setOwnedBy(p *Planner, have, goal *object) []Way {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"slices"
+	"strings"
 )
 
 // stage is the part of a pass in which a setting is applied.
@@ -75,7 +76,7 @@ func init() {
 		{name: attrComment, set: setComment},
 		{name: attrConstraintComment, set: setConstraintComment},
 		{name: attrRevoked, set: setRevoked},
-		{name: attrDetails, set: checkDetails},
+		{name: attrStatement, companion: attrValue, consent: never, inline: true, set: setStatement},
 		{name: attrJoined, stage: afterObjects, consent: never, undone: true, set: setJoined},
 		{name: attrOwnedBy, stage: afterObjects, consent: never, undone: true, tie: true, set: setOwnedBy},
 		{name: attrOfType, stage: afterObjects, consent: never, undone: true, tie: true, set: setOfType},
@@ -87,19 +88,27 @@ func init() {
 	}
 }
 
-// settingsOf lists the settings that could differ between two descriptions: the fixed ones, and one for each grantee.
+// settingsOf lists the settings that could differ between two descriptions: the fixed ones, and one for each
+// grantee and each part.
 func settingsOf(a, b *object) []setting {
-	var grantees []string
-	for _, attr := range slices.Concat(a.attrs, b.attrs) {
-		if role, ok := attr.name.grantee(); ok {
-			grantees = append(grantees, role)
+	all := slices.Clip(settings)
+	for _, name := range attributesOf(a, b) {
+		if role, ok := name.grantee(); ok {
+			all = append(all, grantSetting(role))
+		} else if strings.HasPrefix(string(name), partPrefix) {
+			all = append(all, partSetting(name))
 		}
 	}
-	all := slices.Clip(settings)
-	for _, role := range slices.Compact(slices.Sorted(slices.Values(grantees))) {
-		all = append(all, grantSetting(role))
-	}
 	return all
+}
+
+// attributesOf lists, in order, the attributes that either description has. One may be nil.
+func attributesOf(a, b *object) (names []attribute) {
+	for _, attr := range slices.Concat(cmp.Or(a, b).attrs, cmp.Or(b, a).attrs) {
+		names = append(names, attr.name)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 func (s setting) same(a, b *object) bool {
@@ -217,7 +226,7 @@ func (p *Planner) change(s setting, have, goal *object) {
 	// Rows would be lost with a parent that a table failed to leave, and fire a trigger that failed to be disabled.
 	structural := s.consent == toChange && p.applied.carriesRows(have) && !errors.Is(err, errNotYet) ||
 		s.name == attrBound && !goal.has(s.name) || s.name == attrEnabled && goal.get(s.name) == "D" && !have.is(kindEventTrigger)
-	p.note(have.key, s.name.action(), structural, err)
+	p.noteStep(have.key, failure{s.name.action(), s.name, err, structural})
 	if err != nil {
 		return
 	}
@@ -232,6 +241,9 @@ func (p *Planner) change(s setting, have, goal *object) {
 
 // set emits the step for one setting, and records its side effects.
 func (p *Planner) set(s setting, have, goal *object) error {
+	if ways, ignored := p.overlook(s, have, goal); ignored {
+		return p.emit(s.name.action(), have.key, nil, ways...).Err
+	}
 	var evaluates *Evaluation
 	if s.evaluates {
 		evaluates = evaluation(p.applied, goal)

@@ -19,7 +19,8 @@ type State struct {
 	Holding   Holding
 	Released  bool // the holding has ended for good
 
-	early           bool // the first copy is under way: what belongs after the rows waits
+	early           bool   // the first copy is under way: what belongs after the rows waits
+	database        string // the target's name, once Recognise has told it
 	wanted, applied *Objects
 	problems        map[key]problem
 	unsettled       map[key]bool // includes every object whose goal is not applied
@@ -46,6 +47,9 @@ type Holding struct {
 type problem struct {
 	text      string
 	needsRows bool // only other rows, or a commit, can mend it
+
+	// alarm is set if the target lacks something and time alone will not change that. It is the entry that would ignore it.
+	alarm string
 }
 
 // NewState returns a state in which nothing is wanted or applied.
@@ -154,6 +158,8 @@ func (s *State) belongs(o *object, limit int) bool {
 	}
 	stranger := func(k key) bool { return s.wanted.get(k) != nil && !s.belongs(s.wanted.get(k), limit-1) }
 	switch name := s.wanted.name(o); {
+	case s.Selection.ignores(s.wanted, o):
+		return false
 	case o.is(kindTable, kindForeignTable):
 		return s.Selection.Includes(name, s.wanted.name(s.wanted.root(o)))
 	case o.is(kindView, kindMatview) && matchesAny(s.Selection.Exclude, name, name):
@@ -184,7 +190,7 @@ func (s *State) Resume(sel Selection, holding Holding, early, loaded bool) {
 		s.early, s.Holding = early, holding
 		s.review()
 	}
-	if !slices.Equal(sel.Tables, s.Selection.Tables) || !slices.Equal(sel.Exclude, s.Selection.Exclude) {
+	if !sel.Equal(s.Selection) {
 		reselect(s, sel)
 	}
 }
@@ -192,6 +198,9 @@ func (s *State) Resume(sel Selection, holding Holding, early, loaded bool) {
 // reselect changes the selection. What it now leaves out is forgotten, and stays on the target.
 func reselect(s *State, sel Selection) {
 	s.Selection = sel
+	for k := range s.problems {
+		s.setProblem(k, problem{}) // the next plan finds those that remain
+	}
 	fresh := State{Selection: sel, wanted: s.wanted, applied: NewObjects()}
 	for _, k := range slices.Collect(maps.Keys(s.applied.byKey)) {
 		if o := s.wanted.get(k); o != nil && !fresh.belongs(o, maxNeeds) {

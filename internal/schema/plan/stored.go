@@ -7,6 +7,7 @@ type Row struct {
 	Applied   []byte // empty, but not nil, if it equals Wanted
 	Problem   []byte
 	NeedsRows bool
+	Alarm     []byte
 }
 
 // Load takes in a stored row.
@@ -28,7 +29,7 @@ func (s *State) Load(row Row) (err error) {
 	}
 	if row.Problem != nil {
 		k := parseKey(row.Key)
-		s.problems[k], s.unsettled[k] = problem{string(row.Problem), row.NeedsRows}, true
+		s.problems[k], s.unsettled[k] = problem{string(row.Problem), row.NeedsRows, string(row.Alarm)}, true
 	}
 	return nil
 }
@@ -49,7 +50,7 @@ func (s *State) TakeUnsaved() (rows []Row) {
 			row.Applied = applied.encode()
 		}
 		if p, ok := s.problems[k]; ok {
-			row.Problem, row.NeedsRows = []byte(p.text), p.needsRows
+			row.Problem, row.NeedsRows, row.Alarm = []byte(p.text), p.needsRows, []byte(p.alarm)
 		}
 		rows = append(rows, row)
 	}

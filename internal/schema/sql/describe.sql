@@ -10,7 +10,7 @@ SELECT (ARRAY[
       FROM aclexplode(acldefault(d.acl_type, d.owner)) usual
       WHERE usual.grantee = d.owner AND NOT EXISTS (
         SELECT FROM aclexplode(d.acl) held WHERE held.grantee = d.owner AND held.privilege_type = usual.privilege_type)) END]
-  || CASE WHEN d.acl IS NOT NULL OR d.acl_type IN ('f', 'T') THEN ARRAY(
+  || CASE WHEN d.acl IS NOT NULL OR d.acl_type IN ('f', 'T', 'l') THEN ARRAY(
       SELECT unnest(ARRAY['grant ' || grantee, privileges]) FROM (
         SELECT CASE grantee WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee)::text END,
           string_agg(DISTINCT privilege_type || CASE WHEN is_grantable THEN '*' ELSE '' END, ',')

@@ -108,6 +108,7 @@ CROSS JOIN LATERAL (
     'no_inherit', CASE WHEN k.connoinherit AND k.contype = 'c' THEN 't' END,
     'inherited', CASE WHEN NOT k.conislocal THEN 't' END,
     'clone', CASE WHEN k.conparentid <> 0 THEN 't' END,
+    'disabled', CASE k.contype WHEN 'f' THEN (SELECT 't' FROM pg_trigger WHERE tgconstraint = k.oid AND tgenabled = 'D' LIMIT 1) END,
     'needs', '1259.' || nullif(k.confrelid, 0) || '.0']
   FROM pg_constraint k
   -- A foreign key to a partitioned table has a row for each partition, which nobody can address.

@@ -1,4 +1,4 @@
--- The remaining objects whose OIDs are in $1. The event trigger leaves these to a comparison of the catalogs.
+-- The event triggers and default privileges whose OIDs are in $1. The event trigger leaves these to a comparison of the catalogs.
 SELECT 3466::oid, v.oid, 0, NULL::text, 'event trigger', v.evtname::text, v.evtowner, NULL::aclitem[], NULL::"char",
   v.xmin, NULL::xid, NULL::xid, ARRAY[
   'shape', concat_ws('/', v.evtevent, v.evtfoid, v.evttags),
@@ -16,10 +16,3 @@ FROM pg_default_acl a LEFT JOIN pg_namespace n ON n.oid = a.defaclnamespace,
   LATERAL (SELECT CASE a.defaclobjtype WHEN 'r' THEN 'TABLES' WHEN 'S' THEN 'SEQUENCES' WHEN 'f' THEN 'FUNCTIONS'
     WHEN 'T' THEN 'TYPES' WHEN 'n' THEN 'SCHEMAS' ELSE 'LARGE OBJECTS' END) o(class)
 WHERE a.oid = ANY ($1) AND (n.oid IS NULL OR {{user_schemas}})
-
-UNION ALL
-SELECT o.catalog, o.id, 0, NULL, 'object', i.type || ' ' || i.identity, o.owner, NULL, NULL, NULL, NULL, NULL,
-  ARRAY['class', i.type, 'identity', i.identity, 'details', o.details]
-FROM ({{others}}) o(catalog, id, owner, details), pg_identify_object(o.catalog, o.id, 0) i
-WHERE o.id = ANY ($1) AND coalesce(i.schema, '') !~ '^(pg_|information_schema$|waybill$)'
-  AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype IN ('e', 'i') AND e.classid = o.catalog AND e.objid = o.id)

@@ -1,9 +1,10 @@
 -- Any change to a catalog row gives it a new xmin. Temporary relations and Waybill's own are left out.
 -- pg_class goes by its contents, so that TRUNCATE does not count. A rewrite by ALTER TABLE shows in pg_attribute.
 WITH schemas AS (SELECT n.oid, n.xmin FROM pg_namespace n WHERE {{user_schemas}}),
+here AS (SELECT * FROM pg_database WHERE datname = current_database()),
 relations AS (
-  SELECT oid, ROW(relname, relnamespace, relowner, relacl, reloptions, relam, relpersistence, relrowsecurity, relforcerowsecurity,
-    relreplident, relispartition, reloftype, relispopulated, CASE relkind WHEN 'm' THEN xmin END,
+  SELECT oid, ROW(relname, relnamespace, relowner, relacl, reloptions, relam, reltablespace, relpersistence, relrowsecurity,
+    relforcerowsecurity, relreplident, relispartition, reloftype, relispopulated, CASE relkind WHEN 'm' THEN xmin END,
     (SELECT reloptions FROM pg_class toast WHERE toast.oid = c.reltoastrelid))::text AS contents
   FROM pg_class c WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
 SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextended(version, salt))), 0) FROM (
@@ -38,7 +39,18 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 22, oid, xmin::text FROM pg_publication_rel
   -- Roles belong to the whole cluster, so only those that this schema names count. The two ranges let the index pass over large objects.
   UNION ALL SELECT 23, oid, rolname::text FROM pg_roles WHERE oid < 16384 OR oid IN (
-    SELECT refobjid FROM pg_shdepend WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
+    SELECT refobjid FROM pg_shdepend WHERE dbid = (SELECT oid FROM here)
       AND (classid < 2613 OR classid > 2613) AND (classid <> 1259 OR objid IN (SELECT oid FROM relations)))
-  UNION ALL SELECT 24, id, concat(owner, md5, pg_identify_object(catalog, id, 0)) FROM ({{others}}) other
+  UNION ALL SELECT 24, id, writer::text FROM ({{others}}) other
+  UNION ALL SELECT 26, mapcfg, xmin::text FROM pg_ts_config_map WHERE mapcfg >= 16384
+  UNION ALL SELECT 27, oid, xmin::text FROM pg_amop WHERE oid >= 16384
+  UNION ALL SELECT 28, oid, xmin::text FROM pg_amproc WHERE oid >= 16384
+  -- What describe_statements.sql reads besides. Built-in objects count only for their grants.
+  UNION ALL SELECT 29, oid, concat(datdba, datacl, datconnlimit, shobj_description(oid, 'pg_database')) FROM here
+  UNION ALL SELECT 30, setrole, setting FROM pg_db_role_setting, unnest(setconfig) setting
+    WHERE setdatabase = (SELECT oid FROM here) AND (setrole <> 0 OR NOT starts_with(setting, '{{fence_setting}}='))
+  UNION ALL SELECT 31, oid, xmin::text FROM pg_proc WHERE proacl IS NOT NULL AND pronamespace = 11 AND proname NOT IN {{fenced_functions}}
+  UNION ALL SELECT 32, oid, relacl::text FROM pg_class WHERE oid < 16384 AND relacl IS NOT NULL AND relnamespace = 11
+  UNION ALL SELECT 33, objoid, xmin::text FROM pg_seclabel
+  UNION ALL SELECT 34, subdbid, subname::text FROM pg_subscription WHERE subdbid = (SELECT oid FROM here)
 ) catalog_row(salt, id, version)

@@ -11,8 +11,8 @@ END $$;
 CREATE OR REPLACE FUNCTION waybill.ddl_touched(writer xid) RETURNS boolean LANGUAGE sql STABLE
 RETURN CASE WHEN age(writer) BETWEEN -50000000 AND 0 THEN waybill.ddl_wrote(writer) ELSE false END;
 
--- The objects that this transaction wrote, or whose keys are in $5, among relations, types, routines and containers.
-CREATE OR REPLACE FUNCTION waybill.ddl_describe(oid[], oid[], oid[], oid[], text[]) RETURNS text[] LANGUAGE plpgsql AS $describe$
+-- The objects that this transaction wrote, or whose keys are in $6, among relations, types, routines, containers and others.
+CREATE OR REPLACE FUNCTION waybill.ddl_describe(oid[], oid[], oid[], oid[], oid[], text[]) RETURNS text[] LANGUAGE plpgsql AS $describe$
 DECLARE
   descriptions text[];
 BEGIN
@@ -94,6 +94,7 @@ DECLARE
   types oid[];
   routines oid[];
   containers oid[];
+  others oid[];
   doubt boolean := false;
   objects text[];
 BEGIN
@@ -133,6 +134,11 @@ BEGIN
     WHEN 'pg_namespace', 'pg_collation' THEN containers := containers || command.objid;
     WHEN 'pg_extension' THEN
       containers := containers || command.objid || ARRAY(SELECT oid FROM pg_namespace WHERE waybill.ddl_touched(xmin));
+    WHEN 'pg_operator', 'pg_opclass', 'pg_opfamily', 'pg_cast', 'pg_conversion', 'pg_language', 'pg_transform', 'pg_am', 'pg_ts_config',
+      'pg_ts_dict', 'pg_ts_parser', 'pg_ts_template', 'pg_foreign_data_wrapper', 'pg_foreign_server' THEN
+      -- A new operator class may bring a family, and give it members.
+      others := others || command.objid || (SELECT opcfamily FROM pg_opclass WHERE (tableoid, oid) = (command.classid, command.objid));
+      named := named || ARRAY(SELECT '2753.' || opcfamily || '.0' FROM pg_opclass WHERE (tableoid, oid) = (command.classid, command.objid));
     WHEN 'pg_publication', 'pg_publication_rel', 'pg_publication_namespace', 'pg_subscription' THEN NULL;
     ELSE -- GRANT and REVOKE do not say what they changed.
       CASE command.object_type
@@ -151,7 +157,7 @@ BEGIN
   END LOOP;
   IF named IS NOT NULL THEN
     tables := waybill.ddl_reach(tables);
-    objects := waybill.ddl_describe(tables, types, routines, containers, named);
+    objects := waybill.ddl_describe(tables, types, routines, containers, others, named);
   END IF;
   IF cardinality(objects) > 0 OR doubt THEN
     -- An older snapshot shows catalog rows that have since been replaced.
@@ -175,7 +181,7 @@ BEGIN
   WHERE NOT is_temporary AND coalesce(schema_name, '') NOT IN ('waybill', 'pg_toast') AND object_type !~ '^publication';
   IF dropped IS NOT NULL THEN
     tables := array_remove(tables, NULL);
-    event := ARRAY['dropped', dropped::text, 'objects', waybill.ddl_describe(tables, NULL, NULL, NULL, NULL)::text];
+    event := ARRAY['dropped', dropped::text, 'objects', waybill.ddl_describe(tables, NULL, NULL, NULL, NULL, NULL)::text];
   END IF;
   IF lost_index THEN
     tables := tables || ARRAY(SELECT oid FROM pg_class WHERE relreplident = 'i');

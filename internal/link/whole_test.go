@@ -1,0 +1,109 @@
+package link
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"waybill/internal/history"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+)
+
+const shop = `CREATE TABLE customer (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, email text UNIQUE, tags jsonb,
+		loud text GENERATED ALWAYS AS (upper(email)) STORED);
+	CREATE TABLE sale (id int PRIMARY KEY, customer int REFERENCES customer, cents int);
+	CREATE TABLE note (body text);
+	INSERT INTO customer (email, tags) SELECT 'c' || g, '["new"]' FROM generate_series(1, 300) g;
+	INSERT INTO sale SELECT g, g, 100 FROM generate_series(1, 300) g;
+	INSERT INTO note VALUES ('it''s \ here');
+	CREATE MATERIALIZED VIEW takings AS SELECT sum(cents) FROM sale;
+	CREATE FUNCTION vat() RETURNS int LANGUAGE sql RETURN 19;`
+
+func TestADifferentDefinitionIsFoundMendedOrIgnored(t *testing.T) {
+	p := newPair(t, shop)
+	p.once()
+	p.target.Exec("ALTER TABLE customer DROP CONSTRAINT customer_email_key; CREATE INDEX mine ON sale (cents)")
+	if report := p.compare(false); report.Equal() || !strings.Contains(asJSON(report.Objects), "constraint:public.customer.customer_email_key") {
+		t.Fatalf("found %s", asJSON(report))
+	}
+	if s := health.Of(t.Context(), p.spec); s.Health != health.Diverged {
+		t.Errorf("status is %s", asJSON(s))
+	}
+	if report := p.compare(true); !report.Equal() || len(report.Mended) != 1 || len(report.Remarks) != 1 {
+		t.Fatalf("after a repair, found %s", asJSON(report))
+	}
+	p.requireSame("SELECT conname FROM pg_constraint WHERE conrelid = 'customer'::regclass AND contype = 'u'")
+
+	failsWith(t, p.trySwitch(patient(t)), "index:public.mine")
+	p.spec.Ignore = pg.IgnoreList{{Kind: pg.KindIndex, Pattern: "public.mine"}}
+	p.once()
+	p.switchOver()
+}
+
+func TestAdoptionWritesOnlyWhatDiffersAndSavesWhatItOverwrites(t *testing.T) {
+	p := newPair(t, shop)
+	p.target.Exec(shop)
+	p.target.Exec("UPDATE customer SET tags = '[\"mine\"]' WHERE id = 1; INSERT INTO note VALUES (NULL)")
+	backup := p.target.Contents()
+	untouched := p.target.Value("SELECT xmin FROM sale WHERE id = 9")
+	p.source.Exec(`DELETE FROM sale WHERE id = 2; DELETE FROM customer WHERE id = 2; UPDATE sale SET cents = 5 WHERE id = 3;
+		CREATE OR REPLACE FUNCTION vat() RETURNS int LANGUAGE sql RETURN 20; CREATE TABLE later AS SELECT 1 AS n;
+		REFRESH MATERIALIZED VIEW takings`)
+	failsWith(t, Once(patient(t), p.spec), "--adopt")
+
+	p.spec.Adopt = true
+	p.once()
+	p.requireSame("SELECT vat(), * FROM takings")
+	p.requireEqual(false)
+	p.target.Expect("SELECT count(*) FROM sale WHERE xmin::text <> "+pg.Literal(untouched), "1")
+
+	files, err := history.List(p.spec.DataDir)
+	if err != nil || len(files) != 1 || files[0].Rows != 5 {
+		t.Fatalf("saved %s: %v", asJSON(files), err)
+	}
+	var script strings.Builder
+	pgtest.Must(t, history.WriteSQL(&script, files[0].Path))
+	p.source.Exec(script.String() + "DROP TABLE later; REFRESH MATERIALIZED VIEW takings")
+	p.once()
+	pgtest.SameLines(t, backup, p.target.Contents())
+}
+
+func TestAdoptionThatWouldEmptyTheTargetIsHeld(t *testing.T) {
+	p := newPair(t, shop+"TRUNCATE customer CASCADE")
+	p.target.Exec(shop)
+	p.spec.Adopt = true
+	failsWith(t, Once(patient(t), p.spec), "600 of the target's 601 rows")
+	p.target.Expect("SELECT count(*) FROM sale", "300")
+	_, err := Resync(patient(t), p.spec, state.ResyncOptions{AcceptSource: true})
+	pgtest.Must(t, err)
+	p.once()
+}
+
+func TestCheckNamesEveryTableThatMayNotTakeTheRows(t *testing.T) {
+	p := newPair(t, "")
+	misfits := map[string]string{
+		"split":   "TABLE split (id int, n bigint) PARTITION BY HASH (id)",
+		"seen":    "VIEW seen AS SELECT 1 AS id",
+		"narrow":  "TABLE narrow (id int, n smallint)",
+		"checked": "TABLE checked (id int CHECK (id > 5), n bigint)",
+		"demands": "TABLE demands (id int, n bigint, more int NOT NULL)",
+		"wide":    "TABLE wide (id bigint, n numeric, more int)",
+	}
+	for name, definition := range misfits {
+		p.source.Exec(fmt.Sprintf("CREATE TABLE %s (id int, n bigint); INSERT INTO %[1]s VALUES (1, 1 << 20)", name))
+		p.target.Exec("CREATE " + definition)
+	}
+	obstacles := fmt.Sprint(Check(t.Context(), p.spec).Err())
+	for name := range misfits {
+		if named := strings.Contains(obstacles, "public."+name); named != (name != "wide") {
+			t.Errorf("about %s, check says:\n%s", name, obstacles)
+		}
+	}
+	p.target.Exec("DROP TABLE split, narrow, checked, demands; DROP VIEW seen")
+	pgtest.Must(t, Check(t.Context(), p.spec).Err())
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.requireSame("SELECT id, n FROM wide")
+}
