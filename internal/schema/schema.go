@@ -47,7 +47,7 @@ func loadSQL(name string, pairs ...string) string {
 	}
 	sql := strings.NewReplacer(pairs...).Replace(string(text))
 	return strings.NewReplacer(
-		"{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation,
+		"{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation, "{{other_name}}", plan.OtherNameSQL,
 		"{{fence_setting}}", pg.FenceSetting, "{{fenced_functions}}", pg.FencedFunctionsSQL,
 	).Replace(sql)
 }

@@ -28,6 +28,9 @@ const (
 //go:embed others.sql
 var OthersSQL string
 
+// OtherNameSQL names one of those, given pg_identify_object's columns. Versions differ in how they word a transform.
+const OtherNameSQL = `type || ' ' || CASE type WHEN 'transform' THEN replace(identity, ' on language ', ' language ') ELSE identity END`
+
 // traits is how one kind of object is named, found and ordered.
 type traits struct {
 	class    pg.Kind // in a finding, and in an ignore list
@@ -107,7 +110,7 @@ func (s *Objects) lookup(o *object) string {
 		return "SELECT to_regprocedure(" + pg.Literal(s.name(o).SQL()+s.arguments(o)) + ")::oid"
 	case kindOther:
 		return "SELECT id FROM (" + OthersSQL + ") o, pg_identify_object(catalog, id, 0) " +
-			"WHERE type || ' ' || identity = " + pg.Literal(o.name)
+			"WHERE " + OtherNameSQL + " = " + pg.Literal(o.name)
 	case kindDefaultGrants:
 		return "SELECT oid FROM pg_roles WHERE rolname = " + pg.Literal(o.get(attrRole))
 	}

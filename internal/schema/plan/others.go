@@ -23,7 +23,7 @@ func otherSpec(o *object) string {
 	case "user mapping":
 		return "USER MAPPING FOR " + strings.Replace(o.identity(), " on server ", " SERVER ", 1)
 	case "transform":
-		return "TRANSFORM " + strings.Replace(o.identity(), " on language ", " LANGUAGE ", 1)
+		return "TRANSFORM " + o.identity()
 	default:
 		return strings.ToUpper(strings.ReplaceAll(class, "-", " ")) + " " + o.identity()
 	}

@@ -1,6 +1,6 @@
 -- The objects of plan/others.sql whose OIDs are in $1. One with no definition cannot be created from here.
 -- A part is what ALTER can set on its own: the clauses that add it, change it and remove it.
-SELECT o.catalog, o.id, 0, NULL::text, 'object', i.type || ' ' || i.identity, x.owner, x.acl,
+SELECT o.catalog, o.id, 0, NULL::text, 'object', {{other_name}}, x.owner, x.acl,
   CASE o.catalog WHEN 2328 THEN 'F' WHEN 1417 THEN 'S' WHEN 1247 THEN 'T' WHEN 2612 THEN 'l' END::"char",
   o.writer, NULL::xid, NULL::xid,
   ARRAY['class', i.type, 'qualifier', i.schema, 'short_name', x.name::text, 'definition', x.definition]
