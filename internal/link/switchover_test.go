@@ -41,7 +41,10 @@ func (p *pair) turn() *pair {
 // trySwitch gives the writes to the pair's target.
 func (p *pair) trySwitch(ctx context.Context) error {
 	back := p.spec.To.Home().Address() != p.target.Endpoint("").Address()
-	_, err := handover.Switchover(ctx, handover.Options{Back: back}, p.spec)
+	result, err := handover.Switchover(ctx, handover.Options{Back: back}, p.spec)
+	if errors.Is(err, handover.ErrFindings) {
+		return fmt.Errorf("%w: %s", err, asJSON(result))
+	}
 	return err
 }
 

@@ -47,6 +47,9 @@ func (c *check) judgeDefinitions(s *shard, found schema.Findings) {
 	sort(found.Remarks, &remarks, false)
 	c.name(Obstacle, s, misfits, "the source's rows may not fit: ",
 		"make it like the source's, drop the table so that Waybill creates it, or leave that out with --exclude-table")
+	if !c.Thorough {
+		return
+	}
 	c.name(Warning, s, differences, "the link is not healthy while this differs: ", "waybill verify --repair mends what it can")
 	c.name(Warning, s, remarks, "a switchover refuses while this differs: ", "make it as on the source")
 }
