@@ -24,7 +24,8 @@ const (
 type server struct {
 	network, location string
 
-	silent atomic.Bool // the last attempt to connect timed out
+	silent   atomic.Bool               // the last attempt to connect timed out
+	silenced atomic.Pointer[time.Time] // when a connection was last given up
 
 	// A session whose Close was lost on the way keeps its locks, its snapshot and its slot. Nothing tells which
 	// those are. So after trouble on one connection, the next ones end all that were closed and still exist.
@@ -39,6 +40,11 @@ var servers sync.Map // by location
 func serverAt(network, location string) *server {
 	known, _ := servers.LoadOrStore(location, &server{network: network, location: location})
 	return known.(*server)
+}
+
+func (s *server) silencedSince(then time.Time) bool {
+	silenced := s.silenced.Load()
+	return silenced != nil && silenced.After(then)
 }
 
 func (s *server) closed(tokens ...int32) {

@@ -20,6 +20,10 @@ const (
 
 	// strikesAllowed is how many looks in a row must find the same bad news.
 	strikesAllowed = 3
+
+	// haste shortens the period once another connection to the server was given up. Those
+	// that were idle have probably gone the same way, and a job meets them one after another.
+	haste = 10
 )
 
 // watcher ends the waits on a connection that has gone silent. An index build is silent too, so it asks
@@ -34,9 +38,13 @@ type watcher struct {
 	stop  func()
 	timer *time.Timer
 
-	moves   uint64 // the socket's, at the last tick
-	last    sighting
-	strikes int
+	// As of the last tick.
+	ticked          time.Time
+	moves, received uint64    // the socket's
+	moved           time.Time // when moves last changed
+	proven          time.Time // when the connection was last known to work
+	last            sighting
+	strikes         int
 }
 
 // sighting is what the server said of a session.
@@ -49,6 +57,7 @@ type sighting struct {
 func (s *socket) watch(e Endpoint, at candidate) {
 	ctx, cancel := context.WithCancel(context.Background())
 	w := &watcher{socket: s, endpoint: e, at: at, period: min(lookEvery, e.address.Timeout()), ctx: ctx}
+	w.ticked, w.proven = time.Now(), time.Now()
 	w.timer = time.AfterFunc(time.Hour, func() { _ = task.Guard(w.tick) }) // Guard logs a panic
 	w.stop = func() {
 		cancel()
@@ -64,9 +73,10 @@ func (s *socket) markSQL() string {
 }
 
 func (w *watcher) tick() error {
-	next := time.Now().Add(w.period)
+	began := time.Now()
 	var seen sighting
-	if w.stalled() {
+	looked := w.stalled()
+	if looked {
 		seen = w.look()
 	}
 	if !w.stalled() { // the answer may have come meanwhile
@@ -78,13 +88,21 @@ func (w *watcher) tick() error {
 	if seen.fault != "" {
 		w.strikes++
 	}
-	w.last, w.moves = seen, w.socket.moves.Load()
+	if received := w.socket.received.Load(); received != w.received || looked && seen.fault == "" {
+		w.received, w.proven = received, w.ticked
+	}
+	if moves := w.socket.moves.Load(); moves != w.moves {
+		w.moves, w.moved = moves, began
+	}
+	w.last, w.ticked = seen, began
 	switch {
 	case w.ctx.Err() != nil:
 	case w.strikes == strikesAllowed:
 		w.abandon(seen.fault)
+	case w.at.silencedSince(w.proven):
+		w.timer.Reset(w.period / haste)
 	default:
-		w.timer.Reset(time.Until(next))
+		w.timer.Reset(time.Until(began.Add(w.period)))
 	}
 	return nil
 }
@@ -161,7 +179,7 @@ func (w *watcher) judge(rows [][][]byte) sighting {
 func (w *watcher) abandon(fault string) {
 	var lost error = &UserError{
 		What:  "gave up a connection to " + w.endpoint.String(),
-		Cause: fmt.Sprintf("%s was silent for %s, and %s", hostAndPort(w.at.Host), strikesAllowed*w.period, fault),
+		Cause: fmt.Sprintf("%s was silent for %s, and %s", hostAndPort(w.at.Host), time.Since(w.moved).Round(time.Second), fault),
 		Err:   &connectError{errors.New("silent connection")},
 	}
 	slog.Warn(lost.Error()) // the driver may report only that the connection is closed
@@ -171,5 +189,6 @@ func (w *watcher) abandon(fault string) {
 		_, _ = w.ask(endSessionsSQL([]int32{w.socket.token})) // the next connection tries again
 	}
 	w.at.doubt()
+	w.at.silenced.Store(new(time.Now()))
 	_ = w.socket.Close() // wakes whoever waits
 }

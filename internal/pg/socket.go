@@ -24,6 +24,7 @@ type socket struct {
 	token  int32 // the key of a lock that only this session holds
 
 	moves            atomic.Uint64 // rises whenever bytes pass, or a wait begins
+	received         atomic.Uint64 // bytes
 	readers, writers atomic.Int32  // who are waiting now
 	asked            atomic.Bool   // the last thing sent was the end of a request
 
@@ -66,7 +67,11 @@ func connectOverSocket(ctx context.Context, config *pgx.ConnConfig, to *server) 
 	return conn, nil
 }
 
-func (s *socket) Read(data []byte) (int, error) { return s.note(s.Conn.Read(data)) }
+func (s *socket) Read(data []byte) (int, error) {
+	n, err := s.note(s.Conn.Read(data))
+	s.received.Add(uint64(n))
+	return n, err
+}
 
 func (s *socket) Write(data []byte) (written int, err error) {
 	s.asked.Store(false)

@@ -14,6 +14,7 @@ import (
 	"waybill/internal/localpg"
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
+	"waybill/test/proxy"
 )
 
 // fault is one planned blow. heal and finish may be nil.
@@ -39,6 +40,7 @@ var kinds = []kind{
 	{"promote a standby", (*world).promote},
 	{"lose a slot", (*world).loseSlot},
 	{"cut a route", (*world).cutRoute},
+	{"silence a route", (*world).silenceRoute},
 	{"slow a route", (*world).slowRoute},
 	{"move a source range", (*world).moveSourceRange},
 	{"move a target range", (*world).moveTargetRange},
@@ -146,6 +148,19 @@ func (w *world) loseSlot() fault {
 func (w *world) cutRoute() fault {
 	h := w.anyHost()
 	return fault{victim: "the route to " + h.name, inject: h.route.Cut, heal: h.route.Mend}
+}
+
+// silenceRoute leaves the connections to one server open and mute for good, in one direction or both.
+// Or the server seems to vanish, and new connections are mute too until it returns.
+func (w *world) silenceRoute() fault {
+	h := w.anyHost()
+	inject := []func(){
+		func() { h.route.Silence(proxy.ToServer) },
+		func() { h.route.Silence(proxy.ToClient) },
+		func() { h.route.Silence(proxy.BothWays) },
+		h.route.Vanish,
+	}[w.random.IntN(4)]
+	return fault{victim: "the route to " + h.name, inject: inject, heal: h.route.Mend}
 }
 
 func (w *world) slowRoute() fault {

@@ -49,13 +49,14 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		var err error
 		h.route, err = proxy.New(h.Port)
 		pgtest.Must(t, err)
+		h.route.CutSilentAfter = 25 * time.Second // nobody else ends the sessions of a process that was killed
 		t.Cleanup(h.route.Close)
 		w.hosts = append(w.hosts, h)
 	}
 	var env []string
 	database := func(variable string, h *host) *pgtest.DB {
 		db := pgtest.NewDB(t, h.Server)
-		env = append(env, variable+"="+h.route.Via(db.URL()))
+		env = append(env, variable+"="+h.route.Via(db.URL())+"&connect_timeout=3") // which also shortens a silence
 		return db
 	}
 	w.east = []*pgtest.DB{database("E1", w.hosts[0]), database("E2", w.hosts[1])}

@@ -25,6 +25,9 @@ const (
 type Proxy struct {
 	Port int
 
+	// CutSilentAfter ends a silent connection for the server alone, as its keepalives would. 0 is never.
+	CutSilentAfter time.Duration
+
 	serverPort int
 	listener   *net.TCPListener
 	delay      atomic.Int64 // a time.Duration
@@ -52,6 +55,9 @@ type route struct {
 	silent atomic.Int32 // a Direction
 	broken context.Context
 	cut    func()
+
+	expired context.Context // the server has given up
+	expire  func()
 }
 
 // New starts a proxy for a port on loopback.
@@ -96,12 +102,18 @@ func (p *Proxy) Cut() {
 }
 
 // Silence makes the connections that are open now carry nothing more in a direction, not even their own end.
-// That lasts until Cut. New connections work.
+// That lasts until they are cut. New connections work.
 func (p *Proxy) Silence(direction Direction) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for r := range p.open {
-		r.silent.Or(int32(direction))
+		p.silence(r, direction)
+	}
+}
+
+func (p *Proxy) silence(r *route, direction Direction) {
+	if r.silent.Or(int32(direction)) == 0 && p.CutSilentAfter > 0 {
+		time.AfterFunc(p.CutSilentAfter, r.expire)
 	}
 }
 
@@ -131,6 +143,7 @@ func (p *Proxy) serve(client net.Conn) {
 	defer client.Close()
 	r := &route{}
 	r.broken, r.cut = context.WithCancel(context.Background())
+	r.expired, r.expire = context.WithCancel(r.broken)
 	defer p.forget(r)
 	if !p.admit(r) {
 		return
@@ -143,7 +156,11 @@ func (p *Proxy) serve(client net.Conn) {
 	var directions sync.WaitGroup
 	directions.Go(func() { p.forward(client, server, asked, r.gate(ToServer)) })
 	directions.Go(func() { p.forward(server, client, answered, r.gate(ToClient)) })
-	context.AfterFunc(r.broken, func() { client.Close(); server.Close() })
+	context.AfterFunc(r.broken, func() { client.Close() })
+	context.AfterFunc(r.expired, func() {
+		r.silent.Store(int32(BothWays))
+		server.Close()
+	})
 	directions.Wait()
 }
 
@@ -162,7 +179,7 @@ func (p *Proxy) admit(r *route) bool {
 	defer p.mu.Unlock()
 	p.open[r] = true
 	if p.vanished {
-		r.silent.Store(int32(BothWays))
+		p.silence(r, BothWays)
 	}
 	return !p.refusing
 }
