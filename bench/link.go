@@ -20,7 +20,6 @@ func init() {
 		workload{name: "lag", family: "link", run: lag, about: "lag at 1,000 pgbench transactions a second"},
 		workload{name: "insert", family: "link", run: bulkInsert, about: "one INSERT of 1 million rows"},
 		workload{name: "update", family: "link", run: bulkUpdate, about: "one UPDATE of 1 million rows"},
-		workload{name: "switchover", family: "link", run: switchover, about: "a switchover at 500 writes a second"},
 		workload{name: "memory", family: "link", run: hugeTransaction, about: "one transaction of 1 GB"},
 		workload{name: "tables", family: "link", run: manyTables, about: "1,000 tables against 10,000", byName: true},
 	)

@@ -24,13 +24,16 @@ func manyTables(ctx context.Context, e *env) error {
 	return nil
 }
 
+const quickly = "SET synchronous_commit = off"
+
+// forEach runs sql with each number up to n in place of its %s, one transaction at a time.
+func forEach(n int, sql string) string {
+	return fmt.Sprintf("DO $$ BEGIN FOR i IN 1..%d LOOP EXECUTE format('%s', i); COMMIT; END LOOP; END $$", n, sql)
+}
+
 func withTables(ctx context.Context, e *env, tables int) (figures []figure, err error) {
-	forEach := func(sql string) string {
-		return fmt.Sprintf("DO $$ BEGIN FOR i IN 1..%d LOOP EXECUTE format('%s', i); COMMIT; END LOOP; END $$", tables, sql)
-	}
-	const quickly = "SET synchronous_commit = off"
 	r, err := e.ownSource(ctx, quickly,
-		forEach("CREATE TABLE t%s (id int PRIMARY KEY, n int); INSERT INTO t%1$s SELECT k, %1$s FROM generate_series(1, 10) k"))
+		forEach(tables, "CREATE TABLE t%s (id int PRIMARY KEY, n int); INSERT INTO t%1$s SELECT k, %1$s FROM generate_series(1, 10) k"))
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +42,7 @@ func withTables(ctx context.Context, e *env, tables int) (figures []figure, err 
 		command   []string
 	}{
 		{"first copy", "", []string{"sync", "--once"}},
-		{"an update of each table", forEach("UPDATE t%s SET n = -n WHERE id = 1"), []string{"sync", "--once"}},
+		{"an update of each table", forEach(tables, "UPDATE t%s SET n = -n WHERE id = 1"), []string{"sync", "--once"}},
 		{"one ALTER TABLE", "ALTER TABLE t1 ADD COLUMN note text", []string{"sync", "--once"}},
 		{"verify", "", []string{"verify"}},
 	} {

@@ -26,7 +26,7 @@ func (e *env) note(format string, arguments ...any) {
 	text := fmt.Sprintf(format, arguments...)
 	fmt.Println("  " + text)
 	first, _, _ := strings.Cut(text, "\n")
-	e.summary = append(e.summary, fmt.Sprintf("  %-11s %s", e.workload, first))
+	e.summary = append(e.summary, fmt.Sprintf("  %-12s %s", e.workload, first))
 }
 
 // faster reports how many times as fast ours was as the peer, against each goal.
