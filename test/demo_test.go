@@ -37,7 +37,7 @@ func TestDemo(t *testing.T) {
 
 func TestInterruptedDemoCleansUp(t *testing.T) {
 	t.Parallel()
-	for _, moment := range []string{"Starting", "waybill wait"} {
+	for _, moment := range []string{"Starting", "waybill run"} {
 		demo, requireClean := demoIn(t)
 		demo.AwaitOutput(moment)
 		demo.Signal(syscall.SIGINT)

@@ -36,7 +36,7 @@ It exits 0 when all of its checks hold.`,
 			}
 			return a.print(result, func(w io.Writer) {
 				fmt.Fprintf(w, "\nEvery check held, in %.0f s, and the servers are gone. On databases of your own, start with:\n", result.Seconds)
-				fmt.Fprintln(w, "  waybill check --from URL --to URL")
+				fmt.Fprintln(w, "  waybill init --from URL --to URL --all-databases")
 			})
 		},
 	}

@@ -34,11 +34,11 @@ type scene struct {
 
 // scenes play in order. Those of the shop build on one another.
 var scenes = []scene{
-	{"Copy a busy database, and follow it", copyAndFollow},
+	{"Begin an upgrade: copy a busy server, and follow it", copyAndFollow},
 	{"Find and repair a damaged row, while writes go on", damageAndRepair},
 	{"Follow a migration", migrate},
 	{"Recover from a lost slot, without a new copy", loseSlot},
-	{"Switch over, and lose nothing", switchOver},
+	{"End the upgrade: switch over with the application following, and go back", switchOver},
 	{"Move half of a table to a new shard, while writes go on", moveRange},
 	{"Age old rows out to warm and to Parquet, and archive a deleted metric", ageOut},
 	{"Deliver a message later, if its transaction commits", deliverLater},

@@ -2,40 +2,44 @@ package demo
 
 import (
 	"encoding/json"
-	"strconv"
 	"strings"
 
 	"waybill/internal/link/health"
-	"waybill/internal/pg"
 )
 
 const (
-	eastToWest = " --from $EAST --to $WEST"
-	westToEast = " --from $WEST --to $EAST"
-
 	firstParcels = 50_000
+
+	runNode = "run --listen off"
 )
 
 func copyAndFollow(s *stage) {
-	sh := &shop{east: s.create(s.east, "east"), west: s.create(s.west, "west")}
+	sh := &shop{east: database{"east", s.east.URL("shop")}, west: database{"west", s.west.URL("shop")}}
 	s.shop = sh
+	server := database{url: s.east.URL("postgres")}
+	s.variables["EAST"], s.variables["WEST"] = server.url, s.west.URL("postgres")
+	s.exec(server, "CREATE ROLE clerk LOGIN")
+	s.exec(server, "CREATE DATABASE shop")
 	s.exec(sh.east, shopSQL)
 	sh.open(s)
-	s.say("East holds a parcel service with %d parcels, and an application books more all the time. West is empty.", firstParcels)
-	sh.stopSync = s.background("sync" + eastToWest)
-	s.waybill(0, "wait"+eastToWest)
+	s.say("East holds a parcel service with %d parcels, and an application books more all the time.", firstParcels)
+	s.say("West is a new server, with no database and no role of its own.")
+	s.waybill(0, "init --from $EAST --to $WEST --all-databases")
+	sh.stopNode = s.background(runNode)
+	s.unseen(0, "wait")
 	sh.requireEqual(s)
+	s.check(s.value(sh.west, "SELECT rolcanlogin FROM pg_roles WHERE rolname = 'clerk'") == "t", "west has the application's role")
 }
 
 func damageAndRepair(s *stage) {
 	sh := s.shop
 	s.say("Someone edits the replica by mistake. Lag stays at zero, so only a comparison can tell.")
 	s.sql(sh.west, "UPDATE customer SET city = 'Atlantis' WHERE id = 1234")
-	report := s.waybill(1, "verify"+eastToWest)
+	report := s.waybill(1, "verify shop")
 	s.check(strings.Contains(report, "1234") && strings.Contains(report, "city"), "verify names the row and the column")
-	s.waybill(0, "verify --repair"+eastToWest)
+	s.waybill(0, "verify shop --repair")
 	sh.requireEqual(s)
-	s.waybill(0, "status"+eastToWest)
+	s.waybill(0, "status shop")
 }
 
 func migrate(s *stage) {
@@ -49,35 +53,33 @@ func migrate(s *stage) {
 }
 
 func loseSlot(s *stage) {
-	const slot = "FROM pg_replication_slots WHERE database = 'east'"
+	const slot = "FROM pg_replication_slots WHERE database = 'shop'"
 	sh := s.shop
 	s.say("Waybill stops, its slot is lost, and the changes that follow are in no stream.")
-	sh.stopSync()
+	sh.stopNode()
 	s.await(sh.east, "SELECT NOT bool_or(active) "+slot)
 	s.sql(sh.east, "SELECT pg_drop_replication_slot(slot_name) "+slot)
 	s.sql(sh.east, "UPDATE parcel SET stage = 'delivered' WHERE id % 100 = 0")
 	s.sql(sh.east, "DELETE FROM depot WHERE city = 'Oslo'")
-	sh.stopSync = s.background("sync" + eastToWest)
+	sh.stopNode = s.background(runNode)
 	sh.requireEqual(s, "depot")
 
 	var status struct{ Links [1]health.Status }
-	s.fail(json.Unmarshal([]byte(s.unseen(0, "status --json"+eastToWest)), &status))
+	s.fail(json.Unmarshal([]byte(s.unseen(0, "status shop --json")), &status))
 	recovered := status.Links[0].RowsRecovered
 	s.check(0 < recovered && recovered < firstParcels/2, "the recovery wrote only %d rows", recovered)
 }
 
 func switchOver(s *stage) {
 	sh := s.shop
-	s.say("West takes over, while the application still writes to east.")
-	s.waybill(0, "switchover"+eastToWest)
-	sh.stopSync()
-	s.check(pg.Code(sh.awaitError(s)) != "", "east now refuses the application's writes")
-	sh.paused(func() {
-		s.check(s.value(sh.west, "SELECT count(*) FROM parcel") == strconv.Itoa(firstParcels+sh.booked),
-			"west has all %d parcels that the application was told were booked", sh.booked)
-	})
-	s.sql(sh.west, "INSERT INTO parcel (sender, weight_kg) VALUES (1, 2.5)")
-	s.waybill(0, "sync --once"+westToEast)
-	s.check(sh.equal(s, "depot"), "east follows west")
-	s.unseen(0, "drop"+westToEast)
+	s.say("The application's address lists both servers, with target_session_attrs=read-write. It goes on booking.")
+	s.waybill(0, "switchover --dry-run")
+	s.waybill(0, "switchover")
+	sh.requireWriter(s, sh.west)
+	s.say("That was the upgrade. East now follows west, so there is a way back.")
+	s.waybill(0, "switchover --back")
+	sh.requireWriter(s, sh.east)
+	sh.close()
+	sh.stopNode()
+	s.unseen(0, "drop --all")
 }

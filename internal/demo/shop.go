@@ -4,11 +4,14 @@ import (
 	"context"
 	_ "embed" // the sample schema
 	"errors"
+	"fmt"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/link/fence"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 )
@@ -25,52 +28,65 @@ const bookParcel = `WITH booked AS (
 // shop is the sample database, its replica, and the application that writes to it.
 type shop struct {
 	east, west database
-	stopSync   func()
+	stopNode   func()
+	close      func() // ends the application
 
 	mu     sync.Mutex // held to pause the application
 	booked int        // commits acknowledged
-
-	stopped chan struct{} // closed when the application has ended
-	err     error         // why it did
+	err    error      // what ended the application
 }
 
-// open starts the application. It runs until its first error, or the end of the demo.
+// open starts the application. It connects again when it finds its server read-only, and any other error ends it.
 func (sh *shop) open(s *stage) {
+	url := fmt.Sprintf("postgres://clerk@127.0.0.1:%d,127.0.0.1:%d/shop?sslmode=disable&target_session_attrs=read-write",
+		s.east.Port, s.west.Port)
 	ctx, cancel := context.WithCancel(context.Background())
-	sh.stopped = make(chan struct{})
-	task.Go(func() error {
-		defer close(sh.stopped)
-		conn, err := pgx.Connect(ctx, sh.east.url)
-		defer pg.Close(conn)
-		for err == nil {
-			sh.paused(func() {
-				if _, err = conn.Exec(ctx, bookParcel, pgx.QueryExecModeExec); err == nil {
-					sh.booked++
-				}
-			})
-			err = errors.Join(err, pg.Sleep(ctx, 5*time.Millisecond))
+	application := task.Go(func() error {
+		for pg.Sleep(ctx, 20*time.Millisecond) == nil {
+			conn, err := pgx.Connect(ctx, url)
+			if err != nil {
+				continue // for a moment, neither server may take writes
+			}
+			err = sh.book(ctx, conn)
+			pg.Close(conn)
+			if pg.Code(err) != fence.Code {
+				sh.paused(func() { sh.err = err })
+				break
+			}
 		}
-		sh.paused(func() { sh.err = err })
-		return err
-	})
-	s.atEnd(func() error {
-		cancel()
-		<-sh.stopped
 		return nil
 	})
+	sh.close = sync.OnceFunc(func() {
+		cancel()
+		_ = application.Wait() // its error is in sh.err
+	})
+	s.atEnd(func() error { sh.close(); return nil })
 }
 
-// awaitError returns the error that ends the application.
-func (sh *shop) awaitError(s *stage) error {
-	if s.err != nil {
-		return nil
+// book goes on until the first error.
+func (sh *shop) book(ctx context.Context, conn *pgx.Conn) (err error) {
+	for err == nil {
+		sh.paused(func() {
+			if _, err = conn.Exec(ctx, bookParcel, pgx.QueryExecModeExec); err == nil {
+				sh.booked++
+			}
+		})
+		err = errors.Join(err, pg.Sleep(ctx, 5*time.Millisecond))
 	}
-	select {
-	case <-sh.stopped:
-		return sh.err
-	case <-s.ctx.Done():
-		return nil
-	}
+	return err
+}
+
+// requireWriter checks that the application has moved to a database, and has lost nothing on its way.
+func (sh *shop) requireWriter(s *stage, db database) {
+	var before int
+	sh.paused(func() { before = sh.booked })
+	s.await(db, fmt.Sprintf("SELECT count(*) > %d AND EXISTS (SELECT FROM pg_stat_activity WHERE usename = 'clerk') FROM parcel",
+		firstParcels+before))
+	sh.paused(func() {
+		s.check(s.value(db, "SELECT count(*) FROM parcel") == strconv.Itoa(firstParcels+sh.booked),
+			"the application now writes to %s, which has all %d parcels that it was told were booked", db.name, sh.booked)
+	})
+	sh.requireEqual(s, "depot")
 }
 
 func (sh *shop) paused(work func()) {
@@ -83,7 +99,7 @@ func (sh *shop) paused(work func()) {
 func (sh *shop) requireEqual(s *stage, tables ...string) {
 	sh.paused(func() {
 		s.fail(sh.err)
-		s.unseen(0, "wait"+eastToWest)
+		s.unseen(0, "wait shop")
 		s.check(sh.equal(s, tables...), "plain SQL finds east and west equal, %d live transactions in", sh.booked)
 	})
 }

@@ -24,5 +24,6 @@ SELECT 'Customer ' || i, (ARRAY['Lisbon', 'Oslo', 'Quito', 'Osaka'])[1 + i % 4] 
 INSERT INTO parcel (sender, weight_kg, label)
 SELECT 1 + i % 2000, i % 3000 / 100.0, jsonb_build_object('fragile', i % 7 = 0) FROM generate_series(1, 50000) i;
 
+GRANT SELECT, INSERT, UPDATE ON customer, parcel, scan TO clerk;
 CREATE INDEX ON parcel (sender);
 ANALYZE;
