@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/big"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -86,7 +87,7 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	})
 	for chunk := range slices.Chunk(sequences, perStatement) {
 		if err == nil {
-			err = pg.ReadWithShortLocks(ctx, conn, "read sequences", func() error { return readPositions(ctx, conn, chunk) })
+			err = readPositions(ctx, conn, chunk)
 		}
 	}
 	if pg.Missing(err) {
@@ -98,19 +99,32 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	return sequences, nil
 }
 
+// readPositions is part of a switchover's pause. So outside a transaction, whose end frees the locks, it takes one round trip.
 func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Position) error {
-	selects := make([]string, len(sequences))
-	for i, s := range sequences {
-		selects[i] = fmt.Sprintf("SELECT %d, last_value, is_called FROM %s", i, s.Name.SQL())
+	statements := []string{pg.ShortLocksSQL}
+	for _, s := range sequences { // a UNION of them all would take longer to plan
+		statements = append(statements, "SELECT last_value, is_called FROM "+s.Name.SQL())
 	}
-	rows, _ := conn.Query(ctx, strings.Join(selects, " UNION ALL "), pgx.QueryExecModeExec) // ForEachRow reports the error
-	var i int
-	var position Position
-	_, err := pgx.ForEachRow(rows, []any{&i, &position.Last, &position.Called}, func() error {
-		sequences[i].Last, sequences[i].Called = position.Last, position.Called
+	read := func() error {
+		results, err := conn.PgConn().Exec(ctx, strings.Join(statements, ";")).ReadAll()
+		if err != nil {
+			return err
+		}
+		for i, result := range results[len(results)-len(sequences):] {
+			if len(result.Rows) != 1 { // a table has taken the name
+				return schema.ErrChanged
+			}
+			if sequences[i].Last, err = strconv.ParseInt(string(result.Rows[0][0]), 10, 64); err != nil {
+				return err
+			}
+			sequences[i].Called = string(result.Rows[0][1]) == "t"
+		}
 		return nil
-	})
-	return err
+	}
+	if conn.PgConn().TxStatus() == 'I' {
+		return pg.RetryLocked(ctx, "read sequences", read)
+	}
+	return pg.ReadWithShortLocks(ctx, conn, "read sequences", read)
 }
 
 // readNamesakes reads those of the given sequences that conn's database has.

@@ -9,6 +9,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/preflight"
+	"waybill/internal/schema"
 )
 
 // Carrier is something that crosses at a switchover. Only Drain and Open keep clients waiting.
@@ -42,7 +43,17 @@ type contents struct{ *move }
 func (c contents) Check(ctx context.Context) ([]pg.Finding, error) { return c.findings(ctx) }
 
 func (c contents) Prepare(ctx context.Context) error {
-	return c.follower.each("prepare the fence", func(_ int, conn *pgx.Conn) error { return c.Last.Fence().Install(ctx, conn) })
+	return c.follower.each("prepare the fence", func(_ int, conn *pgx.Conn) error {
+		if err := c.Last.Fence().Install(ctx, conn); err != nil {
+			return err
+		}
+		// A session's first run of these takes a round trip more, and fills its caches.
+		if _, err := c.Last.Fence().Witness(ctx, conn); err != nil {
+			return err
+		}
+		_, err := schema.Fingerprint(ctx, conn)
+		return err
+	})
 }
 
 func (c contents) Drain(ctx context.Context) error {
