@@ -67,6 +67,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 
 	t.Log("one link cannot drain in time")
 	exec, session := application(t, b.target)
+	logged := a.source.Value("SELECT count(*) FROM waybill.ddl_log")
 	options.Timeout = 1500 * time.Millisecond
 	stall := after(t, "prepared", func() error {
 		exec("BEGIN; LOCK audit")
@@ -74,6 +75,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 	})
 	failsWith(t, attempt(stall, "pause abort", false), session)
 	exec("COMMIT")
+	a.source.Expect("SELECT count(*) FROM waybill.ddl_log", logged) // the fence's triggers are no change of schema
 	options.Timeout = 0
 
 	t.Log("a kill just after the decision, which only the first link has")
@@ -115,11 +117,17 @@ func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 		p.wait()
 	}
 
+	t.Log("a write into a large object changes no catalog that every role can read")
+	p.source.Exec("SELECT lo_from_bytea(4242, 'early')")
+	late := after(t, "noted", func() error { return p.source.Try("SELECT lo_put(4242, 0, 'later')") })
+	_, err := handover.Switchover(late, oneWay, p.spec)
+	failsWith(t, err, "a write to a large object")
+
 	t.Log("--back undoes a switchover that was killed before its decision")
 	if _, err := handover.Switchover(killedAt(t, "fenced"), oneWay, p.spec); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
-	_, err := handover.Switchover(patient(t), handover.Options{Back: true}, p.spec)
+	_, err = handover.Switchover(patient(t), handover.Options{Back: true}, p.spec)
 	pgtest.Must(t, err)
 	p.source.Exec(addEntry)
 
@@ -127,6 +135,7 @@ func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 	_, err = handover.Switchover(patient(t), oneWay, p.spec)
 	pgtest.Must(t, err)
 	pgtest.Equal(t, p.source, p.target)
+	p.target.Expect("SELECT encode(lo_get(4242), 'escape')", "later")
 	for _, db := range []*pgtest.DB{p.source, p.target} {
 		db.Await("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
 	}

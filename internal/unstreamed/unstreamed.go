@@ -138,6 +138,21 @@ func Activity(ctx context.Context, source pg.Querier) (activity string, err erro
 	return activity, nil
 }
 
+// ObjectsChanged reports whether a large object has changed on the source since it was last carried.
+func (j Job) ObjectsChanged(ctx context.Context, source, target *pgx.Conn) (bool, error) {
+	version, err := pg.Version(ctx, target, Component)
+	if err != nil {
+		return false, err
+	}
+	v := &visit{Job: j, source: source, target: target, hasLedger: version > 0}
+	s, err := v.newStamper(ctx)
+	if err != nil || s == nil {
+		return false, err
+	}
+	changed, err := s.changedBuckets(ctx)
+	return len(changed) > 0, err
+}
+
 // Uncarried names what the last carry into a target had to leave, in whole or in part.
 func Uncarried(ctx context.Context, target pg.Querier, link string) ([]pg.Finding, error) {
 	ours := " WHERE finding IS NOT NULL AND link = " + pg.Literal(link)

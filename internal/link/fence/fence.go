@@ -193,7 +193,8 @@ func (f Fence) Raise(ctx context.Context, conn *pgx.Conn, successor string, pati
 	return f.extend(ctx, conn) // to tables made meanwhile
 }
 
-// Witness changes if someone gets round the fence: by a new table, a disabled trigger or a large object.
+// Witness changes if someone gets round the fence: by a new table, a disabled trigger or a large object
+// that is made or removed. LargeObjects is "" if the fence covers none.
 type Witness struct{ Tables, LargeObjects string }
 
 // Witness reads one, to compare with another.

@@ -2,4 +2,4 @@
 SELECT
   (SELECT concat(count(*), ' ', sum(xmin::text::int8)) FROM pg_trigger WHERE tgname = $1) || ' ' ||
     (SELECT count(*) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE $2 AND c.relkind IN ('r', 'p') AND %s),
-  (SELECT concat(count(*), ' ', sum(xmin::text::int8)) FROM pg_largeobject_metadata WHERE $2)
+  (SELECT coalesce(count(*) || ' ' || sum(xmin::text::int8), '') FROM pg_largeobject_metadata WHERE $2)

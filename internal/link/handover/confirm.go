@@ -12,6 +12,7 @@ import (
 	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/unstreamed"
 )
 
 // The fence cannot stop a superuser, nor DDL unless Waybill's role is one. So the last step before the decision looks.
@@ -33,6 +34,9 @@ func (m *move) confirm(ctx context.Context) error {
 	}
 	looks, err := m.lookAtSource(ctx)
 	if err != nil {
+		return err
+	}
+	if err := m.requireObjectsCarried(ctx); err != nil {
 		return err
 	}
 	now, err := m.lanesAt(ctx, looks)
@@ -87,6 +91,23 @@ func (m *move) lookAtSource(ctx context.Context) ([]lastLook, error) {
 		looks[i] = lastLook{fingerprint, position}
 		return err
 	})
+}
+
+// requireObjectsCarried finds a write into a large object, which leaves the witness as it was.
+func (m *move) requireObjectsCarried(ctx context.Context) error {
+	if m.witnesses[0].LargeObjects == "" {
+		return nil
+	}
+	job := unstreamed.Job{Link: m.old.ID, Selection: m.old.Selection(), Ignore: m.old.Ignored}
+	for _, target := range m.leader.conns {
+		switch changed, err := job.ObjectsChanged(ctx, m.follower.home(), target); {
+		case err != nil:
+			return err
+		case changed:
+			return gotPast("a write to a large object")
+		}
+	}
+	return nil
 }
 
 // lanesAt reads the lanes, by target and then by source, once each has reached its source's position.
