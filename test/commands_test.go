@@ -273,7 +273,7 @@ links:
 	a.Expect(slotCount, "1")
 }
 
-func TestCheckSaysThatPendingMessagesStay(t *testing.T) {
+func TestCheckSaysThatALinkOfSomeTablesLeavesMessages(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	harness.Config(t, fmt.Sprintf(`
@@ -283,6 +283,7 @@ topics:
     site: east
     subscriptions: {mailer: {webhook: "http://127.0.0.1:1/never-due", secret: whsec_b25seSB0aGlzIHRlc3QgdXNlcyB0aGlzIGtleQ==}}
 `, source.URL())).Must("topic", "setup")
+	source.Exec("CREATE TABLE orders (id int PRIMARY KEY)")
 	source.Exec("SELECT waybill.send('reminders', '{}', deliver_at => now() + interval '1 day') FROM generate_series(1, 3)")
-	requireText(t, harness.Link(t, source.URL(), target.URL()).Must("check").Stdout, "reminders holds about 3 pending messages")
+	requireText(t, harness.Link(t, source.URL(), target.URL()).Must("check", "--table", "orders").Stdout, "reminders holds about 3 pending messages")
 }

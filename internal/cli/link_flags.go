@@ -18,6 +18,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/timers"
 )
 
 // linkFlags names the links that a command works on: one by its two URLs, or
@@ -145,7 +146,7 @@ func specOfURLs(from, to string) (link.Spec, error) {
 	if err != nil {
 		return link.Spec{}, err
 	}
-	return link.Spec{From: site.Plain(source), To: site.Plain(target), DataDir: config.DefaultDataDir}, nil
+	return link.Spec{From: site.Plain(source), To: site.Plain(target), Topics: timers.Carrier{}, DataDir: config.DefaultDataDir}, nil
 }
 
 func (f *linkFlags) override(spec *link.Spec) (err error) {

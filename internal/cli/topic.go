@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
@@ -22,7 +23,8 @@ func (a *app) topicCommand() *cobra.Command {
 (waybill run) delivers the message when it is due. These commands work whether
 or not a node is running.`,
 	}
-	topic.AddCommand(a.topicSetupCommand(), a.topicStatusCommand(), a.topicClearCommand(), a.topicRetryCommand(), a.topicDropCommand())
+	topic.AddCommand(a.topicSetupCommand(), a.topicStatusCommand(), a.topicListCommand(),
+		a.topicClearCommand(), a.topicRetryCommand(), a.topicDropCommand())
 	return topic
 }
 
@@ -83,7 +85,7 @@ func (a *app) topicSetupCommand() *cobra.Command {
 		Use:   "setup [TOPIC]",
 		Short: "Install the outbox, so that waybill.send() works",
 		Long: `Installs waybill.send(), waybill.cancel(), an outbox and a replication slot on
-every shard of each topic's site. Run it again after changing senders or max_payload.`,
+every shard of each topic's site. Run it again after changing senders, max_payload or store.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: a.eachTopic(anyTopics, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
 			text := fmt.Sprintf("ready on %s; try SELECT waybill.send('%s', '{}', now() + interval '10 seconds')", spec.Site.Name, spec.Name)
@@ -98,42 +100,71 @@ every shard of each topic's site. Run it again after changing senders or max_pay
 }
 
 func (a *app) topicClearCommand() *cobra.Command {
-	return a.topicRequest(&cobra.Command{
+	var sel timers.Selection
+	cmd := &cobra.Command{
 		Use:   "clear [TOPIC [SUBSCRIPTION]]",
 		Short: "Discard pending messages and dead letters",
 		Long: `Discards every message that was committed before the command began and is not
-yet delivered, with its buckets and ledgers. Messages sent while it runs may go too.`,
-	}, true, "discarded %d messages", timers.Clear)
+yet delivered, or just those that the flags pick. Messages sent while it runs may go too.`,
+	}
+	addMessageFlags(cmd, &sel)
+	cmd.Flags().BoolVar(&sel.Dead, "dead", false, "only dead letters")
+	cmd.Flags().BoolVar(&sel.Lost, "lost", false, "only the messages of ledgers that are damaged or missing")
+	cmd.MarkFlagsMutuallyExclusive("lost", "id")
+	cmd.MarkFlagsMutuallyExclusive("lost", "key")
+	run := a.eachTopic(needsNameOrAll(cmd, "topic"), func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		n, err := timers.Clear(ctx, spec, sel)
+		return topicResult{Messages: &n, text: fmt.Sprintf("discarded %d messages", n)}, err
+	})
+	return takesSubscription(cmd, &sel, run)
 }
 
 func (a *app) topicRetryCommand() *cobra.Command {
-	return a.topicRequest(&cobra.Command{
+	var sel timers.Selection
+	cmd := &cobra.Command{
 		Use:   "retry [TOPIC [SUBSCRIPTION]]",
 		Short: "Send dead letters again",
 		Long:  "Makes dead letters pending again, each with a fresh count of attempts. A node delivers them.",
-	}, false, "%d dead letters are pending again", timers.Retry)
+	}
+	addMessageFlags(cmd, &sel)
+	run := a.eachTopic(anyTopics, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		n, err := timers.Retry(ctx, spec, sel)
+		return topicResult{Messages: &n, text: fmt.Sprintf("%d dead letters are pending again", n)}, err
+	})
+	return takesSubscription(cmd, &sel, run)
 }
 
-func (a *app) topicRequest(command *cobra.Command, destroys bool, outcome string, request func(context.Context, timers.Spec, string) (int64, error)) *cobra.Command {
-	var subscription string
-	check := anyTopics
-	if destroys {
-		check = needsNameOrAll(command, "topic")
-	}
-	run := a.eachTopic(check, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
-		n, err := request(ctx, spec, subscription)
-		return topicResult{Messages: &n, text: fmt.Sprintf(outcome, n)}, err
+// addMessageFlags adds --id and --key. An empty value, as from an unset variable, never means all messages.
+func addMessageFlags(cmd *cobra.Command, sel *timers.Selection) {
+	cmd.Flags().Func("id", "only the message with this `ID`", func(text string) error {
+		id, err := strconv.ParseInt(text, 10, 64)
+		if err != nil || sel.ID != nil {
+			return errors.New("give one id, as topic list shows it")
+		}
+		sel.ID = &id
+		return nil
 	})
-	command.Args = cobra.MaximumNArgs(2)
-	command.RunE = func(cmd *cobra.Command, arguments []string) error {
+	cmd.Flags().Func("key", "only the messages with this `KEY`", func(key string) error {
+		if sel.Key != nil {
+			return errors.New("give one key")
+		}
+		sel.Key = &key
+		return nil
+	})
+}
+
+// takesSubscription completes a command whose second argument narrows its selection.
+func takesSubscription(cmd *cobra.Command, sel *timers.Selection, run func(*cobra.Command, []string) error) *cobra.Command {
+	cmd.Args = cobra.MaximumNArgs(2)
+	cmd.RunE = func(cmd *cobra.Command, arguments []string) error {
 		if len(arguments) == 2 {
-			if subscription = arguments[1]; subscription == "" {
+			if sel.Subscription = arguments[1]; sel.Subscription == "" {
 				return errors.New("the subscription's name is empty; leave it out to mean all of them")
 			}
 		}
 		return run(cmd, arguments)
 	}
-	return command
+	return cmd
 }
 
 func (a *app) topicDropCommand() *cobra.Command {

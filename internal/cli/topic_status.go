@@ -54,8 +54,8 @@ func writeTopicStatus(w io.Writer, s timers.Status) {
 	if s.State == timers.NotSetUp || s.State == timers.Unavailable {
 		return
 	}
-	fmt.Fprintf(w, "  ledgers: %d from number %d, %s; outbox rows: %d; retained WAL: %s\n",
-		s.Ledgers, s.FirstLedger, byteSize(s.LedgerBytes), s.OutboxRows, byteSize(s.RetainedWALBytes))
+	fmt.Fprintf(w, "  store: %s; ledgers: %d from number %d, %s; outbox rows: %d; retained WAL: %s\n",
+		oneLine(s.Store), s.Ledgers, s.FirstLedger, byteSize(s.LedgerBytes), s.OutboxRows, byteSize(s.RetainedWALBytes))
 	rows := [][]string{{"  SUBSCRIPTION", "DELAYED", "RETRYING", "DEAD", "DELIVERED", "CANCELLED", "EXPIRED", "LOADED", "BUCKETS", "TRIMMED", "MERGED"}}
 	for _, sub := range s.Subscriptions {
 		row := []string{"  " + sub.Name}

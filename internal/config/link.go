@@ -7,6 +7,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/timers"
 )
 
 func (f *File) readLinks(section value) {
@@ -38,6 +39,7 @@ func (f *File) readLink(v value) link.Spec {
 	return link.Spec{
 		Name:             v.name(),
 		File:             f.Path,
+		Topics:           timers.Carrier{},
 		From:             f.site(keys.require("from")),
 		To:               f.site(keys.require("to")),
 		Tables:           tables.patterns(),

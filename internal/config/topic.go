@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"waybill/internal/bucket"
+	"waybill/internal/link"
+	"waybill/internal/site"
 	"waybill/internal/timers"
 	"waybill/internal/timers/sink"
 )
@@ -21,6 +23,7 @@ var sinkKeys = map[string][]string{
 func (f *File) readTopics(section value) {
 	for _, v := range section.entries() {
 		spec := f.readTopic(v)
+		spec.Linked = f.linkedTo(spec.Site)
 		if !v.failed() {
 			v.check(spec.Validate())
 		}
@@ -35,7 +38,7 @@ func (f *File) readTopic(v value) timers.Spec {
 		Name:           v.name(),
 		Site:           f.site(keys.require("site")),
 		Senders:        keys.get("senders").texts(),
-		Store:          keys.get("store").location(),
+		Store:          readTopicStore(keys.get("store")),
 		Retention:      keys.get("retention").duration(),
 		MaxPayload:     keys.get("max_payload").size(),
 		MaxRetainedWAL: parsed(keys.get("max_retained_wal"), ParseWALLimit),
@@ -58,6 +61,40 @@ func (f *File) readTopic(v value) timers.Spec {
 	return spec
 }
 
+func readTopicStore(v value) string {
+	if v.place() == timers.InDatabase {
+		return timers.InDatabase
+	}
+	return v.location()
+}
+
+// linkedTo lists the other sites that the file's links join to one, at any remove and in either direction.
+func (f *File) linkedTo(start site.Site) []site.Site {
+	found := []site.Site{start}
+	for i := 0; i < len(found); i++ {
+		for _, l := range f.Links {
+			for _, way := range []link.Spec{l, l.Reversed()} {
+				known := slices.ContainsFunc(found, func(s site.Site) bool { return s.Name == way.To.Name })
+				if way.From.Name == found[i].Name && !known {
+					found = append(found, way.To)
+				}
+			}
+		}
+	}
+	return found[1:]
+}
+
+func readHeaders(section value) sink.Headers {
+	var headers sink.Headers
+	for _, v := range section.entries() {
+		if headers == nil {
+			headers = sink.Headers{}
+		}
+		headers[v.name()] = v.text()
+	}
+	return headers
+}
+
 // atLeastOne reads a count for which 0 would mean nothing, and not the default.
 func atLeastOne(v value) int {
 	const limit = 10_000_000
@@ -70,7 +107,7 @@ func atLeastOne(v value) int {
 
 func readSubscription(v value, topic string) timers.Subscription {
 	kinds := slices.Sorted(maps.Keys(sinkKeys))
-	known := append([]string{"concurrency", "timeout", "max_attempts", "backoff", "max_backoff"}, kinds...)
+	known := append([]string{"concurrency", "timeout", "max_attempts", "backoff", "max_backoff", "headers"}, kinds...)
 	for _, kind := range kinds {
 		for _, key := range sinkKeys[kind] {
 			if !slices.Contains(known, key) {
@@ -81,6 +118,7 @@ func readSubscription(v value, topic string) timers.Subscription {
 	keys := v.fields(known...)
 	sub := timers.Subscription{
 		Name:        v.name(),
+		Headers:     readHeaders(keys.get("headers")),
 		Concurrency: atLeastOne(keys.get("concurrency")),
 		Timeout:     keys.get("timeout").duration(),
 		MaxAttempts: atLeastOne(keys.get("max_attempts")),

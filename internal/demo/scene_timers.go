@@ -55,6 +55,6 @@ func deliverLater(s *stage) {
 		s.fail(context.Cause(s.ctx))
 	}
 	s.await(app, "SELECT in_ledgers = 20000 AND in_outbox = 0 FROM waybill.topic_pending")
-	s.check(len(arrivals) == 0, "nothing else came, and the 20,000 have left the database")
+	s.check(len(arrivals) == 0, "nothing else came, and the 20,000 are packed in ledgers")
 	s.waybill(0, "topic status -c timers.yaml")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
@@ -44,6 +45,11 @@ func (d *Dropped) drop(ctx context.Context, way state.Direction) error {
 			}
 		}
 		next := state.SuccessorID(way.Last.Retired.ID)
+		for _, shard := range way.To.Shards { // a one-way switchover leaves standbys, and no link
+			if err := d.visit(ctx, shard, "", func(conn *pgx.Conn) error { return dropStandbys(ctx, way.Spec, next, conn) }); err != nil {
+				return err
+			}
+		}
 		return d.dropHandovers(ctx, way, way.Last.Family, way.Last.Retired.ID, next, state.SuccessorID(next))
 	}
 	if err != nil {
@@ -67,7 +73,12 @@ func (d *Dropped) dropLink(ctx context.Context, l *state.Link) error {
 		{spec.From.Shards, fmt.Sprintf("its slot still retains WAL; %s, or there: SELECT pg_drop_replication_slot(slot_name) "+
 			"FROM pg_replication_slots WHERE starts_with(slot_name, '%s') AND database = current_database()", again, l.Publication()),
 			func(conn *pgx.Conn) error { return state.Unregister(ctx, conn, l.ID) }},
-		{spec.To.Shards, "its waybill schema remains; " + again, func(conn *pgx.Conn) error { return l.Forget(ctx, conn) }},
+		{spec.To.Shards, "its waybill schema remains; " + again, func(conn *pgx.Conn) error {
+			if err := dropStandbys(ctx, spec, l.ID, conn); err != nil {
+				return err
+			}
+			return l.Forget(ctx, conn)
+		}},
 	}
 	for _, s := range steps {
 		for _, shard := range s.shards {
@@ -77,6 +88,22 @@ func (d *Dropped) dropLink(ctx context.Context, l *state.Link) error {
 		}
 	}
 	return nil
+}
+
+// dropStandbys removes the standbys of the source's topics from a shard of the target.
+// If the source is away they may be the only copy of its messages, so they become topics of their own.
+func dropStandbys(ctx context.Context, spec Spec, link string, target *pgx.Conn) error {
+	if spec.Topics == nil {
+		return nil
+	}
+	if found, err := pg.HasTopics(ctx, target); err != nil || !found {
+		return err
+	}
+	if spec.From.Home().With(ctx, func(*pgx.Conn) error { return nil }) == nil {
+		return spec.Topics.Forget(ctx, link, target)
+	}
+	slog.Warn("the source cannot be reached, so the target keeps its topics, and a node whose file puts them there delivers them")
+	return spec.Topics.Keep(ctx, link, spec.To)
 }
 
 // visit notes a shard that cannot be reached, and goes on.

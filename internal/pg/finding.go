@@ -35,6 +35,7 @@ const (
 	KindRole         Kind = "role"
 	KindDatabase     Kind = "database"
 	KindSetting      Kind = "setting"
+	KindTopic        Kind = "topic"
 )
 
 // The kinds that stand for one aspect of an object, and leave the rest of it followed.
@@ -50,7 +51,7 @@ const (
 var ignorable = []Kind{
 	KindSchema, KindTable, KindView, KindIndex, KindConstraint, KindTrigger, KindRule, KindPolicy, KindStatistics,
 	KindSequence, KindType, KindFunction, KindCollation, KindExtension, KindObject, KindLargeObject, KindTablespace,
-	KindPublication, KindSubscription, KindSlot, KindRole, KindDatabase, KindSetting,
+	KindPublication, KindSubscription, KindSlot, KindRole, KindDatabase, KindSetting, KindTopic,
 	KindOwner, KindGrant, KindComment, KindLabel, KindOption,
 }
 

@@ -7,6 +7,9 @@ type Origin string
 // OriginMove marks a range move's copy and clean-up, which a link that follows the range does not ship.
 const OriginMove Origin = "move"
 
+// OriginTopic marks work on the standby of a topic, which must pass a fence.
+const OriginTopic Origin = "topic"
+
 // MarkerTable is the table that MarkSQL writes to.
 var MarkerTable = Name{"waybill", "marker"}
 

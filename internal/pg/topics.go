@@ -10,6 +10,32 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
+// OutboxTable is the parent of the tables that waybill.send writes to.
+var OutboxTable = Name{"waybill", "outbox"}
+
+// HoldsMessages reports whether waybill.send or waybill.cancel writes to a table.
+func HoldsMessages(table Name) bool {
+	return table.Schema == OutboxTable.Schema && (strings.HasPrefix(table.Name, OutboxTable.Name) || table.Name == "topic_cancel")
+}
+
+// OutboxFencedSQL is a condition that holds while a link's fence refuses sends.
+const OutboxFencedSQL = `EXISTS (SELECT FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
+	WHERE t.tgrelid = to_regclass('waybill.outbox') AND starts_with(t.tgname, 'waybill_fence_') AND p.prosrc LIKE '%RAISE%')`
+
+const hasTopicsSQL = "SELECT to_regclass('waybill.outbox') IS NOT NULL"
+
+// HasTopics reports whether a database has a topic, or the standby of one.
+func HasTopics(ctx context.Context, q Querier) (found bool, err error) {
+	err = q.QueryRow(ctx, hasTopicsSQL).Scan(&found)
+	return found, err
+}
+
+// HasOpenTopics is HasTopics, but false behind a fence.
+func HasOpenTopics(ctx context.Context, q Querier) (found bool, err error) {
+	err = q.QueryRow(ctx, hasTopicsSQL+" AND NOT "+OutboxFencedSQL).Scan(&found)
+	return found, err
+}
+
 // PendingTopics counts a shard's undelivered messages by topic, for the jobs
 // that must say what becomes of them. For a moment a message can count twice.
 func PendingTopics(ctx context.Context, q Querier) (map[string]int64, error) {
@@ -29,7 +55,7 @@ func PendingTopics(ctx context.Context, q Querier) (map[string]int64, error) {
 	return pending, nil
 }
 
-// TopicsStay says what a link does with its source site's messages. It is "" if the site has no topics.
+// TopicsStay says that a link of some named tables leaves its source site's messages behind. It is "" if the site has no topics.
 func TopicsStay(site string, pending map[string]int64) string {
 	if len(pending) == 0 {
 		return ""
@@ -38,7 +64,6 @@ func TopicsStay(site string, pending map[string]int64) string {
 	for _, topic := range slices.Sorted(maps.Keys(pending)) {
 		counts = append(counts, fmt.Sprintf("topic %s holds about %d pending messages", topic, pending[topic]))
 	}
-	return fmt.Sprintf("%s on %s. Pending messages do not move with a link or a switchover: they stay with %[2]s, and are "+
-		"delivered only while a node can reach it. Set the topic up on the other site for new messages, and keep %[2]s until "+
-		"waybill topic status shows none left.", strings.Join(counts, ", and "), site)
+	return fmt.Sprintf("%s on %s. A link that names its tables does not carry topics: they stay with %[2]s, "+
+		"and are delivered only while a node can reach it.", strings.Join(counts, ", and "), site)
 }

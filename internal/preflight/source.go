@@ -140,7 +140,7 @@ func (c *check) judgeTopics() {
 			pending[topic] += n
 		}
 	}
-	if len(pending) > 0 {
+	if len(pending) > 0 && len(c.Selection.Tables) > 0 {
 		c.add(Warning, "", pg.TopicsStay(c.From.Name, pending), "")
 	}
 }

@@ -153,6 +153,9 @@ func collectCandidates(rows pgx.Rows, _ error) ([]candidate, error) { // Collect
 }
 
 func (p publisher) wants(c candidate) bool {
+	if c.own && pg.HoldsMessages(c.name) {
+		return c.obstacle == "" && slices.Contains(p.always, pg.OutboxTable) // which stands for all of them
+	}
 	if c.own {
 		return slices.Contains(p.always, c.name) // an obstacle here must be an error
 	}

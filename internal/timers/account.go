@@ -11,13 +11,16 @@ import (
 	"waybill/internal/bucket/frame"
 )
 
-const accountVersion = 1
+const (
+	accountVersion = 1
+	causesVersion  = 1
+)
 
 // account is what one subscription has yet to settle in one ledger. Its sets hold indexes into the ledger.
 type account struct {
 	pending  *roaring.Bitmap
 	dead     *roaring.Bitmap
-	failures map[uint32]failure // of pending messages
+	failures map[uint32]failure // of pending messages and dead letters
 
 	// revived is set once a message has come back to pending after the tracker
 	// yielded it, so that it may be due before the subscription's floor.
@@ -29,7 +32,8 @@ type account struct {
 // failure is a message's failed attempts so far.
 type failure struct {
 	attempts int
-	retryAt  int64 // microseconds since 1970
+	retryAt  int64  // microseconds since 1970
+	cause    string // the last one's error
 }
 
 func newAccount() *account {
@@ -71,9 +75,53 @@ func decodeAccount(messages, failures []byte) (*account, error) {
 	}
 	d = frame.NewDecoder(failures)
 	for range d.Count() {
-		if index, f := uint32(d.Uint()), (failure{attempts: int(d.Uint()), retryAt: d.Int()}); a.pending.Contains(index) {
+		if index, f := uint32(d.Uint()), (failure{attempts: int(d.Uint()), retryAt: d.Int()}); a.pending.Contains(index) || a.dead.Contains(index) {
 			a.failures[index] = f
 		}
 	}
 	return a, d.Close()
+}
+
+func (a *account) forgetFailures(indexes *roaring.Bitmap) {
+	maps.DeleteFunc(a.failures, func(index uint32, _ failure) bool { return indexes.Contains(index) })
+}
+
+// retrying counts the pending messages that have failed.
+func (a *account) retrying() (n int64) {
+	for index := range a.failures {
+		if a.pending.Contains(index) {
+			n++
+		}
+	}
+	return n
+}
+
+// encodeCauses writes each error once, with the set of the messages that it befell.
+func (a *account) encodeCauses() []byte {
+	befell := map[string][]uint32{}
+	for index, f := range a.failures {
+		befell[f.cause] = append(befell[f.cause], index)
+	}
+	data := frame.AppendUints(nil, causesVersion, uint64(len(befell)))
+	for cause, indexes := range befell {
+		data = frame.AppendSet(frame.AppendBytes(data, cause), roaring.BitmapOf(indexes...))
+	}
+	return data
+}
+
+func (a *account) decodeCauses(data []byte) error {
+	d := frame.NewDecoder(data)
+	if version := d.Uint(); version != causesVersion {
+		return fmt.Errorf("its errors have version %d, and this program knows %d", version, causesVersion)
+	}
+	for range d.Count() {
+		cause := string(d.Bytes())
+		for index := range roaring.Values(d.Set()) {
+			if f, failed := a.failures[index]; failed {
+				f.cause = cause
+				a.failures[index] = f
+			}
+		}
+	}
+	return d.Close()
 }

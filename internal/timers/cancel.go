@@ -1,6 +1,7 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -13,13 +14,12 @@ import (
 )
 
 const (
-	// Folding reads every keyed ledger, so it waits for one cancel in this many of their messages.
-	foldRatio = 50
-	// maxFold bounds a fold's memory. This many cancels are folded whatever the ratio.
+	// maxFold bounds a fold's memory.
 	maxFold = 200_000
 
-	// A message id has its shard and timeline above this bit; see schema.sql.
-	eraShift = 44
+	// Ids count up from a random point for each run of a database; see message_ids.sql. Two that differ only
+	// in these last bits are of one run. Two of one run that differ by more were sent minutes apart.
+	nearBits = 26
 )
 
 // cancel is a call of waybill.cancel.
@@ -29,13 +29,14 @@ type cancel struct{ id, sent int64 }
 type cancelSet map[string][]cancel
 
 // covers reports whether a message was sent before a cancel of its key. Ids give
-// that order within one timeline of a shard, and the servers' clocks otherwise: an upgrade starts timelines anew.
+// that order if they are near each other, and the servers' clocks otherwise.
 func (s cancelSet) covers(m ledger.Message) bool {
 	if m.Key == nil {
 		return false
 	}
 	for _, c := range s[string(m.Key)] {
-		if sameEra := m.ID>>eraShift == c.id>>eraShift; sameEra && m.ID < c.id || !sameEra && m.Sent <= c.sent {
+		near := max(m.ID-c.id, c.id-m.ID) < 1<<nearBits
+		if near && m.ID < c.id || !near && m.Sent <= c.sent {
 			return true
 		}
 	}
@@ -64,6 +65,9 @@ type cancels struct {
 const (
 	queryPatience = 15 * time.Second
 
+	// A plan made while a table was empty must not scan it once it is full.
+	byIndexSQL = "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan"
+
 	// topicCancels is a FROM clause, with the topic's name as $1.
 	topicCancels = "waybill.topic_cancel WHERE topic = (SELECT number FROM waybill.topic WHERE name = $1)"
 )
@@ -80,8 +84,7 @@ func openCancels(spec Spec, admit func(context.Context, pg.Querier, pg.Endpoint,
 			if err := admit(ctx, conn, shard, o); err != nil {
 				return err
 			}
-			// A plan made while a table was empty must not scan it once it is full.
-			_, err = conn.Exec(ctx, "SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan")
+			_, err = conn.Exec(ctx, byIndexSQL)
 			return err
 		})
 		if err != nil {
@@ -110,21 +113,20 @@ func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Co
 	return nil
 }
 
-// of returns the latest cancel of each key in each era.
+// of returns the latest cancel of each key among those with near ids.
 func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
 	set := cancelSet{}
 	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
 		rows, _ := conn.Query(ctx, "SELECT key, max(id), max(sent) FROM "+topicCancels+" AND key = ANY($2) GROUP BY key, id >> $3",
-			c.spec.Name, keys, eraShift) // read reports the error
+			c.spec.Name, keys, nearBits) // read reports the error
 		_, err := set.read(rows)
 		return err
 	})
 }
 
-// foldCancels marks the cancelled messages in the catalog, and then deletes the
-// cancels' rows. So the rows stay few beside the messages that are pending.
+// foldCancels settles the cancelled messages in the catalog, and then deletes the cancels' rows.
 func (k compactor) foldCancels(ctx context.Context) error {
-	if worthwhile, err := k.worthFolding(ctx); err != nil || !worthwhile {
+	if waiting, err := k.s.cancels.exist(ctx); err != nil || !waiting {
 		return err
 	}
 	set, ids := cancelSet{}, make([][]int64, len(k.s.spec.Site.Shards))
@@ -140,12 +142,17 @@ func (k compactor) foldCancels(ctx context.Context) error {
 	if err := k.s.catchUp(ctx); err != nil {
 		return err
 	}
-	for _, r := range k.keyedLedgers() {
-		if err := k.markCancelled(ctx, r, set); err != nil {
+	var keyed []*ledgerRecord
+	k.s.catalog.with(func() { keyed = k.s.catalog.keyedLedgers() })
+	var unread error // the rows must stay for such a ledger
+	for _, r := range keyed {
+		err := k.markCancelled(ctx, r, set)
+		if err != nil && !isDamage(err) {
 			return err
 		}
+		unread = cmp.Or(unread, err)
 	}
-	if err := k.s.commit(); err != nil {
+	if err := cmp.Or(k.s.commit(), unread); err != nil {
 		return err
 	}
 	return k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) error {
@@ -154,18 +161,11 @@ func (k compactor) foldCancels(ctx context.Context) error {
 	})
 }
 
-func (k compactor) worthFolding(ctx context.Context) (bool, error) {
-	var waiting, messages int
-	err := k.s.cancels.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
-		var n int
-		err := conn.QueryRow(ctx, "SELECT count(*) FROM "+topicCancels, k.s.spec.Name).Scan(&n)
-		waiting += n
-		return err
+func (c *cancels) exist(ctx context.Context) (found bool, err error) {
+	err = c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		return conn.QueryRow(ctx, "SELECT $2 OR EXISTS (SELECT FROM "+topicCancels+")", c.spec.Name, found).Scan(&found)
 	})
-	for _, r := range k.keyedLedgers() {
-		messages += r.messages
-	}
-	return waiting > 0 && waiting >= min(messages/foldRatio, maxFold), err
+	return found, err
 }
 
 // onShards runs slow work on connections of its own, so that it holds up no delivery.
@@ -185,35 +185,52 @@ func (k compactor) onShards(ctx context.Context, work func(i int, conn *pgx.Conn
 	return nil
 }
 
-func (k compactor) keyedLedgers() (keyed []*ledgerRecord) {
-	k.s.catalog.with(func() {
-		for _, r := range k.s.catalog.ledgers {
-			if r.keyed {
-				keyed = append(keyed, r)
-			}
-		}
-	})
-	return keyed
-}
-
 func (k compactor) markCancelled(ctx context.Context, r *ledgerRecord, set cancelSet) error {
 	c := k.s.catalog
 	l, err := k.s.shelf.Read(ctx, r.Ref)
+	k.s.noteDamage(r.ID, err)
 	marks := roaring.New()
-	if k.s.noteDamage(r.ID, err); err == nil {
-		for i, m := range l.Messages {
-			if set.covers(m) {
-				marks.AddInt(i)
-			}
-		}
+	if err == nil {
+		marks = matching(l, set.covers)
 	}
 	c.with(func() {
 		if c.ledgers[r.ID] == nil {
 			err = nil // settled meanwhile
-		} else if !marks.IsEmpty() {
-			r.cancelled.Or(marks)
-			c.changedLedgers[r.ID] = true
 		}
+		c.cancel(r.ID, marks)
 	})
 	return err
+}
+
+func (c *catalog) keyedLedgers() (keyed []*ledgerRecord) {
+	for _, r := range c.ledgers {
+		if r.keyed {
+			keyed = append(keyed, r)
+		}
+	}
+	return keyed
+}
+
+// cancel settles some of a ledger's messages for every subscription. The ledger
+// keeps them marked as well, for a catalog that is rebuilt from the store.
+func (c *catalog) cancel(id ledger.ID, marks *roaring.Bitmap) {
+	r := c.ledgers[id]
+	if r == nil || marks.IsEmpty() {
+		return
+	}
+	if r.cancelled.AndCardinality(marks) < marks.GetCardinality() {
+		r.cancelled.Or(marks)
+		c.changedLedgers[id] = true
+	}
+	for _, s := range c.subscriptions {
+		s.totals.Cancelled += s.discard(id, marks)
+	}
+	c.retireIfSettled(id)
+}
+
+// settleCancelled settles the messages that are only marked, as earlier versions left them.
+func (c *catalog) settleCancelled() {
+	for id, r := range c.ledgers {
+		c.cancel(id, r.cancelled)
+	}
 }

@@ -79,6 +79,9 @@ type subscriber struct {
 type totals struct {
 	Counters
 
+	FailedInARow int   `json:"failed_in_a_row"` // attempts since the last that succeeded
+	OverdueSince int64 `json:"overdue_since"`   // when a message that is long overdue was due; 0 if there is none
+
 	// No pending message of a ledger before FloorLedger is due before Floor,
 	// unless its account is revived. A restart skips segments by it.
 	Floor       int64     `json:"floor"`
@@ -132,6 +135,23 @@ func (s *subscriber) close(id ledger.ID) int64 {
 	delete(s.accounts, id)
 	s.changed, s.changedAccounts[id] = true, true
 	return a.size()
+}
+
+// discard settles some of a ledger's messages, and returns how many of them were unsettled.
+func (s *subscriber) discard(id ledger.ID, indexes *roaring.Bitmap) int64 {
+	a := s.accounts[id]
+	if a == nil || !a.pending.Intersects(indexes) && !a.dead.Intersects(indexes) {
+		return 0
+	}
+	before := a.size()
+	a.pending.AndNot(indexes)
+	a.dead.AndNot(indexes)
+	a.forgetFailures(indexes)
+	s.changed, s.changedAccounts[id] = true, true
+	if a.settled() {
+		s.close(id)
+	}
+	return before - a.size()
 }
 
 // list records a ledger, with no accounts.

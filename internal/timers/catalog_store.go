@@ -131,7 +131,8 @@ func (s *subscriber) queueFailures(batch *pgx.Batch, topic int) {
 	s.restUntil = time.Now()
 	for id := range s.changedFailures {
 		if a := s.accounts[id]; a != nil {
-			batch.Queue("UPDATE waybill.topic_account SET failures = $4 WHERE topic = $1 AND subscription = $2 AND ledger = $3", topic, s.name, id, a.encodeFailures())
+			batch.Queue("UPDATE waybill.topic_account SET failures = $4, causes = $5 WHERE topic = $1 AND subscription = $2 AND ledger = $3",
+				topic, s.name, id, a.encodeFailures(), a.encodeCauses())
 			s.restUntil = s.restUntil.Add(time.Duration(len(a.failures)) * restPerFailure)
 		}
 	}
@@ -155,6 +156,25 @@ func loadCatalog(ctx context.Context, q querier, topic int) (*catalog, error) {
 		return nil, fmt.Errorf("read the catalog: %w", err)
 	}
 	return c, nil
+}
+
+// loadCauses adds each failure's error, which status can do without.
+func (c *catalog) loadCauses(ctx context.Context, conn *pgx.Conn, topic int) error {
+	var name string
+	var id ledger.ID
+	var causes []byte
+	rows, _ := conn.Query(ctx, "SELECT subscription, ledger, causes FROM waybill.topic_account WHERE topic = $1 AND causes IS NOT NULL",
+		topic) // ForEachRow reports the error
+	_, err := pgx.ForEachRow(rows, []any{&name, &id, &causes}, func() error {
+		if a := c.subscriptions[name].accounts[id]; a != nil {
+			return a.decodeCauses(causes)
+		}
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("read the messages' errors: %w", err)
+	}
+	return nil
 }
 
 type querier interface {

@@ -25,19 +25,22 @@ const (
 	smallCrowd    = 32
 	smallMessages = maxLedgerMessages / 5
 	smallBytes    = maxLedgerBytes / 16
+
+	// A fold reads every keyed ledger, so it is followed by a rest this many times as long.
+	foldRest = 15
 )
 
 // compactor keeps what a topic stores in proportion to the messages that are pending.
 type compactor struct{ s *session }
 
 // run folds cancels and compacts ledgers. They take turns, so that
-// no message moves past a fold. A slow fold is followed by a long rest.
+// no message moves past a fold.
 func (k compactor) run(ctx context.Context) error {
 	var nextFold time.Time
 	return every(ctx, 2*upkeepEvery, func() error {
 		if began := time.Now(); began.After(nextFold) {
 			k.s.report(ctx, "folding cancels", k.foldCancels(ctx))
-			nextFold = time.Now().Add(10 * time.Since(began))
+			nextFold = time.Now().Add(foldRest * time.Since(began))
 		}
 		k.s.report(ctx, "compacting ledgers", k.compact(ctx))
 		return nil
@@ -208,19 +211,23 @@ func (c *catalog) move(r *ledgerRecord, sources []ledger.ID, messages []moved) {
 			r.cancelled.Add(index)
 		}
 		for _, s := range c.subscriptions {
-			switch old := s.accounts[m.from.ID]; {
-			case old == nil:
+			old := s.accounts[m.from.ID]
+			if old == nil {
+				continue
+			}
+			switch {
 			case old.dead.Contains(m.index):
 				s.open(r.ID).dead.Add(index)
 			case old.pending.Contains(m.index):
 				s.open(r.ID).pending.Add(index)
-				if f, failed := old.failures[m.index]; failed {
-					s.accounts[r.ID].failures[index], s.changedFailures[r.ID] = f, true
-				}
+			}
+			if f, failed := old.failures[m.index]; failed {
+				s.accounts[r.ID].failures[index], s.changedFailures[r.ID], s.restUntil = f, true, time.Time{}
 			}
 		}
 	}
 	for _, id := range sources {
 		c.retire(id, func(*Counters, int64) {})
 	}
+	c.retireIfSettled(r.ID) // a command may have discarded them all meanwhile
 }

@@ -1,31 +1,20 @@
 package timers
 
 import (
-	"bytes"
 	"context"
-	"crypto/rand"
-	"errors"
 	"fmt"
-	"log/slog"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 
-	"waybill/internal/blob"
-	"waybill/internal/ledger"
 	"waybill/internal/pg"
-	"waybill/internal/task"
 	"waybill/internal/trust"
 )
 
 // A copy of the home database lists its original's ledgers, and may well be given the same store. Nothing tells it
 // from a promoted standby, so both are treated alike: a home that finds itself in another seat copies the topic's
-// objects to a prefix of its own, and never writes under the old one. The seat's lineage names the prefix.
+// files to a prefix of its own, and never writes under the old one. It also starts a new lineage.
 
 const seatStep = "ALTER TABLE waybill.topic ADD seat jsonb -- a trust.Seat"
-
-// copyWorkers is how many objects are copied at once.
-const copyWorkers = 8
 
 // locate returns where a shard is now, and whether that is not where it stored the topic.
 func (o outbox) locate(ctx context.Context, q pg.Querier, shard pg.Endpoint) (now trust.Seat, displaced bool, err error) {
@@ -84,7 +73,7 @@ func (o outbox) join(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endp
 
 // AcceptHome lets the other shards feed a home that has replaced the one that they knew.
 func AcceptHome(ctx context.Context, spec Spec) error {
-	for _, shard := range spec.Site.Shards[1:] {
+	for _, shard := range spec.atWriter(ctx).Site.Shards[1:] {
 		err := shard.With(ctx, func(conn *pgx.Conn) error {
 			_, err := conn.Exec(ctx, "UPDATE waybill.topic SET seat = '{}' WHERE name = $1 AND shard <> 0", spec.Name)
 			return err
@@ -96,73 +85,7 @@ func AcceptHome(ctx context.Context, spec Spec) error {
 	return nil
 }
 
-// claimPrefix leaves s.home with a prefix in the store that no other database writes under.
-func (s *session) claimPrefix(ctx context.Context) error {
-	var now trust.Seat
-	var displaced bool
-	err := s.stored.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
-		if s.home, err = findOutbox(ctx, conn, s.spec.Name); err != nil { // an earlier owner may have changed it
-			return err
-		}
-		now, displaced, err = s.home.locate(ctx, conn, s.spec.Site.Home())
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	lineage := s.home.lineage()
-	if displaced {
-		if lineage, err = s.branch(ctx); err != nil {
-			return err
-		}
-	}
-	return s.stored.use(func(ctx context.Context, conn *pgx.Conn) error { return s.home.sit(ctx, conn, now, lineage) })
-}
-
-// branch copies the topic's objects to a new prefix, and returns its lineage.
-func (s *session) branch(ctx context.Context) (lineage string, err error) {
-	own := s.home
-	own.seat = &trust.Seat{Lineage: strings.ToLower(rand.Text()[:8])}
-	from, to := s.home.prefix(s.spec.Name), own.prefix(s.spec.Name)
-	objects, err := s.store.List(ctx, from)
-	if err != nil {
-		return "", err
-	}
-	// A store that is only half there must not become the lasting copy.
-	_, err = ledger.NewShelf(s.store, from+"ledgers/").ReadRoll(ctx)
-	if err != nil && !errors.Is(err, ledger.ErrDamaged) && !errors.Is(err, blob.ErrNotFound) {
-		return "", err
-	}
-	if len(objects) == 0 {
-		if err := s.refuseEmptyStore(); err != nil {
-			return "", err
-		}
-	}
-	copying, copyCtx := task.WithContext(ctx)
-	copying.SetLimit(copyWorkers)
-	for _, object := range objects {
-		copying.Go(func() error { return copyObject(copyCtx, s.store, object.Key, to+strings.TrimPrefix(object.Key, from)) })
-	}
-	if err := copying.Wait(); err != nil {
-		return "", errors.Join(fmt.Errorf("copy the topic's ledgers to %s: %w", to, err), deleteAll(ctx, s.store, to))
-	}
-	slog.Warn("the database is a copy or has moved, so the topic goes on with copies of its ledgers; "+
-		"delete the old ones once the database that wrote them is gone for good", "topic", s.spec.Name, "old", from, "new", to)
-	return own.lineage(), nil
-}
-
-func copyObject(ctx context.Context, store blob.Store, from, to string) error {
-	data, err := blob.Read(ctx, store, from)
-	if errors.Is(err, blob.ErrNotFound) {
-		return nil // the original's node has finished with it
-	}
-	if err != nil {
-		return err
-	}
-	return store.Put(ctx, to, bytes.NewReader(data), int64(len(data)))
-}
-
-// requireLineage is the outbox's, for a session that has claimed its prefix.
+// requireLineage is the outbox's, for a session that has claimed its place.
 func (s *session) requireLineage(ctx context.Context, q pg.Querier, shard pg.Endpoint, o outbox) error {
 	_, err := o.requireLineage(ctx, q, s.spec, shard, s.home.lineage())
 	return err

@@ -18,7 +18,7 @@ func cloneOf(t *testing.T, db *pgtest.DB) *pgtest.DB {
 func TestNothingDoneToACopyCostsTheOriginalAMessage(t *testing.T) {
 	t.Parallel()
 	original := ownServer(t)
-	f := newTopic(t, original).setup()
+	f := newTopic(t, original).onDisk().setup()
 	f.inbox.answerWith(refuse)
 	stop := f.start()
 	f.send(1, 20, "0")
@@ -34,7 +34,7 @@ func TestNothingDoneToACopyCostsTheOriginalAMessage(t *testing.T) {
 
 	original.Exec("UPDATE waybill.topic SET seat = NULL; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
 	staging.locate(cloneOf(t, original)) // as from a base backup, before any seat was stored
-	_, err := Clear(t.Context(), staging.spec, "")
+	_, err := Clear(t.Context(), staging.spec, Selection{})
 	pgtest.Must(t, err)
 	pgtest.Must(t, Drop(t.Context(), staging.spec))
 
@@ -46,7 +46,7 @@ func TestNothingDoneToACopyCostsTheOriginalAMessage(t *testing.T) {
 func TestDroppingAnEmptyCopyKeepsTheOriginalsLedgers(t *testing.T) {
 	t.Parallel()
 	original := ownServer(t)
-	f := newTopic(t, original).setup()
+	f := newTopic(t, original).onDisk().setup()
 	staging := newTopic(t, cloneOf(t, original))
 	staging.spec.DataDir = f.spec.DataDir
 	f.start()
@@ -65,7 +65,7 @@ func TestACopyOfTheHomeLeavesTheOtherShardsAlone(t *testing.T) {
 	staging := newTopic(t, cloneOf(t, home), other)
 	expectRefusal(t, Drop(t.Context(), staging.spec), "--moved")
 	other.Exec(sendSQL(1, 5, "0"))
-	_, err := Clear(t.Context(), staging.spec, "")
+	_, err := Clear(t.Context(), staging.spec, Selection{})
 	expectRefusal(t, err, "--moved")
 	f.start()
 	f.expect(numbers(1, 5)...)

@@ -43,11 +43,12 @@ type deliverer struct {
 
 	// The rest belongs to run.
 	window
-	inFlight int
-	pace     int // how many left the queue on the strength of the last look for cancels
-	work     chan *delivery
-	results  chan *delivery
-	logged   time.Time
+	inFlight  int
+	pace      int // how many left the queue on the strength of the last look for cancels
+	work      chan *delivery
+	results   chan *delivery
+	logged    time.Time
+	lastCause string
 }
 
 // delivery is a message that is lent from its account to the deliverer.
@@ -134,6 +135,7 @@ func (d *deliverer) loop(ctx context.Context) error {
 		}
 		if time.Since(published) > maxWait {
 			d.publishFloor()
+			d.publishOverdue()
 			d.showTracker()
 			published = time.Now()
 		}
@@ -222,6 +224,7 @@ func (d *deliverer) attempt(ctx context.Context, out sink.Sink, next *delivery) 
 	m := next.message
 	err := out.Send(ctx, sink.Message{
 		Topic: d.s.spec.Name, ID: m.ID, Key: m.Key, Payload: m.Payload, Due: time.UnixMicro(m.Due), Attempt: next.attempts + 1,
+		Headers: d.Headers,
 	})
 	if err != nil && ctx.Err() != nil {
 		return &pg.UserError{What: "no answer within " + d.Timeout.String(), Err: err}

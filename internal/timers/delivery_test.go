@@ -30,8 +30,8 @@ func TestCancelCoversWhatWasSentBeforeIt(t *testing.T) {
 	}
 }
 
-func TestCancelsGoByTheClockOnceTimelinesStartAnew(t *testing.T) {
-	const promoted, upgraded = 2 << eraShift, 0
+func TestCancelsGoByTheClockOnceIDsStartAnew(t *testing.T) {
+	const promoted, upgraded = 2 << nearBits, 0
 	old, fresh := ledger.Message{ID: promoted + 1, Sent: 1, Key: []byte("k")}, ledger.Message{ID: upgraded + 3, Sent: 3, Key: []byte("k")}
 	if before := (cancelSet{"k": {{promoted + 2, 2}}}); !before.covers(old) || before.covers(fresh) {
 		t.Error("a cancel from before the upgrade must cover only the old message")
@@ -62,30 +62,29 @@ func TestCancelReachesAQueuedMessageAndARetry(t *testing.T) {
 	}
 }
 
-// Cancels leave the database, and still hold through a restart and a compaction.
-func TestACancelledMessageCountsUntilItIsDue(t *testing.T) {
+func TestPendingCountsTheOutboxAndNoCancelledMessage(t *testing.T) {
 	f := newTopic(t).setup()
-	f.spec.Subscriptions[0].MaxAttempts = 1
-	f.inbox.answerWith(func(ctx context.Context, m sink.Message) error {
-		if m.Key != nil {
-			return refuse(ctx, m)
+	const send = `SELECT waybill.send('t', '"%s"', now() + '%s', '%s', replace => true);`
+	expect := func(delayed, cancelled int64) {
+		t.Helper()
+		status, err := GetStatus(t.Context(), f.spec)
+		if main := status.Subscriptions[0]; err != nil || main.DelayedMessages != delayed || main.Cancelled != cancelled {
+			t.Errorf("want %d delayed and %d cancelled: %+v, %v", delayed, cancelled, main, err)
 		}
-		return nil
-	})
+	}
+	f.db.Exec(fmt.Sprintf(send+send+send, "first", "1 h", "k", "second", "2 h", "k", "other", "1 h", "j") + sendSQL(1, 200, "1 h"))
+	expect(202, 1)
 	stop := f.start()
-	f.db.Exec(`SELECT waybill.send('t', '"dead"', key => 'k'), waybill.send('t', '"distant"', now() + '1 h', 'k');` + sendSQL(1, 20, "0"))
-	f.awaitHeld(1)
-	f.db.Exec("SELECT waybill.cancel('t', 'k')")
+	f.awaitHeld(202)
 	f.db.Await("SELECT count(*) FROM waybill.topic_cancel", "0")
 	stop()
-
-	f.inbox.answerWith(nil)
+	expect(202, 1)
+	f.db.Exec(fmt.Sprintf(send, "third", "0", "k") + "SELECT waybill.cancel('t', 'j')")
+	expect(201, 3)
 	f.start()
-	_, err := Retry(t.Context(), f.spec, "")
-	pgtest.Must(t, err)
-	if main := f.awaitHeld(1).Subscriptions[0]; main.Cancelled != 1 || main.Delivered != 20 {
-		t.Errorf("%+v", main)
-	}
+	f.db.Await("SELECT sum(pending) FROM waybill.topic_account", "200")
+	expect(200, 3)
+	pgtest.SameLines(t, []string{"third"}, f.inbox.payloads())
 }
 
 func TestAFailingSubscriptionDelaysNoOther(t *testing.T) {
@@ -165,9 +164,9 @@ func TestDeadLettersWaitForRetry(t *testing.T) {
 			if f.inbox.answerWith(nil); !withNode {
 				stop()
 			}
-			_, err := Retry(t.Context(), f.spec, "nope")
+			_, err := Retry(t.Context(), f.spec, Selection{Subscription: "nope"})
 			expectRefusal(t, err, `no subscription "nope"`)
-			if n, err := Retry(t.Context(), f.spec, "main"); n != 10 || err != nil {
+			if n, err := Retry(t.Context(), f.spec, Selection{Subscription: "main"}); n != 10 || err != nil {
 				t.Fatalf("retried %d: %v", n, err)
 			}
 			if !withNode {
@@ -197,7 +196,7 @@ func TestSubscriptionsComeAndGo(t *testing.T) {
 	if status := f.awaitReason("subscription main is not in the file"); status.Subscriptions[1].DelayedMessages != 5 {
 		t.Errorf("%+v", status)
 	}
-	if n, err := Clear(t.Context(), f.spec, "main"); n != 5 || err != nil {
+	if n, err := Clear(t.Context(), f.spec, Selection{Subscription: "main"}); n != 5 || err != nil {
 		t.Fatalf("cleared %d: %v", n, err)
 	}
 	f.await("only the new one", func(s Status, _ SubscriptionStatus) bool {

@@ -20,7 +20,7 @@ import (
 // Drop removes a topic from its site and its store. It refuses while a node has
 // the topic, or while any message is pending or dead.
 func Drop(ctx context.Context, spec Spec) error {
-	spec = spec.withDefaults()
+	spec = spec.withDefaults().atWriter(ctx)
 	err := spec.Site.Home().With(ctx, func(home *pgx.Conn) error {
 		o, err := findOutbox(ctx, home, spec.Name)
 		if err != nil {
@@ -29,7 +29,10 @@ func Drop(ctx context.Context, spec Spec) error {
 		if err := o.checkPlace(nil); err != nil {
 			return err
 		}
-		if err := pg.Migrate(ctx, home); err != nil {
+		if err := pg.Migrate(ctx, home, component); err != nil {
+			return err
+		}
+		if err := o.requireWriter(ctx, home); err != nil {
 			return err
 		}
 		claim := job.Claim{Job: o.job(spec.Name), Shard: spec.Site.Home()}
@@ -50,10 +53,6 @@ func Drop(ctx context.Context, spec Spec) error {
 }
 
 func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) error {
-	store, err := blob.Open(ctx, spec.Store)
-	if err != nil {
-		return err
-	}
 	if err := refusePending(ctx, home, spec); err != nil {
 		return err
 	}
@@ -72,11 +71,19 @@ func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) er
 			return fmt.Errorf("shard %s: %w", shard.Name, err)
 		}
 	}
-	if displaced {
-		slog.Info("the database is a copy or has moved, so the topic's files stay", "topic", spec.Name, "prefix", o.prefix(spec.Name))
+	p := o.place(spec)
+	if p.inDatabase() {
 		return nil
 	}
-	return deleteAll(ctx, store, o.prefix(spec.Name))
+	if displaced {
+		slog.Info("the database is a copy or has moved, so the topic's files stay", "topic", spec.Name, "prefix", p.Prefix)
+		return nil
+	}
+	store, err := blob.Open(ctx, p.address(spec))
+	if err != nil {
+		return err
+	}
+	return deleteAll(ctx, store, p.Prefix)
 }
 
 func refusePending(ctx context.Context, q pg.Querier, spec Spec) error {
@@ -99,16 +106,23 @@ func dropOutbox(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoin
 	if err := refusePending(ctx, conn, spec); err != nil {
 		return err
 	}
+	return o.remove(ctx, conn, spec.Name, func(tx pgx.Tx) error { return refusePending(ctx, tx, spec) })
+}
+
+// remove takes a topic out of one shard, unless refuse does so once no sender is at work.
+func (o outbox) remove(ctx context.Context, conn *pgx.Conn, name string, refuse func(pgx.Tx) error) error {
 	if err := capture.DropSlot(ctx, conn, o.slot()); err != nil {
 		return err
 	}
 	var others bool
-	err = withSetupLock(ctx, conn, func(tx pgx.Tx) error {
-		// The lock waits out any sender, whose message then stops the drop.
+	err := withSetupLock(ctx, conn, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, "LOCK waybill.outbox"); err != nil {
 			return err
 		}
-		if err := refusePending(ctx, tx, spec); err != nil {
+		if err := refuse(tx); err != nil {
+			return err
+		}
+		if _, err := tx.Exec(ctx, pg.OriginTopic.MarkSQL()); err != nil { // passes a link's fence
 			return err
 		}
 		if _, err := tx.Exec(ctx, fmt.Sprintf(`DELETE FROM waybill.topic WHERE number = %d; DELETE FROM waybill.topic_cancel WHERE topic = %[1]d;
@@ -117,7 +131,7 @@ func dropOutbox(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoin
 			return err
 		}
 		if o.shard == 0 {
-			if err := o.job(spec.Name).Forget(ctx, tx); err != nil {
+			if err := o.job(name).Forget(ctx, tx); err != nil {
 				return err
 			}
 		}

@@ -89,6 +89,12 @@ func newTopic(t *testing.T, shards ...*pgtest.DB) *topic {
 	return f
 }
 
+// onDisk keeps the topic in a directory, where a test can get at its files.
+func (f *topic) onDisk() *topic {
+	f.spec.Store = filepath.Join(f.spec.DataDir, "topics")
+	return f
+}
+
 // ownServer is for a test that holds transactions open, which would hold up every other test's slot.
 func ownServer(t *testing.T, settings ...string) *pgtest.DB {
 	return pgtest.Open(t, pgtest.NewServer(t, pgtest.SourceInstall(t), settings...), "postgres")

@@ -18,7 +18,7 @@ func fixture(t testing.TB, name string) []byte {
 func TestVersion1RecordsStillOpen(t *testing.T) {
 	a, err := decodeAccount(fixture(t, "v1.account"), fixture(t, "v1.failures"))
 	pgtest.Must(t, err)
-	if got := fmt.Sprint(a.pending, a.dead, a.failures, a.revived); got != "{2,3,4,9} {1} map[3:{2 1000}] true" {
+	if got := fmt.Sprint(a.pending, a.dead, a.failures[3], a.revived); got != "{2,3,4,9} {1} {2 1000 } true" {
 		t.Error(got)
 	}
 	n, err := decodeNote(fixture(t, "v1.note"))

@@ -3,7 +3,6 @@ package timers
 import (
 	"fmt"
 	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -152,7 +151,7 @@ const (
 
 func TestAStuckStoreGivesUpTheSlotAndNoMessage(t *testing.T) {
 	t.Parallel()
-	f := newTopic(t, ownServer(t))
+	f := newTopic(t, ownServer(t)).onDisk()
 	f.spec.MaxRetainedWAL = 8 << 20
 	f.setup().start()
 	f.send(1, 1, "0")
@@ -237,12 +236,11 @@ func TestAPromotedStandbyGoesOn(t *testing.T) {
 func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 	t.Parallel()
 	home, other := ownServer(t), pgtest.Source(t)
-	f := newTopic(t, home, other).setup()
+	f := newTopic(t, home, other).onDisk().setup()
 	f.inbox.answerWith(refuse)
 	stop := f.start()
-	home.Exec(sendSQL(1, 30, "0") + `SELECT waybill.send('t', '31', now() + interval '1 h', 'k'), waybill.cancel('t', 'k')`)
+	home.Exec(sendSQL(1, 30, "0") + `SELECT waybill.send('t', '31', now() + interval '1 h')`)
 	before := f.awaitHeld(31)
-	home.Await("SELECT count(*) FROM waybill.topic_cancel", "0")
 	stop()
 	pgtest.Must(t, home.Server.Stop())
 	server, err := home.Server.Clone(t.Context())
@@ -265,8 +263,8 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 
 	f.locate(copied, other)
 	pgtest.Must(t, AcceptHome(t.Context(), f.spec))
-	f.send(46, 50, "0") // with the ids that 41 to 45 had
-	mend := f.jam()     // an owner that fails before it has read the store must not hide those ledgers from the next
+	f.send(46, 50, "0")
+	mend := f.jam() // an owner that fails before it has read the store must not hide those ledgers from the next
 	f.start()
 	f.awaitReason("starting")
 	mend()
@@ -274,7 +272,6 @@ func TestAHomeThatLostCommitsLosesNoMessage(t *testing.T) {
 	if status := f.awaitHeld(15); status.DamagedLedgers > 0 {
 		t.Errorf("%+v", status)
 	}
-	copied.Expect("SELECT count(DISTINCT cancelled) FROM waybill.topic_ledger", "2") // one still has its cancel
 }
 
 func TestASecondNodeStandsByAndAStaleOneCommitsNothing(t *testing.T) {
@@ -309,19 +306,24 @@ func TestASecondNodeStandsByAndAStaleOneCommitsNothing(t *testing.T) {
 	f.db.Expect("SELECT sum(pending) FROM waybill.topic_account", "5")
 }
 
-func TestANodeWithAnotherStoreRefuses(t *testing.T) {
-	f := newTopic(t).setup()
+func TestALostStoreStopsNoLaterMessage(t *testing.T) {
+	f := newTopic(t).onDisk().setup()
 	stop := f.start()
 	f.send(1, 5, "1 h")
 	f.awaitHeld(5)
 	stop()
-	f.spec.DataDir = filepath.Join(f.spec.DataDir, "elsewhere")
-	f.send(6, 6, "1 h")
+	pgtest.Must(t, os.RemoveAll(f.spec.Store))
+	f.db.Exec(sendSQL(6, 6, "0") + sendSQL(7, 8, "1 h"))
+	f.spec.Store = InDatabase // which must wait, or the files could never be put back
 	stop = f.start()
-	f.awaitReason("ledgers are missing from")
-	stop()
-	f.db.Expect("SELECT count(*) FROM waybill.outbox", "1")
-	if cleared, err := Clear(t.Context(), f.spec, ""); cleared != 6 || err != nil {
+	f.awaitPayloads(f.inbox, 1)
+	f.awaitReason("clear t --lost")
+	f.awaitReason("moving to store database")
+	if cleared, err := Clear(t.Context(), f.spec, Selection{Lost: true}); cleared != 5 || err != nil {
 		t.Errorf("cleared %d: %v", cleared, err)
+	}
+	stop()
+	if status := f.setup().awaitHeld(2); status.DamagedLedgers > 0 || status.Store != InDatabase {
+		t.Errorf("%+v", status)
 	}
 }

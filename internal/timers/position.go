@@ -72,6 +72,19 @@ func (s rowSet) of(run int64) idSet {
 // add reports whether the row is new to the set.
 func (s rowSet) add(run, id int64) bool { return s.of(run).CheckedAdd(uint64(id)) }
 
+func (s rowSet) has(run, id int64) bool { return s[run].Bitmap != nil && s[run].Contains(uint64(id)) }
+
+// remove reports whether the row was in the set.
+func (s rowSet) remove(run, id int64) bool {
+	if s[run].Bitmap == nil || !s[run].CheckedRemove(uint64(id)) {
+		return false
+	}
+	if s[run].IsEmpty() {
+		delete(s, run)
+	}
+	return true
+}
+
 func (s rowSet) addAll(other rowSet) {
 	for run, ids := range other {
 		s.of(run).Or(ids.Bitmap)

@@ -18,32 +18,38 @@ import (
 	"waybill/internal/task"
 )
 
-// An action is asked for a subscription, or "" for all, and answered with a number of messages.
-type action = job.Kind[string, int64]
+// An action is answered with a number of messages.
+type action = job.Kind[question, int64]
+
+type question struct {
+	Selection
+	Store string `json:"store,omitempty"` // for actionMove
+}
 
 const (
 	actionClear action = "clear"
 	actionRetry action = "retry"
+	actionMove  action = "move"
 )
 
-// Clear discards the pending messages and dead letters of one subscription, or
-// of all if it is "". That includes every message committed before the call. It
-// returns how many it discarded, once for each subscription that had them.
-func Clear(ctx context.Context, spec Spec, subscription string) (int64, error) {
-	return ask(ctx, spec, actionClear, subscription)
+// Clear discards the picked messages, be they pending or dead. That includes those that were
+// committed just before the call. It returns how many it discarded, once for each subscription that had them.
+func Clear(ctx context.Context, spec Spec, sel Selection) (int64, error) {
+	return ask(ctx, spec, actionClear, question{Selection: sel})
 }
 
-// Retry makes the dead letters of one subscription pending again, or of all if it is "". It returns how many.
-func Retry(ctx context.Context, spec Spec, subscription string) (int64, error) {
-	return ask(ctx, spec, actionRetry, subscription)
+// Retry makes the picked dead letters pending again, and returns how many.
+func Retry(ctx context.Context, spec Spec, sel Selection) (int64, error) {
+	sel.Dead = true
+	return ask(ctx, spec, actionRetry, question{Selection: sel})
 }
 
 // ask has the topic's owner do something. If there is none, this process owns the topic for that long.
-func ask(ctx context.Context, spec Spec, what action, subscription string) (messages int64, err error) {
+func ask(ctx context.Context, spec Spec, what action, q question) (messages int64, err error) {
 	if err := spec.Validate(); err != nil {
 		return 0, err
 	}
-	spec = spec.withDefaults()
+	spec = spec.withDefaults().atWriter(ctx)
 	err = spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
 		home, err := findOutbox(ctx, conn, spec.Name)
 		if errors.Is(err, ErrNotSetUp) {
@@ -58,7 +64,10 @@ func ask(ctx context.Context, spec Spec, what action, subscription string) (mess
 		if err := pg.Migrate(ctx, conn, component); err != nil {
 			return err
 		}
-		messages, err = awaitAnswer(ctx, conn, spec, home, what, subscription)
+		if err := home.requireWriter(ctx, conn); err != nil {
+			return err
+		}
+		messages, err = awaitAnswer(ctx, conn, spec, home, what, q)
 		return err
 	})
 	if err != nil {
@@ -67,13 +76,13 @@ func ask(ctx context.Context, spec Spec, what action, subscription string) (mess
 	return messages, nil
 }
 
-func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, what action, subscription string) (int64, error) {
+func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, what action, q question) (int64, error) {
 	waiting, fail := context.WithCancelCause(ctx)
 	stopStandIn := task.Background(waiting, func(ctx context.Context) {
 		fail(task.Guard(func() error { return own(ctx, spec, home, what) }))
 	})
 	defer stopStandIn()
-	messages, err := what.Ask(waiting, conn, home.job(spec.Name), subscription, func(job.Wait) error { return nil })
+	messages, err := what.Ask(waiting, conn, home.job(spec.Name), q, func(job.Wait) error { return nil })
 	if err != nil {
 		err = cmp.Or(context.Cause(waiting), err)
 	}
@@ -85,7 +94,7 @@ func (s *session) answerRequests(ctx context.Context) error {
 	s.lease.OnRequest(func() { task.Signal(requested) })
 	task.Signal(requested)
 	return whenever(ctx, requested, func() error {
-		for _, what := range []action{actionClear, actionRetry} {
+		for _, what := range []action{actionClear, actionRetry, actionMove} {
 			// One at a time, since the next one's asker may leave meanwhile.
 			if pending := what.Pending(s.lease); len(pending) > 0 {
 				task.Signal(requested)
@@ -96,7 +105,7 @@ func (s *session) answerRequests(ctx context.Context) error {
 	})
 }
 
-func (s *session) answer(ctx context.Context, what action, asked job.Asked[string, int64]) error {
+func (s *session) answer(ctx context.Context, what action, asked job.Asked[question, int64]) error {
 	messages, failure := s.perform(ctx, what, asked.Question)
 	if err := errors.Join(context.Cause(ctx), s.commit()); err != nil {
 		return err // the next owner does it again
@@ -104,18 +113,74 @@ func (s *session) answer(ctx context.Context, what action, asked job.Asked[strin
 	return asked.Answer(ctx, messages, failure)
 }
 
-func (s *session) perform(ctx context.Context, what action, subscription string) (int64, error) {
+func (s *session) perform(ctx context.Context, what action, q question) (int64, error) {
+	if what == actionMove {
+		return 0, s.confirmMove(q.Store)
+	}
 	var names []string
 	s.catalog.with(func() { names = slices.Sorted(maps.Keys(s.catalog.subscriptions)) })
-	if subscription != "" && !slices.Contains(names, subscription) {
-		return 0, fmt.Errorf("it has no subscription %q; it has %q", subscription, names)
-	} else if subscription != "" {
-		names = []string{subscription}
+	names, err := q.subscriptions(names)
+	if err != nil {
+		return 0, err
 	}
-	if what == actionClear {
-		return s.clear(ctx, names)
+	if !q.Dead && !q.Lost { // the messages may still be in an outbox
+		if err := s.catchUp(ctx); err != nil {
+			return 0, err
+		}
 	}
-	return s.retry(names), nil
+	// Meanwhile no message may move to another ledger, and no ledger may reach the accounts or a tracker.
+	s.journal.sealing.Lock()
+	defer s.journal.sealing.Unlock()
+	if q.Selection == (Selection{Subscription: q.Subscription}) {
+		return s.clearAll(ctx, names)
+	}
+	picked, err := s.pick(ctx, q.Selection, names)
+	if err != nil {
+		return 0, err
+	}
+	if what == actionRetry {
+		return s.retry(picked, names), nil
+	}
+	cleared := s.clearSome(picked, q.Selection, names)
+	return cleared, s.collect(ctx)
+}
+
+// confirmMove has nothing to move: an owner puts the topic in its own file's store as it starts.
+func (s *session) confirmMove(store string) error {
+	if s.place.Location == store {
+		return nil
+	}
+	if s.spec.Store != store {
+		return errors.New("a node has started meanwhile, with another store in its file")
+	}
+	return fmt.Errorf("some ledgers are missing from %s; put them back, or run %s",
+		s.place.address(s.spec), s.spec.command("clear", "--lost"))
+}
+
+// pick returns the messages of each ledger that have the id, the key or the damage that is asked for.
+func (s *session) pick(ctx context.Context, sel Selection, names []string) (map[ledger.ID]*roaring.Bitmap, error) {
+	var candidates []*ledgerRecord
+	s.catalog.with(func() { candidates = s.catalog.candidates(sel, names) })
+	picked := map[ledger.ID]*roaring.Bitmap{}
+	for _, r := range candidates {
+		all := roaring.New()
+		all.AddRange(0, uint64(r.messages))
+		if !sel.needsContents() && !sel.Lost {
+			picked[r.ID] = all
+			continue
+		}
+		l, err := s.shelf.Read(ctx, r.Ref)
+		switch damaged := s.noteDamage(r.ID, err); {
+		case damaged && sel.Lost:
+			picked[r.ID] = all
+		case damaged: // status names it
+		case err != nil:
+			return nil, err
+		case !sel.Lost:
+			picked[r.ID] = matching(l, sel.matches)
+		}
+	}
+	return picked, nil
 }
 
 // deliverer is nil for a subscription that is no longer in the file.
@@ -128,13 +193,26 @@ func (s *session) deliverer(name string) *deliverer {
 	return nil
 }
 
-func (s *session) clear(ctx context.Context, names []string) (cleared int64, err error) {
-	if err := s.catchUp(ctx); err != nil {
-		return 0, err
+func (s *session) clearSome(picked map[ledger.ID]*roaring.Bitmap, sel Selection, names []string) (cleared int64) {
+	c := s.catalog
+	c.with(func() {
+		for id, indexes := range picked {
+			for _, name := range names {
+				book := c.subscriptions[name]
+				n := book.discard(id, roaring.And(indexes, sel.within(book.accounts[id])))
+				book.totals.Cleared += n
+				cleared += n
+			}
+			c.retireIfSettled(id)
+		}
+	})
+	for _, d := range s.deliverers {
+		d.forgetRetries.Store(true)
 	}
-	// No ledger may reach the accounts or a tracker between the clearing of the one and of the other.
-	s.journal.sealing.Lock()
-	defer s.journal.sealing.Unlock()
+	return cleared
+}
+
+func (s *session) clearAll(ctx context.Context, names []string) (cleared int64, err error) {
 	for _, name := range names {
 		d := s.deliverer(name)
 		s.catalog.with(func() { cleared += s.catalog.clear(name, d == nil) })
@@ -163,12 +241,10 @@ func (c *catalog) clear(name string, unsubscribe bool) (cleared int64) {
 	return cleared
 }
 
-func (s *session) retry(names []string) (revived int64) {
-	s.journal.sealing.Lock() // keeps compaction from moving them meanwhile
-	defer s.journal.sealing.Unlock()
+func (s *session) retry(picked map[ledger.ID]*roaring.Bitmap, names []string) (revived int64) {
 	for _, name := range names {
 		var dead map[ledger.ID]*roaring.Bitmap
-		s.catalog.with(func() { dead = s.catalog.subscriptions[name].revive() })
+		s.catalog.with(func() { dead = s.catalog.subscriptions[name].revive(picked) })
 		d := s.deliverer(name)
 		for id, indexes := range dead {
 			if revived += count(indexes); d != nil {
@@ -180,15 +256,20 @@ func (s *session) retry(names []string) (revived int64) {
 	return revived
 }
 
-// revive makes the dead letters pending, and returns them.
-func (s *subscriber) revive() map[ledger.ID]*roaring.Bitmap {
+// revive makes the picked dead letters pending, and returns them.
+func (s *subscriber) revive(picked map[ledger.ID]*roaring.Bitmap) map[ledger.ID]*roaring.Bitmap {
 	dead := map[ledger.ID]*roaring.Bitmap{}
-	for id, a := range s.accounts {
-		if !a.dead.IsEmpty() {
-			s.open(id).pending.Or(a.dead)
-			dead[id], a.dead, a.revived = a.dead, roaring.New(), true
-			s.changedFailures[id], s.restUntil = true, time.Time{} // their old attempts must not come back
+	for id, indexes := range picked {
+		a := s.accounts[id]
+		if a == nil || !a.dead.Intersects(indexes) {
+			continue
 		}
+		dead[id] = roaring.And(a.dead, indexes)
+		s.open(id).pending.Or(dead[id])
+		a.dead.AndNot(dead[id])
+		a.revived = true
+		a.forgetFailures(dead[id])
+		s.changedFailures[id], s.restUntil = true, time.Time{} // their old attempts must not come back
 	}
 	return dead
 }

@@ -12,7 +12,6 @@ import (
 
 	"waybill/internal/blob"
 	"waybill/internal/ledger"
-	"waybill/internal/pg"
 )
 
 // restore squares the catalog with the store, and opens the trackers.
@@ -22,21 +21,22 @@ import (
 // ledgers that the catalog lacks may be the only copy of their messages, and
 // ledgers that it lists may have been deleted on purpose.
 func (s *session) restore(ctx context.Context) error {
-	if err := s.claimPrefix(ctx); err != nil {
+	if err := s.claimPlace(ctx); err != nil {
 		return err
 	}
-	s.shelf = ledger.NewShelf(s.store, s.home.prefix(s.spec.Name)+"ledgers/")
+	s.shelf = ledger.NewShelf(s.store, s.place.ledgers())
 	c := s.catalog
 	c.with(func() {
 		for _, sub := range s.spec.Subscriptions {
 			c.subscribe(sub.Name)
 		}
+		c.settleCancelled()
 	})
 	stored, err := s.shelf.List(ctx)
 	if err != nil {
 		return err
 	}
-	roll, err := s.readRoll(ctx, len(stored))
+	roll, err := s.readRoll(ctx)
 	if err != nil {
 		return err
 	}
@@ -72,38 +72,20 @@ func (s *session) restore(ctx context.Context) error {
 	return nil
 }
 
-// readRoll also refuses a store that is not the one which holds the ledgers.
-func (s *session) readRoll(ctx context.Context, stored int) (ledger.Roll, error) {
+// readRoll starts a new roll if there is none to go by.
+func (s *session) readRoll(ctx context.Context) (ledger.Roll, error) {
 	roll, err := s.shelf.ReadRoll(ctx)
 	if errors.Is(err, ledger.ErrDamaged) {
 		slog.Warn("ignoring a damaged roll of ledgers", "topic", s.spec.Name, "cause", err)
-		return ledger.Roll{}, s.shelf.WriteRoll(ctx, ledger.Roll{})
-	}
-	if !errors.Is(err, blob.ErrNotFound) {
+	} else if !errors.Is(err, blob.ErrNotFound) {
 		return roll, err
 	}
-	if stored == 0 {
-		if err := s.refuseEmptyStore(); err != nil {
-			return roll, err
-		}
-	}
-	return roll, s.shelf.WriteRoll(ctx, roll)
-}
-
-// refuseEmptyStore is for a store that has nothing of the topic's.
-func (s *session) refuseEmptyStore() error {
-	listed := len(s.catalog.ledgers)
-	if listed == 0 || s.errand == actionClear {
-		return nil
-	}
-	return &pg.UserError{
-		What: fmt.Sprintf("its %d ledgers are missing from %s", listed, s.spec.Store),
-		Next: "use the store or data_dir that holds them, which all nodes must share; if they are lost, run " + s.spec.command("clear"),
-	}
+	return ledger.Roll{}, s.shelf.WriteRoll(ctx, ledger.Roll{})
 }
 
 // readUnlisted returns the ledgers that the catalog never heard of, and the latest positions in them.
 func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64, roll ledger.Roll) (adopted []*ledgerRecord, positions []byte, err error) {
+	var gap bool // later positions would count the rows of a damaged ledger as taken
 	latest := map[ledger.ID]ledger.Ref{}
 	for ref := range stored {
 		// A lower epoch is a deposed owner's, whose commit was refused.
@@ -114,7 +96,10 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 	for _, ref := range slices.SortedFunc(maps.Values(latest), func(a, b ledger.Ref) int { return cmp.Compare(a.ID, b.ID) }) {
 		l, err := s.shelf.Read(ctx, ref)
 		if errors.Is(err, ledger.ErrDamaged) {
-			err = &pg.UserError{What: "cannot adopt a ledger", Next: "restore it; or delete it, which loses nothing unless the home database has lost commits", Err: err}
+			slog.Error("passing over a damaged ledger that the catalog never listed, "+
+				"which loses nothing unless the home database has lost commits", "topic", s.spec.Name, "cause", err)
+			gap = true
+			continue
 		}
 		if err != nil {
 			return nil, nil, err
@@ -124,7 +109,7 @@ func (s *session) readUnlisted(ctx context.Context, stored map[ledger.Ref]int64,
 			return nil, nil, err
 		}
 		switch {
-		case len(n.Replaces) == 0:
+		case len(n.Replaces) == 0 && !gap:
 			positions = l.Note
 		case slices.ContainsFunc(n.Replaces, func(id ledger.ID) bool { return !roll.Retired(id) }):
 			continue // a compaction whose inputs are still there
@@ -145,7 +130,8 @@ func (s *session) square(stored map[ledger.Ref]int64, roll ledger.Roll) {
 			slog.Warn("the home database has lost the commits that settled a ledger; its totals miss them", "topic", s.spec.Name, "ledger", id)
 			c.retire(id, func(*Counters, int64) {})
 		} else if !found || size != r.bytes {
-			c.setDamage(id, fmt.Sprintf("ledger %s: damaged: the store has %d of its %d bytes", r.Ref, size, r.bytes))
+			c.setDamage(id, storable(fmt.Sprintf("ledger %s%s: damaged: %s has %d of its %d bytes",
+				s.place.ledgers(), r.Ref, s.place.address(s.spec), size, r.bytes)))
 			slog.Error("a ledger is damaged; its messages wait until it is restored", "topic", s.spec.Name, "cause", r.damage)
 		}
 	}

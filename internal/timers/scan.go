@@ -50,7 +50,7 @@ func (in *intake) replaceSlot(ctx context.Context) error {
 			return err
 		}
 		in.forgetSwept() // any later slot starts after them
-		in.s.report(ctx, in.part(), fmt.Errorf("scanning the outbox, in the order of ids, for want of a slot: %w", failure))
+		in.s.report(ctx, in.part(), fmt.Errorf("scanning the outbox, in the order of sending, for want of a slot: %w", failure))
 		if err := in.scanDuring(ctx, func(ctx context.Context) { _ = pg.Sleep(ctx, slotRetry) }); err != nil {
 			return err
 		}
@@ -96,13 +96,14 @@ func (in *intake) scanDuring(ctx context.Context, work func(context.Context)) er
 	}
 }
 
-// scan takes the outbox's rows in the order of their ids, unless all that were found are repeats.
+// scan takes the outbox's rows in the order of their sending, unless all that were found are repeats.
 func (in *intake) scan(ctx context.Context, found rowSet) error {
 	if in.hasTaken(found) {
 		return nil
 	}
 	// A held cursor keeps no snapshot and no lock, however long the store takes.
-	_, err := in.conn.Exec(ctx, "DECLARE scan NO SCROLL CURSOR WITH HOLD FOR SELECT id, run, due, sent, key, payload FROM "+in.o.rows()+" ORDER BY id")
+	_, err := in.conn.Exec(ctx, "DECLARE scan NO SCROLL CURSOR WITH HOLD FOR SELECT id, run, due, sent, key, payload FROM "+in.o.rows()+
+		" ORDER BY min(sent) OVER (PARTITION BY run), id")
 	h := in.newHaul()
 	for fetched := true; fetched && err == nil; {
 		fetched = false

@@ -34,7 +34,7 @@ func TestOnlyCommittedMessagesArriveAndNoneEarly(t *testing.T) {
 			t.Errorf("%s came with id %d and key %s", m.Payload, m.ID, got)
 		}
 	}
-	f.awaitFiles(ledgerFiles, 0)
+	f.db.Await("SELECT count(*) FROM waybill.topic_object WHERE key ~ '.ledger$'", "0")
 }
 
 func TestBadCallsFailInTheCallersTransaction(t *testing.T) {
@@ -48,6 +48,8 @@ func TestBadCallsFailInTheCallersTransaction(t *testing.T) {
 		"send('t', '1', key => repeat('k', 1025))": "the limit is 1024 bytes",
 		"send('t', NULL)":                          "the payload is NULL",
 		"send('t', '1', 'infinity')":               "years 1 to 9999",
+		"send('t', '1', NULL)":                     "deliver_at is NULL",
+		"send('t', '1', replace => true)":          "the key is NULL",
 		"cancel('t', NULL)":                        "the key is NULL",
 	} {
 		expectRefusal(t, f.db.Try("SELECT waybill."+call), want)
@@ -97,7 +99,7 @@ func TestANodeNeedsNoSuperuser(t *testing.T) {
 	f.setup().start()
 	f.send(1, 3, "0")
 	f.expect(numbers(1, 3)...)
-	_, err = Clear(t.Context(), f.spec, "")
+	_, err = Clear(t.Context(), f.spec, Selection{})
 	pgtest.Must(t, err)
 }
 
@@ -124,7 +126,7 @@ func TestPendingMessagesAreCountedForOtherJobs(t *testing.T) {
 }
 
 func TestDropRemovesOnlyAnEmptyIdleTopic(t *testing.T) {
-	f := newTopic(t).setup()
+	f := newTopic(t).onDisk().setup()
 	stop := f.start()
 	f.send(1, 5, "1 h")
 	f.awaitHeld(5)
@@ -132,7 +134,7 @@ func TestDropRemovesOnlyAnEmptyIdleTopic(t *testing.T) {
 	stop()
 	f.await("the lock's release", func(s Status, _ SubscriptionStatus) bool { return s.State == Stopped })
 	expectRefusal(t, Drop(t.Context(), f.spec), "it holds 5 messages")
-	_, err := Clear(t.Context(), f.spec, "")
+	_, err := Clear(t.Context(), f.spec, Selection{})
 	pgtest.Must(t, err)
 	pgtest.Eventually(t, func() error { return Drop(t.Context(), f.spec) })
 	f.db.Expect(`SELECT to_regnamespace('waybill'), (SELECT count(*) FROM pg_publication),

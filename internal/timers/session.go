@@ -33,17 +33,37 @@ func Run(ctx context.Context, spec Spec) error {
 	if err := spec.Validate(); err != nil {
 		return err
 	}
-	spec = spec.withDefaults()
+	for spec = spec.withDefaults(); ; {
+		spec = spec.atWriter(ctx)
+		if err := runAtSite(ctx, spec); !errors.Is(err, errMoved) {
+			return err
+		}
+		slog.Info("a handover has moved the topic to another site", "topic", spec.Name, "from", spec.Site.Name)
+	}
+}
+
+func runAtSite(ctx context.Context, spec Spec) error {
 	group, ctx := task.WithContext(ctx)
 	for _, shard := range spec.Site.Shards {
 		group.Go(func() error { return budget(spec, shard).Run(ctx) })
 	}
 	group.Go(func() error {
 		return job.Run(ctx, job.Promptly, func(ctx context.Context) error { return serve(ctx, spec) }, func(f job.Failure) error {
+			if spec.hasMoved(ctx) {
+				return errMoved
+			}
 			if f.New && !errors.Is(f.Err, errReload) {
 				slog.Warn("topic interrupted; trying again", "topic", spec.Name, "cause", f.Err)
 			}
 			return task.OnlyPanic(f.Err)
+		})
+	})
+	group.Go(func() error {
+		return every(ctx, lookEvery, func() error {
+			if spec.hasMoved(ctx) {
+				return errMoved
+			}
+			return nil
 		})
 	})
 	return group.Wait()
@@ -110,6 +130,8 @@ type session struct {
 	stored  *catalogStore
 	catalog *catalog
 	clock   clock
+	pool    *pg.Pool // for objects in the home database
+	place   place
 	store   blob.Store
 	shelf   *ledger.Shelf
 
@@ -125,16 +147,24 @@ type session struct {
 }
 
 func (s *session) run(ctx context.Context) (err error) {
-	if s.store, err = blob.Open(ctx, s.spec.Store); err != nil {
+	// A subscription that writes a snapshot keeps one connection, and meanwhile reads with another.
+	s.pool, err = s.spec.Site.Home().Pool(int32(3+2*len(s.spec.Subscriptions)), func(ctx context.Context, conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, lazyCommitSQL+"; "+byIndexSQL)
+		return err
+	})
+	if err != nil {
 		return err
 	}
+	defer s.pool.Close()
 	if s.cancels, err = openCancels(s.spec, s.requireLineage); err != nil {
 		return err
 	}
 	defer s.cancels.close()
 	err = s.stored.use(func(ctx context.Context, conn *pgx.Conn) (err error) {
-		s.catalog, err = loadCatalog(ctx, conn, s.stored.topic)
-		return err
+		if s.catalog, err = loadCatalog(ctx, conn, s.stored.topic); err != nil {
+			return err
+		}
+		return s.catalog.loadCauses(ctx, conn, s.stored.topic)
 	})
 	if err = cmp.Or(err, s.readClock()); err != nil {
 		return err
@@ -188,17 +218,22 @@ func (s *session) commit() error { return s.stored.commit(s.catalog) }
 // checkIn stores what has changed, and keeps the clock in step.
 func (s *session) checkIn() error { return cmp.Or(s.commit(), s.readClock()) }
 
-// readClock fails once the session that has the owner's lock is gone.
+// readClock fails once the session that has the owner's lock is gone, or a handover has closed this side.
 func (s *session) readClock() error {
-	return s.stored.use(func(ctx context.Context, conn *pgx.Conn) error {
+	var standby, fenced bool
+	err := s.stored.use(func(ctx context.Context, conn *pgx.Conn) error {
 		var now time.Time
 		asked := time.Now()
-		if err := conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&now); err != nil {
+		if err := conn.QueryRow(ctx, "SELECT clock_timestamp(), "+writesSQL, s.stored.topic).Scan(&now, &standby, &fenced); err != nil {
 			return err
 		}
 		s.clock.observe(asked, now, time.Now())
 		return nil
 	})
+	if err != nil {
+		return err
+	}
+	return refuseUnlessWriter(standby, fenced) // outside use, so that the last acknowledgements can still be stored
 }
 
 // report shows in status and the log why a part is not working, until it is called with nil.
@@ -221,9 +256,17 @@ func (s *session) persist(ctx context.Context, part string, step func() error) e
 	}, func(f job.Failure) error { return task.OnlyPanic(f.Err) })
 }
 
+// isDamage reports a failed read for which one ledger is to blame, and not the whole store.
+func isDamage(err error) bool {
+	return errors.Is(err, ledger.ErrDamaged) || errors.Is(err, blob.ErrArchived) ||
+		errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EIO) || pg.Code(err) == dataCorrupted
+}
+
+const dataCorrupted = "XX001"
+
 // noteDamage records a failed read of a ledger if the ledger is to blame, and reports whether it is.
 func (s *session) noteDamage(id ledger.ID, err error) bool {
-	if !errors.Is(err, ledger.ErrDamaged) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.EIO) {
+	if !isDamage(err) {
 		return false
 	}
 	var news bool

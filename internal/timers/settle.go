@@ -3,6 +3,7 @@ package timers
 import (
 	"container/heap"
 	"errors"
+	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"time"
@@ -22,48 +23,62 @@ func (s *subscriber) owes(e bucket.Entry) bool {
 
 // takeBack ends the loan of a message, and reports whether it is still pending.
 func (s *subscriber) takeBack(e bucket.Entry) bool {
-	if !s.owes(e) {
-		return false
+	if a := s.accounts[e.Ledger]; a != nil {
+		a.lent--
 	}
-	s.accounts[e.Ledger].lent--
-	return true
+	return s.owes(e)
 }
 
-// finish records what became of a message. One that expired or was cleared
-// meanwhile has been counted already.
+// finish records what became of a message. One that expired, or was cleared or
+// cancelled meanwhile, has been counted already.
 func (d *deliverer) finish(done *delivery) {
 	d.dequeue(done)
 	var f failure
 	if done.err != nil {
-		f = failure{attempts: done.attempts + 1, retryAt: d.s.clock.now() + d.pauseAfter(done).Microseconds()}
+		if cause := done.err.Error(); cause != d.lastCause { // an outage's many failures share one string
+			d.lastCause = cause
+		}
+		f = failure{attempts: done.attempts + 1, retryAt: d.s.clock.now() + d.pauseAfter(done).Microseconds(), cause: d.lastCause}
+	}
+	var owed bool
+	d.s.catalog.with(func() {
+		if owed = d.book.takeBack(done.Entry); owed {
+			d.record(done, f)
+		}
+	})
+	if owed && done.err != nil {
 		d.logFailure(done)
 	}
-	d.s.catalog.with(func() {
-		if !d.book.takeBack(done.Entry) {
-			return
-		}
-		a, totals := d.book.accounts[done.Ledger], &d.book.totals
-		if d.book.changed = true; done.err != nil {
-			totals.FailedAttempts, totals.LastError = totals.FailedAttempts+1, storable(done.err.Error())
-		}
-		switch {
-		case done.cancelled:
-			totals.Cancelled++
-		case done.err == nil:
-			totals.Delivered++
-		case f.attempts >= d.MaxAttempts:
-			a.dead.Add(done.Index)
-		default:
-			a.failures[done.Index], d.book.changedFailures[done.Ledger] = f, true
+}
+
+// record needs the catalog's lock.
+func (d *deliverer) record(done *delivery, f failure) {
+	a, totals := d.book.accounts[done.Ledger], &d.book.totals
+	d.book.changed = true
+	switch {
+	case done.cancelled:
+		totals.Cancelled++
+		delete(a.failures, done.Index)
+	case done.err == nil:
+		totals.Delivered++
+		totals.FailedInARow = 0
+		delete(a.failures, done.Index)
+	default:
+		totals.FailedAttempts++
+		totals.FailedInARow++
+		totals.LastError = storable(f.cause)
+		a.failures[done.Index], d.book.changedFailures[done.Ledger] = f, true
+		if f.attempts < d.MaxAttempts {
 			heap.Push(&d.waiting, retry{done.Entry, f.retryAt})
 			return
 		}
-		d.book.open(done.Ledger).pending.Remove(done.Index)
-		if delete(a.failures, done.Index); a.settled() {
-			d.book.close(done.Ledger)
-			d.s.catalog.retireIfSettled(done.Ledger)
-		}
-	})
+		a.dead.Add(done.Index)
+	}
+	d.book.open(done.Ledger).pending.Remove(done.Index)
+	if a.settled() {
+		d.book.close(done.Ledger)
+		d.s.catalog.retireIfSettled(done.Ledger)
+	}
 }
 
 // pauseAfter is the backoff, or what the receiver asked for if that is longer.
@@ -80,14 +95,17 @@ func (d *deliverer) pauseAfter(failed *delivery) time.Duration {
 	return pause
 }
 
+// logFailure logs every message that dies, and a sample of the other failures.
 func (d *deliverer) logFailure(failed *delivery) {
-	if time.Since(d.logged) < logFailuresEvery {
+	m, text := failed.message, "a delivery failed, and will be tried again"
+	switch {
+	case failed.attempts+1 >= d.MaxAttempts:
+		text = "a message is now a dead letter; to send it again, run " + d.s.spec.command("retry", d.Name, "--id", fmt.Sprint(m.ID))
+	case time.Since(d.logged) < logFailuresEvery:
 		return
+	default:
+		d.logged = time.Now()
 	}
-	d.logged = time.Now()
-	text := "a delivery failed, and will be tried again"
-	if failed.attempts+1 >= d.MaxAttempts {
-		text = "a message is now a dead letter; to send it again, run " + d.s.spec.command("retry", d.Name)
-	}
-	slog.Warn(text, "topic", d.s.spec.Name, "subscription", d.Name, "id", failed.message.ID, "attempt", failed.attempts+1, "cause", failed.err)
+	slog.Warn(text, "topic", d.s.spec.Name, "subscription", d.Name, "id", m.ID, "key", string(m.Key),
+		"attempt", failed.attempts+1, "cause", failed.err)
 }

@@ -1,6 +1,7 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	_ "embed" // the schema
 	"errors"
@@ -13,6 +14,7 @@ import (
 
 	"waybill/internal/capture"
 	"waybill/internal/pg"
+	"waybill/internal/publish"
 	"waybill/internal/trust"
 )
 
@@ -22,13 +24,25 @@ var schemaSQL string
 //go:embed message_ids.sql
 var messageIDsSQL string
 
+//go:embed objects.sql
+var objectsSQL string
+
+//go:embed standby.sql
+var standbySQL string
+
+//go:embed send.sql
+var sendFunctionsSQL string
+
 // jobStep removes what package job does for every kind of job.
 const jobStep = "DROP TABLE waybill.topic_request; DROP FUNCTION waybill.hold_topic; ALTER TABLE waybill.topic_state DROP owner"
 
-var component = pg.Component{Name: "timers", Steps: []string{schemaSQL, messageIDsSQL, seatStep, jobStep}, Drop: `
+var steps = []string{schemaSQL, messageIDsSQL, seatStep, jobStep, objectsSQL, standbySQL, sendFunctionsSQL}
+
+var component = pg.Component{Name: "timers", Steps: steps, Drop: `
 DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
 DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id;
-DROP FUNCTION IF EXISTS waybill.hold_topic;
+DROP FUNCTION IF EXISTS waybill.hold_topic, waybill.earlier_send;
+DROP TABLE IF EXISTS waybill.topic_object, waybill.topic_inbox;
 DROP TABLE IF EXISTS waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
   waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;
 DROP SEQUENCE waybill.message_number`}
@@ -49,6 +63,11 @@ type outbox struct {
 	database uint32
 	open     bool        // send accepts the topic
 	seat     *trust.Seat // nil if none is stored
+	store    *place      // likewise
+
+	migrated   bool   // the tables are of this program's version
+	standbyFor string // the link that keeps it; "" on the side that writes
+	generation int64  // counts its handovers
 }
 
 func (o outbox) leaf(turn int) string { return fmt.Sprintf("waybill.outbox_%d_%d", o.number, turn) }
@@ -71,21 +90,17 @@ func (o outbox) rows() string {
 	return fmt.Sprintf("waybill.outbox WHERE leaf BETWEEN %d AND %d", leaves*o.number, leaves*o.number+leaves-1)
 }
 
-// prefix is where the topic's objects are in its store. The id keeps databases that share a store apart,
-// and the lineage does that for a database and its copies.
-func (o outbox) prefix(name string) string {
-	return strings.TrimSuffix(name+"-"+o.id[:8]+"-"+o.lineage(), "-") + "/"
-}
-
 // ErrNotSetUp reports that a database does not have a topic.
 var ErrNotSetUp = errors.New("it is not set up")
 
 func findOutbox(ctx context.Context, q pg.Querier, name string) (o outbox, err error) {
 	err = pg.IfInstalled(ctx, q, component, func() error {
+		// As JSON, the row can be read before it is migrated.
 		return q.QueryRow(ctx, `SELECT number, id::text, shard, senders IS NOT NULL,
-			(SELECT oid FROM pg_database WHERE datname = current_database()), nullif(to_jsonb(t) -> 'seat', 'null')
-			FROM waybill.topic t WHERE name = $1`, name).
-			Scan(&o.number, &o.id, &o.shard, &o.open, &o.database, &o.seat)
+			(SELECT oid FROM pg_database WHERE datname = current_database()), nullif(j -> 'seat', 'null'), nullif(j -> 'store', 'null'),
+			j ? 'generation', coalesce(j ->> 'standby_for', ''), coalesce((j ->> 'generation')::int8, 0)
+			FROM waybill.topic t, to_jsonb(t) j WHERE name = $1`, name).
+			Scan(&o.number, &o.id, &o.shard, &o.open, &o.database, &o.seat, &o.store, &o.migrated, &o.standbyFor, &o.generation)
 	})
 	if errors.Is(err, pgx.ErrNoRows) || err == nil && o.id == "" {
 		return o, ErrNotSetUp
@@ -99,7 +114,7 @@ func Setup(ctx context.Context, spec Spec) error {
 	if err := spec.Validate(); err != nil {
 		return err
 	}
-	spec = spec.withDefaults()
+	spec = spec.withDefaults().atWriter(ctx)
 	for _, shard := range spec.Site.Shards {
 		if err := shard.With(ctx, func(conn *pgx.Conn) error { return spareSubscribers(ctx, conn, spec) }); err != nil {
 			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)
@@ -126,7 +141,28 @@ func Setup(ctx context.Context, spec Spec) error {
 			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)
 		}
 	}
-	return nil
+	return moveStore(ctx, spec, *home)
+}
+
+// moveStore puts a topic in the store that the spec names, or leaves that to the restart of the node that has it.
+func moveStore(ctx context.Context, spec Spec, home outbox) error {
+	if spec.Store == "" || spec.Store == home.place(spec).Location {
+		return nil
+	}
+	var owned bool
+	err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) (err error) {
+		owned, err = home.job(spec.Name).Owned(ctx, conn)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if owned {
+		slog.Warn("a node is running the topic; restart it with this file to move the topic to its new store", "topic", spec.Name)
+		return nil
+	}
+	_, err = ask(ctx, spec, actionMove, question{Store: spec.Store})
+	return err
 }
 
 func checkServer(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint) error {
@@ -174,6 +210,9 @@ func install(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, 
 		if err != nil {
 			return err
 		}
+		if err := o.requireWriter(ctx, tx); err != nil {
+			return err
+		}
 		if err := o.checkPlace(home); err != nil {
 			return err
 		}
@@ -216,7 +255,7 @@ func (o outbox) checkPlace(home *outbox) error {
 }
 
 func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, shard pg.Endpoint, home *outbox) (o outbox, err error) {
-	if err := tx.QueryRow(ctx, "SELECT coalesce(max(number), 0) + 1, gen_random_uuid()::text FROM waybill.topic").Scan(&o.number, &o.id); err != nil {
+	if err := tx.QueryRow(ctx, "SELECT gen_random_uuid()::text").Scan(&o.id); err != nil {
 		return o, err
 	}
 	var lineage string
@@ -229,10 +268,11 @@ func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, shard pg.Endpoint, 
 			return o, fmt.Errorf("number the shard: %w", err)
 		}
 	}
-	if _, err := tx.Exec(ctx, o.createSQL(spec.Name)); err != nil {
+	if err := o.create(ctx, tx, spec.Name); err != nil {
 		return o, err
 	}
-	if err := pg.SetRights(ctx, tx); err != nil {
+	first := place{Location: cmp.Or(spec.Store, InDatabase), Prefix: o.prefix(spec.Name, "")}
+	if _, err := tx.Exec(ctx, "UPDATE waybill.topic SET store = $2 WHERE number = $1", o.number, first); err != nil {
 		return o, err
 	}
 	now, err := pg.FindSeat(ctx, tx, shard)
@@ -245,11 +285,26 @@ func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, shard pg.Endpoint, 
 	return findOutbox(ctx, tx, spec.Name)
 }
 
+// create numbers the topic in this database, and makes its tables.
+func (o *outbox) create(ctx context.Context, tx pgx.Tx, name string) error {
+	if err := tx.QueryRow(ctx, "SELECT coalesce(max(number), 0) + 1 FROM waybill.topic").Scan(&o.number); err != nil {
+		return err
+	}
+	if _, err := tx.Exec(ctx, o.createSQL(name)); err != nil {
+		return err
+	}
+	if err := publish.JoinLinks(ctx, tx, append(o.leaves(), "waybill.topic_cancel")); err != nil {
+		return err
+	}
+	return pg.SetRights(ctx, tx)
+}
+
 func (o outbox) createSQL(name string) string {
 	var sql strings.Builder
 	for turn := range leaves {
 		// Attaching takes no lock that a sender needs. Autovacuum would only get in TRUNCATE's way.
 		fmt.Fprintf(&sql, `CREATE TABLE %[1]s (LIKE waybill.outbox) WITH (autovacuum_enabled = off, toast.autovacuum_enabled = off);
+			ALTER TABLE %[1]s REPLICA IDENTITY FULL;
 			ALTER TABLE waybill.outbox ATTACH PARTITION %[1]s FOR VALUES IN (%[2]d);`, o.leaf(turn), leaves*o.number+turn)
 	}
 	fmt.Fprintf(&sql, `CREATE SEQUENCE %[1]s MINVALUE 0 MAXVALUE %[2]d;
@@ -288,7 +343,7 @@ func (o outbox) createFirstSlot(ctx context.Context, conn *pgx.Conn) error {
 	case err == nil || code == pg.DuplicateObject:
 		return nil
 	case ctx.Err() == nil && patient.Err() != nil:
-		slog.Warn("an open transaction holds up the topic's slot; until a node has made it, messages are taken in the order of their ids")
+		slog.Warn("an open transaction holds up the topic's slot; until a node has made it, messages are taken in the order of their sending")
 		return nil
 	case code == pg.InsufficientPrivilege:
 		return &pg.UserError{What: "cannot make a slot", Next: "run ALTER ROLE " + pg.Ident(conn.Config().User) + " REPLICATION", Err: err}

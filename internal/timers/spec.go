@@ -14,7 +14,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"regexp"
 	"time"
 	"unicode/utf8"
@@ -46,6 +45,7 @@ const (
 type Spec struct {
 	Name          string
 	Site          site.Site
+	Linked        []site.Site // those to which links can hand the topic over
 	Subscriptions []Subscription
 
 	Senders        []string       // roles that may send and cancel, besides Waybill's own
@@ -54,15 +54,16 @@ type Spec struct {
 	MaxRetainedWAL int64          // bytes on each shard
 	Buckets        bucket.Options // of each subscription's tracker
 
-	Store   string // a directory or s3://bucket/prefix; by default, topics under DataDir
+	Store   string // InDatabase, a directory or s3://bucket/prefix; "" leaves a topic where it is, and puts a new one InDatabase
 	DataDir string
 	Node    string // how status names this process as an owner
 }
 
 // Subscription is one receiver of all of a topic's messages.
 type Subscription struct {
-	Name   string
-	Target sink.Target
+	Name    string
+	Target  sink.Target
+	Headers sink.Headers
 
 	Concurrency int
 	Timeout     time.Duration // of one attempt
@@ -95,7 +96,10 @@ func (s Spec) Validate() error {
 			return err
 		}
 	}
-	_, err := blob.Open(context.Background(), s.withDefaults().Store)
+	if s.Store == "" || s.Store == InDatabase {
+		return nil
+	}
+	_, err := blob.Open(context.Background(), s.Store)
 	return err
 }
 
@@ -111,6 +115,8 @@ func (s Subscription) Validate() error {
 		err = fmt.Errorf("concurrency is over the limit of %d", maxConcurrency)
 	case s.MaxBackoff != 0 && s.MaxBackoff < s.Backoff:
 		err = errors.New("max_backoff is shorter than backoff")
+	case s.Headers.Validate() != nil:
+		err = s.Headers.Validate()
 	default:
 		var opened sink.Sink
 		if opened, err = s.Target.Open(); err == nil {
@@ -129,7 +135,6 @@ func (s Spec) command(verb string, arguments ...string) string {
 func (s Spec) withDefaults() Spec {
 	s.MaxPayload = cmp.Or(s.MaxPayload, DefaultMaxPayload)
 	s.MaxRetainedWAL = cmp.Or(s.MaxRetainedWAL, DefaultMaxRetainedWAL)
-	s.Store = cmp.Or(s.Store, filepath.Join(s.DataDir, "topics"))
 	s.Node = cmp.Or(s.Node, "waybill")
 	return s
 }

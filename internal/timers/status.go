@@ -9,10 +9,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-
-	"waybill/internal/capture"
-	"waybill/internal/pg"
-	"waybill/internal/task"
 )
 
 // State sums a topic up.
@@ -36,10 +32,11 @@ type Status struct {
 	Problems []string `json:"problems,omitempty"` // Reason is the first
 	Owner    string   `json:"owner,omitempty"`
 
-	Ledgers        int   `json:"ledgers"`
-	FirstLedger    int64 `json:"first_ledger"` // with no ledgers, the number of the next
-	LedgerBytes    int64 `json:"ledger_bytes"`
-	DamagedLedgers int   `json:"damaged_ledgers"`
+	Store          string `json:"store,omitempty"`
+	Ledgers        int    `json:"ledgers"`
+	FirstLedger    int64  `json:"first_ledger"` // with no ledgers, the number of the next
+	LedgerBytes    int64  `json:"ledger_bytes"`
+	DamagedLedgers int    `json:"damaged_ledgers"`
 
 	OutboxRows       int64 `json:"outbox_rows"` // some may be in a ledger already
 	RetainedWALBytes int64 `json:"retained_wal_bytes"`
@@ -47,9 +44,8 @@ type Status struct {
 	Subscriptions []SubscriptionStatus `json:"subscriptions"`
 }
 
-// SubscriptionStatus describes a subscription. Each message that has reached a
-// ledger is in exactly one of DelayedMessages, DeadLetters, Delivered,
-// Cancelled, Expired and Cleared.
+// SubscriptionStatus describes a subscription. Each message is in exactly one of
+// DelayedMessages, DeadLetters, Delivered, Cancelled, Expired and Cleared.
 type SubscriptionStatus struct {
 	Name   string `json:"name"`
 	Target string `json:"target"` // "" if the subscription is no longer in the file
@@ -88,7 +84,13 @@ type DueSpan struct {
 	Messages int64  `json:"messages"`
 }
 
-const statusPatience = 5 * time.Second
+const (
+	statusPatience = 5 * time.Second
+
+	// A subscription is not healthy once this many attempts in a row have failed, or a message is this late.
+	failingAfter = 3
+	overdueAfter = 30 * time.Second
+)
 
 // GetStatus reads a topic's status, whether or not a node is running. It
 // changes nothing. Even with an error, the status has a name, a state and a reason.
@@ -96,25 +98,22 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	return readStatus(ctx, spec, statusPatience)
 }
 
-// readStatus counts every outbox before it takes the catalog's snapshot, so that
-// a message on its way from one to the other is seen at least once. A single
-// snapshot would not do: TRUNCATE empties a table for older snapshots too.
 func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status, error) {
+	spec = spec.atWriter(ctx)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	status := Status{Name: spec.Name, Site: spec.Site.Name}
-	unread := status.readOthers(ctx, spec.Site.Shards[1:], patience/2)
-	c := &catalog{}
-	now := time.Now()
-	err := spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
-		stored, err := status.readHome(ctx, conn)
-		if err == nil {
-			c = stored
-		}
-		return err
+	v := &survey{spec: spec, catalog: &catalog{}}
+	err := v.take(ctx, patience/2, func(*pgx.Conn) error {
+		v.applyCancels(ctx)
+		return nil
 	})
-	status.describeLedgers(c)
-	status.describeSubscriptions(spec, c, now)
+	status := Status{Name: spec.Name, Site: spec.Site.Name, Owner: v.owner, Problems: v.problems}
+	for _, shard := range v.shards {
+		status.OutboxRows += shard.rows
+		status.RetainedWALBytes = max(status.RetainedWALBytes, shard.walBytes)
+	}
+	status.describeLedgers(spec, v.catalog)
+	status.describeSubscriptions(v, time.Now())
 	switch {
 	case errors.Is(err, ErrNotSetUp):
 		status.State, status.Reason = NotSetUp, "run "+spec.command("setup")
@@ -123,105 +122,61 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 		status.State, status.Reason = Unavailable, err.Error()
 		return status, fmt.Errorf("topic %s: %w", spec.Name, err)
 	}
-	status.Problems = append(status.Problems, unread...)
+	status.Store = v.shards[0].place(spec).address(spec)
+	status.Problems = append(status.Problems, v.unread...)
 	status.judge()
 	return status, nil
 }
 
-// readOthers reads the shards but the home side by side, and says which it could not.
-func (s *Status) readOthers(ctx context.Context, shards []pg.Endpoint, patience time.Duration) (problems []string) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	loads := make([]outboxLoad, len(shards))
-	errs := task.Each(shards, func(i int, shard pg.Endpoint) error {
-		return shard.With(ctx, func(conn *pgx.Conn) (err error) { _, loads[i], err = readLoad(ctx, conn, s.Name); return err })
-	})
-	for i, shard := range shards {
-		if s.add(loads[i]); errs[i] != nil {
-			problems = append(problems, fmt.Sprintf("shard %s: %v", shard.Name, errs[i]))
-		}
-	}
-	return problems
-}
-
-// outboxLoad is what a topic keeps on one shard.
-type outboxLoad struct{ rows, walBytes int64 }
-
-func readLoad(ctx context.Context, q pg.Querier, topic string) (o outbox, load outboxLoad, err error) {
-	if o, err = findOutbox(ctx, q, topic); err != nil {
-		return o, load, err
-	}
-	if err := q.QueryRow(ctx, "SELECT count(*) FROM "+o.rows()).Scan(&load.rows); err != nil {
-		return o, load, err
-	}
-	slot, err := capture.ReadSlot(ctx, q, o.slot())
-	load.walBytes = slot.Retained
-	return o, load, err
-}
-
-func (s *Status) add(load outboxLoad) {
-	s.OutboxRows, s.RetainedWALBytes = s.OutboxRows+load.rows, max(s.RetainedWALBytes, load.walBytes)
-}
-
-func (s *Status) readHome(ctx context.Context, conn *pgx.Conn) (c *catalog, err error) {
-	o, load, err := readLoad(ctx, conn, s.Name)
-	s.add(load)
-	if err == nil {
-		err = o.checkPlace(nil)
-	}
-	if err == nil && !o.open {
-		err = ErrNotSetUp
-	}
-	if err != nil {
-		return nil, err
-	}
-	owner, err := o.job(s.Name).Status(ctx, conn)
-	if err != nil {
-		return nil, err
-	}
-	if owner.Alive() {
-		s.Owner = owner.Owner
-	}
-	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
-		err := tx.QueryRow(ctx, "SELECT problems FROM waybill.topic_state WHERE topic = $1", o.number).Scan(&s.Problems)
-		if err == nil {
-			c, err = loadCatalog(ctx, tx, o.number)
-		}
-		return err
-	})
-	return c, err
-}
-
-func (s *Status) describeLedgers(c *catalog) {
+func (s *Status) describeLedgers(spec Spec, c *catalog) {
 	s.Ledgers, s.FirstLedger = len(c.ledgers), int64(c.first())
 	var damage []string
 	for _, id := range c.ids() {
 		r := c.ledgers[id]
 		if s.LedgerBytes += r.bytes; r.damage != "" {
-			damage = append(damage, r.damage+"; its messages wait until you restore it, or clear the topic")
+			damage = append(damage, r.damage+"; its messages wait until you restore it, or run "+spec.command("clear", "--lost"))
 		}
 	}
 	s.DamagedLedgers = len(damage)
 	s.Problems = append(damage[:min(len(damage), 5)], s.Problems...)
 }
 
-func (s *Status) describeSubscriptions(spec Spec, c *catalog, now time.Time) {
+func (s *Status) describeSubscriptions(v *survey, now time.Time) {
+	spec, c := v.spec, v.catalog
 	unlisted := maps.Clone(c.subscriptions)
 	for _, sub := range spec.Subscriptions {
 		stored := c.subscriptions[sub.Name]
 		if delete(unlisted, sub.Name); stored == nil {
 			stored = newSubscriber(sub.Name)
 		}
-		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(spec, c, stored, sub.Target.String(), now))
+		status := s.describeSubscription(v, stored, sub.Target.String(), now)
+		s.Subscriptions = append(s.Subscriptions, status)
+		if s.Owner != "" {
+			s.Problems = append(s.Problems, status.problems(spec, stored.totals, now)...)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(unlisted)) {
-		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(spec, c, unlisted[name], "", now))
+		s.Subscriptions = append(s.Subscriptions, s.describeSubscription(v, unlisted[name], "", now))
 		s.Problems = append(s.Problems, fmt.Sprintf("subscription %s is not in the file, and its messages are kept; "+
 			"put it back, or run %s", name, spec.command("clear", name)))
 	}
 }
 
-func (s *Status) describeSubscription(spec Spec, c *catalog, sub *subscriber, target string, now time.Time) SubscriptionStatus {
+func (s SubscriptionStatus) problems(spec Spec, stored totals, now time.Time) (problems []string) {
+	advice := "; see " + spec.command("list", s.Name)
+	if stored.FailedInARow >= failingAfter && s.Retrying+s.DeadLetters > 0 {
+		problems = append(problems, fmt.Sprintf("the last %d attempts of subscription %s have failed: %s%s",
+			stored.FailedInARow, s.Name, s.LastError, advice))
+	}
+	if stored.OverdueSince != 0 && s.DelayedMessages > 0 {
+		problems = append(problems, fmt.Sprintf("subscription %s has had overdue messages for %s%s",
+			s.Name, now.Sub(time.UnixMicro(stored.OverdueSince)).Round(time.Second), advice))
+	}
+	return problems
+}
+
+func (s *Status) describeSubscription(v *survey, sub *subscriber, target string, now time.Time) SubscriptionStatus {
+	spec, c := v.spec, v.catalog
 	status := SubscriptionStatus{Name: sub.name, Target: target, Counters: sub.totals.Counters}
 	status.RetryCommand = spec.command("retry", sub.name)
 	if s.Owner == "" {
@@ -230,13 +185,28 @@ func (s *Status) describeSubscription(spec Spec, c *catalog, sub *subscriber, ta
 	for _, a := range sub.accounts {
 		status.DelayedMessages += count(a.pending)
 		status.DeadLetters += count(a.dead)
-		status.Retrying += int64(len(a.failures))
+		status.Retrying += a.retrying()
 	}
+	var waiting []int64 // the due times of the messages in the outboxes
+	for _, shard := range v.shards {
+		status.DelayedMessages += shard.unseen
+		for _, row := range shard.waiting {
+			if v.cancels.covers(row.Message) {
+				status.Cancelled++
+			} else {
+				waiting = append(waiting, row.Due)
+			}
+		}
+	}
+	slices.Sort(waiting)
+	status.DelayedMessages += int64(len(waiting))
 	var counted int64
 	for _, span := range dueSpans {
-		var within int64
+		end := now.Add(span.length).UnixMicro()
+		early, _ := slices.BinarySearch(waiting, end+1)
+		within := int64(early)
 		for id, a := range sub.accounts {
-			if n := c.ledgers[id].dueBy(now.Add(span.length).UnixMicro()); n > 0 {
+			if n := c.ledgers[id].dueBy(end); n > 0 {
 				within += int64(a.pending.Rank(n - 1))
 			}
 		}

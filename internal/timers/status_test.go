@@ -36,7 +36,7 @@ func TestStatusSeesAMessageThatLeavesTheOutboxMeanwhile(t *testing.T) {
 		f.awaitHeld(sent)
 		stop()
 		db.Exec("SELECT pg_advisory_unlock(7)")
-		if s := <-seen; s.OutboxRows+s.Subscriptions[0].DelayedMessages != sent {
+		if s := <-seen; s.Subscriptions[0].DelayedMessages != sent {
 			t.Errorf("of %d messages, the last on shard %d, the status has %+v", sent, i+1, s)
 		}
 	}

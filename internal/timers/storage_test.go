@@ -50,7 +50,7 @@ func (f *topic) standIn() (stop func()) {
 }
 
 func TestDamagedSnapshotsAreRebuiltFromTheLedgers(t *testing.T) {
-	f := newTopic(t)
+	f := newTopic(t).onDisk()
 	f.withBacklog()
 	snapshots := f.files(bucketFiles)
 	corrupt(t, snapshots[0], 10)
@@ -63,7 +63,7 @@ func TestDamagedSnapshotsAreRebuiltFromTheLedgers(t *testing.T) {
 }
 
 func TestADamagedLedgerIsReportedAndWaitedFor(t *testing.T) {
-	f := newTopic(t)
+	f := newTopic(t).onDisk()
 	f.withBacklog()
 	ledgers := f.files(ledgerFiles)
 	restore := corrupt(t, ledgers[0], 10)
@@ -82,7 +82,7 @@ func TestADamagedLedgerIsReportedAndWaitedFor(t *testing.T) {
 }
 
 func TestDamageIsFoundBeforeItsMessagesAreDue(t *testing.T) {
-	f := newTopic(t).setup()
+	f := newTopic(t).onDisk().setup()
 	stop := f.start()
 	f.send(1, 5, "1 h")
 	f.awaitHeld(5)
@@ -93,7 +93,7 @@ func TestDamageIsFoundBeforeItsMessagesAreDue(t *testing.T) {
 }
 
 func TestRetentionExpiresAndTrimComesBeforeMerge(t *testing.T) {
-	f := newTopic(t)
+	f := newTopic(t).onDisk()
 	f.spec.Buckets = bucket.Options{SealEntries: 10, MaxBuckets: 2}
 	f.spec.Retention = 24 * time.Hour
 	stop := f.setup().start()
@@ -124,7 +124,7 @@ func TestRetentionExpiresAndTrimComesBeforeMerge(t *testing.T) {
 
 // The first ledger is pinned by a dead letter. Moved past the second, it must still come first.
 func TestAPinnedLedgerIsCompactedAndKeepsItsOrder(t *testing.T) {
-	f := newTopic(t).setup()
+	f := newTopic(t).onDisk().setup()
 	f.spec.Subscriptions[0].MaxAttempts = 1
 	f.inbox.answerWith(func(ctx context.Context, m sink.Message) error {
 		if m.Key != nil {
@@ -145,7 +145,7 @@ func TestAPinnedLedgerIsCompactedAndKeepsItsOrder(t *testing.T) {
 		return os.IsNotExist(err) && s.FirstLedger > 1 && main.DeadLetters == 2 && main.DelayedMessages == 2
 	})
 	stop()
-	_, err := Retry(t.Context(), f.spec, "")
+	_, err := Retry(t.Context(), f.spec, Selection{})
 	pgtest.Must(t, err)
 	f.inbox.answerWith(nil)
 	f.start()
@@ -193,7 +193,7 @@ func TestCompactionKeepsCancelsAndSparesMessagesInDelivery(t *testing.T) {
 func TestClearLeavesNothingBehind(t *testing.T) {
 	for _, withNode := range []bool{true, false} {
 		t.Run(fmt.Sprint("node ", withNode), func(t *testing.T) {
-			f := newTopic(t)
+			f := newTopic(t).onDisk()
 			f.spec.Buckets.SealEntries = 10
 			stop := f.setup().start()
 			f.send(1, 30, "1 h")
@@ -202,7 +202,7 @@ func TestClearLeavesNothingBehind(t *testing.T) {
 				stop()
 			}
 			f.send(31, 40, "1 h")
-			if n, err := Clear(t.Context(), f.spec, ""); n != 40 || err != nil {
+			if n, err := Clear(t.Context(), f.spec, Selection{}); n != 40 || err != nil {
 				t.Fatalf("cleared %d: %v", n, err)
 			}
 			status, err := GetStatus(t.Context(), f.spec)

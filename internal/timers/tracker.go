@@ -45,7 +45,11 @@ func (s Snapshots) Reader(ctx context.Context, name string) io.ReaderAt {
 			return 0, err
 		}
 		defer object.Close()
-		return object.ReadAt(p, offset)
+		n, err := object.ReadAt(p, offset)
+		if errors.Is(err, blob.ErrNotFound) {
+			return n, io.EOF
+		}
+		return n, err
 	})
 }
 
@@ -64,7 +68,7 @@ func (s Snapshots) Damaged(name string, cause error) {
 }
 
 func (s *session) snapshots(subscription string) Snapshots {
-	return Snapshots{s.store, s.home.prefix(s.spec.Name) + "buckets/" + subscription + "/"}
+	return Snapshots{s.store, s.place.Prefix + "buckets/" + subscription + "/"}
 }
 
 // trackerStorage is a subscription's bucket.Storage.

@@ -109,6 +109,14 @@ func (s *session) toScrub() (picked []*ledgerRecord) {
 }
 
 func (s *session) scrub(ctx context.Context, r *ledgerRecord) (restored bool, err error) {
+	var damaged bool
+	s.catalog.with(func() { damaged = r.damage != "" })
+	if damaged && s.place.Former != "" {
+		former := place{Prefix: s.place.Former}
+		if err := copyObject(ctx, s.store, former.ledgers()+r.Ref.String(), s.store, s.place.ledgers()+r.Ref.String()); err != nil {
+			return false, err
+		}
+	}
 	if _, err = s.shelf.Read(ctx, r.Ref); err != nil && !s.noteDamage(r.ID, err) {
 		return false, err
 	}

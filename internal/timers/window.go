@@ -224,3 +224,28 @@ func (d *deliverer) publishFloor() {
 	// It is stored with the next change to the totals; an older one is only less sharp.
 	d.s.catalog.with(func() { d.book.totals.Floor, d.book.totals.FloorLedger = floor, tracked })
 }
+
+// publishOverdue records whether some message has waited too long. The window has the earliest of those that are due.
+func (d *deliverer) publishOverdue() {
+	c, limit := d.s.catalog, d.s.clock.now()-overdueAfter.Microseconds()
+	var since int64
+	consider := func(e bucket.Entry) {
+		if since == 0 && e.Due < limit && d.book.owes(e) {
+			// One that was sent with a time in the past is not late for that.
+			if from := max(e.Due, c.ledgers[e.Ledger].sealed.UnixMicro()); from < limit {
+				since = from
+			}
+		}
+	}
+	c.with(func() {
+		for next := range d.loaded {
+			consider(next.Entry)
+		}
+		for _, r := range d.waiting {
+			consider(r.Entry)
+		}
+		if totals := &d.book.totals; (since == 0) != (totals.OverdueSince == 0) {
+			totals.OverdueSince, d.book.changed = since, true
+		}
+	})
+}

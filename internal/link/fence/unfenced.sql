@@ -1,8 +1,8 @@
--- Each user table and its partition root, beside each table through which it can
+-- Each table that applications write to, and its partition root, beside each table through which it can
 -- be written (itself and its ancestors) that lacks an enabled trigger named $1.
 WITH RECURSIVE entrances(tab, entrance) AS (
   SELECT c.oid, c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-  WHERE c.relkind IN ('r', 'p') AND %s
+  WHERE c.relkind IN ('r', 'p') AND (%s OR n.nspname = 'waybill' AND c.relname IN ('outbox', 'topic_cancel'))
   UNION
   SELECT e.tab, i.inhparent FROM entrances e JOIN pg_inherits i ON i.inhrelid = e.entrance
 )

@@ -74,7 +74,7 @@ func (m *move) check(ctx context.Context) error {
 		m.result.Findings, failures = append(m.result.Findings, m.old.From.Ignore.Without(found)...), append(failures, err)
 	}
 	m.result.Findings = pg.SortFindings(m.result.Findings)
-	m.result.Warnings = append(m.result.Warnings, leftBehind(ctx, m.Spec)...)
+	m.result.Warnings = append(m.result.Warnings, m.leftBehind(ctx)...)
 	return errors.Join(failures...)
 }
 

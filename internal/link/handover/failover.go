@@ -93,7 +93,7 @@ func Failover(ctx context.Context, spec state.Spec, sequenceMargin int64) (resul
 	result.To, result.From = t.Titles()
 	result.Fenced = t.Last.Phase == state.Joined || tryToFence(ctx, t.Direction) || t.Last.Planned
 	if result.Fenced {
-		result.Warnings = leftBehind(ctx, t.Spec)
+		result.Warnings = t.leftBehind(ctx)
 	}
 	return result, nil
 }
@@ -141,6 +141,9 @@ func (t *turn) finishFailover(ctx context.Context, sequenceMargin int64) error {
 		if err := t.coverLoss(ctx, sequenceMargin); err != nil {
 			return err
 		}
+	}
+	if err := t.wakeTopics(ctx); err != nil {
+		return err
 	}
 	if err := t.release(ctx); err != nil {
 		return err

@@ -114,6 +114,9 @@ func (t *turn) setUpReverse(ctx context.Context) error {
 
 // startReverse tells the old source of the handover, and lets nodes take up the link into it.
 func (t *turn) startReverse(ctx context.Context) error {
+	if err := t.retireTopics(ctx); err != nil {
+		return err
+	}
 	row := *t.Last
 	row.Leads, row.Phase, row.Peers = false, state.Joined, make([]state.Peer, len(t.From.Shards))
 	err := t.leader.each("identify the new source", func(i int, conn *pgx.Conn) error {

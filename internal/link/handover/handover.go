@@ -73,7 +73,11 @@ func (t *turn) advance(ctx context.Context, to state.Phase) error {
 }
 
 // leftBehind says what does not move to the new leader.
-func leftBehind(ctx context.Context, leader state.Spec) []string {
+func (t *turn) leftBehind(ctx context.Context) []string {
+	leader := t.Spec
+	if leader.CarriesTopics(t.Last.Retired) {
+		return nil
+	}
 	counts := make([]map[string]int64, len(leader.To.Shards))
 	// A shard that does not answer stops the command later, or is the reason for it.
 	_ = state.Glance(ctx, leader.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {

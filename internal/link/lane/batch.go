@@ -10,6 +10,7 @@ import (
 	"waybill/internal/cursor"
 	"waybill/internal/history"
 	"waybill/internal/link/state"
+	"waybill/internal/pg"
 	"waybill/internal/rows"
 	"waybill/internal/schema"
 )
@@ -28,6 +29,10 @@ type batcher struct {
 	batch *apply.Batch   // nil when empty
 	ddl   []schema.Event // not yet applied; they precede any further row
 	due   bool           // the batch must end with the present transaction
+
+	// These are nil until a topic's message comes.
+	forward func(context.Context, change.Change) (*change.Change, error)
+	inbox   *apply.Table
 }
 
 // ship adds an entry's changes for this lane to the batch.
@@ -82,6 +87,8 @@ func (b *batcher) add(ctx context.Context, c change.Change) error {
 		event, err := schema.DecodeEvent(c.Relation, c.New)
 		b.ddl = append(b.ddl, event)
 		return err
+	case own && pg.HoldsMessages(pg.Name{Schema: c.Relation.Schema, Name: c.Relation.Name}):
+		return b.addMessage(ctx, c)
 	case own:
 		return nil
 	}

@@ -36,6 +36,7 @@ type loading struct {
 
 	script func() (*schema.Script, error) // runs pg_dump for the first lane that needs it
 	failed atomic.Bool                    // loading some lane has failed
+	topics sync.Once
 }
 
 // Run loads the lanes that the stream alone cannot bring up to date, all from one snapshot.
@@ -50,6 +51,7 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 				return err
 			}
 		}
+		ld.topics.Do(func() { copyTopics(ctx, s) })
 		var outcome reconcile.Outcome
 		var err error
 		if l.Stored().Phase == cursor.Ready {
@@ -64,6 +66,26 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 		}
 		return err
 	})
+}
+
+// copyTopics brings over the messages that the stream will skip. It comes before the schema, which may call waybill.send.
+// A failure holds up no rows: upkeep tries again, and a command that waits for the link hears of it.
+func copyTopics(ctx context.Context, s *source.Shard) {
+	link := s.Link
+	if !link.CarriesTopics(link.Row) {
+		return
+	}
+	var found bool
+	err := s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) (err error) {
+		found, err = pg.HasTopics(ctx, conn)
+		return err
+	})
+	if found {
+		err = link.Topics.Copy(ctx, link.ID, link.From, link.To, nil)
+	}
+	if err != nil && ctx.Err() == nil {
+		s.Log.Warn("could not copy the source's topics", "error", err)
+	}
 }
 
 func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*loading, *lane.Lane) error) error {

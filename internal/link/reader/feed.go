@@ -27,7 +27,7 @@ type feed struct {
 	points   *syncPoints
 
 	// Each wakes one goroutine.
-	upkeep, errands, pins chan struct{}
+	upkeep, errands, pins, topics chan struct{}
 
 	unsupplied verify.Unsupplied
 	sequences  atomic.Pointer[[]sequence.Position] // as last set on the targets
@@ -38,6 +38,7 @@ func (s *session) feed(ctx context.Context, lanes []*lane.Lane, borrowed bool) e
 	f := &feed{
 		session: s, source: s.source, borrowed: borrowed,
 		upkeep: make(chan struct{}, 1), errands: make(chan struct{}, 1), pins: make(chan struct{}, 1),
+		topics: make(chan struct{}, 1),
 	}
 	has := func(test func(*cursor.Stored) bool) bool {
 		return slices.ContainsFunc(lanes, func(l *lane.Lane) bool { return test(l.Stored()) })
@@ -75,6 +76,7 @@ func (s *session) feed(ctx context.Context, lanes []*lane.Lane, borrowed bool) e
 	tasks.Go(func() error { return f.keepUp(feedCtx) })
 	tasks.Go(func() error { return f.runErrands(feedCtx) })
 	tasks.Go(func() error { return f.servePins(feedCtx) })
+	tasks.Go(func() error { return f.copyTopics(feedCtx) })
 	tasks.Go(func() error { return stream.Run(feedCtx, in) })
 	return tasks.Wait()
 }

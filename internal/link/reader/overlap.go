@@ -47,7 +47,8 @@ func (o *overlap) admit(c change.Change, bytes int) error {
 	o.balance += bytes
 	// DDL and barriers need a commit of their own.
 	rel := c.Relation
-	alone := rel.Schema == "waybill" && c.Op == change.Insert && rel.Name != state.HeartbeatTable.Name && rel.Name != pg.MarkerTable.Name
+	alone := rel.Schema == "waybill" && c.Op == change.Insert && rel.Name != state.HeartbeatTable.Name && rel.Name != pg.MarkerTable.Name &&
+		!pg.HoldsMessages(pg.Name{Schema: rel.Schema, Name: rel.Name})
 	if alone || o.balance > maxOvertakenBytes {
 		return lane.ErrOverlapEnded
 	}

@@ -2,6 +2,7 @@ package reader
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"reflect"
@@ -46,6 +47,7 @@ type upkeep struct {
 
 	polledAt       time.Time
 	carries        carries
+	hasTopics      bool
 	retried        bool
 	nextUnsupplied time.Time // when the every-shard tables may be compared again
 
@@ -102,6 +104,11 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 		}
 		u.nextUnsupplied = time.Now().Add(upkeepShare * time.Since(began))
 	}
+	uncopied, err := u.followTopics(ctx, thorough && len(current) == len(u.feed.lanes()))
+	if err != nil {
+		return false, err
+	}
+	problem = errors.Join(problem, uncopied)
 	for _, h := range current {
 		for _, r := range asked[h] {
 			// If the target is away the request stays pending.

@@ -106,6 +106,9 @@ func (s *Shard) Publish(ctx context.Context, conn *pgx.Conn) (publish.Result, er
 	if len(s.Link.From.Placements) > 0 {
 		own = append(own, site.BarrierTable)
 	}
+	if s.Link.CarriesTopics(s.Link.Row) {
+		own = append(own, pg.OutboxTable)
+	}
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
 	published, err := publish.Tables(ctx, conn, s.Link.Publication(), s.Link.Selection(), own)

@@ -113,7 +113,13 @@ func (h *Handover) Successor() Row {
 func (h *Handover) Fence() fence.Fence {
 	f := fence.Fence{ID: h.Family}
 	if len(h.Retired.Included)+len(h.Retired.Excluded) > 0 {
-		f.Covers = h.Retired.Selection().Includes
+		selection := h.Retired.Selection()
+		f.Covers = func(name, root pg.Name) bool {
+			if pg.HoldsMessages(name) {
+				return len(selection.Tables) == 0
+			}
+			return selection.Includes(name, root)
+		}
 	}
 	return f
 }

@@ -45,6 +45,8 @@ type Spec struct {
 	VerifyEvery           time.Duration
 	AutoRepair            bool
 
+	Topics Topics // nil carries none
+
 	DataDir string
 	Node    string // how status names this process as an owner
 }

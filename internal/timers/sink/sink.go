@@ -26,6 +26,7 @@ type Message struct {
 	Payload []byte // JSON; a sink must not change it
 	Due     time.Time
 	Attempt int // from 1
+	Headers Headers
 }
 
 // Target describes where a subscription's messages go.
@@ -67,6 +68,9 @@ func (f Func) String() string { return "a function" }
 
 // headers gives set what every sink sends beside the payload.
 func (m Message) headers(set func(name, value string)) {
+	for name, value := range m.Headers {
+		set(name, value)
+	}
 	set("Waybill-Topic", m.Topic)
 	set("Waybill-Id", strconv.FormatInt(m.ID, 10))
 	set("Waybill-Due", m.Due.UTC().Format(time.RFC3339Nano))

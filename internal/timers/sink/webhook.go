@@ -21,6 +21,8 @@ const (
 	maxRetryAfter = 24 * time.Hour
 	// A longer answer is not read to its end, at the price of the connection.
 	maxAnswerBytes = 64 << 10
+	// quotedBytes of a refusal go into the message's error.
+	quotedBytes = 200
 )
 
 // Webhook POSTs each payload to a URL, with Standard Webhooks headers.
@@ -100,15 +102,35 @@ func (s *webhookSink) Send(ctx context.Context, m Message) error {
 		return err
 	}
 	defer response.Body.Close()
-	_, _ = io.CopyN(io.Discard, response.Body, maxAnswerBytes) // the status is the answer
 	if response.StatusCode/100 == 2 {
+		_, _ = io.CopyN(io.Discard, response.Body, maxAnswerBytes) // the status is the answer
 		return nil
 	}
-	err = fmt.Errorf("the webhook answered %d %s", response.StatusCode, http.StatusText(response.StatusCode))
+	err = fmt.Errorf("the webhook answered %d %s%s", response.StatusCode, http.StatusText(response.StatusCode), s.quote(response, m))
 	if wait := retryAfter(response.Header.Get("Retry-After"), time.Now()); wait > 0 {
 		return &RetryAfterError{Wait: wait, Err: err}
 	}
 	return err
+}
+
+// quote returns the start of a refusal on one line, after a colon, or "" if it has no text.
+func (s *webhookSink) quote(response *http.Response, m Message) string {
+	body, _ := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes)) // a part will do
+	reply := m.Headers.redact(string(body))
+	// A page that says "not found" often quotes the path, which may be the credential.
+	for _, part := range []string{response.Request.URL.RawQuery, response.Request.URL.EscapedPath()} {
+		if len(part) >= shortestSecret {
+			reply = strings.ReplaceAll(reply, part, "[hidden]")
+		}
+	}
+	reply = strings.Join(strings.Fields(reply), " ")
+	if len(reply) > quotedBytes {
+		reply = reply[:quotedBytes] + "..."
+	}
+	if reply == "" {
+		return ""
+	}
+	return ": " + strings.ToValidUTF8(reply, "?")
 }
 
 func (s *webhookSink) request(ctx context.Context, m Message) (*http.Request, error) {
@@ -117,9 +139,9 @@ func (s *webhookSink) request(ctx context.Context, m Message) (*http.Request, er
 		return nil, err
 	}
 	id, now := strconv.FormatInt(m.ID, 10), time.Now()
-	m.headers(request.Header.Set)
 	request.Header.Set("Content-Type", "application/json")
 	request.Header.Set("User-Agent", "waybill")
+	m.headers(request.Header.Set)
 	request.Header.Set(standardwebhooks.HeaderWebhookID, id)
 	request.Header.Set(standardwebhooks.HeaderWebhookTimestamp, strconv.FormatInt(now.Unix(), 10))
 	if s.signer == nil {

@@ -1,0 +1,53 @@
+package reader
+
+import (
+	"context"
+	"time"
+
+	"waybill/internal/pg"
+	"waybill/internal/task"
+)
+
+// maxTopicsPause bounds the deliveries that a failover repeats.
+const maxTopicsPause = time.Minute
+
+// followTopics has the standbys of the source's topics brought up to date: at once if thorough, and else in the background.
+func (u *upkeep) followTopics(ctx context.Context, thorough bool) (problem, err error) {
+	link := u.source.Link
+	if u.source.Index != 0 || u.feed.borrowed || !link.CarriesTopics(link.Row) {
+		return nil, nil
+	}
+	had := u.hasTopics // one more copy removes the standby of the last topic
+	if u.hasTopics, err = pg.HasOpenTopics(ctx, u.conn); err != nil || !u.hasTopics && !had {
+		return nil, err
+	}
+	if thorough && u.hasTopics {
+		return link.Topics.Copy(ctx, link.ID, link.From, link.To, nil), nil
+	}
+	task.Signal(u.feed.topics)
+	return nil, nil
+}
+
+// copyTopics has a goroutine of its own, since a copy waits for the lanes.
+func (f *feed) copyTopics(ctx context.Context) error {
+	link := f.source.Link
+	for logged := ""; ; {
+		select {
+		case <-f.topics:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+		began, waited := time.Now(), time.Duration(0)
+		err := link.Topics.Copy(ctx, link.ID, link.From, link.To, func(ctx context.Context) error {
+			defer func(since time.Time) { waited += time.Since(since) }(time.Now())
+			return link.AwaitShipped(ctx)
+		})
+		if err != nil && ctx.Err() == nil && err.Error() != logged {
+			logged = err.Error()
+			f.source.Log.Warn("could not bring the target's standby of a topic up to date", "error", err)
+		}
+		if err := pg.Sleep(ctx, min(upkeepShare*(time.Since(began)-waited), maxTopicsPause)); err != nil {
+			return err
+		}
+	}
+}
