@@ -36,6 +36,7 @@ const (
 func TestMain(m *testing.M) { harness.Main(m) }
 
 func TestCampaign(t *testing.T) {
+	t.Parallel()
 	if *seed == 0 {
 		*seed = rand.Uint64N(1e9) + 1
 	}

@@ -41,6 +41,7 @@ var kinds = []kind{
 	{"lose a slot", (*world).loseSlot},
 	{"cut a route", (*world).cutRoute},
 	{"silence a route", (*world).silenceRoute},
+	{"silence the receiver", func(w *world) fault { return w.silence("the receiver", w.mail.route) }},
 	{"slow a route", (*world).slowRoute},
 	{"move a source range", (*world).moveSourceRange},
 	{"move a target range", (*world).moveTargetRange},
@@ -150,17 +151,21 @@ func (w *world) cutRoute() fault {
 	return fault{victim: "the route to " + h.name, inject: h.route.Cut, heal: h.route.Mend}
 }
 
-// silenceRoute leaves the connections to one server open and mute for good, in one direction or both.
-// Or the server seems to vanish, and new connections are mute too until it returns.
 func (w *world) silenceRoute() fault {
 	h := w.anyHost()
+	return w.silence(h.name, h.route)
+}
+
+// silence leaves the connections to one peer open and mute for good, in one direction or both.
+// Or the peer seems to vanish, and new connections are mute too until it returns.
+func (w *world) silence(peer string, route *proxy.Proxy) fault {
 	inject := []func(){
-		func() { h.route.Silence(proxy.ToServer) },
-		func() { h.route.Silence(proxy.ToClient) },
-		func() { h.route.Silence(proxy.BothWays) },
-		h.route.Vanish,
+		func() { route.Silence(proxy.ToServer) },
+		func() { route.Silence(proxy.ToClient) },
+		func() { route.Silence(proxy.BothWays) },
+		route.Vanish,
 	}[w.random.IntN(4)]
-	return fault{victim: "the route to " + h.name, inject: inject, heal: h.route.Mend}
+	return fault{victim: "the route to " + peer, inject: inject, heal: route.Mend}
 }
 
 func (w *world) slowRoute() fault {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"time"
 
 	"waybill/internal/pgtest"
+	"waybill/test/proxy"
 )
 
 const readingsPerDay = 2000
@@ -49,6 +51,7 @@ func (a *archive) audit() {
 type mail struct {
 	office   *pgtest.DB
 	receiver *httptest.Server
+	route    *proxy.Proxy // to the receiver
 	sent     atomic.Int64
 
 	mu        sync.Mutex
@@ -75,6 +78,7 @@ func newMail(t *testing.T, office *pgtest.DB) *mail {
 		m.delivered[strconv.Itoa(letter.N)] = true
 	}))
 	t.Cleanup(m.receiver.Close)
+	m.route = routeTo(t, m.receiver.Listener.Addr().(*net.TCPAddr).Port)
 	return m
 }
 

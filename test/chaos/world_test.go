@@ -41,22 +41,29 @@ type world struct {
 	mail    *mail
 }
 
+func routeTo(t *testing.T, port int) *proxy.Proxy {
+	route, err := proxy.New(port)
+	pgtest.Must(t, err)
+	t.Cleanup(route.Close)
+	return route
+}
+
+// briefSilence is added to an address. A shorter connect_timeout also shortens the silence that Waybill sits out.
+const briefSilence = "&connect_timeout=3"
+
 func newWorld(t *testing.T, random *rand.Rand) *world {
 	w := &world{t: t, random: random}
 	for i, install := range []localpg.Install{pgtest.SourceInstall(t), pgtest.SourceInstall(t), pgtest.TargetInstall(t), pgtest.TargetInstall(t)} {
 		// Large transactions stream, and so reach the spool, at a size that a test can afford.
 		h := &host{name: fmt.Sprint("server ", i+1), Server: pgtest.NewServer(t, install, "logical_decoding_work_mem=64kB")}
-		var err error
-		h.route, err = proxy.New(h.Port)
-		pgtest.Must(t, err)
+		h.route = routeTo(t, h.Port)
 		h.route.CutSilentAfter = 25 * time.Second // nobody else ends the sessions of a process that was killed
-		t.Cleanup(h.route.Close)
 		w.hosts = append(w.hosts, h)
 	}
 	var env []string
 	database := func(variable string, h *host) *pgtest.DB {
 		db := pgtest.NewDB(t, h.Server)
-		env = append(env, variable+"="+h.route.Via(db.URL())+"&connect_timeout=3") // which also shortens a silence
+		env = append(env, variable+"="+h.route.Via(db.URL())+briefSilence)
 		return db
 	}
 	w.east = []*pgtest.DB{database("E1", w.hosts[0]), database("E2", w.hosts[1])}
@@ -67,7 +74,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	config, err := os.ReadFile("testdata/waybill.yaml")
 	pgtest.Must(t, err)
 	w.waybill = harness.Config(t, string(config))
-	w.waybill.Env = append(env, "HOOK="+w.mail.receiver.URL, "CONSISTENCY="+*consistency)
+	w.waybill.Env = append(env, "HOOK="+w.mail.route.Via(w.mail.receiver.URL+"/"), "CONSISTENCY="+*consistency)
 	w.waybill.Must("topic", "setup")
 	w.waybill.Must("sync", "--once")
 	for i := range w.nodes {

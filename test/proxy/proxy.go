@@ -5,9 +5,12 @@
 package proxy
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"maps"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -38,6 +41,7 @@ type Proxy struct {
 	open     map[*route]bool
 	refusing bool
 	vanished bool
+	cues     map[string]Direction
 }
 
 // Direction is one or both ways through the proxy.
@@ -67,6 +71,7 @@ func New(serverPort int) (*Proxy, error) {
 		return nil, err
 	}
 	p := &Proxy{Port: listener.Addr().(*net.TCPAddr).Port, serverPort: serverPort, listener: listener, open: map[*route]bool{}}
+	p.cues = map[string]Direction{}
 	p.CountIn(&Chain{})
 	p.work.Go(func() {
 		for {
@@ -108,6 +113,32 @@ func (p *Proxy) Silence(direction Direction) {
 	defer p.mu.Unlock()
 	for r := range p.open {
 		p.silence(r, direction)
+	}
+}
+
+// SilenceAt is Silence for the first connection whose client sends a text, which must not be encrypted.
+// If the direction includes ToServer, that text is lost too.
+func (p *Proxy) SilenceAt(text string, direction Direction) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.cues[text] = direction
+}
+
+// Unheard lists the texts that SilenceAt still waits for.
+func (p *Proxy) Unheard() []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Sorted(maps.Keys(p.cues))
+}
+
+func (p *Proxy) listenForCues(r *route, data []byte) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for text, direction := range p.cues {
+		if bytes.Contains(data, []byte(text)) {
+			p.silence(r, direction)
+			delete(p.cues, text)
+		}
 	}
 }
 
@@ -154,8 +185,13 @@ func (p *Proxy) serve(client net.Conn) {
 	}
 	asked, answered := p.chain.Load().follow()
 	var directions sync.WaitGroup
-	directions.Go(func() { p.forward(client, server, asked, r.gate(ToServer)) })
-	directions.Go(func() { p.forward(server, client, answered, r.gate(ToClient)) })
+	directions.Go(func() {
+		p.forward(client, server, asked, func(data []byte) bool {
+			p.listenForCues(r, data)
+			return r.passes(ToServer)
+		})
+	})
+	directions.Go(func() { p.forward(server, client, answered, func([]byte) bool { return r.passes(ToClient) }) })
 	context.AfterFunc(r.broken, func() { client.Close() })
 	context.AfterFunc(r.expired, func() {
 		r.silent.Store(int32(BothWays))
@@ -164,14 +200,12 @@ func (p *Proxy) serve(client net.Conn) {
 	directions.Wait()
 }
 
-// gate returns a function that blocks for as long as a direction is silent, and reports whether it is open.
-func (r *route) gate(direction Direction) func() bool {
-	return func() bool {
-		if r.silent.Load()&int32(direction) != 0 {
-			<-r.broken.Done()
-		}
-		return r.broken.Err() == nil
+// passes blocks for as long as a direction is silent, and reports whether it is open.
+func (r *route) passes(direction Direction) bool {
+	if r.silent.Load()&int32(direction) != 0 {
+		<-r.broken.Done()
 	}
+	return r.broken.Err() == nil
 }
 
 func (p *Proxy) admit(r *route) bool {
@@ -197,14 +231,14 @@ type chunk struct {
 }
 
 // forward copies until either end fails, and then closes the receiver. It calls heard before it passes bytes on.
-func (p *Proxy) forward(from, to net.Conn, heard func(), passes func() bool) {
+func (p *Proxy) forward(from, to net.Conn, heard func(), passes func([]byte) bool) {
 	inFlight := make(chan chunk, chunksInFlight)
 	go func() {
 		defer close(inFlight)
 		buffer := make([]byte, chunkBytes)
 		for {
 			n, err := from.Read(buffer)
-			if !passes() || err != nil {
+			if !passes(buffer[:n]) || err != nil {
 				return
 			}
 			heard()

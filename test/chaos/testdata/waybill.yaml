@@ -33,4 +33,4 @@ topics:
   letters:
     site: office
     subscriptions:
-      reader: {webhook: "${HOOK}", secret: whsec_b25seSB0aGUgY2FtcGFpZ24gdXNlcyB0aGlz}
+      reader: {webhook: "${HOOK}", timeout: 3s, secret: whsec_b25seSB0aGUgY2FtcGFpZ24gdXNlcyB0aGlz}
