@@ -79,6 +79,7 @@ func switchOver(s *stage) {
 	s.say("That was the upgrade. East now follows west, so there is a way back.")
 	s.waybill(0, "switchover --back")
 	sh.requireWriter(s, sh.east)
+	sh.requireEqual(s, "depot")
 	sh.close()
 	sh.stopNode()
 	s.unseen(0, "drop --all")

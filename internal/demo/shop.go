@@ -86,7 +86,6 @@ func (sh *shop) requireWriter(s *stage, db database) {
 		s.check(s.value(db, "SELECT count(*) FROM parcel") == strconv.Itoa(firstParcels+sh.booked),
 			"the application now writes to %s, which has all %d parcels that it was told were booked", db.name, sh.booked)
 	})
-	sh.requireEqual(s, "depot")
 }
 
 func (sh *shop) paused(work func()) {
