@@ -4,6 +4,7 @@ package chaos
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -25,21 +26,31 @@ func TestSilenceAtEachStepOfAnUpgrade(t *testing.T) {
 	toSource.SilenceAt("TO STDOUT", proxy.ToClient)
 	toTarget.SilenceAt("FROM STDIN", proxy.ToClient)
 	toTarget.SilenceAt(`CREATE INDEX "sale_amount"`, proxy.ToServer)
-	toSource.SilenceAt("has handed its writes", proxy.ToClient)        // the fence
-	toTarget.SilenceAt("INSERT INTO waybill.handover", proxy.ToClient) // the decision
+	unheard := func() []string { return slices.Concat(toSource.Unheard(), toTarget.Unheard()) }
 
 	w := harness.Link(t, toSource.Via(source.URL())+briefSilence, toTarget.Via(target.URL())+briefSilence)
 	node := w.Start("sync")
+	for left := len(unheard()); left > 0; left-- { // each silence has a patience of its own
+		pgtest.Eventually(t, func() error {
+			if texts := unheard(); len(texts) >= left {
+				return fmt.Errorf("nobody sent %q", texts)
+			}
+			return nil
+		})
+	}
 	node.AwaitOutput("first copy done")
-	pgtest.Eventually(t, func() error { // as its error says, the same command finishes the work
+
+	toSource.SilenceAt("has handed its writes", proxy.ToClient)        // the fence
+	toTarget.SilenceAt("INSERT INTO waybill.handover", proxy.ToClient) // the decision
+	pgtest.Eventually(t, func() error {                                // as its error says, the same command finishes the work
 		if result := w.Run("switchover"); result.Status != 0 {
 			time.Sleep(300 * time.Millisecond)
 			return errors.New(result.Output())
 		}
 		return nil
 	})
-	if unheard := slices.Concat(toSource.Unheard(), toTarget.Unheard()); len(unheard) > 0 {
-		t.Errorf("nobody sent %q", unheard)
+	if texts := unheard(); len(texts) > 0 {
+		t.Errorf("nobody sent %q", texts)
 	}
 	if !node.Running() {
 		t.Fatalf("the node gave up:\n%s", node.Output())
