@@ -84,7 +84,9 @@ topics: {reminders: {site: east, store: %q, senders: [app], subscriptions: {mail
 		return fmt.Sprintf(`SET LOCAL ROLE app; INSERT INTO orders VALUES ('%s');
 			SELECT waybill.send('reminders', '"%[1]s"', key => '%[1]s');`, name)
 	}
-	cancel := func(name string) string { return "SET LOCAL ROLE app; SELECT waybill.cancel('reminders', '" + name + "')" }
+	cancel := func(name string) string {
+		return "SET LOCAL ROLE app; SELECT waybill.cancel('reminders', '" + name + "')"
+	}
 	refused := func(db *pgtest.DB, sql, text string) {
 		t.Helper()
 		requireText(t, fmt.Sprint(db.Try(sql)), text)
@@ -141,4 +143,32 @@ topics: {reminders: {site: east, store: %q, senders: [app], subscriptions: {mail
 	hook.accepted = slices.Compact(slices.Sorted(slices.Values(hook.accepted))) // a failover may repeat some
 	hook.await("early", "from the west", "after the failover",
 		"held before the link", "held in the outbox", "held on the way back", "held at the last moment")
+}
+
+func TestAFailoverOfShardsKeepsEachMessageOnce(t *testing.T) {
+	t.Parallel()
+	e1, e2, w1, w2 := pgtest.Source(t), pgtest.Source(t), pgtest.Target(t), pgtest.Target(t)
+	hook := newReceiver(t)
+	w := harness.Config(t, fmt.Sprintf(`{listen: "off", links: {dr: {from: east, to: west}}, sites: {
+  east: {shards: {e1: %q, e2: %q}, placements: {p: {tables: [public.orders], hash: [id]}}},
+  west: {shards: {w1: %q, w2: %q}, placements: {p: {tables: [public.orders], hash: [id]}}}},
+topics: {reminders: {site: east, subscriptions: {mailer: {webhook: %q, headers: {Authorization: Bearer open-sesame}}}}}}`,
+		e1.URL(), e2.URL(), w1.URL(), w2.URL(), hook.URL))
+	send := func(name string) string {
+		return fmt.Sprintf(`SELECT waybill.send('reminders', '"%s"', key => '%[1]s');`, name)
+	}
+	e1.Exec("CREATE TABLE orders (id int PRIMARY KEY)")
+	e2.Exec("CREATE TABLE orders (id int PRIMARY KEY)")
+	w.Must("sync", "--once")
+	w.Must("topic", "setup") // after the link
+	e1.Exec(send("in a ledger") + send("cancelled") + send("cleared"))
+	w.Must("topic", "clear", "--key", "cleared")
+	e2.Exec(send("in an outbox") + send("on one shard") + "SELECT waybill.cancel('reminders', 'cancelled')")
+	w.Must("sync", "--once")
+	w1.Exec("DELETE FROM waybill.topic_inbox WHERE key = 'on one shard'") // as if the home's lane were behind
+	w.Must("failover")
+	w2.Exec(send("afterwards"))
+	w.Start("run")
+	awaitTopic(t, w, func(f topicFigures) bool { return f.Subscriptions[0].Delivered == 4 && f.Subscriptions[0].Delayed == 0 })
+	hook.await("in a ledger", "in an outbox", "on one shard", "afterwards")
 }

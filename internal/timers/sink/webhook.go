@@ -53,14 +53,15 @@ func (w Webhook) Open() (Sink, error) {
 	}
 	// The subscription's concurrency is what bounds the connections.
 	transport := &http.Transport{
-		Proxy: http.ProxyFromEnvironment, MaxIdleConnsPerHost: 1 << 16, IdleConnTimeout: time.Minute,
+		Proxy: http.ProxyFromEnvironment, MaxIdleConnsPerHost: 1 << 16, IdleConnTimeout: idleLife,
 		// A connection goes on being made after its attempt has ended, and under HTTP/2 goes on being used.
 		DialContext: (&net.Dialer{Timeout: connectTimeout}).DialContext, TLSHandshakeTimeout: connectTimeout,
 		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingEvery, PingTimeout: pingEvery},
 	}
 	// A redirect would turn the POST into a GET, whose success says nothing about the message.
 	refuse := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-	return &webhookSink{url: w.URL, signer: signer, client: &http.Client{Transport: transport, CheckRedirect: refuse}}, nil
+	client := &http.Client{Transport: shortcut(transport, &http.Request{URL: address}), CheckRedirect: refuse}
+	return &webhookSink{url: w.URL, signer: signer, client: client}, nil
 }
 
 func newSigner(secret string) (*standardwebhooks.Webhook, error) {

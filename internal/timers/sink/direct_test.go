@@ -1,0 +1,65 @@
+package sink_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"waybill/internal/pgtest"
+	"waybill/internal/timers/sink"
+)
+
+func TestEachAttemptGetsItsOwnAnswer(t *testing.T) {
+	t.Parallel()
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body) // a short one gets the wrong answer
+		switch string(body) {
+		case "interim":
+			w.WriteHeader(http.StatusEarlyHints)
+			http.Error(w, "after all", http.StatusConflict)
+		case "long":
+			http.Error(w, strings.Repeat("x", 200_000), http.StatusBadGateway)
+		case "mute":
+			panic(http.ErrAbortHandler)
+		case "echo":
+			http.Error(w, r.Header.Get("Authorization")+"\n"+r.URL.Path, http.StatusForbidden)
+		}
+	}))
+	defer server.Close()
+	hook, err := sink.Webhook{URL: server.URL + "/secret-path"}.Open()
+	pgtest.Must(t, err)
+	defer hook.Close()
+	expect := func(payload, want string) {
+		t.Helper()
+		err := hook.Send(t.Context(), sink.Message{Payload: []byte(payload), Headers: sink.Headers{"Authorization": "Bearer open-sesame"}})
+		if got := fmt.Sprint(err); !strings.HasSuffix(got, want) || len(got) > 300 {
+			t.Errorf("%.9s got %q, want %q", payload, got, want)
+		}
+	}
+	for payload, want := range map[string]string{
+		"interim": "409 Conflict: after all", "long": "xxx...", "mute": "without an answer",
+		"echo": "403 Forbidden: Bearer [hidden] [hidden]", strings.Repeat("large", 9000): "<nil>",
+	} {
+		expect(payload, want)
+		expect("fine", "<nil>")
+	}
+	server.CloseClientConnections()
+	expect("fine", "<nil>")
+}
+
+func TestHeadersCannotBreakOrForgeARequest(t *testing.T) {
+	for want, headers := range map[string]sink.Headers{
+		"one that Waybill sets": {"Webhook-Id": "7"},
+		"line break":            {"X-Token": "hunter2\r\nHost: elsewhere"},
+		"only letters":          {"Authorization: hunter2": "x"},
+		"twice":                 {"x-a": "1", "X-A": "2"},
+		"is empty":              {"Authorization": " "},
+	} {
+		if got := fmt.Sprint(headers.Validate()); !strings.Contains(got, want) || strings.Contains(got, "hunter2") {
+			t.Errorf("%q gave %s", headers, got)
+		}
+	}
+}
