@@ -46,6 +46,9 @@ var kinds = []kind{
 	{"move a source range", (*world).moveSourceRange},
 	{"move a target range", (*world).moveTargetRange},
 	{"change the schema", (*world).changeSchema},
+	{"lose a node's disk", (*world).loseDisk},
+	{"switch the topic over", (*world).switchTopic},
+	{"fail the topic over", (*world).failTopicOver},
 	{"damage a row", (*world).damageRow},
 }
 

@@ -49,18 +49,19 @@ func (a *archive) audit() {
 
 // mail sends delayed messages, each in a transaction with a row that records it.
 type mail struct {
-	office   *pgtest.DB
+	sides    [2]*pgtest.DB // of a link
+	writer   int           // the side that takes the writes, between handovers
 	receiver *httptest.Server
 	route    *proxy.Proxy // to the receiver
 	sent     atomic.Int64
 
 	mu        sync.Mutex
-	delivered map[string]bool
+	delivered map[string]string // letters by their ids
 }
 
-func newMail(t *testing.T, office *pgtest.DB) *mail {
-	office.Exec("CREATE TABLE letter (n int PRIMARY KEY)")
-	m := &mail{office: office, delivered: map[string]bool{}}
+func newMail(t *testing.T, front, back *pgtest.DB) *mail {
+	front.Exec("CREATE TABLE letter (n int PRIMARY KEY)")
+	m := &mail{sides: [2]*pgtest.DB{front, back}, delivered: map[string]string{}}
 	m.receiver = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var letter struct {
 			N   int
@@ -70,12 +71,19 @@ func newMail(t *testing.T, office *pgtest.DB) *mail {
 			w.WriteHeader(http.StatusBadRequest)
 			return
 		}
+		if letter.N%5 == 0 {
+			t.Errorf("letter %d came, and was rolled back", letter.N)
+		}
 		if early := time.Until(letter.Due); early > 0 {
 			t.Errorf("letter %d came %s early", letter.N, early)
 		}
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		m.delivered[strconv.Itoa(letter.N)] = true
+		id, n := r.Header.Get("webhook-id"), strconv.Itoa(letter.N)
+		if earlier, known := m.delivered[id]; known && earlier != n {
+			t.Errorf("letters %s and %s both have id %s", earlier, n, id)
+		}
+		m.delivered[id] = n
 	}))
 	t.Cleanup(m.receiver.Close)
 	m.route = routeTo(t, m.receiver.Listener.Addr().(*net.TCPAddr).Port)
@@ -83,33 +91,37 @@ func newMail(t *testing.T, office *pgtest.DB) *mail {
 }
 
 // sender sends one letter each time it is called, and takes every fifth back before it commits.
+// It stays with one side for as long as that takes its letters.
 func (m *mail) sender() func() {
-	db, n := m.office.Session(), 0
+	db, other, n := m.sides[0].Session(), m.sides[1].Session(), 0
 	return func() {
 		n++
-		sql := fmt.Sprintf(`WITH recorded AS (INSERT INTO letter VALUES (%d) RETURNING n, now() + n %% 20 * interval '100 ms' AS due)
+		sql := fmt.Sprintf(`SET TRANSACTION READ WRITE; -- the session may have begun behind a fence
+			WITH recorded AS (INSERT INTO letter VALUES (%d) RETURNING n, now() + n %% 20 * interval '100 ms' AS due)
 			SELECT waybill.send('letters', to_jsonb(recorded), deliver_at => due) FROM recorded`, n)
 		if n%5 == 0 {
 			sql += "; SELECT 1 / 0"
 		}
 		if db.Try(sql) == nil {
 			m.sent.Add(1)
+		} else if n%5 != 0 {
+			db, other = other, db
 		}
 	}
 }
 
-// audit wants every committed letter delivered, and no other. Repeats are allowed.
+// audit wants every letter that the writer has delivered. Repeats are allowed, and so are letters that a failover left behind.
 func (m *mail) audit(t *testing.T) {
-	committed := m.office.Query("SELECT n FROM letter")
+	committed := m.sides[m.writer].Query("SELECT n FROM letter")
 	pgtest.Eventually(t, func() error {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		if i := slices.IndexFunc(committed, func(n string) bool { return !m.delivered[n] }); i >= 0 {
-			return fmt.Errorf("letter %s has not been delivered", committed[i])
+		arrived := slices.Sorted(maps.Values(m.delivered))
+		for _, n := range committed {
+			if _, found := slices.BinarySearch(arrived, n); !found {
+				return fmt.Errorf("letter %s has not been delivered", n)
+			}
 		}
 		return nil
 	})
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	pgtest.SameLines(t, committed, slices.Collect(maps.Keys(m.delivered)))
 }

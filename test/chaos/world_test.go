@@ -69,7 +69,8 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	w.east = []*pgtest.DB{database("E1", w.hosts[0]), database("E2", w.hosts[1])}
 	w.west = []*pgtest.DB{database("W1", w.hosts[2]), database("W2", w.hosts[2]), database("W3", w.hosts[3])}
 	office, attic := database("OFFICE", w.hosts[2]), database("ATTIC", w.hosts[3])
-	w.bank, w.archive, w.mail = newBank(w), newArchive(office, attic), newMail(t, office)
+	w.bank, w.archive = newBank(w), newArchive(office, attic)
+	w.mail = newMail(t, database("FRONT", w.hosts[2]), database("BACK", w.hosts[3]))
 
 	config, err := os.ReadFile("testdata/waybill.yaml")
 	pgtest.Must(t, err)

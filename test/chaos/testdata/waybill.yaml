@@ -16,9 +16,12 @@ sites:
         hash: [id]
   office: ${OFFICE}
   attic: ${ATTIC}
+  front: ${FRONT}
+  back: ${BACK}
 
 links:
   bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, consistency: "${CONSISTENCY}"}
+  post: {from: front, to: back}
 
 groups:
   readings:
@@ -31,6 +34,6 @@ groups:
 
 topics:
   letters:
-    site: office
+    site: front
     subscriptions:
       reader: {webhook: "${HOOK}", timeout: 3s, secret: whsec_b25seSB0aGUgY2FtcGFpZ24gdXNlcyB0aGlz}

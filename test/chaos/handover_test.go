@@ -1,0 +1,60 @@
+//go:build linux
+
+package chaos
+
+import (
+	"os"
+	"path/filepath"
+
+	"waybill/internal/config"
+	"waybill/internal/pgtest"
+	"waybill/test/harness"
+)
+
+// loseDisk replaces a node as a container is replaced. The two share their data directory, so both lose it.
+func (w *world) loseDisk() fault {
+	f := w.killNode()
+	kill := f.inject
+	f.inject = func() {
+		kill()
+		pgtest.Eventually(w.t, func() error { return os.RemoveAll(filepath.Join(w.waybill.Dir, config.DefaultDataDir)) })
+	}
+	return f
+}
+
+// switchTopic hands the topic's link over to its other side.
+func (w *world) switchTopic() fault {
+	return w.handOver(func() []string {
+		if w.mail.writer == 1 {
+			return []string{"switchover", "post", "--back"}
+		}
+		return []string{"switchover", "post"}
+	})
+}
+
+// failTopicOver does not wait for the link, nor for the old side to stop sending.
+func (w *world) failTopicOver() fault {
+	return w.handOver(func() []string { return []string{"failover", "post"} })
+}
+
+// handOver starts a command amid the round's other faults, and runs it again if those defeat it.
+func (w *world) handOver(choose func() []string) fault {
+	var command []string
+	var first *harness.Process
+	return fault{
+		victim: operator,
+		inject: func() {
+			command = choose()
+			first = w.waybill.Start(command...)
+		},
+		finish: func() {
+			if first.Wait().Status != 0 {
+				w.insist(command...)
+			}
+			w.insist("wait", "post", "--timeout", "30s")
+			w.mail.writer = 1 - w.mail.writer
+			w.mail.sides[w.mail.writer].Await("SELECT standby_for IS NULL FROM waybill.topic", "t")
+			w.mail.sides[1-w.mail.writer].Await("SELECT standby_for IS NULL FROM waybill.topic", "f")
+		},
+	}
+}
