@@ -24,6 +24,7 @@ func init() {
 		workload{name: "pending", family: "timers", about: "5 million pending messages, 1,000 due a second, against River's table", run: timersPending},
 		workload{name: "tracker", family: "timers", about: "the bucket tracker alone with 100 million entries", run: timersTracker},
 		workload{name: "deliver", family: "timers", about: "take in and deliver 1 million scheduled messages, against River", run: timersDeliver},
+		workload{name: "steady", family: "timers", about: "an hour at 1,000 messages a second, for bloat", byName: true, run: timersSteady},
 	)
 }
 
@@ -130,7 +131,7 @@ func timersDeliver(ctx context.Context, e *env) error {
 			return err
 		}
 		e.faster(figures[0], figures[2], 3)
-		e.faster(figures[1], figures[2])
+		e.faster(figures[1], figures[2], 2.5)
 		return nil
 	})
 }

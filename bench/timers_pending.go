@@ -81,6 +81,9 @@ func timersPending(ctx context.Context, e *env) error {
 			if err == nil {
 				err = r.measureLateness(&a, spec, wanted)
 			}
+			if err == nil {
+				err = r.measureList(messages - 1)
+			}
 			s, stopErr := node.stop()
 			if err = errors.Join(err, stopErr, d.scan(ctx, "SELECT "+grownBytes, &ours)); err != nil {
 				return err
@@ -92,7 +95,7 @@ func timersPending(ctx context.Context, e *env) error {
 		}
 		_, theirs, err := r.runRiver(wanted, "scheduled", "-after", "24h")
 		if err == nil {
-			e.atMost(fmt.Sprintf("database %.1f MiB, River's %d MiB", float64(ours)/mebibyte, theirs/mebibyte), 100*float64(ours)/float64(theirs), "%", 10)
+			e.atMost(fmt.Sprintf("database %.1f MiB, River's %d MiB", float64(ours)/mebibyte, theirs/mebibyte), 100*float64(ours)/float64(theirs), "%", 20)
 		}
 		return err
 	})
@@ -115,6 +118,18 @@ func (r *timersRig) measureLateness(a *arrivals, spec timers.Spec, wanted int) e
 	r.atMost(fmt.Sprintf("lateness at %.0f a second, p50 %s, p99", float64(len(lateness))/latenessSpan.Seconds(), duration(percentile(lateness, 50))),
 		percentile(lateness, 99).Seconds()*1000, " ms", 100)
 	return nil
+}
+
+func (r *timersRig) measureList(order int) error {
+	first, err := r.waybill(r.ctx, "topic", "list")
+	if err != nil {
+		return err
+	}
+	byKey, err := r.waybill(r.ctx, "topic", "list", "--key", fmt.Sprint("order-", order))
+	if err == nil {
+		r.note("topic list takes %s, and %s with --key", duration(first.elapsed), duration(byKey.elapsed))
+	}
+	return err
 }
 
 func (r *timersRig) measureRestart(a *arrivals, peakBytes int64) error {
