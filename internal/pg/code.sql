@@ -83,7 +83,7 @@ verdict AS (
   FROM code WHERE role IS NOT NULL OR home IS NOT NULL GROUP BY root
 )
 SELECT v.root, coalesce(v.role, 0), v.always, v.inputs, coalesce(c.relowner, 0),
-  CASE WHEN v.homes IS NOT NULL THEN v.homes || c.relnamespace END,
+  CASE WHEN v.homes IS NOT NULL THEN array_remove(v.homes || c.relnamespace, NULL) END,
   coalesce(c.relowner <> v.role OR c.relforcerowsecurity OR NOT has_schema_privilege(v.role, c.relnamespace, 'USAGE')
     OR EXISTS (SELECT FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) privilege
                WHERE NOT has_table_privilege(v.role, c.oid, privilege)), false)
