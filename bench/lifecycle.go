@@ -17,6 +17,7 @@ func init() {
 		workload{name: "cold", family: "lifecycle", about: "move 5M metric rows to Parquet; against COPY to CSV and DuckDB", run: hotToCold},
 		workload{name: "archive", family: "lifecycle", about: "archive 500k orphans", run: hotToArchive},
 		workload{name: "tier-memory", family: "lifecycle", about: "move 5M and 50M rows through warm to Parquet", byName: true, run: tierMemory},
+		workload{name: "tier-jobs", family: "lifecycle", about: "adopt, age, verify, restore and erase 50M rows", byName: true, run: tierJobs},
 	)
 }
 
@@ -36,6 +37,7 @@ groups:
   metrics:
     tables: [public.samples]
     subject: {column: metric, registry: public.metrics, key: name}
+    time: ts
     fields: [value]
     entity: [host]
     stages: [{name: hot, site: hot, segment: 1d, ttl: 1d}, %s]
@@ -226,6 +228,29 @@ func tierMemory(ctx context.Context, e *env) error {
 		}
 	}
 	return nil
+}
+
+// tierJobs takes a plain table through every command, and holds each to the memory goal.
+func tierJobs(ctx context.Context, e *env) error {
+	return withTiers(ctx, e, 10*metricRows, coldStage, func(t *tiers) error {
+		err := t.hot.exec(ctx, "CREATE TABLE plain (LIKE samples); DROP TABLE samples; ALTER TABLE plain RENAME TO samples",
+			fmt.Sprintf(samplesRows, t.rows))
+		if err != nil {
+			return err
+		}
+		for _, command := range [][]string{
+			{"adopt"}, {"run"}, {"verify", "--deep"}, {"sql"}, {"restore", "--where", "series_id = 7"},
+			{"erase", "--where", "series_id = 8", "--apply"}, {"release", "--hold", "1", "--keep"},
+		} {
+			s, err := e.waybill(ctx, append([]string{"lifecycle", command[0], "metrics", "-c", "tiers.yaml"}, command[1:]...)...)
+			if err != nil {
+				return err
+			}
+			e.note("%s", figure{command[0], s})
+			e.atMost("peak memory of "+command[0], float64(s.peakBytes)/mebibyte, " MiB", memoryGoal/mebibyte)
+		}
+		return nil
+	})
 }
 
 func treeBytes(root string) (total int64, err error) {

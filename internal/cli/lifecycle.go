@@ -20,7 +20,8 @@ func init() { register((*app).lifecycleCommand) }
 
 func (a *app) lifecycleCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "lifecycle", Short: "Move old data from hot to warm to cold"}
-	cmd.AddCommand(a.lifecycleRunCommand(), a.lifecycleStatusCommand(), a.lifecycleRestoreCommand(), a.lifecycleReleaseCommand())
+	cmd.AddCommand(a.lifecycleAdoptCommand(), a.lifecycleRunCommand(), a.lifecycleStatusCommand(), a.lifecycleVerifyCommand(),
+		a.lifecycleSQLCommand(), a.lifecycleRestoreCommand(), a.lifecycleReleaseCommand(), a.lifecycleEraseCommand())
 	return cmd
 }
 
@@ -132,6 +133,9 @@ func writeLifecycleReport(w io.Writer, report *lifecycle.Report) {
 		sum.RowsMoved, sum.SegmentsDeleted, sum.SegmentsRetained, sum.SeriesGapRows)
 	if sum.RowsExpired > 0 {
 		fmt.Fprintf(w, "Rows deleted by the last stage's ttl: %d.\n", sum.RowsExpired)
+	}
+	if sum.FilesJoined > 0 {
+		fmt.Fprintf(w, "Small cold files joined into larger ones: %d.\n", sum.FilesJoined)
 	}
 	for _, catalog := range []lifecycle.Catalog{lifecycle.Measure, lifecycle.Stream} {
 		groups := report.Orphans.Of(catalog)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -25,7 +26,7 @@ func (a *app) oneGroup(cmd *cobra.Command, args []string) (lifecycle.Spec, error
 }
 
 func (a *app) lifecycleRestoreCommand() *cobra.Command {
-	var subject, since, until string
+	var subject, since, until, where string
 	cmd := &cobra.Command{
 		Use:   "restore [GROUP]",
 		Short: "Bring back a time range from cold, or a subject from the archive",
@@ -38,7 +39,10 @@ func (a *app) lifecycleRestoreCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			var wanted lifecycle.Wanted
+			wanted := lifecycle.Wanted{Where: strings.TrimSpace(where)}
+			if cmd.Flags().Changed("where") && wanted.Where == "" {
+				return &pg.UserError{What: "--where is empty", Next: "give a condition, or leave it out"}
+			}
 			if cmd.Flags().Changed("subject") {
 				wanted.Subject = &subject
 			}
@@ -54,6 +58,9 @@ func (a *app) lifecycleRestoreCommand() *cobra.Command {
 			}
 			return a.print(restored, func(w io.Writer) {
 				fmt.Fprintf(w, "Restored %d rows into stage %s.\n", restored.Rows, restored.Stage)
+				if restored.Parentless > 0 {
+					fmt.Fprintf(w, "Skipped %d rows whose parent was deleted. They stay in their files.\n", restored.Parentless)
+				}
 				for _, hold := range restored.Holds {
 					fmt.Fprintf(w, "%s End it with: %s\n", describeHold(hold), spec.Command("release", "--hold", fmt.Sprint(hold.ID)))
 				}
@@ -63,7 +70,8 @@ func (a *app) lifecycleRestoreCommand() *cobra.Command {
 	cmd.Flags().StringVar(&subject, "subject", "", "restore the rows with this `name` from the archive")
 	cmd.Flags().StringVar(&since, "since", "", "the first `time` to restore")
 	cmd.Flags().StringVar(&until, "until", "", "the first `time` not to restore")
-	cmd.MarkFlagsOneRequired("subject", "since", "until")
+	cmd.Flags().StringVar(&where, "where", "", "restore only the rows that match this SQL `condition`")
+	cmd.MarkFlagsOneRequired("subject", "since", "until", "where")
 	bindArchiveFlags(cmd.Flags(), shownDefaults())
 	return cmd
 }
@@ -106,6 +114,6 @@ func (a *app) lifecycleReleaseCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().Int64Var(&id, "hold", 0, "the hold's `number`")
-	cmd.Flags().BoolVar(&keep, "keep", false, "leave the rows, to age like any others")
+	cmd.Flags().BoolVar(&keep, "keep", false, "leave the rows to age like any others, and take them out of the cold files")
 	return cmd
 }

@@ -60,6 +60,9 @@ func writeGroupStatus(w io.Writer, status lifecycle.Status) {
 	for _, hold := range status.Holds {
 		fmt.Fprintln(w, describeHold(hold))
 	}
+	for _, fault := range status.Faults {
+		fmt.Fprintln(w, "Unhealthy:", oneLine(fault))
+	}
 	for _, failure := range status.Errors {
 		fmt.Fprintln(w, "The last run failed:", oneLine(failure))
 	}
@@ -82,6 +85,9 @@ func describeHold(hold lifecycle.Hold) string {
 	origin := "from the cold stage"
 	if hold.Subject != "" {
 		origin = "of " + oneLine(hold.Subject)
+	}
+	if hold.Where != "" {
+		origin += " where " + oneLine(hold.Where)
 	}
 	return fmt.Sprintf("Hold %d keeps rows %s in stage %s, from %s to %s.", hold.ID, origin, hold.Stage, hold.From.Format(time.RFC3339), hold.To.Format(time.RFC3339))
 }

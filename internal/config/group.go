@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"regexp"
 	"slices"
@@ -11,6 +12,7 @@ import (
 
 	"waybill/internal/lifecycle"
 	"waybill/internal/lifecycle/segment"
+	"waybill/internal/link"
 	"waybill/internal/pg"
 	"waybill/internal/site"
 )
@@ -65,12 +67,13 @@ var epochUnits = map[string]time.Duration{
 }
 
 func (f *File) readGroup(v value) lifecycle.Spec {
-	keys := v.fields("catalog", "tables", "subject", "series", "fields", "entity", "version", "element_id",
+	keys := v.fields("catalog", "tables", "time", "subject", "series", "fields", "entity", "version", "element_id",
 		"schedule", "time_zone", "epoch", "premake", "view", "stages")
 	spec := lifecycle.Spec{
 		Name:      v.name(),
 		Catalog:   lifecycle.Catalog(keys.get("catalog").oneOf(string(lifecycle.Measure), string(lifecycle.Stream))),
 		Tables:    keys.require("tables").tables(),
+		Time:      keys.get("time").text(),
 		Subject:   readLookup(keys.get("subject"), "registry"),
 		Series:    readLookup(keys.get("series"), "index"),
 		Fields:    keys.get("fields").texts(),
@@ -90,7 +93,20 @@ func (f *File) readGroup(v value) lifecycle.Spec {
 	for i, stage := range stages {
 		spec.Stages = append(spec.Stages, f.readStage(stage, i == len(stages)-1))
 	}
+	links := slices.DeleteFunc(slices.Clone(f.Links), func(l link.Spec) bool {
+		return !slices.ContainsFunc(spec.Tables, func(table pg.Name) bool { return carries(l, table) })
+	})
+	for i, stage := range spec.Stages {
+		if slices.ContainsFunc(links, func(l link.Spec) bool { _, shared := sharedShard(l.From, stage.Site); return shared }) {
+			spec.Stages[i].Writer = func(ctx context.Context) (site.Writer, error) { return link.Writer(ctx, links, stage.Site) }
+		}
+	}
 	return spec
+}
+
+func carries(l link.Spec, table pg.Name) bool {
+	name := table.Schema + "." + table.Name
+	return !excluded(name, l) && slices.ContainsFunc(included(l), func(p string) bool { return intersect([]rune(p), []rune(name)) })
 }
 
 func readLookup(v value, tableKey string) *lifecycle.Lookup {
@@ -179,10 +195,8 @@ func (f *File) checkStagesApart(v value, spec lifecycle.Spec) {
 
 // writerOf names a link or a group that writes a table in a site, or is "".
 func (f *File) writerOf(s site.Site, table pg.Name) string {
-	name := table.Schema + "." + table.Name
 	for _, l := range f.Links {
-		_, shared := sharedShard(l.To, s)
-		if shared && !excluded(name, l) && slices.ContainsFunc(included(l), func(p string) bool { return intersect([]rune(p), []rune(name)) }) {
+		if _, shared := sharedShard(l.To, s); shared && carries(l, table) {
 			return "link " + l.Name
 		}
 	}

@@ -83,6 +83,9 @@ func groupFindings(g Group) (findings []finding) {
 			findings = append(findings, critical("cannot read its stage %s: %s", stage.Name, stage.Error))
 		}
 	}
+	if len(g.Faults) > 0 {
+		findings = append(findings, critical("has %s missing or damaged: %s", english.Plural(len(g.Faults), "file", ""), g.Faults[0]))
+	}
 	if len(g.Errors) > 0 {
 		findings = append(findings, warning("had %s in its last run: %s", english.Plural(len(g.Errors), "error", ""), g.Errors[0]))
 	} else if g.SegmentsRetained > 0 {

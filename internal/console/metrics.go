@@ -124,6 +124,7 @@ func exportGroup(m series, g Group) {
 	m.timestamp("last_run", "When the last pass ran.", g.LastRun)
 	m.timestamp("next_run", "When the next pass is scheduled.", g.NextRun)
 	m.gauge("last_run_errors", "Errors of the last pass.", int64(len(g.Errors)))
+	m.gauge("faulty_files", "Cold and archive files that are missing or damaged.", int64(len(g.Faults)))
 	m.gauge("segments_retained", "Segments that the last pass had to leave.", int64(g.SegmentsRetained))
 	m.gauge("series_gap_rows", "Rows that the last pass left because their series is not in the index.", g.SeriesGapRows)
 	m.gauge("holds", "Holds that keep restored rows from ageing out.", int64(len(g.Holds)))

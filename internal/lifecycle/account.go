@@ -52,7 +52,7 @@ func (ac accountant) account(ctx context.Context, tx pgx.Tx, st *stage, p *part,
 	} else {
 		copied, err = ac.load(ctx, next, shipment{
 			id: fmt.Sprintf("part %016x", p.id), table: p.table.Name, window: p.Window, cells: cells,
-			conn: tx.Conn(), rows: v.movingRows(p), columns: v.relation.Columns, announce: p.announce, task: task,
+			conn: tx.Conn(), rows: v.movingRows(p), columns: v.relation.Columns, task: task,
 		})
 	}
 	if err == nil && copied != v.moving {
@@ -101,15 +101,21 @@ func (ac accountant) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, 
 		if len(cells) > 1 {
 			file.Rows = file.Rows.And(rows.Condition(axis.Where(cell)))
 		}
-		rows, err := file.Write(ctx, to.store, key)
+		if err := ac.forget(ctx, to.shelf(), key); err != nil {
+			return 0, err
+		}
+		written, err := file.Write(ctx, to.store, key)
 		if err != nil {
 			return 0, err
 		}
-		total, keys = total+rows, append(keys, key)
+		if err := ac.record(ctx, to.shelf(), coldFile(key, axis.Name(cell), p.id, written)); err != nil {
+			return 0, err
+		}
+		total, keys = total+written.Rows, append(keys, key)
 	}
 	for _, key := range p.copies {
 		if !slices.Contains(keys, key) {
-			if err := to.store.Delete(ctx, key); err != nil {
+			if err := ac.deleteFile(ctx, to.shelf(), key); err != nil {
 				return 0, err
 			}
 		}
@@ -117,29 +123,23 @@ func (ac accountant) export(ctx context.Context, tx pgx.Tx, to *stage, p *part, 
 	return total, nil
 }
 
-func (s *session) archive(ctx context.Context) (archive.Archive, error) {
-	root := s.Options.MeasureRoot
-	if s.Catalog == Stream {
-		root = s.Options.StreamRoot
-	}
-	store, err := s.openStore(ctx, root)
-	return archive.Archive{Store: store, Subdir: s.Options.ArchiveSubdir, Group: s.Name, Catalog: string(s.Catalog)}, err
-}
-
 func (ac accountant) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p *part, v *survey) error {
 	if ac.Options.Policy == Discard || v.orphaned == 0 && !p.archived {
 		return nil
 	}
-	a, err := ac.archive(ctx)
+	on, err := ac.archiveShelf(ctx)
 	if err != nil {
 		return err
 	}
-	file := archive.Part{Segment: p.segment, Shard: p.shard.index, ID: p.id}
-	if err := a.Tidy(file); err != nil {
+	a, name := on.archive, archive.Part{Segment: p.segment, Shard: p.shard.index, ID: p.id}
+	if err := a.Tidy(name); err != nil {
 		return err
 	}
 	if v.orphaned == 0 {
-		return a.Withdraw(ctx, file)
+		return ac.deleteFile(ctx, on, a.Key(name))
+	}
+	if err := ac.forget(ctx, on, a.Key(name)); err != nil {
+		return err
 	}
 	layout, err := ac.layout(ctx, tx, p, v.relation)
 	if err != nil {
@@ -150,7 +150,7 @@ func (ac accountant) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p
 	}
 	task := progress.Start(ctx, fmt.Sprintf("%s seg-%s: %s to the archive", ac.Name, p.segment, p), v.orphaned, progress.Rows)
 	defer task.Done()
-	return a.Write(ctx, file, st.Name, layout, func(yield func([][]byte) error) error {
+	err = a.Write(ctx, name, st.Name, layout, func(yield func([][]byte) error) error {
 		result := tx.Conn().PgConn().ExecParams(ctx, "SELECT "+layout.SelectList()+" FROM "+p.rows().SQL()+" AND "+v.isOrphan, nil, nil, nil, nil)
 		var err error
 		for err == nil && result.NextRow() {
@@ -163,6 +163,15 @@ func (ac accountant) archiveOrphans(ctx context.Context, tx pgx.Tx, st *stage, p
 		}
 		return err
 	})
+	if err != nil {
+		return err
+	}
+	f := file{Archived: true, Key: a.Key(name), Root: p.table.Name.String(), Segment: p.segment, ID: p.id, Rows: v.orphaned}
+	f.Starts, f.Ends = p.moments().Seconds()
+	if f.SHA256, f.Bytes, err = on.checksum(ctx, f.Key); err != nil {
+		return err
+	}
+	return ac.record(ctx, on, f)
 }
 
 // layout takes names and types from the part itself: the registry no longer has them.
@@ -192,9 +201,9 @@ func (ac accountant) writeManifests(ctx context.Context, parts ...*part) error {
 			continue
 		}
 		written[p.segment] = true
-		a, err := ac.archive(ctx)
+		on, err := ac.archiveShelf(ctx)
 		if err == nil {
-			err = a.WriteManifest(ctx, p.segment, ac.now)
+			err = on.archive.WriteManifest(ctx, p.segment, ac.now)
 		}
 		if err != nil {
 			return &pg.UserError{What: "cannot write the archive's manifest", Next: "the segment stays; mend the archive and run again", Err: err}

@@ -51,16 +51,16 @@ func monthsBefore(t time.Time, months int) time.Time {
 }
 
 // discover lists, oldest first, the segments that are due or that an earlier run began.
-func (mg *migration) discover(ctx context.Context, st *stage) ([]*dueSegment, error) {
+func (s *session) discover(ctx context.Context, st *stage) ([]*dueSegment, error) {
 	var parts []*part
 	for _, sh := range st.shards {
-		open, err := mg.livingParts(ctx, sh)
+		open, err := s.livingParts(ctx, sh)
 		if err != nil {
 			return nil, err
 		}
-		for _, name := range mg.Tables {
+		for _, name := range s.Tables {
 			if table := sh.tables[name]; table != nil {
-				found, err := mg.partsOf(ctx, st, sh, table, open)
+				found, err := s.partsOf(ctx, st, sh, table, open)
 				if err != nil {
 					return nil, fmt.Errorf("look through %s on %s: %w", name, sh.Name, err)
 				}
@@ -95,7 +95,7 @@ func (s *session) livingParts(ctx context.Context, sh *shard) ([]openPart, error
 	return slices.DeleteFunc(open, func(o openPart) bool { return o.Name == "" }), err
 }
 
-func (mg *migration) partsOf(ctx context.Context, st *stage, sh *shard, table *partition.Table, open []openPart) ([]*part, error) {
+func (s *session) partsOf(ctx context.Context, st *stage, sh *shard, table *partition.Table, open []openPart) ([]*part, error) {
 	var parts []*part
 	for _, o := range open {
 		if o.Root == table.Name.String() {
@@ -105,16 +105,20 @@ func (mg *migration) partsOf(ctx context.Context, st *stage, sh *shard, table *p
 	if st.keepsForEver() {
 		return parts, nil
 	}
-	cutoff := table.Axis.Point(mg.cutoff(st))
+	cutoff := table.Axis.Point(s.cutoff(st))
 	candidates := slices.DeleteFunc(slices.Clone(table.Partitions), func(p partition.Partition) bool { return p.Window.To.After(cutoff) })
-	if table.Default != nil {
-		cells, err := table.Cells(ctx, sh.control, rows.Query{From: table.Default.Name.SQL(), View: rows.All}, table.Axis.Grid(st.Segment), cutoff)
+	for _, mixed := range []*partition.Partition{table.Default, table.Adopted()} {
+		if mixed == nil || mixed != table.Default && !mixed.Window.To.After(cutoff) {
+			continue
+		}
+		cells, err := table.Cells(ctx, sh.control, rows.Query{From: mixed.Name.SQL(), View: rows.All}, table.Axis.Grid(st.Segment), cutoff)
 		if err != nil {
 			return nil, err
 		}
 		for _, cell := range cells {
-			candidates = append(candidates, *table.Default)
-			candidates[len(candidates)-1].Window = cell
+			candidates = append(candidates, partition.Partition{
+				OID: mixed.OID, Name: mixed.Name, Clause: partition.DefaultClause, Window: cell, Unmovable: mixed.Unmovable,
+			})
 		}
 	}
 	resumed := slices.Clip(parts)
@@ -136,8 +140,9 @@ func resume(sh *shard, table *partition.Table, o openPart) *part {
 		shard: sh, table: table, id: o.ID, segment: o.Segment, archived: o.Archived, copies: o.Copies,
 		Partition: partition.Partition{OID: o.OID, Name: pg.Name{Schema: o.Schema, Name: o.Name}, Clause: o.Clause, Window: o.window()},
 	}
-	attached := table.Default != nil && table.Default.OID == o.OID && !p.whole() ||
-		slices.ContainsFunc(table.Partitions, func(c partition.Partition) bool { return c.OID == o.OID && c.Clause == o.Clause && !c.Unmovable })
+	attached := slices.ContainsFunc(table.All(), func(c partition.Partition) bool {
+		return c.OID == o.OID && (!p.whole() || c.Clause == o.Clause && !c.Unmovable)
+	})
 	if p.detached = o.Detached && !attached; !attached && !o.Detached {
 		p.obstacle = p.String() + " was detached by someone else while it was moving; attach it again as it was, or drop it"
 	}

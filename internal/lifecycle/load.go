@@ -28,8 +28,7 @@ type shipment struct {
 	rows    rows.Query
 	columns []pg.Column
 
-	announce func(ctx context.Context, copy string) error // may be nil
-	task     progress.Task
+	task progress.Task
 }
 
 // errBehind reports that the rows have a column which the next stage has yet to follow.
@@ -136,11 +135,6 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 	if err := tx.QueryRow(ctx, "SELECT pg_current_xact_id()::xid::text").Scan(&xid); err != nil {
 		return 0, err
 	}
-	if d.announce != nil {
-		if err := d.announce(ctx, copyPrefix(d.shard)+xid); err != nil {
-			return 0, err
-		}
-	}
 	err := d.target.Through(tx, partition.Insert, d.cells...).Quietly(ctx, tx, func() error {
 		_, err := d.origin().CopyTo(ctx, reconcile.Destination{
 			Conn: tx.Conn(), Via: d.target.Confinement(len(d.written)), Binary: d.binary,
@@ -167,9 +161,6 @@ func (d *delivery) write(ctx context.Context, tx pgx.Tx) (int64, error) {
 		VALUES ($1, $2, $3, $4, $5, $6, $7)`, d.group, d.id, d.table.String(), starts, ends, held.Rows, others)
 	return held.Rows, err
 }
-
-// copyPrefix starts the name of a load on a shard. The load's transaction id follows.
-func copyPrefix(sh *shard) string { return sh.Name + "/" }
 
 // compare digests the rows at their origin and, at the same time, those that
 // one transaction wrote here. It also counts the window's other rows.

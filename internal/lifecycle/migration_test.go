@@ -138,7 +138,7 @@ func TestLaterStagesFollowTheSchema(t *testing.T) {
 
 	w.hot.Exec("DROP VIEW waybill.samples_all; ALTER TABLE samples ALTER host TYPE varchar(9)")
 	w.fail(`ALTER TABLE public.samples ALTER COLUMN "host" TYPE character varying(9)`)
-	w.hot.Exec("ALTER TABLE samples RENAME ts TO at")
+	w.warm.Exec("ALTER TABLE samples RENAME ts TO at")
 	w.fail("one name in every stage")
 }
 

@@ -44,6 +44,9 @@ func (m *move) run(ctx context.Context) error {
 	if err := m.accountant.writeManifests(ctx, m.unsettled()...); err != nil {
 		return err
 	}
+	if err := errors.Join(m.requireSameWriter(ctx, m.stage), m.requireSameWriter(ctx, m.next(m.stage))); err != nil {
+		return err
+	}
 	for _, p := range m.unsettled() {
 		var err error
 		if m.hasGaps() {
@@ -100,11 +103,19 @@ func (m *move) visit(ctx context.Context, p *part, sweep bool) error {
 }
 
 func (m *move) catchUp(ctx context.Context, p *part) error {
-	if err := m.readTable(ctx, p.shard, p.table.Name); err != nil {
+	if err := m.readTables(ctx, m.stage); err != nil {
 		return err
 	}
 	if p.shard.tables[p.table.Name] == nil {
 		return &pg.NoTableError{Table: p.table.Name}
+	}
+	if m.stage.index == 0 {
+		if err := m.trackColumns(ctx); err != nil {
+			return err
+		}
+	}
+	if err := m.renameColumns(ctx, m.next(m.stage)); err != nil {
+		return err
 	}
 	return m.follow(ctx, p.shard, m.next(m.stage), p.table.Name)
 }

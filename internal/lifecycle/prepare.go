@@ -28,24 +28,52 @@ func (mg *migration) prepare(ctx context.Context) error {
 	if mg.judge, err = newJudge(ctx, mg.session); err != nil {
 		return err
 	}
-	for _, st := range mg.stages[1:] {
-		if err := mg.connect(ctx, st); err != nil {
-			return err
-		}
-		if err := admitting.admit(ctx, st); err != nil {
-			return err
-		}
-		if err := mg.followAll(ctx, mg.stages[st.index-1], st); err != nil {
-			return err
-		}
-		if err := admitting.recordTables(ctx, st); err != nil {
-			return err
-		}
-	}
-	if err := mg.readHolds(ctx); err != nil || !mg.View || mg.readOnly {
+	if err := mg.connectLater(ctx); err != nil || !mg.View || mg.readOnly {
 		return err
 	}
 	return mg.keepViews(ctx)
+}
+
+// connectAll connects every stage, for a command other than a run.
+func (s *session) connectAll(ctx context.Context) error {
+	if err := s.Validate(); err != nil {
+		return err
+	}
+	if err := s.connect(ctx, s.stages[0]); err != nil {
+		return err
+	}
+	if err := (admission{s}).admit(ctx, s.stages[0]); err != nil {
+		return err
+	}
+	return s.connectLater(ctx)
+}
+
+func (s *session) connectLater(ctx context.Context) error {
+	if err := s.trackColumns(ctx); err != nil {
+		return err
+	}
+	for _, st := range s.stages[1:] {
+		if err := s.connect(ctx, st); err != nil {
+			return err
+		}
+		if err := (admission{s}).admit(ctx, st); err != nil {
+			return err
+		}
+		if err := s.followAll(ctx, s.stages[st.index-1], st); err != nil {
+			return err
+		}
+		if err := (admission{s}).recordTables(ctx, st); err != nil {
+			return err
+		}
+	}
+	if err := s.readHolds(ctx); err != nil {
+		return err
+	}
+	if err := s.takeOver(ctx); err != nil {
+		return err
+	}
+	s.admitted = true
+	return nil
 }
 
 // checkTables tells one table's absence, which must not stop the others, from that of the whole group.
@@ -73,31 +101,31 @@ func (mg *migration) checkTables() error {
 func (s *session) schemaGone() error {
 	return &pg.UserError{
 		What:  "the group's whole schema is gone",
-		Cause: fmt.Sprintf("site %s has none of its tables, such as %s", s.Stages[0].Site.Name, s.Tables[0]),
+		Cause: fmt.Sprintf("site %s has none of its tables, such as %s", s.stages[0].Site.Name, s.Tables[0]),
 		Next:  "check the address and the tables' names, or remove the group",
 	}
 }
 
-func (mg *migration) premake(ctx context.Context) error {
-	if mg.Premake == 0 || mg.readOnly {
+func (s *session) premake(ctx context.Context) error {
+	if s.Premake == 0 || s.readOnly {
 		return nil
 	}
-	first := mg.stages[0]
+	first := s.stages[0]
 	for _, sh := range first.shards {
 		for _, table := range sh.tables {
 			if !table.UnitKnown {
 				return fmt.Errorf("table %s: %w", table.Name, partition.ErrUnit)
 			}
-			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(mg.now)
-			for range mg.Premake + 1 {
+			grid, point := table.Axis.Grid(first.Segment), table.Axis.Point(s.now)
+			for range s.Premake + 1 {
 				cell := grid.Cell(point)
 				err := table.Cover(ctx, sh.work, cell)
 				if errors.Is(err, partition.ErrManaged) {
-					mg.report.warn(mg.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
+					s.report.warn(s.Name, fmt.Sprintf("premake leaves %s on %s alone: %v", table.Name, sh.Name, partition.ErrManaged))
 					break
 				}
 				if errors.Is(err, partition.ErrReferenced) {
-					mg.report.warn(mg.Name, fmt.Sprintf("the rows of seg-%s stay in the default partition on %s: %v", table.Axis.Name(cell), sh.Name, err))
+					s.report.warn(s.Name, fmt.Sprintf("the rows of seg-%s stay in the default partition on %s: %v", table.Axis.Name(cell), sh.Name, err))
 				} else if err != nil {
 					return fmt.Errorf("%s: %w", sh.Name, err)
 				}
@@ -108,13 +136,16 @@ func (mg *migration) premake(ctx context.Context) error {
 	return nil
 }
 
-func (mg *migration) followAll(ctx context.Context, from, to *stage) error {
-	if to.Cold() || mg.readOnly {
+func (s *session) followAll(ctx context.Context, from, to *stage) error {
+	if to.Cold() || s.readOnly {
 		return nil
 	}
-	for _, name := range mg.Tables {
+	if err := s.renameColumns(ctx, to); err != nil {
+		return err
+	}
+	for _, name := range s.Tables {
 		if holder := from.holder(name); holder != nil {
-			if err := mg.follow(ctx, holder, to, name); err != nil {
+			if err := s.follow(ctx, holder, to, name); err != nil {
 				return err
 			}
 		}
@@ -123,7 +154,7 @@ func (mg *migration) followAll(ctx context.Context, from, to *stage) error {
 	var err error
 	if to.shardMap, err = to.Site.Install(ctx, to.shards[0].control); err != nil {
 		var second error
-		if to.shardMap, second = to.Site.Install(ctx, mg.home().control); second != nil {
+		if to.shardMap, second = to.Site.Install(ctx, s.home().control); second != nil {
 			return err
 		}
 	}
@@ -140,7 +171,7 @@ func (s *session) follow(ctx context.Context, from *shard, to *stage, name pg.Na
 				Next: "give the time column one name in every stage",
 			}
 		}
-		if err := source.Follow(ctx, from.control, sh.work); err != nil {
+		if err := source.Follow(ctx, from.control, sh.work, s.histories[name]); err != nil {
 			return fmt.Errorf("prepare %s on %s: %w", name, sh.Name, err)
 		}
 		if err := s.readTable(ctx, sh, name); err != nil {

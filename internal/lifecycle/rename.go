@@ -100,6 +100,8 @@ func (ad admission) rename(ctx context.Context, sh *shard, t knownTable, to pg.N
 		}
 		_, err := tx.Exec(ctx, `WITH
 			parts AS (UPDATE waybill.lifecycle_parts SET root = $3 WHERE group_name = $1 AND root = $2),
+			columns AS (UPDATE waybill.lifecycle_columns SET root = $3 WHERE group_name = $1 AND root = $2
+			  AND NOT EXISTS (SELECT FROM waybill.lifecycle_columns WHERE group_name = $1 AND root = $3)),
 			receipts AS (UPDATE waybill.lifecycle_receipts SET root = $3 WHERE group_name = $1 AND root = $2)
 			UPDATE waybill.lifecycle_tables SET renamed_to = $3 WHERE group_name = $1 AND $2 IN (name, renamed_to)`,
 			ad.Name, t.Name.String(), to.String())

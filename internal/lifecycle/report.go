@@ -32,6 +32,7 @@ type Summary struct {
 	SegmentsRetained int   `json:"segments_retained"`
 	SeriesGapRows    int64 `json:"series_gap_rows"`
 	RowsExpired      int64 `json:"rows_expired,omitempty"` // deleted by the last stage's TTL
+	FilesJoined      int   `json:"files_joined,omitempty"` // small cold files that went into larger ones
 }
 
 // Orphans counts rows by catalog, group and subject. It includes the runs that this one resumes.
@@ -102,6 +103,7 @@ func (r *Report) add(seg SegmentReport) {
 
 func (r *Report) merge(other *Report) {
 	r.Errors, r.Warnings = append(r.Errors, other.Errors...), append(r.Warnings, other.Warnings...)
+	r.Summary.FilesJoined += other.Summary.FilesJoined
 	for _, seg := range other.Segments {
 		r.add(seg)
 	}

@@ -5,19 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/lifecycle/archive"
-	"waybill/internal/lifecycle/cold"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
 	"waybill/internal/progress"
-	"waybill/internal/rows"
 )
 
 // Wanted says what to restore: a subject's rows from the archive, or else rows
@@ -25,6 +19,7 @@ import (
 type Wanted struct {
 	Subject      *string
 	Since, Until time.Time
+	Where        string // SQL; "" is every row
 }
 
 // Restored is the result of Restore.
@@ -33,6 +28,9 @@ type Restored struct {
 	Stage string `json:"stage"`
 	Rows  int64  `json:"rows_restored"` // held by Holds, whether or not they were there already
 	Holds []Hold `json:"holds"`
+
+	// Parentless rows stay in their files, since a row that they refer to has been deleted.
+	Parentless int64 `json:"rows_without_parent"`
 }
 
 // restorer brings files back into the last PostgreSQL stage.
@@ -40,46 +38,67 @@ type restorer struct {
 	*session
 	Wanted
 	into  *stage
-	conn  *pgx.Conn // where each file is unpacked
-	holds []hold
-	rows  int64
+	holds []hold // that it fills
+	fresh []hold // those of them that it placed
 	task  progress.Task
-}
 
-var unpacked = pg.Name{Schema: "pg_temp", Name: "waybill_unpacked"}
+	rows, parentless int64
+}
 
 // Restore copies rows back into the last PostgreSQL stage, and holds them
 // there until Release. The files stay. Repeating it, or widening its range,
-// doubles nothing.
+// doubles nothing. If it fails, it takes back the holds that it placed.
 func Restore(ctx context.Context, spec Spec, wanted Wanted) (Restored, error) {
 	s := newSession(spec, false)
-	defer s.close()
+	defer s.close(ctx)
 	r := &restorer{session: s, Wanted: wanted, task: progress.Start(ctx, "restore "+spec.Name, 0, progress.Rows)}
 	defer r.task.Done()
 	if err := r.open(ctx); err != nil {
 		return Restored{}, err
 	}
-	restore := r.fromCold
-	if wanted.Subject != nil {
-		restore = r.fromArchive
+	if err := r.restore(ctx); err != nil {
+		return Restored{}, errors.Join(err, r.undo(ctx))
 	}
-	err := restore(ctx)
-	_, tidyErr := s.home().control.Exec(ctx, "DELETE FROM waybill.lifecycle_holds WHERE group_name = $1 AND held_starts IS NULL", s.Name)
-	if err = cmp.Or(err, tidyErr, s.readHolds(ctx)); err != nil {
+	_, err := s.home().control.Exec(ctx, "DELETE FROM waybill.lifecycle_holds WHERE group_name = $1 AND held_starts IS NULL", s.Name)
+	if err = cmp.Or(err, s.readHolds(ctx)); err != nil {
 		return Restored{}, err
 	}
-	restored := Restored{Group: s.Name, Stage: r.into.Name, Rows: r.rows}
+	restored := Restored{Group: s.Name, Stage: r.into.Name, Rows: r.rows, Parentless: r.parentless}
+	var others bool // they have any rows that this restore passed over
 	for _, h := range s.holds {
 		if r.covers(h) {
 			restored.Holds = append(restored.Holds, h.public())
 		}
+		others = others || r.meets(h)
 	}
-	if len(restored.Holds) == 0 {
-		return restored, &pg.UserError{
-			What: "found no such rows in group " + s.Name, Next: "to list its cold segments and its orphans, run " + s.Command("status"),
+	if len(restored.Holds) > 0 {
+		return restored, nil
+	}
+	none := &pg.UserError{What: "found no such rows in group " + s.Name, Next: "to list its cold segments and its orphans, run " + s.Command("status")}
+	if r.parentless > 0 {
+		none.Cause, none.Next = fmt.Sprintf("the parents of all %d were deleted", r.parentless), "put those back, and restore again"
+	} else if others {
+		none.What += ", but for any that other holds have restored"
+	}
+	return restored, none
+}
+
+const undoPatience = 10 * time.Minute
+
+// undo ends the session, since an interruption has closed its connections, and releases the fresh holds in a new one.
+func (r *restorer) undo(ctx context.Context) error {
+	if len(r.fresh) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoPatience)
+	defer cancel()
+	r.close(ctx)
+	for _, h := range r.fresh {
+		if _, err := Release(ctx, r.Spec, h.ID, false); err != nil {
+			return &pg.UserError{What: fmt.Sprintf("hold %d remains", h.ID), Next: "run " + r.Command("release", "--hold", fmt.Sprint(h.ID)), Err: err}
 		}
 	}
-	return restored, nil
+	return nil
 }
 
 func (w Wanted) window() segment.Window {
@@ -93,10 +112,15 @@ func (w Wanted) window() segment.Window {
 	return segment.Between(window.Seconds())
 }
 
-func (w Wanted) covers(h hold) bool {
-	same := w.Subject == nil && h.Subject == nil || w.Subject != nil && h.Subject != nil && *w.Subject == *h.Subject
-	return same && h.asked().Overlaps(w.window())
+func sameSubject(a, b *string) bool { return a == nil && b == nil || a != nil && b != nil && *a == *b }
+
+// meets reports a hold that may have some of the rows.
+func (w Wanted) meets(h hold) bool {
+	return sameSubject(w.Subject, h.Subject) && h.asked().Overlaps(w.window())
 }
+
+// covers reports a hold that asked for the same rows, in some of the time.
+func (w Wanted) covers(h hold) bool { return w.meets(h) && h.Condition == condition(w.Where) }
 
 func (r *restorer) open(ctx context.Context) error {
 	if r.window().Empty() {
@@ -105,46 +129,52 @@ func (r *restorer) open(ctx context.Context) error {
 	if err := r.connectAll(ctx); err != nil {
 		return err
 	}
-	for _, st := range r.stages {
-		if !st.Cold() {
-			r.into = st
+	r.into = r.lastSite()
+	var err error
+	if r.into.shardMap, err = r.into.Site.Install(ctx, r.into.shards[0].control); err != nil {
+		return err
+	}
+	for _, h := range r.session.holds {
+		switch {
+		case h.Keeping:
+			return h.halfKept(r.Spec)
+		case h.Inherited && r.meets(h):
+			return &pg.UserError{
+				What: fmt.Sprintf("hold %d was placed before the last handover, and cannot take more rows", h.ID),
+				Next: "first run " + r.Command("release", "--hold", fmt.Sprint(h.ID)),
+			}
 		}
 	}
-	if r.Subject == nil && r.next(r.into) == nil {
-		return &pg.UserError{What: "group " + r.Name + " has no cold stage", Next: "name a subject with --subject to restore it from the archive"}
-	}
-	r.conn = r.into.shards[0].control
-	var err error
-	if r.into.shardMap, err = r.into.Site.Install(ctx, r.conn); err != nil {
-		return err
-	}
-	if err := r.requireSettled(ctx); err != nil {
-		return err
-	}
-	return r.placeHolds(ctx)
+	return r.requireSettled(ctx, r.reach())
 }
 
-// requireSettled refuses while a part is open: its rows may be in a file and in their stage at once.
-func (r *restorer) requireSettled(ctx context.Context) error {
-	const slack = 24 * time.Hour // a part's window may be in wall-clock time
-	starts, ends := r.window().Seconds()
+// reach is the time that was asked for, and that of the holds which share some of it: they are filled whole.
+func (r *restorer) reach() segment.Window {
+	reach := r.window()
 	for _, h := range r.session.holds {
-		if r.covers(h) { // it is filled in all of its range
-			starts, ends = min(starts, h.Starts), max(ends, h.Ends)
+		if r.covers(h) {
+			reach = segment.Window{From: earlier(reach.From, h.asked().From), To: later(reach.To, h.asked().To)}
 		}
 	}
-	asked := segment.Between(starts, ends)
-	asked.From, asked.To = asked.From.Add(-slack), asked.To.Add(slack)
-	for _, st := range r.stages {
+	return reach
+}
+
+var errUnsettled = errors.New("its rows may be in two stages")
+
+// requireSettled refuses while a part in some time is open.
+func (s *session) requireSettled(ctx context.Context, moments segment.Window) error {
+	const slack = 24 * time.Hour // a part's window may be in wall-clock time
+	moments.From, moments.To = moments.From.Add(-slack), moments.To.Add(slack)
+	for _, st := range s.stages {
 		for _, sh := range st.shards {
-			open, err := r.livingParts(ctx, sh)
+			open, err := s.livingParts(ctx, sh)
 			if err != nil {
 				return err
 			}
-			if at := slices.IndexFunc(open, func(o openPart) bool { return o.window().Overlaps(asked) }); at >= 0 {
+			if at := slices.IndexFunc(open, func(o openPart) bool { return o.window().Overlaps(moments) }); at >= 0 {
 				return &pg.UserError{
 					What: fmt.Sprintf("seg-%s is partly moved out of stage %s", open[at].Segment, st.Name),
-					Next: "restore once that is finished; to finish it, run " + r.Command("run"),
+					Next: "try again once that is finished; to finish it, run " + s.Command("run"), Err: errUnsettled,
 				}
 			}
 		}
@@ -161,141 +191,123 @@ func (r *restorer) placeHolds(ctx context.Context) error {
 		}
 	}
 	for _, free := range r.window().Without(taken) {
-		h := hold{Stage: r.into.Name, Subject: r.Subject}
+		h := hold{Stage: r.into.Name, Subject: r.Subject, Condition: condition(r.Where)}
 		h.Starts, h.Ends = free.Seconds()
-		err := r.home().control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_holds (group_name, stage, subject, starts, ends)
-			VALUES ($1, $2, $3, $4, $5) RETURNING id`, r.Name, h.Stage, h.Subject, h.Starts, h.Ends).Scan(&h.ID)
+		err := r.home().control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_holds (group_name, stage, subject, starts, ends, condition)
+			VALUES ($1, $2, $3, $4, $5, $6) RETURNING id`, r.Name, h.Stage, h.Subject, h.Starts, h.Ends, r.Where).Scan(&h.ID)
 		if err != nil {
 			return err
 		}
-		r.holds = append(r.holds, h)
+		r.holds, r.fresh = append(r.holds, h), append(r.fresh, h)
 	}
 	return nil
 }
 
-func (r *restorer) fromCold(ctx context.Context) error {
-	st := r.next(r.into)
-	files, err := r.coldFiles(ctx, st)
+// shelfOf is where a subject's rows are, or else the cold stage.
+func (s *session) shelfOf(ctx context.Context, subject *string) (shelf, error) {
+	if subject != nil {
+		return s.archiveShelf(ctx)
+	}
+	if st := s.next(s.lastSite()); st != nil {
+		return st.shelf(), nil
+	}
+	return shelf{}, &pg.UserError{What: "group " + s.Name + " has no cold stage", Next: "name a subject with --subject to restore it from the archive"}
+}
+
+func (r *restorer) restore(ctx context.Context) error {
+	on, err := r.shelfOf(ctx, r.Subject)
 	if err != nil {
 		return err
 	}
-	for _, file := range files {
-		if !slices.ContainsFunc(r.holds, func(h hold) bool { return h.asked().Overlaps(file.window) }) {
-			continue
+	files, err := r.sources(ctx, on)
+	if err != nil {
+		return err
+	}
+	if err := r.placeHolds(ctx); err != nil {
+		return err
+	}
+	for _, f := range files {
+		if err := r.requireIntact(ctx, on, f); err != nil {
+			return err
 		}
-		err := cold.With(ctx, st.store, file.Key, func(f *cold.File) error {
-			if err := f.Unpack(ctx, r.conn, unpacked); err != nil {
-				return err
-			}
-			names := make([]string, len(f.Columns))
-			for i, c := range f.Columns {
-				names[i] = c.Name
-			}
-			return r.place(ctx, file.Key, f.Table, names)
-		})
+		if err := r.unpack(ctx, r.into.shards[0], on, f, r.Subject, func(u unpacked) error { return r.place(ctx, f, u) }); err != nil {
+			return fmt.Errorf("restore %w", err)
+		}
+	}
+	return nil
+}
+
+// sources lists the files to read, parents' first. It fails if any is known to be missing or damaged.
+func (r *restorer) sources(ctx context.Context, on shelf) (sources []file, err error) {
+	home := r.into.shards[0]
+	unfit, depths := map[pg.Name]bool{}, map[pg.Name]int{}
+	for name, table := range home.tables {
+		fits, err := condition(r.Where).fits(ctx, home, table)
 		if err != nil {
-			return fmt.Errorf("restore %s: %w", file.Key, err)
+			return nil, err
+		}
+		if !fits {
+			unfit[name] = true
+		}
+		if depths[name], err = r.depth(ctx, table, len(r.Tables)); err != nil {
+			return nil, err
 		}
 	}
-	return nil
-}
-
-func (r *restorer) fromArchive(ctx context.Context) error {
-	a, err := r.archive(ctx)
+	if len(unfit) > 0 && len(unfit) == len(home.tables) {
+		return nil, condition(r.Where).fitsNone(r.Tables)
+	}
+	files, err := r.inventory(ctx, on)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	parts, err := a.Parts(ctx)
-	if err != nil {
-		return err
-	}
-	for _, p := range parts {
-		some, err := a.MayHold(ctx, p, *r.Subject)
-		if err == nil && some {
-			err = r.fromPart(ctx, a, p)
-		}
-		if err != nil {
-			return fmt.Errorf("restore part %016x of seg-%s: %w", p.ID, p.Segment, err)
-		}
-	}
-	return nil
-}
-
-var errEnough = errors.New("read far enough")
-
-func (r *restorer) fromPart(ctx context.Context, a archive.Archive, p archive.Part) error {
-	var first *archive.Record // a file's records all have the same columns
-	if err := a.Read(ctx, p, func(record *archive.Record) error { first = record; return errEnough }); !errors.Is(err, errEnough) {
-		return err
-	}
-	table, err := pg.ParseName(first.Table)
-	if err != nil {
-		return err
-	}
-	names := slices.Sorted(maps.Keys(first.Columns()))
-	definitions := make([]string, len(names))
-	for i, name := range names {
-		definitions[i] = pg.Ident(name) + " text"
-	}
-	if _, err := r.conn.Exec(ctx, "CREATE TABLE "+unpacked.SQL()+" ("+strings.Join(definitions, ", ")+")"); err != nil {
-		return err
-	}
-	err = pg.CopyValues(ctx, r.conn, unpacked, func(yield func([][]byte) error) error {
-		return a.Read(ctx, p, func(record *archive.Record) error {
-			if record.Measure != *r.Subject {
-				return nil
+	var gaps error
+	for _, f := range files {
+		wanted := f.window().Overlaps(r.reach()) && !unfit[r.tableOf(f)]
+		if part, _ := archive.PartOf(f.Key); wanted && on.archived() && !f.missing {
+			if wanted, err = on.archive.MayHold(ctx, part, *r.Subject); err != nil {
+				return nil, err
 			}
-			row, err := record.Row(names)
-			if err != nil {
-				return err
-			}
-			return yield(row)
-		})
-	})
-	if err != nil {
-		return err
+		}
+		if wanted && f.faulty() {
+			gaps = errors.Join(gaps, r.requireIntact(ctx, on, f))
+		}
+		if wanted {
+			sources = append(sources, f)
+		}
 	}
-	return r.place(ctx, fmt.Sprintf("archived part %016x", p.ID), table, names)
+	slices.SortStableFunc(sources, func(a, b file) int { return depths[r.tableOf(a)] - depths[r.tableOf(b)] })
+	return sources, gaps
 }
 
-// place loads the unpacked rows under the holds that ask for them, and drops their table.
-func (r *restorer) place(ctx context.Context, file string, name pg.Name, columns []string) error {
-	name = cmp.Or(r.renames[name], name)
-	table := r.into.shards[0].tables[name]
-	if table == nil {
-		return &pg.UserError{What: fmt.Sprintf("stage %s has no table %s", r.into.Name, name), Next: "create it there, list it in the group, and restore again"}
-	}
+// place loads a file's rows under the holds that ask for them.
+func (r *restorer) place(ctx context.Context, f file, u unpacked) (err error) {
+	name := u.table.Name
 	if moving(r.into.shardMap, name) {
 		return &pg.UserError{What: fmt.Sprintf("a range of %s is moving between shards", name), Next: "let the move end, and restore again"}
 	}
-	ship := shipment{table: name, conn: r.conn, task: r.task}
-	casts := make([]string, len(columns))
-	for i, column := range columns {
-		c := table.Column(column)
-		if c == nil {
-			return &pg.UserError{What: fmt.Sprintf("table %s in stage %s has no column %s", name, r.into.Name, pg.Ident(column)), Next: "add it, and restore again"}
-		}
-		ship.columns = append(ship.columns, *c)
-		casts[i] = pg.Ident(column)
-		if !c.CheckedInput { // any other stays text until the load, which confines the checks that reading it runs
-			casts[i] += "::" + c.BaseType + " AS " + pg.Ident(column)
-		}
+	if len(u.strays) > 0 {
+		return &pg.UserError{What: fmt.Sprintf("table %s in stage %s has no column %s", name, r.into.Name, pg.Ident(u.strays[0])), Next: "add it, and restore again"}
 	}
-	typed := "(SELECT " + strings.Join(casts, ", ") + " FROM " + unpacked.SQL() + ") typed"
+	// The load's name outlasts an erasure, which gives the file another.
+	source := fmt.Sprintf("%s/part-%016x.parquet", f.folder(), f.origin())
+	if f.Archived {
+		source = fmt.Sprintf("archived part %016x", f.ID)
+	}
 	for _, h := range r.holds {
-		ship.id = h.loadPrefix() + file
-		ship.rows = rows.Query{From: typed, View: rows.Condition(table.Axis.Where(table.Axis.Points(h.asked())))}
+		ship := shipment{id: h.loadPrefix() + source, table: name, conn: u.conn, columns: u.columns, task: r.task}
+		if ship.rows, err = r.choose(ctx, h, f, u); err != nil {
+			return err
+		}
 		if err := r.loadUnder(ctx, h, ship); err != nil {
 			return err
 		}
 	}
-	_, err := r.conn.Exec(ctx, "DROP TABLE "+unpacked.SQL())
-	return err
+	return nil
 }
 
 func (r *restorer) loadUnder(ctx context.Context, h hold, ship shipment) (err error) {
 	table := r.into.shards[0].tables[ship.table]
-	ship.cells, err = table.Cells(ctx, r.conn, ship.rows, table.Axis.Grid(r.into.Segment), segment.Max)
+	ship.cells, err = table.Cells(ctx, ship.conn, ship.rows, table.Axis.Grid(r.into.Segment), segment.Max)
 	if err != nil || len(ship.cells) == 0 {
 		return err
 	}

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -27,7 +28,7 @@ func TestARangeComesBackFromColdAndIsHeld(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 2).withCold()
 	narrow, wide := rowsOf(w.hots, "samples WHERE ts >= '2020-06-01 12:00' AND ts < '2020-06-02 06:00'"), rowsOf(w.hots, "samples")
-	equal(t, "one run through both stages", w.run().Summary, Summary{RowsMoved: 96, SegmentsDeleted: 3})
+	equal(t, "one run through both stages", w.run().Summary, Summary{RowsMoved: 96, SegmentsDeleted: 3, FilesJoined: 2})
 	files := w.files("cold")
 
 	for range 2 {
@@ -72,4 +73,6 @@ func TestASubjectComesBackFromTheArchiveAndIsHeld(t *testing.T) {
 	equal(t, "rows removed", w.release(restored.Holds[0], true), 0)
 	equal(t, "summary", w.run().Summary, Summary{RowsMoved: 24, SegmentsDeleted: 1})
 	equal(t, "archived rows", w.archivedRows(), 48)
+	_, err = Restore(t.Context(), w.Spec, Wanted{Subject: new("disk")})
+	contains(t, fmt.Sprint(err), "no such rows") // they are live again
 }

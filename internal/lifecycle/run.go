@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"waybill/internal/fault"
 	"waybill/internal/job"
 	"waybill/internal/lifecycle/partition"
 	"waybill/internal/pg"
@@ -35,7 +34,7 @@ type migration struct {
 }
 
 func (mg *migration) run(ctx context.Context) {
-	defer mg.close()
+	defer mg.close(ctx)
 	if err := mg.Validate(); err != nil {
 		mg.report.fail(mg.Name, err)
 		return
@@ -48,18 +47,12 @@ func (mg *migration) migrate(ctx context.Context) error {
 	if err := mg.prepare(ctx); err != nil {
 		return err
 	}
-	for _, st := range mg.stages {
-		var err error
-		if st.Cold() {
-			err = mg.expireFiles(ctx, st)
-		} else {
-			err = mg.drain(ctx, st)
-		}
-		if err != nil {
+	for _, st := range mg.stages[:mg.lastSite().index+1] {
+		if err := mg.drain(ctx, st); err != nil {
 			return fmt.Errorf("stage %s: %w", st.Name, err)
 		}
 	}
-	return nil
+	return mg.keepFiles(ctx)
 }
 
 // drain moves a stage's due segments on.
@@ -81,7 +74,11 @@ func (mg *migration) drain(ctx context.Context, st *stage) error {
 		}
 		mg.report.fail(mg.Name, fmt.Errorf("stage %s: %w", st.Name, err))
 	}
-	return nil
+	mg.packAdopted(ctx, segments)
+	if err := mg.readTables(ctx, st); err != nil {
+		return err
+	}
+	return mg.nameEndless(ctx, st)
 }
 
 // refused reports that a constraint, a dependency or a shard's own rows stand in one segment's way, and says nothing of the others.
@@ -118,40 +115,6 @@ func (mg *migration) moveSegment(ctx context.Context, st *stage, seg *dueSegment
 	}
 	slog.Debug("finished a segment", "group", mg.Name, "stage", st.Name, "segment", seg.name, "rows", m.tally.RowsMoved)
 	return errors.Join(err, m.abandon(ctx))
-}
-
-// expireFiles deletes the cold files whose time is up.
-func (mg *migration) expireFiles(ctx context.Context, st *stage) error {
-	if st.keepsForEver() {
-		return nil
-	}
-	files, err := mg.coldFiles(ctx, st)
-	if err != nil {
-		return err
-	}
-	if err := fault.At(ctx, "listed"); err != nil {
-		return err
-	}
-	for _, seg := range bySegment(files) {
-		tally := SegmentReport{Group: mg.Name, Stage: st.Name, Segment: "seg-" + seg[0].Segment}
-		for _, f := range seg {
-			// A hold's rows are copies, which its release deletes.
-			if f.window.To.After(mg.cutoff(st)) || mg.holdOn(mg.stages[st.index-1], f.window) != nil {
-				continue
-			}
-			if !mg.readOnly {
-				if err := st.store.Delete(ctx, f.Key); err != nil {
-					return err
-				}
-			}
-			tally.RowsExpired += f.rows
-			tally.dropped = true
-		}
-		if tally.dropped {
-			mg.report.add(tally)
-		}
-	}
-	return nil
 }
 
 // finish stores the report. Only a run without errors ends the pass, so the

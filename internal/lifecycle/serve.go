@@ -6,8 +6,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/job"
 	"waybill/internal/pg"
 	"waybill/internal/task"
@@ -16,7 +14,7 @@ import (
 // errNextRun ends the retries of a run when the schedule's next one comes sooner.
 var errNextRun = errors.New("the next run is due")
 
-// Serve runs a group on its schedule until ctx ends. It makes up a run that was
+// Serve runs a group on its schedule, and checks its files, until ctx ends. It makes up a run that was
 // missed while no node was up, and retries one that failed. It never returns nil.
 func Serve(ctx context.Context, spec Spec) error {
 	if err := spec.Validate(); err != nil {
@@ -27,9 +25,10 @@ func Serve(ctx context.Context, spec Spec) error {
 		return err
 	}
 	if schedule == nil {
-		<-ctx.Done()
-		return context.Cause(ctx)
+		return patrol(ctx, spec)
 	}
+	stopPatrol := task.Background(ctx, func(ctx context.Context) { _ = patrol(ctx, spec) }) // it ends only with ctx
+	defer stopPatrol()
 	due := schedule.Next(time.Now())
 	if last := lastReport(ctx, spec); last != nil && len(last.Errors) > 0 {
 		due = time.Now()
@@ -69,10 +68,12 @@ func Serve(ctx context.Context, spec Spec) error {
 
 // lastReport is nil if the group has never run, or if that cannot be told now.
 func lastReport(ctx context.Context, spec Spec) (last *Report) {
-	err := spec.Stages[0].Site.Home().With(ctx, func(conn *pgx.Conn) (err error) {
-		last, err = storedReport(ctx, conn, spec.Name)
-		return err
-	})
+	s := newSession(spec, true)
+	defer s.close(ctx)
+	err := s.connectHome(ctx)
+	if err == nil {
+		last, err = storedReport(ctx, s.home().control, spec.Name)
+	}
 	if err != nil {
 		slog.Warn("cannot tell when the group last ran", "group", spec.Name, "cause", err)
 	}

@@ -22,13 +22,19 @@ type session struct {
 	Spec
 	now      time.Time
 	readOnly bool // it takes no lock and writes nothing
+	adopting bool // plain tables are no error
+	admitted bool // every stage is the group's own, and has followed any handover
 	stages   []*stage
 	units    map[pg.Name]time.Duration // of epoch columns, once known
 	renames  map[pg.Name]pg.Name       // the present names of tables, by their former ones
 
+	histories map[pg.Name]partition.History
+	began     int64 // an id from the start of the session
+
 	pass    int64
 	orphans map[int64]map[string]int64 // the pass's counts, by part and subject
 	holds   []hold
+	kept    []hold // have ended, with their rows from the archive left in place
 	report  *Report
 }
 
@@ -39,6 +45,12 @@ type stage struct {
 	shards   []*shard
 	store    blob.Store
 	shardMap *site.Map
+
+	writer       site.Writer
+	askAgain     time.Time // for the writer
+	settledTurns int64
+	turned       bool // another database has had its rows since this one last aged them
+	drained      bool // and is known to have left none in two places
 }
 
 // shard is one database of a stage.
@@ -46,6 +58,7 @@ type shard struct {
 	pg.Endpoint
 	index     int
 	installed bool       // it has the lifecycle's tables
+	current   bool       // and they are up to date, which a session that only reads cannot see to
 	work      *pgx.Conn  // runs the transactions, and has the owner's lock
 	control   *pgx.Conn  // is never in a transaction
 	lease     *job.Lease // nil in a session that only reads
@@ -59,6 +72,7 @@ func newSession(spec Spec, readOnly bool) *session {
 	s := &session{
 		Spec: spec, now: time.Now(), readOnly: readOnly,
 		units: map[pg.Name]time.Duration{}, renames: map[pg.Name]pg.Name{}, orphans: map[int64]map[string]int64{},
+		histories: map[pg.Name]partition.History{},
 	}
 	for i, st := range spec.Stages {
 		s.stages = append(s.stages, &stage{Stage: st, index: i, shardMap: &site.Map{}})
@@ -76,7 +90,19 @@ func (s *session) next(st *stage) *stage {
 	return s.stages[st.index+1]
 }
 
-func (s *session) close() {
+// lastSite is the last stage in PostgreSQL.
+func (s *session) lastSite() *stage {
+	last := s.stages[len(s.stages)-1]
+	if last.Cold() {
+		return s.stages[last.index-1]
+	}
+	return last
+}
+
+func (s *session) close(ctx context.Context) {
+	if s.admitted && !s.readOnly {
+		s.bequeath(ctx)
+	}
 	for _, st := range slices.Backward(s.stages) {
 		for _, sh := range slices.Backward(st.shards) {
 			if sh.lease != nil {
@@ -84,16 +110,19 @@ func (s *session) close() {
 			}
 			pg.Close(sh.control)
 			pg.Close(sh.work)
-			if sh.stopWatch != nil {
-				sh.stopWatch()
-			}
+			sh.unwatch()
 		}
+		st.shards = nil
 	}
+	s.admitted = false
 }
 
 func (s *session) connect(ctx context.Context, st *stage) (err error) {
 	if st.Cold() {
 		st.store, err = s.openStore(ctx, st.Store)
+		return err
+	}
+	if err := s.findWriter(ctx, st); err != nil {
 		return err
 	}
 	for i, endpoint := range st.Site.Shards {
@@ -107,6 +136,16 @@ func (s *session) connect(ctx context.Context, st *stage) (err error) {
 		return err
 	}
 	return s.readTables(ctx, st)
+}
+
+// connectHome is for a session that needs only the group's own tables.
+func (s *session) connectHome(ctx context.Context) error {
+	first := s.stages[0]
+	if err := s.findWriter(ctx, first); err != nil {
+		return err
+	}
+	first.shards = []*shard{{Endpoint: first.Site.Home()}}
+	return s.connectShard(ctx, first, s.home())
 }
 
 // openStore returns a store whose files the session can change only while it owns the group.
@@ -141,12 +180,19 @@ func (sh *shard) watchLocks(ctx context.Context) {
 	}
 }
 
+func (sh *shard) unwatch() {
+	if sh.stopWatch != nil {
+		sh.stopWatch()
+		sh.stopWatch = nil
+	}
+}
+
 func (s *session) connectShard(ctx context.Context, st *stage, sh *shard) (err error) {
 	if sh.control, err = dial(ctx, sh.Endpoint); err != nil {
 		return err
 	}
 	version, err := pg.Version(ctx, sh.control, component)
-	sh.installed = version > 0
+	sh.installed, sh.current = version > 0, version == len(component.Steps)
 	if err != nil || s.readOnly {
 		return err
 	}
@@ -168,7 +214,7 @@ func (s *session) own(ctx context.Context, sh *shard) (err error) {
 	if err := s.acquire(ctx, sh); err != nil {
 		return err
 	}
-	sh.installed = true
+	sh.installed, sh.current = true, true
 	if sh == s.home() {
 		err := sh.control.QueryRow(ctx, `INSERT INTO waybill.lifecycle_groups AS g (name, longest_cold_segment) VALUES ($1, $2)
 			ON CONFLICT (name) DO UPDATE SET longest_cold_segment = greatest(g.longest_cold_segment, $2) RETURNING pass`,
@@ -245,7 +291,9 @@ func (s *session) readTable(ctx context.Context, sh *shard, name pg.Name) error 
 	}
 	table, err := partition.Read(ctx, sh.control, name, reading)
 	switch {
-	case err != nil:
+	case errors.Is(err, partition.ErrPlain) && !s.adopting:
+		return s.refusePlain(ctx, sh, name)
+	case err != nil && !errors.Is(err, partition.ErrPlain):
 		return fmt.Errorf("%s: %w", sh.Name, err)
 	case table == nil:
 		delete(sh.tables, name)

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"waybill/internal/pg"
+	"waybill/internal/site"
 	"waybill/internal/trust"
 )
 
@@ -16,6 +17,14 @@ type admission struct{ *session }
 func (ad admission) admit(ctx context.Context, st *stage) error {
 	if err := ad.requireOwnSource(ctx, st); err != nil {
 		return err
+	}
+	if err := ad.noteTurn(ctx, st); err != nil {
+		return err
+	}
+	if st.index == 0 && st.turned {
+		if err := ad.inherit(ctx); err != nil {
+			return err
+		}
 	}
 	if err := ad.followRenames(ctx, st); err != nil {
 		return err
@@ -35,32 +44,50 @@ func (ad admission) requireOwnSource(ctx context.Context, st *stage) error {
 		keepers = keepers[:1]
 	}
 	for _, sh := range keepers {
-		recorded, err := ad.recordedSource(ctx, sh)
-		if err != nil {
-			return fmt.Errorf("%s: %w", sh.Name, err)
-		}
-		if recorded.Identity != "" && !recorded.Keeps(present) && !ad.Options.AcceptSource {
-			return ad.foreignSource(recorded)
-		}
-		if ad.readOnly {
-			continue
-		}
-		_, err = sh.control.Exec(ctx, `INSERT INTO waybill.lifecycle_groups (name, source) VALUES ($1, $2)
-			ON CONFLICT (name) DO UPDATE SET source = excluded.source`, ad.Name, recorded.Updated(present, ""))
-		if err != nil {
-			return fmt.Errorf("%s: %w", sh.Name, err)
+		if err := ad.requireSource(ctx, sh, present); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// recordedSource reads through JSON, because a dry run may meet a schema without the column.
-func (ad admission) recordedSource(ctx context.Context, sh *shard) (recorded trust.Seat, err error) {
-	if sh.installed {
-		err = sh.control.QueryRow(ctx, `SELECT coalesce(
-			(SELECT to_jsonb(g) -> 'source' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, ad.Name).Scan(&recorded)
+// sourceRecord is what a shard knows of the first stage's home.
+type sourceRecord struct {
+	Seat  trust.Seat `json:"source"`
+	Turns int64      `json:"source_turns"`
+}
+
+func (ad admission) requireSource(ctx context.Context, sh *shard, present trust.Seat) error {
+	var recorded sourceRecord
+	if sh.installed { // through JSON, because a dry run may meet a schema without the columns
+		err := sh.control.QueryRow(ctx, `SELECT coalesce(
+			(SELECT to_jsonb(g) - 'last_report' FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, ad.Name).Scan(&recorded)
+		if err != nil {
+			return fmt.Errorf("%s: %w", sh.Name, err)
+		}
 	}
-	return recorded, err
+	first := ad.stages[0]
+	wasSource := func(other site.Site) bool { return slices.Contains(recorded.Seat.Addresses, other.Home().Address()) }
+	handedOver := first.writer.Turns > recorded.Turns && slices.ContainsFunc(first.writer.Others, wasSource)
+	foreign := recorded.Seat.Identity != "" && !recorded.Seat.Keeps(present) && !handedOver
+	if foreign && !ad.Options.AcceptSource {
+		return ad.foreignSource(recorded.Seat)
+	}
+	if ad.readOnly {
+		return nil
+	}
+	if foreign { // a backup or a standby may have rows that its original went on to move
+		if _, err := ad.home().control.Exec(ctx, unsettleSQL, ad.Name); err != nil {
+			return err
+		}
+		first.turned, first.drained = true, false
+	}
+	_, err := sh.control.Exec(ctx, `INSERT INTO waybill.lifecycle_groups (name, source, source_turns) VALUES ($1, $2, $3)
+		ON CONFLICT (name) DO UPDATE SET source = $2, source_turns = $3`, ad.Name, recorded.Seat.Updated(present, ""), first.writer.Turns)
+	if err != nil {
+		return fmt.Errorf("%s: %w", sh.Name, err)
+	}
+	return nil
 }
 
 func (ad admission) foreignSource(recorded trust.Seat) error {

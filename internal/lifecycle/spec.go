@@ -8,6 +8,7 @@
 package lifecycle
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
 	"regexp"
@@ -37,6 +38,7 @@ type Spec struct {
 	Catalog Catalog
 	Tables  []pg.Name
 	Stages  []Stage
+	Time    string // the column that Adopt partitions plain tables by
 
 	Subject *Lookup // nil: each table is a subject
 	Series  *Lookup // nil: there is no series index
@@ -71,6 +73,9 @@ type Stage struct {
 	Site    site.Site
 	Store   string // a directory, or s3://bucket/prefix
 	Segment segment.Length
+
+	// Writer finds the side of Site's links that takes the writes. It is nil if no link carries the group's tables.
+	Writer func(context.Context) (site.Writer, error)
 
 	// The time to live is TTLMonths on the calendar, and TTL. With neither, the rows stay for ever.
 	TTL       time.Duration

@@ -22,13 +22,16 @@ var guardsSQL string
 //go:embed schema_segment.sql
 var segmentSQL string
 
-var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL, segmentSQL}, Drop: `
+//go:embed schema_catalog.sql
+var catalogSQL string
+
+var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL, segmentSQL, catalogSQL}, Drop: `
 DROP FUNCTION IF EXISTS waybill.lifecycle_may_read_all CASCADE;
-DROP TABLE waybill.lifecycle_groups, waybill.lifecycle_holds, waybill.lifecycle_tables,
+DROP TABLE waybill.lifecycle_groups, waybill.lifecycle_holds, waybill.lifecycle_tables, waybill.lifecycle_files, waybill.lifecycle_columns,
   waybill.lifecycle_parts, waybill.lifecycle_settled, waybill.lifecycle_receipts CASCADE`}
 
 // part is one table's share of a segment on one shard: a whole partition, or
-// one window of the default partition. It is open from when it has an id until
+// one window of the default or the adopted partition. It is open from when it has an id until
 // its rows have left.
 type part struct {
 	shard *shard
@@ -88,17 +91,22 @@ func (sh *shard) openParts(ctx context.Context, group string) ([]openPart, error
 const nextIDSQL = `UPDATE waybill.lifecycle_groups
 	SET last_id = greatest(last_id + 1, (extract(epoch FROM clock_timestamp()) * 1000000)::int8) WHERE name = $1 RETURNING last_id`
 
+func (s *session) nextID(ctx context.Context) (id int64, err error) {
+	err = s.home().control.QueryRow(ctx, nextIDSQL, s.Name).Scan(&id)
+	return id, err
+}
+
 // begin opens a part, unless it is open.
 func (ac accountant) begin(ctx context.Context, p *part) error {
 	if p.id != 0 {
 		return nil
 	}
-	var id int64
-	if err := ac.home().control.QueryRow(ctx, nextIDSQL, ac.Name).Scan(&id); err != nil {
+	id, err := ac.nextID(ctx)
+	if err != nil {
 		return err
 	}
 	starts, ends := p.Window.Seconds()
-	_, err := p.shard.control.Exec(ctx, `INSERT INTO waybill.lifecycle_parts (id, group_name, segment, root, relation, clause, starts, ends)
+	_, err = p.shard.control.Exec(ctx, `INSERT INTO waybill.lifecycle_parts (id, group_name, segment, root, relation, clause, starts, ends)
 		VALUES ($1, $2, $3, $4, $5::oid, $6, $7, $8)`, id, ac.Name, p.segment, p.table.Name.String(), p.OID, p.Clause, starts, ends)
 	if err == nil {
 		p.id = id
@@ -106,7 +114,7 @@ func (ac accountant) begin(ctx context.Context, p *part) error {
 	return err
 }
 
-// announce records a copy before it exists, so that a later pass can take it back.
+// announce records a file before it exists, so that a later pass can take it back.
 func (p *part) announce(ctx context.Context, copy string) error {
 	if slices.Contains(p.copies, copy) {
 		return nil

@@ -20,10 +20,10 @@ import (
 func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	status := Status{
 		Name: spec.Name, Catalog: spec.Catalog, Schedule: spec.Schedule,
-		Errors: []string{}, Orphans: map[string]int64{}, Stages: []StageStatus{}, Holds: []Hold{},
+		Errors: []string{}, Faults: []string{}, Orphans: map[string]int64{}, Stages: []StageStatus{}, Holds: []Hold{},
 	}
 	s := newSession(spec, true)
-	defer s.close()
+	defer s.close(ctx)
 	if err := s.connect(ctx, s.stages[0]); err != nil {
 		return status, err
 	}
@@ -31,7 +31,7 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 		return status, err
 	}
 	for _, st := range s.stages {
-		shown := StageStatus{Name: st.Name, Location: cmp.Or(st.Store, st.Site.Name), Cold: st.Cold(), Segment: st.Segment.String()}
+		shown := StageStatus{Name: st.Name, Cold: st.Cold(), Segment: st.Segment.String()}
 		if !st.keepsForEver() {
 			shown.TTL = segment.Length{Months: st.TTLMonths, Span: st.TTL}.String()
 		}
@@ -39,10 +39,30 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 		if err := view.read(ctx); err != nil {
 			shown.Error = err.Error()
 		}
-		shown.Segments = view.list()
+		shown.Location, shown.Segments = cmp.Or(st.Store, st.Site.Name), view.list()
 		status.Stages = append(status.Stages, shown)
 	}
+	status.Faults = append(status.Faults, s.archiveFaults(ctx)...)
+	unread := slices.ContainsFunc(status.Stages, func(st StageStatus) bool { return st.Error != "" })
+	status.Healthy = len(status.Errors) == 0 && len(status.Faults) == 0 && !unread
 	return status, nil
+}
+
+func (s *session) archiveFaults(ctx context.Context) (faults []string) {
+	archives, err := s.archives(ctx)
+	for i := 0; i < len(archives) && err == nil; i++ {
+		var files []file
+		files, _, err = s.compare(ctx, archives[i])
+		for _, f := range files {
+			if f.faulty() {
+				faults = append(faults, archives[i].fault(f))
+			}
+		}
+	}
+	if err != nil {
+		faults = append(faults, "the archive cannot be read: "+err.Error())
+	}
+	return faults
 }
 
 func storedReport(ctx context.Context, q pg.Querier, group string) (last *Report, err error) {
@@ -94,9 +114,13 @@ func (v stageView) read(ctx context.Context) error {
 		}
 	}
 	if v.stage.Cold() {
-		files, err := v.coldFiles(ctx, v.stage)
+		files, err := v.inventory(ctx, v.stage.shelf())
 		for _, f := range files {
-			v.present("seg-"+f.Segment, f.window).add(f.rows, f.Size)
+			seg := v.present("seg-"+f.Segment, f.window())
+			if seg.add(f.Rows, f.Bytes); f.faulty() {
+				seg.State, seg.Reason = Damaged, v.stage.shelf().fault(f)
+				v.status.Faults = append(v.status.Faults, seg.Reason)
+			}
 		}
 		return err
 	}
@@ -155,10 +179,12 @@ func finite(t time.Time) *time.Time {
 // present returns the entry of a segment that has a partition or a file.
 func (v stageView) present(name string, moments segment.Window) *SegmentStatus {
 	seg := v.segment(name, moments, Live)
-	if h := v.holdOn(v.stage, moments); h != nil {
+	if h := v.holdOn(v.stage, moments); h != nil && seg.State != Damaged {
 		seg.State, seg.Reason = Held, h.reason(v.Spec)
 	} else if seg.State == Live && !moments.To.After(v.cutoff(v.stage)) {
 		seg.State = Due
+	} else if seg.State == Live && !moments.To.Before(segment.Max) && !v.stage.keepsForEver() {
+		seg.Reason = endless
 	}
 	return seg
 }

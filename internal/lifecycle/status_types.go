@@ -10,7 +10,9 @@ type Status struct {
 	Running  bool       `json:"running"`
 	LastRun  *time.Time `json:"last_run,omitempty"`
 	NextRun  *time.Time `json:"next_run,omitempty"`
-	Errors   []string   `json:"errors"` // of the last run
+	Errors   []string   `json:"errors"`  // of the last run
+	Faults   []string   `json:"faults"`  // the files that are missing or damaged now
+	Healthy  bool       `json:"healthy"` // there are neither, and every stage can be read
 
 	// Stored totals.
 	RowsMoved       int64            `json:"rows_moved"`
@@ -47,6 +49,7 @@ const (
 	Moving   SegmentState = "moving"   // a run has begun it
 	Retained SegmentState = "retained" // the last run had to leave it; see Reason
 	Held     SegmentState = "held"     // it holds restored rows
+	Damaged  SegmentState = "damaged"  // one of its files is missing or damaged
 	Gone     SegmentState = "gone"     // it has left the stage, and is listed for its orphans
 )
 
@@ -68,6 +71,7 @@ type Hold struct {
 	ID      int64     `json:"id"`
 	Stage   string    `json:"stage"`
 	Subject string    `json:"subject,omitempty"` // set if the rows came from the archive
+	Where   string    `json:"where,omitempty"`
 	From    time.Time `json:"from"`
 	To      time.Time `json:"to"`
 }

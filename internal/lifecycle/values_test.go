@@ -54,15 +54,15 @@ func TestAwkwardValuesSurviveParquet(t *testing.T) {
 	equal(t, "codec", duckdb(t, "SELECT DISTINCT compression FROM parquet_metadata("+first+")"), "ZSTD")
 	equal(t, "types", duckdb(t, "SELECT string_agg(column_type, ', ') FROM (FROM (DESCRIBE FROM "+first+") LIMIT 22)"),
 		"TIMESTAMP WITH TIME ZONE, VARCHAR, INTEGER, BOOLEAN, SMALLINT, BIGINT, FLOAT, DOUBLE, DECIMAL(9,2), DECIMAL(38,10), "+
-			"VARCHAR, BLOB, UUID, DATE, TIME, TIMESTAMP, VARCHAR, JSON, INTEGER[], VARCHAR[], INTEGER, VARCHAR")
+			"VARCHAR, BLOB, UUID, DATE, TIME, TIMESTAMP, VARCHAR, JSON, INTEGER[], VARCHAR[], INTEGER, DECIMAL(38,18)")
 	equal(t, "values", duckdb(t, `SELECT epoch_us(ts), b, i2, i8, f4, f8, small, big, hex("Odd ""name"""), hex(bytes), u, d, t, local, jb, ints, texts, n
 		FROM `+first+" WHERE id IN (1, 2) ORDER BY id"),
 		"1590969600000001|true|-32768|-9223372036854775808|nan|5e-324|-0.05|-9999999999999999999999999999.9999999999|0A5CF09F9090|00FF|"+
-			"ffffffff-0000-4000-8000-000000000001|-infinity|24:00:00|infinity|{\"a\": 1.00}|[1, NULL, 3]|['', NULL]|1.500\n"+
+			"ffffffff-0000-4000-8000-000000000001|-infinity|24:00:00|infinity|{\"a\": 1.00}|[1, NULL, 3]|['', NULL]|1.500000000000000000\n"+
 			"1590969600000000|false|32767|9223372036854775807|-inf|-0.0|9999999.99|0.0000000001|||"+
-			"00000000-0000-0000-0000-000000000000|0044-03-15 (BC)|00:00:00.000001|1969-12-31 23:59:59.999999|null|[]|[]|NaN")
-	equal(t, "what does not fit", duckdb(t, "SELECT small, local, ints, texts FROM "+files("seg-20200602")),
-		"NaN|294276-12-31 23:59:59.999999|[0:1]={1,2}|{{a},{b}}")
+			"00000000-0000-0000-0000-000000000000|0044-03-15 (BC)|00:00:00.000001|1969-12-31 23:59:59.999999|null|[]|[]|NULL")
+	equal(t, "what does not fit", duckdb(t, "SELECT small, local, ints, small__exact, local__exact, ints__exact, texts__exact FROM "+files("seg-20200602")),
+		"NULL|infinity|[1, 2]|NaN|294276-12-31 23:59:59.999999|[0:1]={1,2}|{{a},{b}}")
 	equal(t, "every column of every row", duckdb(t, "SELECT count(DISTINCT hash(s)) FROM "+first+" s; SELECT count(hash(s)) FROM "+files("seg-20200602")+" s"), "3\n1")
 }
 
@@ -136,6 +136,7 @@ func TestVersion1FilesRestore(t *testing.T) {
 	w.Stages[0].TTL = never
 	w.run()
 	w.Stages[2].Store, w.Options.MeasureRoot = "testdata/v1/cold", "testdata/v1/measure"
+	equal(t, "in DuckDB", w.inCold("SELECT count(DISTINCT hash(s)), min(n), min(small), max(ints[2]) FROM samples s"), "4|1.5|-0.05|2")
 	w.restore(Wanted{})
 	w.restore(Wanted{Subject: new("m")})
 	pgtest.SameLines(t, slices.Concat(want, want), rowsOf(w.warms, "samples"))

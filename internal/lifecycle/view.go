@@ -40,7 +40,7 @@ func (mg *migration) keepViews(ctx context.Context) error {
 
 func (mg *migration) newView(table *partition.Table) *view {
 	v := &view{session: mg.session, table: table, family: "waybill_" + shortHash(table.Name.Name) + "_"}
-	shape := []string{table.Name.SQL(), v.columnDefinitions(), v.guard()}
+	shape := []string{table.Name.SQL(), v.columnDefinitions(), v.guard(), arrivingSQL}
 	for _, st := range mg.stages {
 		for _, sh := range st.shards {
 			shape = append(shape, sh.Name, serverOptions(sh), fmt.Sprint(st.mirrors(sh, table.Name)))
@@ -134,38 +134,53 @@ func (v *view) foreignTables() []string {
 				CREATE SERVER %s FOREIGN DATA WRAPPER postgres_fdw OPTIONS (%s);
 				CREATE FOREIGN TABLE waybill.%[1]s (%[3]s, waybill_xmin xid OPTIONS (column_name 'xmin'))
 				  SERVER %[1]s OPTIONS (schema_name %[4]s, table_name %[5]s);
-				CREATE FOREIGN TABLE waybill.%[1]s_parts (group_name text, detached boolean, copies text[])
-				  SERVER %[1]s OPTIONS (schema_name 'waybill', table_name 'lifecycle_open_parts')`,
+				CREATE FOREIGN TABLE waybill.%[1]s_parts (id int8, group_name text, detached boolean)
+				  SERVER %[1]s OPTIONS (schema_name 'waybill', table_name 'lifecycle_parts');
+				CREATE FOREIGN TABLE waybill.%[1]s_open_parts (id int8, group_name text, detached boolean)
+				  SERVER %[1]s OPTIONS (schema_name 'waybill', table_name 'lifecycle_open_parts');
+				CREATE FOREIGN TABLE waybill.%[1]s_receipts (group_name text, load text, xid xid8)
+				  SERVER %[1]s OPTIONS (schema_name 'waybill', table_name 'lifecycle_receipts')`,
 				v.remote(st, sh), serverOptions(sh), v.columnDefinitions(), pg.Literal(v.table.Name.Schema), pg.Literal(v.table.Name.Name)))
 		}
 	}
 	return statements
 }
 
-// query hides a part's copy for as long as the part itself is attached, so each row shows once.
+// arrivingSQL lists the loads of one shard (%[1]s) whose rows the query also sees in the stage before. Each
+// database is read in a snapshot of its own, and a receipt in the same as its rows. So a load is hidden if
+// its part is open and attached there (%[3]s), or began after those snapshots: then they do not have it (%[4]s).
+const arrivingSQL = `SELECT xid::xid::text
+	FROM (SELECT xid, ('x' || right(load, 16))::bit(64)::int8 AS part FROM %[1]s_receipts WHERE group_name = %[2]s AND load LIKE 'part %%' OFFSET 0) r
+	WHERE part IN (%[3]s) OR CASE WHEN part >= (SELECT last_id FROM waybill.lifecycle_groups WHERE name = %[2]s)
+	  AND part > extract(epoch FROM now() - interval '1 minute') * 1000000 THEN part NOT IN (%[4]s) END`
+
+// query shows each row once, from the stage that it has yet to leave.
 func (v *view) query() string {
 	names := make([]string, len(v.table.Columns))
 	for i, c := range v.table.Columns {
 		names[i] = c.Name
 	}
-	var branches, hidden []string
+	group := pg.Literal(v.session.Name)
+	var branches, attachedBefore, begunBefore []string
 	for _, st := range v.session.stages {
-		var copies []string
+		var attached, begun []string
 		for _, sh := range st.shards {
 			if st.mirrors(sh, v.table.Name) {
 				continue
 			}
-			rows, parts := "waybill."+v.remote(st, sh), "waybill."+v.remote(st, sh)+"_parts"
+			rows, state := "waybill."+v.remote(st, sh), "waybill."+v.remote(st, sh)
 			if sh == v.session.home() {
-				rows, parts = v.table.Name.SQL(), "waybill.lifecycle_open_parts"
+				rows, state = v.table.Name.SQL(), "waybill.lifecycle"
 			}
-			if len(hidden) > 0 {
-				rows += " WHERE " + pg.Literal(copyPrefix(sh)) + " || waybill_xmin::text <> ALL (ARRAY(" + strings.Join(hidden, " UNION ALL ") + "))"
+			if st.index > 0 {
+				arriving := fmt.Sprintf(arrivingSQL, state, group, strings.Join(attachedBefore, " UNION ALL "), strings.Join(begunBefore, " UNION ALL "))
+				rows += " WHERE waybill_xmin::text <> ALL (ARRAY(" + arriving + "))"
 			}
 			branches = append(branches, "SELECT "+pg.Idents(names)+" FROM "+rows)
-			copies = append(copies, "SELECT unnest(copies) FROM "+parts+" WHERE NOT detached AND group_name = "+pg.Literal(v.session.Name))
+			attached = append(attached, "SELECT id FROM "+state+"_open_parts WHERE NOT detached AND group_name = "+group)
+			begun = append(begun, "SELECT id FROM "+state+"_parts WHERE group_name = "+group)
 		}
-		hidden = copies
+		attachedBefore, begunBefore = attached, begun
 	}
 	return "SELECT * FROM (" + strings.Join(branches, " UNION ALL ") + ") stages WHERE " + v.guard()
 }

@@ -48,6 +48,20 @@ type brief struct {
 
 func (a Archive) manifestKey(segment string) string { return a.folder(segment) + "manifest.json" }
 
+// DropManifest comes before a change to a segment's files, so that no stale one outlives a kill.
+func (a Archive) DropManifest(ctx context.Context, segment string) error {
+	return a.Store.Delete(ctx, a.manifestKey(segment))
+}
+
+// EnsureManifest writes a segment's manifest if it has none.
+func (a Archive) EnsureManifest(ctx context.Context, segment string, now time.Time) error {
+	found, err := a.Store.List(ctx, a.manifestKey(segment))
+	if err != nil || len(found) > 0 {
+		return err
+	}
+	return a.WriteManifest(ctx, segment, now)
+}
+
 // WriteManifest derives a segment's manifest from its files, stores it and reads it back.
 func (a Archive) WriteManifest(ctx context.Context, segment string, now time.Time) error {
 	key := a.manifestKey(segment)
@@ -82,7 +96,8 @@ func (a Archive) survey(ctx context.Context, segment string) (Manifest, error) {
 	}
 	subjects := map[string]*Subject{}
 	oldest := ""
-	for _, p := range parts {
+	for _, object := range parts {
+		p, _ := PartOf(object.Key)
 		file := p.file()
 		count := func(line *brief) error {
 			if oldest == "" || line.Source.PartID < oldest {
@@ -94,7 +109,7 @@ func (a Archive) survey(ctx context.Context, segment string) (Manifest, error) {
 			subjects[line.Measure].add(file, line.SeriesID)
 			return checkVersion(line.FormatVersion)
 		}
-		if err := a.unzip(ctx, p, func(r io.Reader) error { return decodeLines(r, count) }); err != nil {
+		if err := a.unzip(ctx, a.Key(p), func(r io.Reader) error { return decodeLines(r, count) }); err != nil {
 			return m, err
 		}
 	}

@@ -40,10 +40,16 @@ func TestManyRowGroupsReadBack(t *testing.T) {
 	_, err := x.Write(t.Context(), store, "file")
 	pgtest.Must(t, err)
 	pgtest.Must(t, With(t.Context(), store, "file", func(f *File) error {
-		if groups := len(f.file.RowGroups()); groups < 2 || f.Columns[4].Form != textForm || f.Columns[5].Form != decimalForm {
+		if groups := len(f.file.RowGroups()); groups < 2 || f.Columns[4].Form != decimalForm || f.Columns[4].Exact == "" || f.Columns[5].Exact != "" {
 			t.Errorf("%d row groups of %+v", groups, f.Columns)
 		}
-		return f.Unpack(t.Context(), x.Conn, pg.Name{Schema: "public", Name: "copy"})
+		values, err := f.Unpack(t.Context(), x.Conn, pg.Name{Schema: "public", Name: "unpacked"})
+		var list []string
+		for _, c := range x.Columns {
+			list = append(list, values[c.Name]+" AS "+c.Name)
+		}
+		db.Exec("CREATE TABLE copy AS SELECT " + strings.Join(list, ", ") + " FROM unpacked")
+		return err
 	}))
 	const digest = "SELECT count(*), md5(string_agg(md5(t::text), '' ORDER BY i)) FROM "
 	db.Expect(digest+"copy t", db.Value(digest+"source t"))
@@ -94,7 +100,7 @@ func TestATablesNameStaysInItsFolder(t *testing.T) {
 }
 
 func TestALaterVersionIsRefused(t *testing.T) {
-	if _, err := parseHeader(`{"version": 2, "columns": 7}`); err == nil || !strings.Contains(err.Error(), "upgrade Waybill") {
+	if _, err := parseHeader(`{"version": 3, "columns": 7}`); err == nil || !strings.Contains(err.Error(), "upgrade Waybill") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/parquet-go/parquet-go"
 )
 
@@ -23,7 +24,8 @@ func decimal(precision, scale int) (form, bool) {
 	if precision < 1 || precision > int128Digits || scale < 0 || scale > precision {
 		return form{}, false
 	}
-	f := form{wireType: "text", load: func(wire []byte, v parquet.Value) []byte { return appendWithPoint(wire, unscaled(v), scale) }}
+	f := form{wireType: "text", oid: pgtype.TextOID}
+	f.load = func(wire []byte, v parquet.Value) []byte { return appendWithPoint(wire, unscaled(v), scale) }
 	switch {
 	case precision <= int32Digits:
 		f.node, f.store = delta(parquet.Decimal(scale, precision, parquet.Int32Type)), storeInt32Digits

@@ -2,8 +2,10 @@ package cold
 
 import (
 	"cmp"
+	"encoding/json"
 	"hash/maphash"
 	"io"
+	"slices"
 
 	"github.com/parquet-go/parquet-go"
 	"github.com/parquet-go/parquet-go/compress/zstd"
@@ -40,9 +42,14 @@ var checksumSeed = maphash.MakeSeed()
 
 func (c *checksum) add(value []byte) {
 	const multiplier = 0x9e3779b97f4a7c15
-	if *c = (*c + 1) * multiplier; value != nil {
-		*c += checksum(maphash.Bytes(checksumSeed, value)) + checksum(len(value)) + 1
+	sum := (*c + 1) * multiplier
+	switch {
+	case len(value) == 8: // most values, for which a hash would cost more than their encoding
+		sum += checksum(wireOrder.Uint64(value)) ^ multiplier
+	case value != nil:
+		sum += checksum(maphash.Bytes(checksumSeed, value)) + checksum(len(value)) + 1
 	}
+	*c = sum ^ sum>>29
 }
 
 // batch is some rows' wire values, end to end.
@@ -57,6 +64,8 @@ func (b *batch) bytes() int { return len(b.data) + len(b.spans) }
 
 // encoder writes rows of wire values as Parquet. It encodes one batch while it gathers the next.
 type encoder struct {
+	header    Header
+	numbers   []splitNumber
 	rows      int64
 	checksums []checksum
 
@@ -77,18 +86,27 @@ type columnEncoder struct {
 	values      []parquet.Value // they alias the batch
 }
 
-func newEncoder(out io.Writer, columns []Column, header string) *encoder {
-	e := &encoder{checksums: make([]checksum, len(columns)), writer: parquet.NewGenericWriter[any](out, schemaOf(columns),
-		parquet.Compression(compression), parquet.KeyValueMetadata(headerKey, header),
-		parquet.DictionaryMaxBytes(dictionaryBytes), parquet.PageBufferSize(pageBytes), parquet.DataPageStatistics(false))}
-	for i, c := range columns {
+func newEncoder(h Header) *encoder {
+	h.Version, h.Beyond = formatVersion, nil
+	e := &encoder{header: h, numbers: splitNumbers(h.Columns), checksums: make([]checksum, len(h.Columns))}
+	for i, c := range h.Columns {
 		f, _ := c.form()
 		e.columns = append(e.columns, columnEncoder{form: f, index: i, list: c.List})
 	}
 	return e
 }
 
+func (e *encoder) begin(out io.Writer) {
+	e.writer = parquet.NewGenericWriter[any](out, schemaOf(e.header.Columns), parquet.Compression(compression),
+		parquet.DictionaryMaxBytes(dictionaryBytes), parquet.PageBufferSize(pageBytes), parquet.DataPageStatistics(false))
+}
+
 func (e *encoder) add(row [][]byte) error {
+	for _, n := range e.numbers {
+		if name := e.header.Columns[n.nearest].Name; n.beyond(row) && !slices.Contains(e.header.Beyond, name) {
+			e.header.Beyond = append(e.header.Beyond, name)
+		}
+	}
 	b := &e.filling
 	for i, wire := range row {
 		e.checksums[i].add(wire)
@@ -122,6 +140,11 @@ func (e *encoder) close() error {
 	if e.unfit {
 		return errUnfit
 	}
+	header, err := json.Marshal(e.header)
+	if err != nil {
+		return err
+	}
+	e.writer.SetKeyValueMetadata(headerKey, string(header))
 	return e.writer.Close()
 }
 

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	formatVersion = 1
+	formatVersion = 2 // version 1 has no split columns, and replaces no file
 	headerKey     = "waybill"
 )
 
@@ -28,6 +28,13 @@ type Header struct {
 	From    int64    `json:"from_unix"` // the segment
 	To      int64    `json:"to_unix"`
 	Columns []Column `json:"columns"`
+
+	// Beyond names the columns in which some number is out of its decimal's range.
+	Beyond []string `json:"beyond,omitempty"`
+
+	// Replaces has the ids of the files in its folder that this one was made from. Ancestors adds theirs.
+	Replaces  []int64 `json:"replaces,omitempty"`
+	Ancestors []int64 `json:"ancestors,omitempty"`
 }
 
 // Window is the segment that the file belongs to.
@@ -42,7 +49,13 @@ type Column struct {
 	Precision int    `json:"precision,omitempty"`
 	Scale     int    `json:"scale,omitempty"`
 
-	textual bool // the server sends this type as its text already
+	Exact   string `json:"exact,omitempty"`   // the column with the text of the values that this one does not hold exactly
+	Of      string `json:"of,omitempty"`      // in that column, this one
+	Trimmed bool   `json:"trimmed,omitempty"` // the decimal's trailing zeros are no part of the value
+
+	// Only an export needs these.
+	textual, money, splits bool   // textual: the server sends this type as its text already
+	computed               string // selects an Exact column
 }
 
 func parseHeader(text string) (Header, error) {
@@ -50,7 +63,7 @@ func parseHeader(text string) (Header, error) {
 	if err := json.Unmarshal([]byte(text), &version); err != nil {
 		return Header{}, errors.New("it has no Waybill header")
 	}
-	if version.Version != formatVersion {
+	if version.Version < 1 || version.Version > formatVersion {
 		return Header{}, fmt.Errorf("it has format version %d, and this program knows %d; upgrade Waybill", version.Version, formatVersion)
 	}
 	var h Header
@@ -61,9 +74,14 @@ func parseHeader(text string) (Header, error) {
 		if _, known := c.form(); !known {
 			return Header{}, fmt.Errorf("column %q has the unknown form %q", c.Name, c.Form)
 		}
+		if c.Exact != "" && position(h.Columns, c.Exact) < 0 {
+			return Header{}, fmt.Errorf("column %q is missing", c.Exact)
+		}
 	}
 	return h, nil
 }
+
+const moneyOID = 790
 
 // choose picks a column's form from the type that the server sends, which for
 // a domain is its base type.
@@ -76,12 +94,12 @@ func choose(column pg.Column, field pgconn.FieldDescription) Column {
 		c.List = true
 	case pgtype.JSONBOID: // type json admits escapes that Parquet's readers refuse, so it stays text
 		c.Form = jsonForm
-	case pgtype.NumericOID:
-		modifier := int(field.TypeModifier) - 4
-		decimal := Column{Name: c.Name, Type: c.Type, Form: decimalForm, Precision: modifier >> 16, Scale: modifier & 0xffff}
-		if _, fits := decimal.form(); fits {
-			return decimal
-		}
+	case pgtype.NumericOID, pgtype.NumericArrayOID:
+		c.List = field.DataTypeOID == pgtype.NumericArrayOID
+		return number(c, field.TypeModifier)
+	case moneyOID:
+		c.money = true
+		return number(c, -1)
 	default:
 		for name, f := range forms {
 			if f.oid == field.DataTypeOID || f.arrayOID == field.DataTypeOID {
@@ -94,7 +112,11 @@ func choose(column pg.Column, field pgconn.FieldDescription) Column {
 
 // widen gives the next form to try when a value does not fit.
 func (c Column) widen() Column {
-	wider := Column{Name: c.Name, Type: c.Type, Form: textForm, textual: c.textual}
+	if c.maySplit() {
+		c.splits = true
+		return c
+	}
+	wider := Column{Name: c.Name, Type: c.Type, Form: textForm, Exact: c.Exact, Of: c.Of, textual: c.textual, computed: c.computed}
 	if c.Form == textForm && !c.List {
 		wider.Form = rawTextForm
 	}
@@ -121,6 +143,10 @@ func (c Column) wireType() string {
 func (c Column) selection() string {
 	name := pg.Ident(c.Name)
 	switch {
+	case c.computed != "":
+		return c.computed
+	case c.splits:
+		return c.nearestSQL()
 	case c.textual || c.List && c.Form != textForm:
 		return name
 	case c.List || c.Form == decimalForm || c.Form == jsonForm:

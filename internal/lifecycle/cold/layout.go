@@ -1,8 +1,8 @@
 // Package cold keeps rows as zstd Parquet files, and brings them back.
 //
 // Invariant: a file gives back exactly the values that PostgreSQL sent. A
-// column has a real Parquet type where all of its values in that file fit one,
-// and otherwise holds PostgreSQL's own text for them.
+// column's Parquet type follows from its PostgreSQL type, and a value that does
+// not fit is kept beside it as PostgreSQL's own text.
 package cold
 
 import (

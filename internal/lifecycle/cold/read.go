@@ -59,17 +59,42 @@ func open(object blob.Object) (*File, error) {
 	return &File{Header: header, Rows: file.NumRows(), file: file}, err
 }
 
-// Unpack creates a table and fills it with the file's rows. Each column casts
-// to its original type without loss.
-func (f *File) Unpack(ctx context.Context, conn *pgx.Conn, table pg.Name) error {
-	definitions := make([]string, len(f.Columns))
+// Unpack creates a table and fills it with the file's rows, numbered from 0 in column n. It returns, for each
+// original column, SQL over that table which casts to the column's type without loss.
+func (f *File) Unpack(ctx context.Context, conn *pgx.Conn, table pg.Name) (map[string]string, error) {
+	definitions, values := []string{"n int8"}, map[string]string{}
 	for i, c := range f.Columns {
-		definitions[i] = pg.Ident(c.Name) + " " + c.wireType()
+		value := fmt.Sprint("c", i)
+		definitions = append(definitions, value+" "+c.wireType())
+		if c.Trimmed && !c.List {
+			value = "trim_scale(" + value + "::numeric)"
+		}
+		if c.Exact != "" {
+			value = fmt.Sprintf("coalesce(c%d, %s::text)", position(f.Columns, c.Exact), value)
+		}
+		if c.Of == "" {
+			values[c.Name] = value
+		}
 	}
 	if _, err := conn.Exec(ctx, "CREATE TABLE "+table.SQL()+" ("+strings.Join(definitions, ", ")+")"); err != nil {
-		return err
+		return nil, err
 	}
-	return pg.CopyValues(ctx, conn, table, f.each)
+	return values, pg.CopyValues(ctx, conn, table, func(yield func([][]byte) error) error {
+		numbered := [][]byte{make([]byte, 8)}
+		var n uint64
+		return f.each(func(row [][]byte) error {
+			wireOrder.PutUint64(numbered[0], n)
+			n++
+			numbered = append(numbered[:1], row...)
+			return yield(numbered)
+		})
+	})
+}
+
+// Decode reads every value, which checks each page against its own checksum.
+func (f *File) Decode() error {
+	_, err := f.checksums()
+	return err
 }
 
 // each passes every row as wire values, which last until the next call.

@@ -3,7 +3,8 @@ package cold
 import (
 	"cmp"
 	"context"
-	"encoding/json"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -32,6 +33,13 @@ type Export struct {
 	Progress progress.Task
 }
 
+// Written is a file that has given back the values which went into it.
+type Written struct {
+	Header
+	Rows, Bytes int64
+	SHA256      string
+}
+
 var errUnfit = errors.New("a value does not fit its Parquet type")
 
 const (
@@ -39,30 +47,27 @@ const (
 	progressRows = 8192
 )
 
-// Write stores the rows under key, replacing any file there, and returns their
-// number once the stored file has given the same values back.
-func (x Export) Write(ctx context.Context, store blob.Store, key string) (int64, error) {
+// Write stores the rows under key, replacing any file there.
+func (x Export) Write(ctx context.Context, store blob.Store, key string) (Written, error) {
 	columns, err := x.chooseForms(ctx)
 	if err != nil {
-		return 0, err
+		return Written{}, err
 	}
-	var sent *encoder
-	for err = errUnfit; errors.Is(err, errUnfit); {
-		err = blob.Stream(ctx, store, key, func(out io.Writer) (err error) {
-			sent, err = x.encode(ctx, out, columns)
-			return err
-		})
-	}
-	if err != nil {
-		return 0, err
-	}
-	return sent.rows, With(ctx, store, key, func(f *File) error {
-		stored, err := f.checksums()
-		if err == nil && (f.Rows != sent.rows || !slices.Equal(stored, sent.checksums)) {
-			err = fmt.Errorf("%s did not read back as it was written (%d rows sent, %d read)", key, sent.rows, f.Rows)
+	header := Header{Group: x.Group, Table: x.Table, From: x.Segment.From.Unix(), To: x.Segment.To.Unix(), Columns: columns}
+	for {
+		header.Columns = withExact(header.Columns)
+		e := newEncoder(header)
+		written, err := e.store(ctx, store, key, func() error { return x.feed(ctx, e) })
+		if !errors.Is(err, errUnfit) {
+			return written, err
 		}
-		return err
-	})
+		x.Progress.Add(-e.rows)
+		for i, c := range e.columns {
+			if c.unfit {
+				header.Columns[i] = header.Columns[i].widen()
+			}
+		}
+	}
 }
 
 func (x Export) chooseForms(ctx context.Context) ([]Column, error) {
@@ -81,17 +86,9 @@ func (x Export) chooseForms(ctx context.Context) ([]Column, error) {
 	return columns, nil
 }
 
-// encode widens, in place, each column that had a value which did not fit.
-func (x Export) encode(ctx context.Context, out io.Writer, columns []Column) (*encoder, error) {
-	header, err := json.Marshal(Header{
-		Version: formatVersion, Group: x.Group, Table: x.Table,
-		From: x.Segment.From.Unix(), To: x.Segment.To.Unix(), Columns: columns,
-	})
-	if err != nil {
-		return nil, err
-	}
-	e := newEncoder(out, columns, string(header))
-	result := x.Conn.PgConn().ExecParams(ctx, "SELECT "+selectList(columns)+" FROM "+x.Rows.SQL(), nil, nil, nil, []int16{binaryFormat})
+func (x Export) feed(ctx context.Context, e *encoder) (err error) {
+	query := "SELECT " + selectList(e.header.Columns) + " FROM " + x.Rows.SQL()
+	result := x.Conn.PgConn().ExecParams(ctx, query, nil, nil, nil, []int16{binaryFormat})
 	for err == nil && result.NextRow() {
 		if err = e.add(result.Values()); e.rows%progressRows == 0 {
 			x.Progress.Add(progressRows)
@@ -99,14 +96,54 @@ func (x Export) encode(ctx context.Context, out io.Writer, columns []Column) (*e
 	}
 	x.Progress.Add(e.rows % progressRows)
 	_, readErr := result.Close()
-	err = cmp.Or(readErr, err, e.close())
-	for i, c := range e.columns {
-		if c.unfit {
-			columns[i] = columns[i].widen()
+	return cmp.Or(readErr, err)
+}
+
+// Rewrite stores under key the rows of some files that have the header's columns, but for those to omit.
+// Rows are numbered from 0, through all of the files.
+func Rewrite(ctx context.Context, store blob.Store, key string, h Header, sources []string, omit func(int64) bool) (Written, error) {
+	e := newEncoder(h)
+	var n int64
+	copyRows := func(f *File) error {
+		if !slices.Equal(f.Columns, h.Columns) {
+			return errors.New("the files have different columns")
 		}
+		return f.each(func(row [][]byte) error {
+			if n++; omit(n - 1) {
+				return nil
+			}
+			return e.add(row)
+		})
 	}
-	if errors.Is(err, errUnfit) {
-		x.Progress.Add(-e.rows)
+	return e.store(ctx, store, key, func() error {
+		for _, source := range sources {
+			if err := With(ctx, store, source, copyRows); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// store writes the rows that feed adds, and reads them back.
+func (e *encoder) store(ctx context.Context, store blob.Store, key string, feed func() error) (Written, error) {
+	hash := sha256.New()
+	err := blob.Stream(ctx, store, key, func(out io.Writer) error {
+		e.begin(io.MultiWriter(out, hash))
+		err := feed()
+		return cmp.Or(err, e.close())
+	})
+	if err != nil {
+		return Written{}, err
 	}
-	return e, err
+	written := Written{Rows: e.rows, SHA256: hex.EncodeToString(hash.Sum(nil))}
+	err = With(ctx, store, key, func(f *File) error {
+		written.Header, written.Bytes = f.Header, f.file.Size()
+		stored, err := f.checksums()
+		if err == nil && (f.Rows != e.rows || !slices.Equal(stored, e.checksums)) {
+			err = fmt.Errorf("%s did not read back as it was written (%d rows sent, %d read)", key, e.rows, f.Rows)
+		}
+		return err
+	})
+	return written, err
 }

@@ -63,14 +63,18 @@ func (t *Table) create(ctx context.Context, tx pgx.Tx, p *Partition) error {
 
 func (t *Table) freeName(ctx context.Context, tx pgx.Tx, suffix string) (pg.Name, error) {
 	for attempt, end := 2, suffix; ; attempt++ {
-		stem := t.Name.Name[:min(len(t.Name.Name), maxNameBytes-len(end))]
-		name := pg.Name{Schema: t.Name.Schema, Name: strings.ToValidUTF8(stem, "") + end}
+		name := pg.Name{Schema: t.Name.Schema, Name: withSuffix(t.Name.Name, end)}
 		var free bool
 		if err := tx.QueryRow(ctx, "SELECT to_regclass($1) IS NULL", name.SQL()).Scan(&free); err != nil || free {
 			return name, err
 		}
 		end = fmt.Sprintf("%s_%d", suffix, attempt)
 	}
+}
+
+// withSuffix shortens a name where the server would cut the suffix off.
+func withSuffix(name, suffix string) string {
+	return strings.ToValidUTF8(name[:min(len(name), maxNameBytes-len(suffix))], "") + suffix
 }
 
 // Attach makes a table a partition. It first takes over the default

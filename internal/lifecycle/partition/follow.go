@@ -15,8 +15,9 @@ import (
 
 // Follow makes another database able to hold the table's rows: it creates the
 // table there with the same indexes, or adds the columns that it lacks. It
-// never drops a column, since older rows have values in it.
-func (t *Table) Follow(ctx context.Context, from pg.Querier, to *pgx.Conn) error {
+// never drops a column, since older rows have values in it. In a column that it
+// adds, those rows get what history says.
+func (t *Table) Follow(ctx context.Context, from pg.Querier, to *pgx.Conn, history History) error {
 	if err := t.followTypes(ctx, from, to); err != nil {
 		return err
 	}
@@ -31,21 +32,30 @@ func (t *Table) Follow(ctx context.Context, from pg.Querier, to *pgx.Conn) error
 	if err != nil {
 		return err
 	}
-	changes, err := t.changes(target, columns)
+	changes, err := t.changes(target, columns, history)
 	if err != nil || len(changes) == 0 {
 		return err
 	}
 	return pg.WithShortLocks(ctx, to, "alter "+t.Name.String(), func(tx pgx.Tx) error {
-		return t.addColumns(ctx, tx, target, "ALTER TABLE "+t.Name.SQL()+" "+strings.Join(changes, ", "))
+		sql := "ALTER TABLE " + t.Name.SQL() + " " + strings.Join(changes, ", ")
+		for _, c := range t.Columns {
+			if target.Column(c.Name) == nil && history.Column(c.Name).Expression != "" {
+				sql += "; ALTER TABLE " + t.Name.SQL() + " ALTER " + pg.Ident(c.Name) + " DROP EXPRESSION"
+			}
+		}
+		return t.addColumns(ctx, tx, target, sql)
 	})
 }
 
-// A constant default is what an added column's older rows show, in every stage alike.
+// constant matches the defaults that mean the same in every database.
 var constant = regexp.MustCompile(`^('([^']|'')*'(::[\w ."\[\](),]+)?|[0-9.]+|true|false)$`)
+
+// definition is the SQL for a column.
+type definition struct{ column, withDefault string }
 
 // definitions gives the SQL for each column. A generated column becomes a plain
 // one that keeps its values.
-func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[string]string, error) {
+func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[string]definition, error) {
 	type detail struct{ Name, Type, Collation, Default string }
 	rows, _ := from.Query(ctx, `SELECT attname::text, format_type(atttypid, atttypmod),
 		CASE WHEN attcollation <> typcollation THEN attcollation::regcollation::text ELSE '' END, coalesce(pg_get_expr(adbin, adrelid), '')
@@ -55,7 +65,7 @@ func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[strin
 	if err != nil {
 		return nil, err
 	}
-	definitions := map[string]string{}
+	definitions := map[string]definition{}
 	for _, d := range details {
 		sql, collated := pg.Ident(d.Name)+" "+d.Type, false
 		if d.Collation != "" {
@@ -66,13 +76,14 @@ func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[strin
 		if collated {
 			sql += " COLLATE " + d.Collation
 		}
+		defined := definition{sql, sql}
 		if constant.MatchString(d.Default) {
-			sql += " DEFAULT " + t.unchecked(d.Name, d.Default)
+			defined.withDefault += " DEFAULT " + t.unchecked(d.Name, d.Default)
 		}
-		definitions[d.Name] = sql
+		definitions[d.Name] = defined
 	}
 	for _, c := range t.Columns {
-		if definitions[c.Name] == "" {
+		if definitions[c.Name].column == "" {
 			return nil, fmt.Errorf("column %s of %s was changed just now; run again", pg.Ident(c.Name), t.Name)
 		}
 	}
@@ -88,12 +99,12 @@ func (t *Table) unchecked(column, value string) string {
 	return value[:end] + "'::text" + value[end+1:]
 }
 
-func (t *Table) changes(target *pg.Table, definitions map[string]string) ([]string, error) {
+func (t *Table) changes(target *pg.Table, definitions map[string]definition, history History) ([]string, error) {
 	var changes []string
 	for _, c := range t.Columns {
 		switch held := target.Column(c.Name); {
 		case held == nil:
-			changes = append(changes, "ADD COLUMN "+definitions[c.Name])
+			changes = append(changes, "ADD COLUMN "+definitions[c.Name].column+t.olderRows(c, history.Column(c.Name)))
 		case held.Type != c.Type:
 			return nil, &pg.UserError{
 				What: fmt.Sprintf("column %s of %s is %s there, and %s in the stage before", pg.Ident(c.Name), t.Name, held.Type, c.Type),
@@ -107,6 +118,17 @@ func (t *Table) changes(target *pg.Table, definitions map[string]string) ([]stri
 		}
 	}
 	return changes, nil
+}
+
+// olderRows is the clause that gives an added column its values in the rows that are there.
+func (t *Table) olderRows(c pg.Column, tracked TrackedColumn) string {
+	switch {
+	case tracked.Expression != "":
+		return " GENERATED ALWAYS AS (" + tracked.Expression + ") STORED"
+	case tracked.Older != nil:
+		return " DEFAULT " + t.unchecked(c.Name, pg.Literal(*tracked.Older)+"::"+c.Type)
+	}
+	return ""
 }
 
 func inKey(t *pg.Table, column string) bool {
@@ -125,14 +147,14 @@ const indexesSQL = `SELECT ARRAY(
     pg_get_indexdef(i.indexrelid))
   FROM pg_index i WHERE i.indrelid = $1 AND i.indisvalid ORDER BY i.indexrelid)`
 
-func (t *Table) createIn(ctx context.Context, from pg.Querier, to *pgx.Conn, definitions map[string]string) error {
+func (t *Table) createIn(ctx context.Context, from pg.Querier, to *pgx.Conn, definitions map[string]definition) error {
 	var indexes []string
 	if err := from.QueryRow(ctx, indexesSQL, t.OID).Scan(&indexes); err != nil {
 		return err
 	}
 	columns := make([]string, len(t.Columns))
 	for i, c := range t.Columns {
-		if columns[i] = definitions[c.Name]; c.NotNull {
+		if columns[i] = definitions[c.Name].withDefault; c.NotNull {
 			columns[i] += " NOT NULL"
 		}
 	}

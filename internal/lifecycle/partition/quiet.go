@@ -19,6 +19,7 @@ type Event int
 const (
 	Insert Event = 1 << 2
 	Delete Event = 1 << 3
+	Update Event = 1 << 4
 )
 
 // Write says where a statement writes rows that live on elsewhere. To the

@@ -102,3 +102,30 @@ func (t *Table) requireAdoptable(ctx context.Context, tx pgx.Tx, rows string) er
 	}
 	return t.refuseReferrers(ctx, tx, slices.DeleteFunc(references, func(r reference) bool { return replica && r.ToParent }), rows)
 }
+
+// Parent is a foreign key of the table.
+type Parent struct {
+	Table, Keys string // as SQL
+	Self        bool
+
+	AnyNull, Matches string // SQL over the table, under its bare name, and waybill_parent
+}
+
+const parentsSQL = `SELECT confrelid::regclass::text, string_agg(quote_ident(k.attname), ', '), confrelid = $1,
+	  string_agg(format('%I.%I IS NULL', $2::text, f.attname), ' OR '),
+	  string_agg(format('waybill_parent.%I OPERATOR(%s.%s) %I.%I', k.attname, oprnamespace::regnamespace, oprname, $2::text, f.attname), ' AND ')
+	FROM pg_constraint c, unnest(confkey, conkey, conpfeqop) pair(key, foreign_key, equals), pg_attribute k, pg_attribute f, pg_operator o
+	WHERE contype = 'f' AND conparentid = 0 AND conrelid = $1
+	  AND (k.attrelid, k.attnum) = (confrelid, key) AND (f.attrelid, f.attnum) = (conrelid, foreign_key) AND o.oid = equals
+	GROUP BY c.oid, confrelid ORDER BY c.oid`
+
+// Parents lists the table's foreign keys.
+func (t *Table) Parents(ctx context.Context, q pg.Querier) ([]Parent, error) {
+	rows, _ := q.Query(ctx, parentsSQL, t.OID, t.Name.Name) // CollectRows reports the error
+	return pgx.CollectRows(rows, pgx.RowToStructByPos[Parent])
+}
+
+// Satisfied is the condition that a row needs no parent, or has one among the result of a query for Keys.
+func (p Parent) Satisfied(keys string) string {
+	return "(" + p.AnyNull + " OR EXISTS (SELECT FROM (" + keys + ") waybill_parent WHERE " + p.Matches + "))"
+}

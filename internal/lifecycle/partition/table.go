@@ -10,6 +10,7 @@ import (
 	_ "embed" // catalog queries
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -73,6 +74,9 @@ func Read(ctx context.Context, q pg.Querier, name pg.Name, reading Reading) (*Ta
 	if err := q.QueryRow(ctx, tableSQL, t.OID).Scan(&key, &children); err != nil {
 		return nil, fmt.Errorf("list the partitions of %s: %w", name, err)
 	}
+	if !t.Partitioned {
+		return nil, ErrPlain
+	}
 	if key == nil || kinds[t.Column(*key).TypeOID] == 0 {
 		return nil, &pg.UserError{
 			What: fmt.Sprintf("table %s is not partitioned by range on a time column", name),
@@ -130,6 +134,14 @@ func (t *Table) findUnit(ctx context.Context, q pg.Querier, bounds []string) err
 		t.Axis.Unit = time.Second // any unit reads zero rightly
 	}
 	return nil
+}
+
+// All is the partitions, with the default one.
+func (t *Table) All() []Partition {
+	if t.Default == nil {
+		return t.Partitions
+	}
+	return append(slices.Clip(t.Partitions), *t.Default)
 }
 
 // During is the table's rows in a window.

@@ -1,0 +1,74 @@
+package lifecycle
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/lifecycle/partition"
+	"waybill/internal/pg"
+)
+
+// condition is the user's SQL for choosing rows. The empty one chooses all.
+type condition string
+
+// SQL is never NULL. The line break ends a comment.
+func (c condition) SQL() string {
+	if c == "" {
+		return "true"
+	}
+	return "((" + string(c) + "\n) IS TRUE)"
+}
+
+// lendPath lets the rest of a transaction find the names and operators that the application's sessions would.
+func (c condition) lendPath(ctx context.Context, tx pgx.Tx) error {
+	path, err := pg.OperatorPath(ctx, tx, string(c))
+	if err == nil {
+		_, err = tx.Exec(ctx, path.SetSQL())
+	}
+	return err
+}
+
+// within runs work in a transaction in which the condition can be read.
+func (c condition) within(ctx context.Context, conn *pgx.Conn, work func(pgx.Tx) error) error {
+	return pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) error {
+		if err := c.lendPath(ctx, tx); err != nil {
+			return err
+		}
+		return work(tx)
+	})
+}
+
+// fits reports whether a table has the condition's columns. It refuses anything but one whole
+// expression: text that closed a parenthesis, or began a statement, could not stand in brackets too.
+func (c condition) fits(ctx context.Context, sh *shard, table *partition.Table) (bool, error) {
+	if c == "" {
+		return true, nil
+	}
+	err := c.within(ctx, sh.control, func(tx pgx.Tx) error {
+		sql := fmt.Sprintf("SELECT ARRAY[%s\n] FROM %s WHERE %s", string(c), table.Name.SQL(), c.SQL())
+		_, err := tx.Conn().PgConn().Prepare(ctx, "", sql, nil)
+		return err
+	})
+	const undefinedColumn = "42703"
+	if err == nil || pg.Code(err) == undefinedColumn {
+		return err == nil, nil
+	}
+	return false, &pg.UserError{
+		What: fmt.Sprintf("--where cannot be read for %s on %s", table.Name, sh.Name),
+		Next: `write one condition on the table's own columns, such as "customer_id = 7"`, Err: err,
+	}
+}
+
+func (c condition) fitsNone(tables []pg.Name) error {
+	names := make([]string, len(tables))
+	for i, name := range tables {
+		names[i] = name.String()
+	}
+	return &pg.UserError{
+		What: fmt.Sprintf("--where %q names a column that does not exist in %s", string(c), strings.Join(names, " or ")),
+		Next: "correct it; text goes in single quotes",
+	}
+}
