@@ -6,9 +6,12 @@ import (
 	"os"
 
 	"waybill/internal/cli"
+	"waybill/internal/pg"
 )
 
 func main() {
 	keepHeapFloor()
-	os.Exit(cli.Main(cli.TakeArguments()))
+	status := cli.Main(cli.TakeArguments())
+	pg.CloseSpares()
+	os.Exit(status)
 }

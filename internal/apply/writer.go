@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/change"
+	"waybill/internal/pg"
 )
 
 // cautiousRuns is how many of a table's runs go in order after folding one failed.
@@ -50,7 +51,7 @@ func NewWriter(ctx context.Context, conn *pgx.Conn) (*Writer, error) {
 	w.pipeline.wire.conn = w.conn
 	w.pipeline.cache.wire = &w.pipeline.wire
 	w.pipeline.cache.byShape = map[shape]*list.Element{}
-	if err := conn.QueryRow(ctx, "SELECT current_setting('session_replication_role') = 'replica'").Scan(&w.replica); err != nil {
+	if err := conn.QueryRow(ctx, "SELECT current_setting('session_replication_role') = 'replica'", pg.Once).Scan(&w.replica); err != nil {
 		return nil, fmt.Errorf("prepare to apply changes: %w", err)
 	}
 	return w, nil

@@ -12,11 +12,17 @@ import (
 	"waybill/internal/task"
 )
 
+// A slot with much room is left alone for as long as no server could fill that.
+const (
+	fastestWAL   = 1 << 30 // bytes a second
+	longestPause = 5       // seconds
+)
+
 // Budget gives up a slot that keeps more WAL than max_retained_wal, whatever holds its reader up.
 // It needs only the source, and no lease, because a job can go on without its slot.
 type Budget struct {
 	Source pg.Endpoint
-	Every  time.Duration
+	Every  time.Duration // between two looks, while the slot is near its allowance
 	Log    *slog.Logger
 
 	// Allow is asked before each look. Its connection lasts until an error.
@@ -53,10 +59,12 @@ func (b Budget) watch(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			if err := allowed.Enforce(ctx, conn, b.Log); err != nil {
+			room, err := allowed.enforce(ctx, conn, b.Log)
+			if err != nil {
 				return err
 			}
-			if err := pg.Sleep(ctx, b.Every); err != nil {
+			safeFor := time.Duration(min(room/fastestWAL, longestPause)) * time.Second
+			if err := pg.Sleep(ctx, max(b.Every, safeFor)); err != nil {
 				return err
 			}
 		}
@@ -65,19 +73,25 @@ func (b Budget) watch(ctx context.Context) error {
 
 // Enforce looks at the slot once.
 func (allowed Allowance) Enforce(ctx context.Context, conn *pgx.Conn, log *slog.Logger) error {
+	_, err := allowed.enforce(ctx, conn, log)
+	return err
+}
+
+// enforce also returns how many more bytes the slot may keep.
+func (allowed Allowance) enforce(ctx context.Context, conn *pgx.Conn, log *slog.Logger) (room int64, err error) {
 	if allowed.Slot == "" {
-		return nil
+		return 0, nil
 	}
 	if err := EndCopies(ctx, conn, allowed.Slot, allowed.Bytes); err != nil {
-		return err
+		return 0, err
 	}
 	slot, err := ReadSlot(ctx, conn, allowed.Slot)
 	if err != nil || slot.Retained <= allowed.Bytes {
-		return err
+		return allowed.Bytes - slot.Retained, err
 	}
 	if allowed.Excuse != nil && allowed.Excuse(slot) {
-		return nil
+		return 0, nil
 	}
 	log.Warn("max_retained_wal is reached: giving up the slot; the job will recover without it", "retained_bytes", slot.Retained)
-	return DropSlot(ctx, conn, allowed.Slot)
+	return 0, DropSlot(ctx, conn, allowed.Slot)
 }

@@ -32,7 +32,7 @@ func ReadSlot(ctx context.Context, q pg.Querier, name string) (Slot, error) {
 			coalesce(wal_status <> 'lost' AND confirmed_flush_lsn IS NOT NULL AND to_jsonb(s)->>'invalidation_reason' IS NULL, false),
 			coalesce(confirmed_flush_lsn - '0/0', 0)::int8,
 			coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8, coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8
-		FROM pg_replication_slots s WHERE slot_name = $1 AND database = current_database()`, name).
+		FROM pg_replication_slots s WHERE slot_name = $1 AND database = current_database()`, pg.Once, name).
 		Scan(&slot.Usable, &slot.Confirmed, &slot.Retained, &slot.Behind)
 	if errors.Is(err, pgx.ErrNoRows) {
 		return Slot{}, nil
@@ -82,7 +82,7 @@ func reportWait(ctx context.Context, config *pgx.ConnConfig, pid uint32, slot st
 func ReleaseSlot(ctx context.Context, q pg.Querier, name string) error {
 	for attempt := 0; ; attempt++ {
 		tag, err := q.Exec(ctx, `SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
-			WHERE slot_name = $1 AND database = current_database() AND active`, name)
+			WHERE slot_name = $1 AND database = current_database() AND active`, pg.Once, name)
 		if err == nil && tag.RowsAffected() > 0 {
 			err = pg.Sleep(ctx, pg.Backoff(attempt, 5*time.Millisecond, time.Second))
 		} else if err == nil {
@@ -115,7 +115,7 @@ func DropSlot(ctx context.Context, q pg.Querier, name string) error {
 			return err
 		}
 		_, err := q.Exec(ctx, `SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
-			WHERE slot_name = $1 AND database = current_database()`, name)
+			WHERE slot_name = $1 AND database = current_database()`, pg.Once, name)
 		switch code := pg.Code(err); {
 		case err == nil || code == pg.UndefinedObject:
 			return nil

@@ -60,7 +60,7 @@ func (j Job) Key() int32 {
 func (j Job) Lock(ctx context.Context, conn pg.Querier) error {
 	for {
 		var locked bool
-		err := conn.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", pg.LockJobOwner, j.Key()).Scan(&locked)
+		err := conn.QueryRow(ctx, "SELECT pg_try_advisory_lock($1, $2)", pg.Once, pg.LockJobOwner, j.Key()).Scan(&locked)
 		if err != nil || locked {
 			return err
 		}

@@ -224,5 +224,5 @@ func (l *Lease) Release(state, reason string) {
 	// On closing, the server would let go of the lock only a moment after the next owner asks for it.
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	_, _ = l.conn.Exec(ctx, "SELECT pg_advisory_unlock($1, $2)", pg.LockJobOwner, l.claim.Key())
+	_, _ = l.conn.Exec(ctx, "SELECT pg_advisory_unlock($1, $2)", pg.Once, pg.LockJobOwner, l.claim.Key())
 }

@@ -101,7 +101,7 @@ func (a Asked[Q, A]) Answer(ctx context.Context, answer A, failure error) error 
 		if failure != nil {
 			message = new(pg.Storable(conn.PgConn(), failure.Error()))
 		}
-		_, err := conn.Exec(ctx, "UPDATE waybill.job_request SET answer = $2, failure = $3 WHERE id = $1", a.id, text, message)
+		_, err := conn.Exec(ctx, "UPDATE waybill.job_request SET answer = $2, failure = $3 WHERE id = $1", pg.Once, a.id, text, message)
 		return err
 	})
 	if err != nil {
@@ -129,7 +129,7 @@ func (k Kind[Q, A]) Ask(ctx context.Context, conn *pgx.Conn, j Job, question Q, 
 	}
 	var id string
 	err = conn.QueryRow(ctx, `WITH lapsed AS (DELETE FROM waybill.job_request r WHERE NOT `+askerAliveSQL+`)
-		INSERT INTO waybill.job_request (job, kind, question) VALUES ($1, $2, $3) RETURNING id::text, `+j.notifySQL(),
+		INSERT INTO waybill.job_request (job, kind, question) VALUES ($1, $2, $3) RETURNING id::text, `+j.notifySQL(), pg.Once,
 		j.Name, string(k), text).Scan(&id, nil)
 	if err != nil {
 		return answer, fmt.Errorf("leave a request for the owner of %s: %w", j.Name, err)

@@ -229,21 +229,17 @@ func keepResult(conn *pgconn.PgConn, notice *pgconn.Notice) {
 func (c Confinement) CopyFrom(ctx context.Context, conn *pgconn.PgConn, columns []Column, options string,
 	feed func(copyIn string) (int64, error),
 ) (int64, error) {
-	var names, definitions, values []string
+	var definitions, values []string
 	for _, column := range columns {
 		name := Ident(column.Name)
 		definition, value := name+" "+column.BaseType, name
 		if column.CheckedInput {
 			definition, value = name+" text", column.FromText("staged."+name)
 		}
-		names, definitions, values = append(names, name), append(definitions, definition), append(values, value)
-	}
-	var list string
-	if names != nil {
-		list = " (" + strings.Join(names, ", ") + ")"
+		definitions, values = append(definitions, definition), append(values, value)
 	}
 	if c.Role == 0 {
-		return c.copyUnderPath(ctx, conn, func() (int64, error) { return feed("COPY " + c.table.SQL() + list + " FROM STDIN" + options) })
+		return c.copyUnderPath(ctx, conn, func() (int64, error) { return feed(CopyInSQL(c.table, columns, options)) })
 	}
 	// It lasts for the transaction, since each new table would hold its locks for as long.
 	stage := Name{"pg_temp", fmt.Sprintf("waybill_stage_%d", c.oid)}.SQL()
@@ -256,7 +252,23 @@ func (c Confinement) CopyFrom(ctx context.Context, conn *pgconn.PgConn, columns 
 		return 0, err
 	}
 	return c.Exec(ctx, conn, fmt.Sprintf("INSERT INTO %s%s OVERRIDING SYSTEM VALUE SELECT %s FROM %s staged",
-		c.Table().SQL(), list, strings.Join(values, ", "), stage))
+		c.Table().SQL(), columnList(columns), strings.Join(values, ", "), stage))
+}
+
+// CopyInSQL is the COPY of a table that needs no confinement.
+func CopyInSQL(table Name, columns []Column, options string) string {
+	return "COPY " + table.SQL() + columnList(columns) + " FROM STDIN" + options
+}
+
+func columnList(columns []Column) string {
+	var names []string
+	for _, column := range columns {
+		names = append(names, column.Name)
+	}
+	if names == nil {
+		return ""
+	}
+	return " (" + Idents(names) + ")"
 }
 
 func (c Confinement) copyUnderPath(ctx context.Context, conn *pgconn.PgConn, copyIn func() (int64, error)) (int64, error) {

@@ -9,11 +9,11 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/change"
 	"waybill/internal/pg/libpq"
 )
 
@@ -26,8 +26,6 @@ type Endpoint struct {
 	// Behind pointers, so that no formatting verb can print a password.
 	address         *libpq.Address
 	passwordCommand *PasswordCommand // nil if the address has the password
-
-	brief *atomic.Pointer[Pool] // nil unless Briefly was called a moment ago
 }
 
 // ParseEndpoint accepts whatever libpq does: URLs, keyword strings, PG*
@@ -35,7 +33,7 @@ type Endpoint struct {
 func ParseEndpoint(name, text string) (Endpoint, error) {
 	address, err := libpq.Parse(text)
 	if err == nil {
-		return Endpoint{Name: name, address: address, brief: new(atomic.Pointer[Pool])}, nil
+		return Endpoint{Name: name, address: address}, nil
 	}
 	failure := &UserError{What: "cannot read the address of " + name, Err: err}
 	if _, explained := errors.AsType[*libpq.SettingError](err); !explained {
@@ -52,7 +50,7 @@ func (e Endpoint) User() string { return e.address.User() }
 
 // InDatabase returns the endpoint of another database on the same server.
 func (e Endpoint) InDatabase(name string) Endpoint {
-	e.address, e.brief = e.address.InDatabase(name), new(atomic.Pointer[Pool])
+	e.address = e.address.InDatabase(name)
 	return e
 }
 
@@ -80,14 +78,10 @@ type Driver struct {
 	Dialer *net.Dialer
 }
 
-// Connect opens a connection with pinned settings.
+// Connect returns a session with pinned settings.
 func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
-	if brief := e.brief.Load(); brief != nil && brief.pool.Stat().IdleResources() > 0 {
-		if kept, err := brief.acquire(ctx); err == nil {
-			conn := kept.Value()
-			kept.Hijack()
-			return conn, nil
-		}
+	if conn := e.reuse(ctx); conn != nil {
+		return conn, nil
 	}
 	return e.ConnectWith(ctx, nil)
 }
@@ -106,25 +100,20 @@ func (e Endpoint) ConnectWith(ctx context.Context, adjust func(Driver)) (*pgx.Co
 }
 
 func (e Endpoint) prepare(ctx context.Context, conn *pgx.Conn) error {
-	if err := e.pinOwnSession(ctx, conn); err != nil {
-		return err
-	}
-	socketOf(conn.PgConn()).server.endOrphans(ctx, conn.PgConn())
+	inspection := ";" + inspectSQL
 	if conn.Config().RuntimeParams["replication"] != "" {
-		return nil // it reads only the WAL
+		inspection = "" // it reads only the WAL
 	}
-	_, err := inspectSchema(ctx, conn)
-	return err
-}
-
-// With runs use on a connection of its own.
-func (e Endpoint) With(ctx context.Context, use func(*pgx.Conn) error) error {
-	conn, err := e.Connect(ctx)
+	last, err := e.pinOwnSession(ctx, conn, inspection)
 	if err != nil {
 		return err
 	}
-	defer Close(conn)
-	return use(conn)
+	conn.TypeMap().RegisterDefaultPgType([]change.OID{}, "_oid") // for Once
+	socketOf(conn.PgConn()).server.endOrphans(ctx, conn.PgConn())
+	if inspection == "" {
+		return nil
+	}
+	return sightOf(conn.PgConn()).read(last.Rows[0][0])
 }
 
 // Close ends a connection even when the context that opened it is done. An

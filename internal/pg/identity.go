@@ -27,19 +27,13 @@ const (
 // also go by a recorded address.
 func Identity(ctx context.Context, q Querier) (id string, err error) {
 	const sql = `SELECT CASE WHEN ` + isCopySQL + ` THEN 'copy of ' ELSE '' END || id FROM waybill.identity i`
-	err = IfInstalled(ctx, q, core, func() error { return q.QueryRow(ctx, sql).Scan(&id) })
+	err = readTables(ctx, q, core, func() error { return q.QueryRow(ctx, sql, Once).Scan(&id) })
 	if err != nil {
 		return "", fmt.Errorf("read the database's identity: %w", err)
 	}
 	return id, nil
 }
 
-// renameCopy gives a copy an identity of its own. In an original it writes nothing.
-func renameCopy(ctx context.Context, q Querier) error {
-	_, err := q.Exec(ctx, `DO $$ BEGIN IF (SELECT `+isCopySQL+` FROM waybill.identity i) THEN
-		UPDATE waybill.identity i SET id = DEFAULT, birthplace = `+hereSQL+` WHERE `+isCopySQL+`; END IF; END $$`)
-	if err != nil {
-		return fmt.Errorf("give a copied database its own identity: %w", err)
-	}
-	return nil
-}
+// renameCopySQL gives a copy an identity of its own. In an original it writes nothing.
+const renameCopySQL = `DO $$ BEGIN IF (SELECT ` + isCopySQL + ` FROM waybill.identity i) THEN
+	UPDATE waybill.identity i SET id = DEFAULT, birthplace = ` + hereSQL + ` WHERE ` + isCopySQL + `; END IF; END $$`

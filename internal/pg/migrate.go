@@ -1,12 +1,15 @@
 package pg
 
 import (
-	"cmp"
 	"context"
 	_ "embed" // a step
+	"encoding/json"
 	"fmt"
+	"maps"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 // Component is one job's share of the waybill schema. Its stored version is the
@@ -35,70 +38,66 @@ DROP TABLE IF EXISTS waybill.identity, waybill.marker, waybill.job, waybill.job_
 
 // Migrate brings components up to date, creating the schema if need be.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
-	stored, readErr := versions(ctx, conn)
-	for _, c := range append([]Component{core}, components...) {
-		err := cmp.Or(readErr, c.refuseLater(stored[c.Name]))
-		if err == nil && stored[c.Name] < len(c.Steps) {
-			err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, c) })
-		}
-		if Code(err) == InsufficientPrivilege {
-			config := conn.Config()
-			return &UserError{
-				What: "cannot set up the waybill schema in database " + config.Database,
-				Next: fmt.Sprintf("connect as the schema's owner, or run GRANT CREATE ON DATABASE %s TO %s", Ident(config.Database), Ident(config.User)),
-				Err:  err,
-			}
-		}
-		if err != nil {
-			return fmt.Errorf("set up the waybill schema (%s): %w", c.Name, err)
+	components = append([]Component{core}, components...)
+	sql, err := migration(ctx, conn, components)
+	if err == nil && sql == "" {
+		return review(ctx, conn)
+	}
+	if err == nil {
+		err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, components) })
+		sightOf(conn.PgConn()).versions = nil
+	}
+	if Code(err) == InsufficientPrivilege {
+		config := conn.Config()
+		return &UserError{
+			What: "cannot set up the waybill schema in database " + config.Database,
+			Next: fmt.Sprintf("connect as the schema's owner, or run GRANT CREATE ON DATABASE %s TO %s", Ident(config.Database), Ident(config.User)),
+			Err:  err,
 		}
 	}
-	if err := reviewRights(ctx, conn); err != nil {
-		return err
+	if err != nil {
+		return fmt.Errorf("set up the waybill schema: %w", err)
 	}
-	return renameCopy(ctx, conn)
+	return nil
 }
 
-func migrate(ctx context.Context, tx pgx.Tx, c Component) error {
+func migrate(ctx context.Context, tx pgx.Tx, components []Component) error {
 	if _, err := tx.Exec(ctx, schemaLock); err != nil {
 		return err
 	}
-	if c.Name == core.Name {
-		if err := createSchema(ctx, tx); err != nil {
-			return err
-		}
+	sql, err := migration(ctx, tx, components)
+	if err == nil {
+		_, err = tx.Exec(ctx, sql+setRightsSQL+";"+renameCopySQL)
 	}
-	version, err := Version(ctx, tx, c)
-	if err != nil {
-		return err
-	}
-	for _, step := range c.Steps[version:] {
-		if _, err := tx.Exec(ctx, step); err != nil {
-			return err
-		}
-	}
-	if err := SetRights(ctx, tx); err != nil {
-		return err
-	}
-	_, err = tx.Exec(ctx, `INSERT INTO waybill.format VALUES ($1, $2)
-		ON CONFLICT (component) DO UPDATE SET version = excluded.version`, c.Name, len(c.Steps))
 	return err
 }
 
-func createSchema(ctx context.Context, tx pgx.Tx) error {
-	var exists bool
-	if err := tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'waybill')").Scan(&exists); err != nil {
-		return err
+// migration is the SQL that is due. It fails on whatever another role has made since the look.
+func migration(ctx context.Context, q Querier, components []Component) (string, error) {
+	stored, err := versions(ctx, q)
+	if err != nil {
+		return "", err
 	}
-	if _, err := inspectSchema(ctx, tx); err != nil {
-		return err
+	var sql strings.Builder
+	seen := sightOf(sessionOf(q))
+	if seen.schema == 0 {
+		sql.WriteString("CREATE SCHEMA waybill;")
 	}
-	sql := "CREATE TABLE IF NOT EXISTS waybill.format (component text PRIMARY KEY, version int NOT NULL)"
-	if !exists {
-		sql = "CREATE SCHEMA waybill; " + sql
+	if !seen.installed {
+		sql.WriteString("CREATE TABLE waybill.format (component text PRIMARY KEY, version int NOT NULL);")
 	}
-	_, err := tx.Exec(ctx, sql)
-	return err
+	for _, c := range components {
+		if err := c.refuseLater(stored[c.Name]); err != nil {
+			return "", err
+		}
+		if due := c.Steps[stored[c.Name]:]; len(due) > 0 {
+			fmt.Fprintf(&sql, `%s
+				; INSERT INTO waybill.format VALUES (%s, %d) ON CONFLICT (component) DO UPDATE SET version = excluded.version;`,
+				strings.Join(due, "\n;"), Literal(c.Name), len(c.Steps))
+			stored[c.Name] = len(c.Steps)
+		}
+	}
+	return sql.String(), nil
 }
 
 // Version is the stored version of a component: 0 if it is not installed, and
@@ -111,12 +110,40 @@ func Version(ctx context.Context, q Querier, c Component) (int, error) {
 	return stored[c.Name], c.refuseLater(stored[c.Name])
 }
 
-// versions inspects the schema again, since another role may have made it since this session began.
-func versions(ctx context.Context, q Querier) (stored map[string]int, err error) {
-	err = ifPresent(func() (bool, error) { return inspectSchema(ctx, q) }, func() error {
-		return q.QueryRow(ctx, "SELECT json_object_agg(component, version) FROM waybill.format").Scan(&stored)
-	})
+// versions inspects the schema again if it is not the one that the session knows, since another role may have made it.
+func versions(ctx context.Context, q Querier) (map[string]int, error) {
+	conn := sessionOf(q)
+	seen := sightOf(conn)
+	read := func() error {
+		results, err := conn.Exec(ctx, fmt.Sprintf(`SELECT 1 / (to_regnamespace('waybill')::oid = %d)::int;
+			SELECT coalesce(json_object_agg(component, version), '{}') FROM waybill.format`, seen.schema)).ReadAll()
+		if seen.versions = nil; err != nil {
+			return err
+		}
+		return json.Unmarshal(results[1].Rows[0][0], &seen.versions)
+	}
+	look := func() (bool, error) {
+		err := seen.inspect(ctx, conn)
+		return seen.installed, err
+	}
+	var err error
+	known := seen.installed && conn.TxStatus() == 'I' // within a transaction, a wrong guess would end that
+	if known {
+		err = read()
+	}
+	if !known || Missing(err) || Code(err) == divisionByZero {
+		err = ifPresent(look, read)
+	}
+	stored := map[string]int{}
+	maps.Copy(stored, seen.versions)
 	return stored, err
+}
+
+func sessionOf(q Querier) *pgconn.PgConn {
+	if tx, ok := q.(pgx.Tx); ok {
+		return tx.Conn().PgConn()
+	}
+	return q.(*pgx.Conn).PgConn()
 }
 
 func (c Component) refuseLater(version int) error {
@@ -156,10 +183,21 @@ func ifPresent(look func() (bool, error), use func() error) error {
 	return use() // it was removed and installed anew, or else it is damaged
 }
 
+// readTables is IfInstalled for a read that fails without the component, and so needs no look if the session has just had one.
+func readTables(ctx context.Context, q Querier, c Component, read func() error) error {
+	conn := sessionOf(q)
+	if sightOf(conn).versions[c.Name] == len(c.Steps) && conn.TxStatus() == 'I' {
+		if err := read(); !Missing(err) {
+			return err
+		}
+	}
+	return IfInstalled(ctx, q, c, read)
+}
+
 // Stored returns the rows of a one-column query on a component's tables, and none if it is absent.
 func Stored[T any](ctx context.Context, q Querier, c Component, sql string) (values []T, err error) {
-	err = IfInstalled(ctx, q, c, func() (err error) {
-		rows, _ := q.Query(ctx, sql) // CollectRows reports the error
+	err = readTables(ctx, q, c, func() (err error) {
+		rows, _ := q.Query(ctx, sql, Once) // CollectRows reports the error
 		values, err = pgx.CollectRows(rows, pgx.RowTo[T])
 		return err
 	})

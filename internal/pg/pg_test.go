@@ -1,6 +1,7 @@
 package pg_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os/exec"
@@ -148,4 +149,54 @@ func TestASpareConnectionIsReusedOnlyWhileAlive(t *testing.T) {
 		t.Error("a dead connection was reused")
 	}
 	db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'", "0")
+}
+
+func TestAReusedSessionKeepsNothingOfItsLastWork(t *testing.T) {
+	db := pgtest.Source(t)
+	endpoint := db.Endpoint("source")
+	const state = `SELECT concat_ws(' ', current_user, current_setting('work_mem'), current_setting('search_path'), to_regclass('pg_temp.scratch'),
+		(SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'), now() = statement_timestamp())`
+	pgtest.Eventually(t, func() error {
+		var pids [2]uint32
+		var states [2]string
+		for i := range pids {
+			pgtest.Must(t, endpoint.With(t.Context(), func(conn *pgx.Conn) error {
+				pids[i] = conn.PgConn().PID()
+				pgtest.Must(t, conn.QueryRow(t.Context(), state, pgx.QueryExecModeSimpleProtocol).Scan(&states[i]))
+				_, err := conn.Exec(t.Context(), `SET work_mem = '1GB'; SET search_path = public; CREATE TEMP TABLE scratch ();
+					SELECT pg_advisory_lock(7); SET ROLE pg_monitor; COMMIT; BEGIN`)
+				return err
+			}))
+		}
+		if states[0] != states[1] {
+			t.Fatalf("a session was %q, and then %q", states[0], states[1])
+		}
+		if pids[0] != pids[1] {
+			return errors.New("the session was not reused")
+		}
+		return nil
+	})
+}
+
+func TestEachMessageOfAnExchangeFailsOnItsOwn(t *testing.T) {
+	db := pgtest.Source(t)
+	conn, err := db.Endpoint("source").Connect(t.Context())
+	pgtest.Must(t, err)
+	replies, err := pg.Exchange(t.Context(), conn.PgConn(), "SELECT 1; SELECT 1 / 0", "nonsense", "SELECT 'a'; SELECT 'b'")
+	pgtest.Must(t, err)
+	if got := fmt.Sprint(replies[0].Results, pg.Code(replies[0].Err), pg.Code(replies[1].Err), replies[2]); got != "[{1 SELECT 1}]2201242601{[{a SELECT 1} {b SELECT 1}] <nil>}" {
+		t.Error(got)
+	}
+
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	const sleepers = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+	go func() {
+		db.Await(sleepers, "1")
+		cancel()
+	}()
+	if _, err := pg.Exchange(ctx, conn.PgConn(), "SELECT pg_sleep(600)"); !errors.Is(err, context.Canceled) || !conn.IsClosed() {
+		t.Errorf("a cancelled exchange ended with %v", err)
+	}
+	db.Await(sleepers, "0")
 }

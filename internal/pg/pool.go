@@ -3,7 +3,6 @@ package pg
 import (
 	"context"
 	"errors"
-	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -12,13 +11,15 @@ import (
 	"waybill/internal/task"
 )
 
-const pingTimeout = time.Second
+const (
+	pingAfter   = time.Second // for which a connection may be idle, and still be lent untried
+	pingTimeout = time.Second
+)
 
 // Pool keeps connections to one database. It opens them when they are needed, and again after an error.
 type Pool struct {
-	endpoint  Endpoint
-	pool      *puddle.Pool[*pgx.Conn]
-	pingAfter time.Duration // for which a connection may be idle, and still be lent untried
+	endpoint Endpoint
+	pool     *puddle.Pool[*pgx.Conn]
 }
 
 // deadlineKey carries a borrower's deadline to the pool's goroutine, which gets only the values of its context.
@@ -33,7 +34,7 @@ func (e Endpoint) Pool(size int32, setUp ...func(context.Context, *pgx.Conn) err
 			defer cancel()
 		}
 		err = task.Guard(func() error {
-			conn, err = e.ConnectWith(ctx, nil)
+			conn, err = e.Connect(ctx)
 			for i := 0; i < len(setUp) && err == nil; i++ {
 				err = setUp[i](ctx, conn)
 			}
@@ -45,7 +46,7 @@ func (e Endpoint) Pool(size int32, setUp ...func(context.Context, *pgx.Conn) err
 		return conn, err
 	}
 	pool, err := puddle.NewPool(&puddle.Config[*pgx.Conn]{Constructor: connect, Destructor: Close, MaxSize: size})
-	return &Pool{endpoint: e, pool: pool, pingAfter: time.Second}, err
+	return &Pool{endpoint: e, pool: pool}, err
 }
 
 // With lends a connection to work that leaves nothing on its session.
@@ -67,7 +68,7 @@ func (p *Pool) acquire(ctx context.Context) (*puddle.Resource[*pgx.Conn], error)
 		if _, explained := errors.AsType[*UserError](err); err != nil && !explained && ctx.Err() != nil {
 			return nil, p.endpoint.unreachable(hostFailure{err: err})
 		}
-		if err != nil || kept.CreationTime().After(asked) || kept.IdleDuration() < p.pingAfter || answers(kept.Value()) {
+		if err != nil || kept.CreationTime().After(asked) || kept.IdleDuration() < pingAfter || answers(kept.Value()) {
 			return kept, err
 		}
 		kept.Destroy()
@@ -97,32 +98,3 @@ func lend(ctx context.Context, kept *puddle.Resource[*pgx.Conn], use func(*pgx.C
 
 // Close waits for the connections that are in use, and closes all.
 func (p *Pool) Close() { p.pool.Close() }
-
-// briefPoolLife is long enough to span one command's steps, and too short to get in the way of DROP DATABASE.
-const briefPoolLife = time.Second
-
-// Briefly is With for work that leaves nothing on its session: no lock, no setting and no temporary object.
-// The connection is kept for a moment, since a server process with warm caches answers many times sooner.
-func (e Endpoint) Briefly(ctx context.Context, use func(*pgx.Conn) error) error {
-	pool := e.brief.Load()
-	if pool == nil {
-		var err error
-		if pool, err = e.Pool(math.MaxInt16); err != nil {
-			return err
-		}
-		pool.pingAfter = 0 // the caller expects a connection as good as new
-		e.brief.Store(pool)
-		time.AfterFunc(briefPoolLife, func() {
-			e.brief.CompareAndSwap(pool, nil)
-			pool.Close()
-		})
-	}
-	conn, err := pool.acquire(ctx)
-	switch {
-	case err == nil:
-		return lend(ctx, conn, use)
-	case e.brief.Load() != pool && ctx.Err() == nil: // it was closed meanwhile
-		return e.With(ctx, use)
-	}
-	return err
-}

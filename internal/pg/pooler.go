@@ -17,24 +17,25 @@ var ErrSharedSession = errors.New("a connection pooler such as PgBouncer shares 
 // pinOwnSession gives a connection the settings under which every value has one text form, names resolve
 // only in pg_catalog, and hidden rows are an error. It refuses a session that is shared: there the
 // settings would leak into the application's statements, and session locks would guard nothing.
-func (e Endpoint) pinOwnSession(ctx context.Context, conn *pgx.Conn) error {
+// more is SQL for the same round trip. The result is the last statement's.
+func (e Endpoint) pinOwnSession(ctx context.Context, conn *pgx.Conn, more string) (*pgconn.Result, error) {
 	session := conn.PgConn()
 	settings, mark := pinSQL(session), socketOf(session).markSQL()
 	// A proxy announces a process id of its own making. The division then fails, which undoes the settings.
 	guard := fmt.Sprintf("; SELECT 1 / (pg_backend_pid() = %d)::int", session.PID())
-	err := session.Exec(ctx, settings+guard+mark).Close()
+	results, err := session.Exec(ctx, settings+guard+mark+more).ReadAll()
 	if Code(err) == divisionByZero {
 		if err = e.refuseSharedSession(ctx, session, conn.Config()); err == nil {
-			err = session.Exec(ctx, settings+mark).Close()
+			results, err = session.Exec(ctx, settings+mark+more).ReadAll()
 		}
 	}
 	if errors.Is(err, ErrSharedSession) {
-		return &UserError{What: "cannot work through " + e.String(), Next: "use PostgreSQL's own host and port in the address", Err: err}
+		return nil, &UserError{What: "cannot work through " + e.String(), Next: "use PostgreSQL's own host and port in the address", Err: err}
 	}
 	if err != nil {
-		return e.unreachable(hostFailure{err: err})
+		return nil, e.unreachable(hostFailure{err: err})
 	}
-	return nil
+	return results[len(results)-1], nil
 }
 
 // refuseSharedSession lets two clients take turns. With sessions of their own,

@@ -3,11 +3,14 @@ package pg
 import (
 	"context"
 	_ "embed" // the catalog queries
+	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
+
+	"waybill/internal/change"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 var (
@@ -20,26 +23,59 @@ var (
 // ErrLesserOwner reports a waybill schema that a role with fewer rights than Waybill's can change.
 var ErrLesserOwner = errors.New("a role with fewer rights owns part of schema waybill")
 
-var inspectSQL = `SELECT EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('waybill') AND relname = 'format'), (
-` + lesserOwnerSQL + ")"
+var inspectSQL = `SELECT json_build_object('schema', (SELECT oid::int8 FROM pg_namespace WHERE nspname = 'waybill'),
+	'installed', EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('waybill') AND relname = 'format'),
+	'lesser', (
+` + lesserOwnerSQL + "))"
 
-// inspectSchema reports whether Waybill's schema is installed, and refuses one whose owner would gain by
-// its use. No inspection could clear such a schema, since its owner may turn any table
+// sight is what a session last saw of Waybill's schema.
+type sight struct {
+	schema    change.OID // 0 if there is none that may be used
+	installed bool
+	versions  map[string]int // nil unless they were read since the session was lent
+}
+
+func sightOf(conn *pgconn.PgConn) *sight {
+	const key = "sight"
+	seen, ok := conn.CustomData()[key].(*sight)
+	if !ok {
+		seen = &sight{}
+		conn.CustomData()[key] = seen
+	}
+	return seen
+}
+
+// inspect looks at Waybill's schema, and refuses one whose owner would gain by its use.
+// No inspection could clear such a schema, since its owner may turn any table
 // into a view a moment later, and no session can give up its rights for good.
-func inspectSchema(ctx context.Context, q Querier) (installed bool, err error) {
-	var lesser *struct{ Object, Owner, Role, Database string }
-	if err := q.QueryRow(ctx, inspectSQL).Scan(&installed, &lesser); err != nil {
-		return false, fmt.Errorf("look up the owner of schema waybill: %w", err)
+func (s *sight) inspect(ctx context.Context, conn *pgconn.PgConn) error {
+	results, err := conn.Exec(ctx, inspectSQL).ReadAll()
+	if err != nil {
+		return fmt.Errorf("look up the owner of schema waybill: %w", err)
 	}
-	if lesser == nil {
-		return installed, nil
+	return s.read(results[0].Rows[0][0])
+}
+
+func (s *sight) read(inspection []byte) error {
+	var found struct {
+		Schema    change.OID
+		Installed bool
+		Lesser    *struct{ Object, Owner, Role, Database string }
 	}
-	return false, &UserError{
-		What:  fmt.Sprintf("will not use schema waybill in database %s as role %s", lesser.Database, lesser.Role),
-		Cause: fmt.Sprintf("%s belongs to role %s, which has fewer rights and could take yours through it", lesser.Object, lesser.Owner),
-		Next:  fmt.Sprintf("connect as %s if that role set Waybill up, and otherwise drop what it made there", lesser.Owner),
-		Err:   ErrLesserOwner,
+	*s = sight{}
+	if err := json.Unmarshal(inspection, &found); err != nil {
+		return fmt.Errorf("look up the owner of schema waybill: %w", err)
 	}
+	if lesser := found.Lesser; lesser != nil {
+		return &UserError{
+			What:  fmt.Sprintf("will not use schema waybill in database %s as role %s", lesser.Database, lesser.Role),
+			Cause: fmt.Sprintf("%s belongs to role %s, which has fewer rights and could take yours through it", lesser.Object, lesser.Owner),
+			Next:  fmt.Sprintf("connect as %s if that role set Waybill up, and otherwise drop what it made there", lesser.Owner),
+			Err:   ErrLesserOwner,
+		}
+	}
+	s.schema, s.installed = found.Schema, found.Installed
+	return nil
 }
 
 // revokeDefaults undoes ALTER DEFAULT PRIVILEGES, which would otherwise let
@@ -59,34 +95,25 @@ BEGIN
   END LOOP;
 END $$`
 
+var setRightsSQL = schemaLock + ";" + revokeDefaults + `;
+DO $$ DECLARE statement text; BEGIN FOR statement IN
+` + backupGrantsSQL + ` LOOP EXECUTE statement; END LOOP; END $$`
+
 // SetRights must follow the creation of a table or sequence in the schema. It
 // leaves other roles no way to write there, and keeps the database owner's pg_dump working.
 func SetRights(ctx context.Context, tx pgx.Tx) error {
-	if _, err := tx.Exec(ctx, schemaLock+";"+revokeDefaults); err != nil {
-		return err
-	}
-	grants, err := backupGrants(ctx, tx)
-	if err != nil || grants == "" {
-		return err
-	}
-	_, err = tx.Exec(ctx, grants)
+	_, err := tx.Exec(ctx, setRightsSQL)
 	return err
 }
 
-// reviewRights brings the database owner's rights up to date, and writes nothing if they are.
-func reviewRights(ctx context.Context, conn *pgx.Conn) error {
-	grants, err := backupGrants(ctx, conn)
-	if err == nil && grants != "" {
+// review brings the identity and the database owner's rights up to date, and writes nothing if they are.
+func review(ctx context.Context, conn *pgx.Conn) error {
+	results, err := conn.PgConn().Exec(ctx, backupGrantsSQL+";"+renameCopySQL).ReadAll()
+	if err == nil && len(results[0].Rows) > 0 {
 		err = WithShortLocks(ctx, conn, "set the rights on schema waybill", func(tx pgx.Tx) error { return SetRights(ctx, tx) })
 	}
 	if err != nil {
-		return fmt.Errorf("let the database's owner back up schema waybill: %w", err)
+		return fmt.Errorf("review the identity and the rights in schema waybill: %w", err)
 	}
 	return nil
-}
-
-func backupGrants(ctx context.Context, q Querier) (string, error) {
-	rows, _ := q.Query(ctx, backupGrantsSQL) // CollectRows reports the error
-	statements, err := pgx.CollectRows(rows, pgx.RowTo[string])
-	return strings.Join(statements, ";"), err
 }

@@ -15,7 +15,7 @@ func FindSeat(ctx context.Context, q Querier, at Endpoint) (trust.Seat, error) {
 	}
 	now := trust.Seat{Identity: identity, Addresses: []string{at.Address()}}
 	err = q.QueryRow(ctx, `SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid)
-		FROM pg_database WHERE datname = current_database()`).Scan(&now.Server)
+		FROM pg_database WHERE datname = current_database()`, Once).Scan(&now.Server)
 	if err != nil {
 		return trust.Seat{}, fmt.Errorf("identify %s: %w", at, err)
 	}

@@ -60,6 +60,13 @@ func (s *server) doubt() {
 	s.troubled = true
 }
 
+// inDoubt reports trouble that the next new session has yet to look into.
+func (s *server) inDoubt() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.troubled
+}
+
 // endOrphans ends the sessions that this process has closed, if there is a doubt that the server heard.
 func (s *server) endOrphans(ctx context.Context, conn *pgconn.PgConn) {
 	tokens := s.takeDoubtful()

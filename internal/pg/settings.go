@@ -50,10 +50,12 @@ func Major(conn *pgconn.PgConn) int {
 	return major
 }
 
-// EnterReplicaMode stops the session from firing ordinary triggers and foreign
-// keys. It reports false if the role may not do that.
+// ReplicaModeSQL stops the session from firing ordinary triggers and foreign keys.
+const ReplicaModeSQL = "SET session_replication_role = replica"
+
+// EnterReplicaMode runs that, and reports false if the role may not.
 func EnterReplicaMode(ctx context.Context, conn *pgx.Conn) (bool, error) {
-	_, err := conn.Exec(ctx, "SET session_replication_role = replica")
+	_, err := conn.Exec(ctx, ReplicaModeSQL)
 	if Code(err) == InsufficientPrivilege {
 		return false, nil
 	}

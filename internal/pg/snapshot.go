@@ -30,9 +30,14 @@ func ExportSnapshot(ctx context.Context, conn *pgx.Conn) (Export, error) {
 
 // ImportSnapshot opens a read-only transaction on conn in an exported snapshot.
 func ImportSnapshot(ctx context.Context, conn *pgx.Conn, id string) error {
-	_, err := conn.Exec(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT "+Literal(id))
+	_, err := conn.Exec(ctx, ImportSnapshotSQL(id))
 	if err != nil {
 		return fmt.Errorf("import a snapshot: %w", err)
 	}
 	return nil
+}
+
+// ImportSnapshotSQL is what ImportSnapshot runs.
+func ImportSnapshotSQL(id string) string {
+	return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT " + Literal(id)
 }

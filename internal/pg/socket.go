@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -21,6 +22,7 @@ const writeStep = 256 << 10
 type socket struct {
 	net.Conn
 	server *server
+	opened time.Time
 	token  int32 // the key of a lock that only this session holds
 
 	moves            atomic.Uint64 // rises whenever bytes pass, or a wait begins
@@ -39,7 +41,7 @@ func socketOf(conn *pgconn.PgConn) *socket { return conn.CustomData()[socketKey]
 
 // connectOverSocket is pgx.ConnectConfig with a socket under the connection.
 func connectOverSocket(ctx context.Context, config *pgx.ConnConfig, to *server) (*pgx.Conn, error) {
-	s := &socket{server: to, token: rand.Int32()}
+	s := &socket{server: to, opened: time.Now(), token: rand.Int32()}
 	dial := config.DialFunc
 	// Both hooks are for the first connection only. A cancellation comes later, and so does one made from conn.Config().
 	var dialled, built atomic.Bool

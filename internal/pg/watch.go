@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"sync"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -51,7 +52,7 @@ func (e Endpoint) WatchLocks(ctx context.Context) (stop func()) {
 	case <-w.armed:
 	case <-ctx.Done():
 	}
-	leave := sync.OnceFunc(func() { w.leave(address) })
+	leave := sync.OnceFunc(w.leave)
 	forget := context.AfterFunc(ctx, leave)
 	return func() {
 		forget()
@@ -67,6 +68,7 @@ var watches = struct {
 
 type lockWatch struct {
 	users int
+	left  time.Time // by its last user
 	armed <-chan struct{}
 	stop  func()
 }
@@ -84,17 +86,27 @@ func (e Endpoint) startWatch(ctx context.Context) *lockWatch {
 	})}
 }
 
-func (w *lockWatch) leave(address string) {
+// leave keeps the watch for a moment, as Release does a session.
+func (w *lockWatch) leave() {
 	watches.Lock()
+	defer watches.Unlock()
 	w.users--
-	last := w.users == 0
-	if last {
-		delete(watches.byAddress, address)
+	w.left = time.Now()
+	time.AfterFunc(spareFor, func() { stopWatches(spareFor) })
+}
+
+// stopWatches stops those that have had no user for some time.
+func stopWatches(unusedFor time.Duration) {
+	var stopping task.WaitGroup
+	watches.Lock()
+	for address, w := range watches.byAddress {
+		if w.users == 0 && time.Since(w.left) >= unusedFor {
+			delete(watches.byAddress, address)
+			stopping.Go(w.stop)
+		}
 	}
 	watches.Unlock()
-	if last {
-		w.stop()
-	}
+	stopping.Wait()
 }
 
 func (e Endpoint) watch(ctx context.Context, armed func()) error {

@@ -20,6 +20,7 @@ import (
 	"go.uber.org/goleak"
 
 	"waybill/internal/localpg"
+	"waybill/internal/pg"
 )
 
 var quick = []string{
@@ -56,6 +57,7 @@ func Run(m *testing.M) int {
 	preferMemory()
 	earlier := goleak.IgnoreCurrent()
 	status := m.Run()
+	pg.CloseSpares()
 	var err error
 	for _, server := range shared.servers {
 		err = errors.Join(err, server.Remove())

@@ -92,7 +92,7 @@ func (p publisher) publish(ctx context.Context) (Result, error) {
 	}
 	rechosen := !slices.Equal(chosenBy, p.sel.Tables)
 	for {
-		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, p.name))
+		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, pg.Once, p.name))
 		if err != nil {
 			return Result{}, err
 		}
@@ -127,7 +127,7 @@ func (p publisher) create(ctx context.Context) (created bool, err error) {
 	statement := func(q pg.Querier) (sql string, err error) {
 		err = q.QueryRow(ctx, `SELECT coalesce((SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot
 			AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN '' ELSE 'ALTER PUBLICATION %s SET (%s)' END
-			FROM pg_publication p WHERE pubname = $1), 'CREATE PUBLICATION %s WITH (%s)')`, p.name).Scan(&sql)
+			FROM pg_publication p WHERE pubname = $1), 'CREATE PUBLICATION %s WITH (%s)')`, pg.Once, p.name).Scan(&sql)
 		return sql, err
 	}
 	if sql, err := statement(p.conn); err != nil || sql == "" {
@@ -209,7 +209,7 @@ func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error
 	if _, err := tx.Exec(ctx, strings.Join(sql, ";")); err != nil {
 		return err
 	}
-	group, err := collectCandidates(tx.Query(ctx, someCandidatesSQL, p.name, oids))
+	group, err := collectCandidates(tx.Query(ctx, someCandidatesSQL, pg.Once, p.name, oids))
 	if err != nil {
 		return err
 	}
@@ -267,7 +267,7 @@ func (p publisher) binary(ctx context.Context) (bool, error) {
 		SELECT min(a.attrelid) FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
 		JOIN pg_attribute a ON a.attrelid = r.prrelid AND a.attnum > 0 AND NOT a.attisdropped
 		WHERE p.pubname = $1 AND r.prrelid NOT IN (SELECT oid FROM pg_class WHERE relnamespace = 'waybill'::regnamespace)
-		GROUP BY a.atttypid)`, p.name) // CollectRows reports the error
+		GROUP BY a.atttypid)`, pg.Once, p.name) // CollectRows reports the error
 	names, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pg.Name])
 	if err != nil {
 		return false, err
@@ -287,7 +287,7 @@ func (p publisher) binary(ctx context.Context) (bool, error) {
 func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 	var tables []change.OID
 	err := p.conn.QueryRow(ctx, `SELECT array_agg(relation::oid ORDER BY relation::oid)
-		FROM waybill.publishing WHERE publication = $1`, p.name).Scan(&tables)
+		FROM waybill.publishing WHERE publication = $1`, pg.Once, p.name).Scan(&tables)
 	if err != nil || len(tables) == 0 {
 		return nil, err
 	}
@@ -312,7 +312,7 @@ func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 			return nil, err
 		}
 	}
-	_, err = p.conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1 AND relation::oid = ANY ($2)", p.name, tables)
+	_, err = p.conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1 AND relation::oid = ANY ($2)", pg.Once, p.name, tables)
 	return tables, err
 }
 

@@ -28,7 +28,7 @@ func RequireNames(ctx context.Context, q pg.Querier, publication string, sel sch
 	if err != nil || len(chosenBy) == 0 {
 		return err
 	}
-	tables, err := collectCandidates(q.Query(ctx, allCandidatesSQL, publication))
+	tables, err := collectCandidates(q.Query(ctx, allCandidatesSQL, pg.Once, publication))
 	if err != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ func requireNames(s schema.Selection, tables []candidate, chosenBy []string) err
 
 func readPatterns(ctx context.Context, q pg.Querier, publication string) (patterns []string, err error) {
 	var comment string
-	err = q.QueryRow(ctx, "SELECT coalesce((SELECT obj_description(oid, 'pg_publication') FROM pg_publication WHERE pubname = $1), '')",
+	err = q.QueryRow(ctx, "SELECT coalesce((SELECT obj_description(oid, 'pg_publication') FROM pg_publication WHERE pubname = $1), '')", pg.Once,
 		publication).Scan(&comment)
 	_ = json.Unmarshal([]byte(comment), &patterns) // anybody else's comment lists none
 	return patterns, err

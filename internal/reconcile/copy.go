@@ -98,7 +98,7 @@ func (j Job) copy(ctx context.Context, c *copier, scopes []Scope) (Copied, error
 // ForgetCopy removes the record of a copy that is finished or abandoned.
 func ForgetCopy(ctx context.Context, q pg.Querier, id string) error {
 	return pg.IfInstalled(ctx, q, Component, func() error {
-		_, err := q.Exec(ctx, "DELETE FROM waybill.copied WHERE copy = $1", id)
+		_, err := q.Exec(ctx, "DELETE FROM waybill.copied WHERE copy = $1", pg.Once, id)
 		return err
 	})
 }
@@ -134,7 +134,7 @@ func (c *copier) readCommitted(ctx context.Context, w *worker) (map[pg.Name]*com
 	var first, end int64
 	var found committed
 	rows, _ := w.target.conn.Query(ctx, `SELECT table_schema, table_name, first_page, end_page, layout, horizon
-		FROM waybill.copied WHERE copy = $1`, c.id) // ForEachRow reports the error
+		FROM waybill.copied WHERE copy = $1`, pg.Once, c.id) // ForEachRow reports the error
 	_, err := pgx.ForEachRow(rows, []any{&name.Schema, &name.Name, &first, &end, &found.layout, &found.horizon}, func() error {
 		if tables[name] == nil {
 			tables[name] = &committed{map[int64]int64{}, found.layout, found.horizon}
@@ -151,7 +151,7 @@ func (c *copier) lockKey() string {
 
 // plan lists the transactions that remain, and estimates their rows.
 func (c *copier) plan(ctx context.Context, w *worker, pairs []*pair) (tasks [][]chunk, rows int64, err error) {
-	if err := w.source.conn.QueryRow(ctx, historySQL).Scan(&c.history); err != nil {
+	if err := w.source.conn.QueryRow(ctx, historySQL, pg.Once).Scan(&c.history); err != nil {
 		return nil, 0, err
 	}
 	done, err := c.readCommitted(ctx, w)
@@ -250,26 +250,17 @@ func (c *copier) commit(ctx context.Context, w *worker, chunks []chunk, task pro
 	}
 	var copied int64
 	err := w.holding(ctx, pairs, func() error {
-		if err := w.job.claim(ctx, w.target); err != nil {
+		err := together(ctx, func(ctx context.Context) error {
+			return w.target.exec(ctx, w.job.claimSQL()+";"+useIndexes) // a constraint's function may run queries of its own
+		}, func(ctx context.Context) error {
+			// Left to itself, the planner reads the whole table for a range that is much of it.
+			return w.source.exec(ctx, "SET LOCAL enable_seqscan = off; SET LOCAL max_parallel_workers_per_gather = 0")
+		})
+		if err != nil {
 			return err
 		}
-		// A constraint's function may run queries of its own.
-		if err := w.target.exec(ctx, useIndexes); err != nil {
+		if copied, err = w.copyChunks(ctx, chunks, task); err != nil {
 			return err
-		}
-		// Left to itself, the planner reads the whole table for a range that is much of it.
-		if err := w.source.exec(ctx, "SET LOCAL enable_seqscan = off; SET LOCAL max_parallel_workers_per_gather = 0"); err != nil {
-			return err
-		}
-		for _, next := range chunks {
-			if next.source.pages == 0 {
-				continue
-			}
-			rows, err := w.copyRows(ctx, next.pair, next.condition(), task.Add)
-			if err != nil {
-				return &TableError{next.Table, err, "copy", w.job.lane()}
-			}
-			copied += rows
 		}
 		return w.target.exec(ctx, "SELECT pg_advisory_xact_lock_shared("+c.lockKey()+"); INSERT INTO waybill.copied VALUES "+strings.Join(records, ", "))
 	})

@@ -43,8 +43,8 @@ func (s *session) count(ctx context.Context, scopes []Scope, old string, into ma
 		names[i] = scope.Table
 		statements[i] = "SELECT count(*), " + old + scope.from()
 	}
-	err := s.begin(ctx, "count rows", func() error {
-		if err := s.exec(ctx, useIndexes); err != nil {
+	err := s.begin(ctx, "count rows", func(opening string) error {
+		if err := s.exec(ctx, opening+useIndexes); err != nil {
 			return err
 		}
 		if err := pg.Prime(ctx, s.conn, names...); err != nil {

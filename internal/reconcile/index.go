@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	_ "embed" // the catalog query
 	"errors"
@@ -74,18 +75,19 @@ func (j Job) checkIndexes(ctx context.Context, pairs []*pair, found *findings) e
 	task := progress.Start(ctx, "checking indexes on "+first.shard, int64(len(indexes)), progress.Steps)
 	defer task.Done()
 
+	groups := groupIndexes(indexes)
 	var next atomic.Int64
 	drain := func(ctx context.Context, s *session) error {
-		for i := next.Add(1) - 1; i < int64(len(indexes)); i = next.Add(1) - 1 {
-			if err := j.reportIndex(ctx, s, indexes[i], checker, found); err != nil {
-				return fmt.Errorf("check index %s on %s: %w", indexes[i].name, s.shard, err)
+		for i := next.Add(1) - 1; i < int64(len(groups)); i = next.Add(1) - 1 {
+			if err := j.reportIndexes(ctx, s, groups[i], checker, found); err != nil {
+				return err
 			}
-			task.Add(1)
+			task.Add(int64(len(groups[i])))
 		}
 		return nil
 	}
 	steps := []func(context.Context) error{func(ctx context.Context) error { return drain(ctx, first) }}
-	for range min(j.workers(), len(indexes)) - 1 {
+	for range min(j.workers(), len(groups)) - 1 {
 		steps = append(steps, func(ctx context.Context) error {
 			s, err := open(ctx)
 			if err != nil {
@@ -106,11 +108,11 @@ func (s *session) listIndexes(ctx context.Context, pairs []*pair) (indexes []ind
 	for _, p := range pairs {
 		tables[p.target.OID], oids = p.target, append(oids, p.target.OID)
 	}
-	err = s.begin(ctx, "describe indexes", func() error {
-		if err := s.exec(ctx, useIndexes); err != nil {
+	err = s.begin(ctx, "describe indexes", func(opening string) error {
+		if err := s.exec(ctx, opening+useIndexes); err != nil {
 			return err
 		}
-		rows, _ := s.conn.Query(ctx, indexSQL, oids) // CollectRows reports the error
+		rows, _ := s.conn.Query(ctx, indexSQL, pg.Once, oids) // CollectRows reports the error
 		indexes, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (x index, err error) {
 			var oid change.OID
 			if err = row.Scan(&oid, &x.name.Name, &x.method, &x.valid, &x.building, &x.predicate, &x.columns, &x.keys); err == nil {
@@ -121,7 +123,7 @@ func (s *session) listIndexes(ctx context.Context, pairs []*pair) (indexes []ind
 		if err != nil {
 			return err
 		}
-		return s.conn.QueryRow(ctx, amcheckSQL).Scan(&checker)
+		return s.conn.QueryRow(ctx, amcheckSQL, pg.Once).Scan(&checker)
 	})
 	if err != nil {
 		return nil, checker, err
@@ -131,22 +133,39 @@ func (s *session) listIndexes(ctx context.Context, pairs []*pair) (indexes []ind
 	return indexes, checker, s.end(ctx)
 }
 
-func (j Job) reportIndex(ctx context.Context, s *session, x index, checker amcheck, found *findings) error {
-	var v verdict
-	var err error
-	if x.valid {
-		v, err = s.checkIndex(ctx, x, checker)
+// groupIndexes puts those of small tables together, since their checks cost more in round trips than in reading.
+func groupIndexes(indexes []index) (groups [][]index) {
+	var small []index
+	for _, x := range indexes {
+		if x.valid && x.table.totalPages <= smallPages && !x.confinement().Needed() {
+			small = append(small, x)
+		} else {
+			groups = append(groups, []index{x})
+		}
+	}
+	return slices.AppendSeq(groups, slices.Chunk(small, batchTables))
+}
+
+func (j Job) reportIndexes(ctx context.Context, s *session, group []index, checker amcheck, found *findings) (err error) {
+	verdicts := make([]verdict, 1)
+	if group[0].valid {
+		verdicts, err = s.checkIndexes(ctx, group, checker)
 	} else {
-		v, err = j.judgeInvalid(ctx, x)
+		verdicts[0], err = j.judgeInvalid(ctx, group[0])
 	}
-	switch {
-	case err != nil:
-	case v.fault != "":
-		found.add(Report{Objects: []pg.Finding{{Kind: pg.KindIndex, Name: x.name.String(), Shard: s.shard, Detail: v.fault}}})
-	case v.unchecked != "":
-		found.add(Report{Unchecked: []pg.Finding{{Kind: pg.KindIndex, Name: x.name.String(), Shard: s.shard, Detail: v.unchecked}}})
+	if err != nil {
+		return fmt.Errorf("check index %s on %s: %w", group[0].name, s.shard, err)
 	}
-	return err
+	for i, v := range verdicts {
+		finding := pg.Finding{Kind: pg.KindIndex, Name: group[i].name.String(), Shard: s.shard, Detail: cmp.Or(v.fault, v.unchecked)}
+		switch {
+		case v.fault != "":
+			found.add(Report{Objects: []pg.Finding{finding}})
+		case v.unchecked != "":
+			found.add(Report{Unchecked: []pg.Finding{finding}})
+		}
+	}
+	return nil
 }
 
 // judgeInvalid excuses an invalid index that is being built, or is invalid on the source too.
@@ -164,48 +183,99 @@ func (j Job) judgeInvalid(ctx context.Context, x index) (verdict, error) {
 	return verdict{fault: "is invalid, or is not being kept up to date"}, err
 }
 
-func (s *session) checkIndex(ctx context.Context, x index, checker amcheck) (verdict, error) {
+func (s *session) checkIndexes(ctx context.Context, group []index, checker amcheck) ([]verdict, error) {
 	s.mode = atPresent
-	if x.confinement().Role != 0 {
+	if group[0].confinement().Role != 0 {
 		s.mode = confining
 	}
-	if err := s.hold(ctx, x.table); err != nil {
-		return verdict{}, err
+	var tables []*table
+	for _, x := range group {
+		if !slices.Contains(tables, x.table) {
+			tables = append(tables, x.table)
+		}
 	}
-	v, err := s.examine(ctx, x, checker)
-	if failure, ok := errors.AsType[*pgconn.PgError](err); ok {
+	if err := s.hold(ctx, tables...); err != nil {
+		return nil, err
+	}
+	verdicts, err := s.examine(ctx, group, checker)
+	if failure, ok := errors.AsType[*pgconn.PgError](err); ok && !s.conn.IsClosed() {
 		switch {
+		case len(group) > 1:
+			return s.checkOneByOne(ctx, group, checker)
 		case failure.Code == dataCorrupted || failure.Code == indexCorrupted:
-			v, err = verdict{fault: "is corrupt: " + failure.Message}, nil
+			verdicts, err = []verdict{{fault: "is corrupt: " + failure.Message}}, nil
 		case pg.Missing(err) || failure.Code == pg.InsufficientPrivilege || failure.Code == tooNewToCheck || failure.Code == readOnly:
-			v, err = verdict{unchecked: failure.Message}, nil // dropped meanwhile, or it calls what this role may not
+			verdicts, err = []verdict{{unchecked: failure.Message}}, nil // dropped meanwhile, or it calls what this role may not
 		}
 	}
 	if err != nil {
-		return verdict{}, err
+		return nil, err
 	}
-	return v, s.end(ctx)
+	return verdicts, s.end(ctx)
 }
 
-// examine uses the best method that there is for the index.
-func (s *session) examine(ctx context.Context, x index, checker amcheck) (verdict, error) {
-	switch x.method {
-	case "btree":
-		// amcheck acts as the table's owner, which is no help if another role wrote the code. Nor does it lend a path.
-		if via := x.confinement(); checker != "" && via.Table() == x.table.Name && via.Path == "" {
-			return verdict{}, s.exec(ctx, fmt.Sprintf("SELECT %s(%s::regclass, true)", checker, pg.Literal(x.name.SQL())))
-		}
-		return s.scanIndex(ctx, x, x.btreeProbes(s.hasher))
-	case "hash":
-		return s.scanIndex(ctx, x, x.hashProbes())
-	case "gist", "spgist":
-		return s.scanIndex(ctx, x, x.searchProbes("IS NOT NULL"))
-	case "gin":
-		if search, ok := broadSearches[x.keys[0].Type]; ok {
-			return s.scanIndex(ctx, x, x.searchProbes(search))
-		}
+// checkOneByOne finds out whose error has ended a group's check.
+func (s *session) checkOneByOne(ctx context.Context, group []index, checker amcheck) (verdicts []verdict, err error) {
+	if err := s.end(ctx); err != nil {
+		return nil, err
 	}
-	return verdict{unchecked: "no scan can compare this " + x.method + " index with its table"}, nil
+	for _, x := range group {
+		one, err := s.checkIndexes(ctx, []index{x}, checker)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", x.name, err)
+		}
+		verdicts = append(verdicts, one...)
+	}
+	return verdicts, nil
+}
+
+// examine uses the best method that there is for each index.
+func (s *session) examine(ctx context.Context, group []index, checker amcheck) ([]verdict, error) {
+	scans := make([]*scan, len(group))
+	var questions []*question
+	for i, x := range group {
+		// amcheck acts as the table's owner, which is no help if another role wrote the code. Nor does it lend a path.
+		if via := x.confinement(); x.method == "btree" && checker != "" && via.Table() == x.table.Name && via.Path == "" {
+			questions = append(questions, &question{sql: fmt.Sprintf("SELECT %s(%s::regclass, true)", checker, pg.Literal(x.name.SQL()))})
+			continue
+		}
+		scans[i] = &scan{index: x, probes: x.probes(s.hasher)}
+		questions = append(questions, scans[i].askPlans()...)
+	}
+	if err := s.answer(ctx, questions); err != nil {
+		return nil, err
+	}
+	questions = nil
+	for _, scan := range scans {
+		more, err := scan.askNumbers()
+		if err != nil {
+			return nil, err
+		}
+		questions = append(questions, more...)
+	}
+	if err := s.answer(ctx, questions); err != nil {
+		return nil, err
+	}
+	verdicts := make([]verdict, len(group))
+	for i, scan := range scans {
+		verdicts[i] = scan.verdict()
+	}
+	return verdicts, nil
+}
+
+// probes is empty for an index that no query can check.
+func (x index) probes(h hasher) probes {
+	switch search, searchable := broadSearches[x.keys[0].Type]; {
+	case x.method == "btree":
+		return x.btreeProbes(h)
+	case x.method == "hash":
+		return x.hashProbes()
+	case x.method == "gist", x.method == "spgist":
+		return x.searchProbes("IS NOT NULL")
+	case x.method == "gin" && searchable:
+		return x.searchProbes(search)
+	}
+	return probes{}
 }
 
 // RebuildIndex builds an index afresh from its table. Queries on the table wait meanwhile.

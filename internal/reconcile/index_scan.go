@@ -13,7 +13,8 @@ import (
 
 const (
 	throughIndex = `SET LOCAL enable_seqscan = off; SET LOCAL enable_incremental_sort = off; SET LOCAL enable_tidscan = off;
-		SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_indexscan = on`
+		SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_indexscan = on;
+		SET LOCAL enable_indexonlyscan = off; SET LOCAL enable_bitmapscan = off;`
 	throughHeap = `SET LOCAL enable_seqscan = on; SET LOCAL enable_indexscan = off; SET LOCAL enable_indexonlyscan = off;
 		SET LOCAL enable_bitmapscan = off`
 
@@ -156,81 +157,118 @@ func (n planNode) has(nodeType, index string) bool {
 	return n.Type == nodeType && n.Index == index || slices.ContainsFunc(n.Children, func(child planNode) bool { return child.has(nodeType, index) })
 }
 
-// scanIndex checks an index with nothing but the right to read its table.
-func (s *session) scanIndex(ctx context.Context, x index, checks probes) (verdict, error) {
-	usable, err := s.usableProbes(ctx, x, checks.list)
-	if err != nil {
-		return verdict{}, err
-	}
-	if len(usable) == 0 || usable[0] != checks.list[0] {
-		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys"}, nil
-	}
-	heap := "SELECT count(*)"
-	for _, p := range usable {
-		heap += ", " + p.heapSum
-	}
-	found := make([][][]byte, len(usable))
-	for i, p := range usable {
-		if found[i], err = s.numbers(ctx, x, p.setting, p.sql); err != nil {
-			return verdict{}, err
-		}
-	}
-	want, err := s.numbers(ctx, x, throughHeap, heap+" FROM ONLY "+x.confinement().Table().SQL()+" WHERE "+checks.covers)
-	if err != nil {
-		return verdict{}, err
-	}
-	for i, p := range usable {
-		switch got := found[i]; {
-		case wrapped(got[0]) != wrapped(want[0]):
-			return verdict{fault: fmt.Sprintf("leads to %s rows of table %s, which has %s", got[0], x.table.Name, want[0])}, nil
-		case wrapped(got[2]) != 0:
-			return verdict{fault: fmt.Sprintf("has entries out of order (%s), as after a change of collation", got[2])}, nil
-		case wrapped(got[1]) != wrapped(want[i+1]):
-			return verdict{fault: p.mismatch}, nil
-		}
-	}
-	return verdict{}, nil
-}
-
 // confinement is how queries on the index run, since they evaluate its expressions.
 func (x index) confinement() pg.Confinement { return x.table.Confinement(pg.AllColumns) }
 
-// ask returns a query's first value under a setting, which lasts.
-func (s *session) ask(ctx context.Context, x index, setting, sql string) ([]byte, error) {
-	if err := s.exec(ctx, setting); err != nil {
-		return nil, err
-	}
-	value, err := x.confinement().Value(ctx, s.conn.PgConn(), sql)
-	return []byte(value), err
+// question is a query for one value, under planner settings.
+type question struct {
+	settings, sql string
+	via           pg.Confinement
+	answer        string
 }
 
-// numbers is ask for a row of numbers.
-func (s *session) numbers(ctx context.Context, x index, setting, sql string) ([][]byte, error) {
-	row, err := s.ask(ctx, x, setting, "SELECT ROW(numbers.*)::text FROM ("+sql+") numbers")
-	return bytes.Split(bytes.Trim(row, "()"), []byte(",")), err
-}
-
-// usableProbes keeps those whose plan reads the index. Where the planner cannot
-// use it, it sorts the heap instead, and the check would pass whatever the index holds.
-func (s *session) usableProbes(ctx context.Context, x index, all []probe) ([]probe, error) {
-	if err := s.exec(ctx, throughIndex); err != nil {
-		return nil, err
-	}
-	var usable []probe
-	for _, p := range all {
-		plan, err := s.ask(ctx, x, p.setting, "EXPLAIN (FORMAT JSON, COSTS off) "+p.sql)
-		if err != nil {
-			return nil, err
+// answer takes one round trip for all questions that need no confinement.
+func (s *session) answer(ctx context.Context, questions []*question) (err error) {
+	var plain []*question
+	var messages []string
+	for _, q := range questions {
+		if !q.via.Needed() {
+			plain, messages = append(plain, q), append(messages, q.settings+";"+q.sql)
+			continue
 		}
+		if err := s.exec(ctx, q.settings); err != nil {
+			return err
+		}
+		if q.answer, err = q.via.Value(ctx, s.conn.PgConn(), q.sql); err != nil {
+			return err
+		}
+	}
+	replies, err := pg.Exchange(ctx, s.conn.PgConn(), messages...)
+	for i, reply := range replies {
+		if reply.Err != nil {
+			return reply.Err
+		}
+		plain[i].answer = reply.Results[len(reply.Results)-1].Value
+	}
+	return err
+}
+
+// scan checks an index with nothing but the right to read its table. It asks for plans, and
+// then for numbers. A nil scan stands for a check by other means, which has found nothing.
+type scan struct {
+	index
+	probes
+
+	plans  []*question // of each probe
+	usable []probe
+	found  []*question // by each usable probe
+	heap   *question
+}
+
+func (s *scan) askPlans() []*question {
+	for _, p := range s.list {
+		explain := "EXPLAIN (FORMAT JSON, COSTS off) " + p.sql
+		s.plans = append(s.plans, &question{settings: throughIndex + p.setting, sql: explain, via: s.confinement()})
+	}
+	return s.plans
+}
+
+// askNumbers keeps the probes whose plan reads the index. Where the planner cannot
+// use it, it sorts the heap instead, and the check would pass whatever the index holds.
+func (s *scan) askNumbers() ([]*question, error) {
+	if s == nil {
+		return nil, nil
+	}
+	for i, p := range s.list {
 		var explained []struct {
 			Plan planNode `json:"Plan"`
 		}
-		if err := json.Unmarshal(plan, &explained); err != nil {
+		if err := json.Unmarshal([]byte(s.plans[i].answer), &explained); err != nil {
 			return nil, fmt.Errorf("read a plan: %w", err)
 		}
-		if len(explained) == 1 && explained[0].Plan.has(p.node, x.name.Name) {
-			usable = append(usable, p)
+		if len(explained) == 1 && explained[0].Plan.has(p.node, s.name.Name) {
+			s.usable = append(s.usable, p)
 		}
 	}
-	return usable, nil
+	if len(s.usable) == 0 || s.usable[0] != s.list[0] {
+		return nil, nil
+	}
+	heap := "SELECT count(*)"
+	for _, p := range s.usable {
+		heap += ", " + p.heapSum
+		s.found = append(s.found, s.numbers(throughIndex+p.setting, p.sql))
+	}
+	s.heap = s.numbers(throughHeap, heap+" FROM ONLY "+s.confinement().Table().SQL()+" WHERE "+s.covers)
+	return append(slices.Clone(s.found), s.heap), nil
+}
+
+func (s *scan) numbers(settings, sql string) *question {
+	return &question{settings: settings, sql: "SELECT ROW(numbers.*)::text FROM (" + sql + ") numbers", via: s.confinement()}
+}
+
+func (q *question) numbers() [][]byte {
+	return bytes.Split(bytes.Trim([]byte(q.answer), "()"), []byte(","))
+}
+
+func (s *scan) verdict() verdict {
+	switch {
+	case s == nil:
+		return verdict{}
+	case len(s.list) == 0:
+		return verdict{unchecked: "no scan can compare this " + s.method + " index with its table"}
+	case s.heap == nil:
+		return verdict{unchecked: "the planner will not scan it, as when another index has the same keys"}
+	}
+	want := s.heap.numbers()
+	for i, p := range s.usable {
+		switch got := s.found[i].numbers(); {
+		case wrapped(got[0]) != wrapped(want[0]):
+			return verdict{fault: fmt.Sprintf("leads to %s rows of table %s, which has %s", got[0], s.table.Name, want[0])}
+		case wrapped(got[2]) != 0:
+			return verdict{fault: fmt.Sprintf("has entries out of order (%s), as after a change of collation", got[2])}
+		case wrapped(got[1]) != wrapped(want[i+1]):
+			return verdict{fault: p.mismatch}
+		}
+	}
+	return verdict{}
 }

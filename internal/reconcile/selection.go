@@ -29,14 +29,20 @@ type Destination struct {
 
 // CopyTo inserts the rows, and returns their number. After an error, s.Conn may be closed.
 func (s Selection) CopyTo(ctx context.Context, to Destination) (int64, error) {
-	var format string
-	if to.Binary {
-		format = " (FORMAT binary)"
-	}
-	copyOut := "COPY (SELECT " + pg.Idents(columnNames(s.Columns)) + " FROM " + s.Rows.SQL() + ") TO STDOUT" + format
-	return to.Via.CopyFrom(ctx, to.Conn.PgConn(), s.Columns, format, func(copyIn string) (int64, error) {
-		return relay(ctx, s.Conn.PgConn(), to.Conn.PgConn(), copyOut, copyIn, to.OnRows)
+	return to.Via.CopyFrom(ctx, to.Conn.PgConn(), s.Columns, copyOptions(to.Binary), func(copyIn string) (int64, error) {
+		return relay(ctx, s.Conn.PgConn(), to.Conn.PgConn(), s.copyOutSQL(to.Binary), copyIn, to.OnRows)
 	})
+}
+
+func (s Selection) copyOutSQL(binary bool) string {
+	return "COPY (SELECT " + pg.Idents(columnNames(s.Columns)) + " FROM " + s.Rows.SQL() + ") TO STDOUT" + copyOptions(binary)
+}
+
+func copyOptions(binary bool) string {
+	if binary {
+		return " (FORMAT binary)"
+	}
+	return ""
 }
 
 // Digest digests the rows. The order of the columns does not matter.

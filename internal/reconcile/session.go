@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -31,9 +32,11 @@ var (
 
 // session is one connection to one side. After an error it is only fit to close.
 type session struct {
-	conn  *pgx.Conn
-	shard string
-	mode  mode
+	conn     *pgx.Conn
+	endpoint pg.Endpoint
+	closing  sync.Once
+	shard    string
+	mode     mode
 	hasher
 
 	priming string // for the tables that it holds; see pg.Table.PrimeSQL
@@ -44,19 +47,23 @@ func connect(ctx context.Context, side Side, writing, alone bool) (*session, err
 	if err != nil {
 		return nil, err
 	}
-	s := &session{conn: conn, shard: side.Endpoint.Name, mode: atPresent, hasher: hasherFor(conn)}
-	settings := heapOnly
+	s := &session{conn: conn, endpoint: side.Endpoint, shard: side.Endpoint.Name, mode: atPresent, hasher: hasherFor(conn)}
+	settings, start := heapOnly, ""
 	if alone {
 		settings += "SET max_parallel_workers_per_gather = 0"
 	}
-	switch err = s.exec(ctx, settings); {
-	case err != nil:
+	switch {
 	case writing:
-		s.mode = forWriting
-		_, err = pg.EnterReplicaMode(ctx, conn) // without it, the caller keeps triggers disabled
+		s.mode, start = forWriting, pg.ReplicaModeSQL
 	case side.Snapshot.ID != "":
-		s.mode = inSnapshot
-		err = pg.ImportSnapshot(ctx, conn, side.Snapshot.ID)
+		s.mode, start = inSnapshot, pg.ImportSnapshotSQL(side.Snapshot.ID)
+	}
+	replies, err := pg.Exchange(ctx, conn.PgConn(), settings, start)
+	for i := 0; i < len(replies) && err == nil; i++ {
+		err = replies[i].Err
+	}
+	if writing && pg.Code(err) == pg.InsufficientPrivilege {
+		err = nil // without replica mode, the caller keeps triggers disabled
 	}
 	if err != nil {
 		pg.Close(conn)
@@ -67,7 +74,7 @@ func connect(ctx context.Context, side Side, writing, alone bool) (*session, err
 
 func (s *session) close() {
 	if s != nil {
-		pg.Close(s.conn)
+		s.closing.Do(func() { s.endpoint.Release(s.conn) })
 	}
 }
 
@@ -106,14 +113,11 @@ func (s *session) scan(ctx context.Context, sql string, visit func(values [][]by
 	return err
 }
 
-// begin starts a unit of work with first, which is tried again for as long as it
-// cannot get a lock at once. what completes the phrase "waiting for a lock to ...".
-func (s *session) begin(ctx context.Context, what string, first func() error) error {
+// begin starts a unit of work with first, which must send opening before all else. It is tried again for
+// as long as it cannot get a lock at once. what completes the phrase "waiting for a lock to ...".
+func (s *session) begin(ctx context.Context, what string, first func(opening string) error) error {
 	return pg.RetryLocked(ctx, what+" on "+s.shard, func() error {
-		err := s.exec(ctx, fmt.Sprintf("%s; SET LOCAL lock_timeout = %d", s.mode.begin, pg.LockTimeout.Milliseconds()))
-		if err == nil {
-			err = first()
-		}
+		err := first(fmt.Sprintf("%s; SET LOCAL lock_timeout = %d;", s.mode.begin, pg.LockTimeout.Milliseconds()))
 		if pg.Locked(err) {
 			return cmp.Or(s.end(ctx), err)
 		}
@@ -138,12 +142,9 @@ func (s *session) hold(ctx context.Context, tables ...*table) error {
 		priming += t.PrimeSQL()
 	}
 	what := describeTables(tables)
-	err := s.begin(ctx, "read "+what, func() error {
-		if err := s.exec(ctx, "LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE;"+priming); err != nil {
-			return err
-		}
+	err := s.begin(ctx, "read "+what, func(opening string) error {
 		s.priming = priming
-		return s.checkUnchanged(ctx, tables)
+		return s.checkUnchanged(ctx, opening+"LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE;"+priming, tables)
 	})
 	switch {
 	case pg.FromCode(err):
@@ -162,8 +163,10 @@ func (s *session) hold(ctx context.Context, tables ...*table) error {
 
 // checkUnchanged compares the survey with the present catalog. A query would see
 // the snapshot's, but the description of a result always comes from the present.
-func (s *session) checkUnchanged(ctx context.Context, tables []*table) error {
+// locking goes first, and must return no columns.
+func (s *session) checkUnchanged(ctx context.Context, locking string, tables []*table) error {
 	var sql strings.Builder
+	sql.WriteString(locking)
 	for _, t := range tables {
 		columns := append([]string{"tableoid"}, columnNames(t.Columns)...)
 		fmt.Fprintf(&sql, "SELECT %s FROM ONLY %s LIMIT 0; SELECT pg_relation_filenode(%d);", pg.Idents(columns), t.Name.SQL(), t.OID)
@@ -171,7 +174,7 @@ func (s *session) checkUnchanged(ctx context.Context, tables []*table) error {
 	results := s.conn.PgConn().Exec(ctx, sql.String()+"SET LOCAL lock_timeout = 0")
 	var changed *table
 	for _, t := range tables {
-		if !results.NextResult() {
+		if !nextWithColumns(results) {
 			break
 		}
 		same := t.describedBy(results.ResultReader().FieldDescriptions())
@@ -187,6 +190,16 @@ func (s *session) checkUnchanged(ctx context.Context, tables []*table) error {
 		return err
 	}
 	return fmt.Errorf("table %s on %s: %w", changed.Name, s.shard, ErrRewritten)
+}
+
+func nextWithColumns(results *pgconn.MultiResultReader) bool {
+	for results.NextResult() {
+		if len(results.ResultReader().FieldDescriptions()) > 0 {
+			return true
+		}
+		_, _ = results.ResultReader().Close() // results has its error too
+	}
+	return false
 }
 
 func describeTables(tables []*table) string {

@@ -55,8 +55,8 @@ func (s *session) survey(ctx context.Context, scopes []Scope) (map[pg.Name]*tabl
 		names[i] = scope.Table
 	}
 	var tables map[pg.Name]*table
-	err := s.begin(ctx, "measure tables", func() (err error) {
-		if err = s.exec(ctx, useIndexes); err == nil {
+	err := s.begin(ctx, "measure tables", func(opening string) (err error) {
+		if err = s.exec(ctx, opening+useIndexes); err == nil {
 			tables, err = loadTables(ctx, s.conn, names)
 		}
 		return err
@@ -80,7 +80,7 @@ func loadTables(ctx context.Context, q pg.Querier, names []pg.Name) (map[pg.Name
 	tables := make(map[pg.Name]*table, len(described))
 	var oid change.OID
 	var found storage
-	rows, _ := q.Query(ctx, surveySQL, oids) // ForEachRow reports the error
+	rows, _ := q.Query(ctx, surveySQL, pg.Once, oids) // ForEachRow reports the error
 	_, err = pgx.ForEachRow(rows, []any{&oid, &found.filenode, &found.pages, &found.totalPages, &found.rows, &found.attnums}, func() error {
 		t := &table{byOID[oid], found}
 		if tables[t.Name] = t; len(t.attnums) != len(t.Columns) {

@@ -50,11 +50,18 @@ func (j Job) open(ctx context.Context, writing bool) (*worker, error) {
 
 // start opens the first worker, and pairs the scopes' tables.
 func (j Job) start(ctx context.Context, scopes []Scope, writing bool) (*worker, []*pair, error) {
+	watches := make([]func(), 2)
+	var watching task.WaitGroup
+	for i, side := range []Side{j.Source, j.Target} {
+		watching.Go(func() { watches[i] = side.Endpoint.WatchLocks(ctx) })
+	}
 	w, err := j.open(ctx, writing)
+	watching.Wait()
 	if err != nil {
+		(&worker{watches: watches}).close()
 		return nil, nil, err
 	}
-	w.watches = []func(){j.Source.Endpoint.WatchLocks(ctx), j.Target.Endpoint.WatchLocks(ctx)}
+	w.watches = watches
 	tables, err := onBoth(ctx, w, func(ctx context.Context, s *session) (map[pg.Name]*table, error) { return s.survey(ctx, scopes) })
 	pairs := make([]*pair, len(scopes))
 	for i, scope := range scopes {

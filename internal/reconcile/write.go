@@ -25,8 +25,10 @@ const (
 
 // claim makes the open transaction one of Waybill's own, if this process still owns the job.
 func (j Job) claim(ctx context.Context, target *session) error {
-	return target.exec(ctx, j.Origin.MarkSQL()+";\n"+j.Guard)
+	return target.exec(ctx, j.claimSQL())
 }
+
+func (j Job) claimSQL() string { return j.Origin.MarkSQL() + ";\n" + j.Guard }
 
 // write carries out a plan in the target's open transaction. Rows that must go
 // are gone before any arrives, so a unique value is free to move between rows.

@@ -1,11 +1,15 @@
 package schema
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
@@ -77,7 +81,7 @@ func TryDescribe(ctx context.Context, conn *pgx.Conn, sel Selection) (*Catalog, 
 		if all, err = describeAll(ctx, conn); err != nil {
 			return err
 		}
-		return conn.QueryRow(ctx, renamedSQL).Scan(&renamed)
+		return conn.QueryRow(ctx, renamedSQL, pg.Once).Scan(&renamed)
 	})
 	// They raise these for an object that has been dropped since the snapshot.
 	if code := pg.Code(err); code == "XX000" || code == pg.UndefinedTable {
@@ -100,27 +104,38 @@ func (c *Catalog) Leaves() []Leaf {
 // Lacks reports that the catalog has no table of this OID, selected or not.
 func (c *Catalog) Lacks(table change.OID) bool { return !c.objects.HasTable(table) }
 
-func describeAll(ctx context.Context, q pg.Querier) (*plan.Objects, error) {
+// inventory lists objects by family.
+type inventory map[plan.Family][]change.OID
+
+func describeAll(ctx context.Context, conn *pgx.Conn) (*plan.Objects, error) {
 	oids := make([][]change.OID, len(families))
-	err := q.QueryRow(ctx, inventorySQL).Scan(&oids[0], &oids[1], &oids[2], &oids[3], &oids[4], &oids[5], &oids[6])
+	err := conn.QueryRow(ctx, inventorySQL, pg.Once).Scan(&oids[0], &oids[1], &oids[2], &oids[3], &oids[4], &oids[5], &oids[6])
 	if err != nil {
 		return nil, err
 	}
-	all := plan.NewObjects()
+	all, wanted := plan.NewObjects(), inventory{}
 	for i, f := range families {
-		if err := describeFamily(ctx, q, f, oids[i], all); err != nil {
-			return nil, err
-		}
+		wanted[f] = oids[i]
 	}
-	return all, nil
+	return all, describe(ctx, conn.PgConn(), wanted, all)
 }
 
-func describeFamily(ctx context.Context, q pg.Querier, f plan.Family, oids []change.OID, into *plan.Objects) error {
-	if len(oids) == 0 {
-		return nil
+// describe asks for all families in one round trip.
+func describe(ctx context.Context, conn *pgconn.PgConn, wanted inventory, into *plan.Objects) (err error) {
+	var batch pgconn.Batch
+	for _, f := range families {
+		if len(wanted[f]) > 0 {
+			list := "{" + strings.ReplaceAll(strings.Trim(fmt.Sprint(wanted[f]), "[]"), " ", ",") + "}"
+			batch.ExecParams(describeSQL[f], [][]byte{[]byte(list)}, []uint32{pgtype.OIDArrayOID}, nil, nil)
+		}
 	}
-	rows, _ := q.Query(ctx, describeSQL[f], oids) // ForEachRow reports the error
-	var text string
-	_, err := pgx.ForEachRow(rows, []any{&text}, func() error { return into.Add(text) })
-	return err
+	results := conn.ExecBatch(ctx, &batch)
+	for results.NextResult() {
+		rows := results.ResultReader()
+		for err == nil && rows.NextRow() {
+			err = into.Add(string(rows.Values()[0]))
+		}
+		_, _ = rows.Close() // results has its error too
+	}
+	return cmp.Or(results.Close(), err)
 }

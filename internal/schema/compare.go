@@ -125,7 +125,7 @@ func (c Comparison) differences(
 		Source: c.Source.Name, Target: c.Target.Name, SourceMajor: sourceMajor, TargetMajor: pg.Major(target.PgConn()),
 		Sharded: c.Sharded, Unlinked: c.Link == "", Peers: peers, Ask: asker.ask,
 	}
-	if err := target.QueryRow(ctx, "SELECT current_database(), current_user").Scan(&sides.Database, &sides.Role); err != nil {
+	if err := target.QueryRow(ctx, "SELECT current_database(), current_user", pg.Once).Scan(&sides.Database, &sides.Role); err != nil {
 		return nil, fmt.Errorf("compare definitions: %w", err)
 	}
 	differences := plan.Compare(s, actual, sides)
@@ -235,7 +235,7 @@ func (c Comparison) Mend(ctx context.Context, source, target *pgx.Conn) error {
 		err = pgx.BeginFunc(ctx, target, func(pgx.Tx) error {
 			x := newExecutor(ctx, target)
 			x.recognise(state)
-			return x.execute(planner)
+			return x.execute(planner, nil)
 		})
 		more = planner.Result().More
 	}

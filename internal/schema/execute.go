@@ -26,11 +26,15 @@ func newExecutor(ctx context.Context, conn *pgx.Conn) executor {
 	return executor{session: session{ctx: ctx, conn: conn.PgConn(), futile: map[string]error{}}, db: conn, roles: map[string]bool{}}
 }
 
-// execute runs every step that the planner gives.
-func (x *executor) execute(planner *plan.Planner) error {
+// execute runs every step that the planner gives. Those among foreseen share round trips.
+func (x *executor) execute(planner *plan.Planner, foreseen plan.Plan) error {
 	clear(x.futile)
+	ahead := x.foresee(foreseen)
 	for step := range planner.Steps() {
-		outcome := x.choose(step.Ways, step.Evaluates)
+		outcome := plan.Outcome{Way: step.Expected(), Sent: true}
+		if !ahead.did(step) {
+			outcome = x.choose(step.Ways, step.Evaluates)
+		}
 		if x.fatal != nil {
 			return x.fatal
 		}
@@ -39,15 +43,19 @@ func (x *executor) execute(planner *plan.Planner) error {
 		}
 		planner.Report(outcome)
 	}
+	ahead.settle()
 	return x.fatal
 }
 
 // recognise shows a state the target's statements, if it has any to settle.
 func (x *executor) recognise(s *plan.State) {
 	if s.AwaitsStatements() {
-		actual, here := plan.NewObjects(), x.oid("SELECT oid FROM pg_database WHERE datname = current_database()")
-		x.abort(describeFamily(x.ctx, x.db, plan.Statements, []change.OID{here}, actual))
-		s.Recognise(actual, x.find("SELECT current_database()"))
+		actual := plan.NewObjects()
+		var here change.OID
+		var name string
+		x.abort(x.db.QueryRow(x.ctx, "SELECT oid, datname FROM pg_database WHERE datname = current_database()", pg.Once).Scan(&here, &name))
+		x.abort(describe(x.ctx, x.conn, inventory{plan.Statements: {here}}, actual))
+		s.Recognise(actual, name)
 	}
 }
 
@@ -65,7 +73,7 @@ func (x *executor) choose(ways []plan.Way, evaluates *plan.Evaluation) plan.Outc
 	if outcome.Err == nil && way.Read.SQL != "" {
 		outcome.Actual, outcome.OID = plan.NewObjects(), x.oid(way.Read.SQL)
 		if outcome.OID != 0 {
-			x.abort(describeFamily(x.ctx, x.db, way.Read.Family, []change.OID{outcome.OID}, outcome.Actual))
+			x.abort(describe(x.ctx, x.conn, inventory{way.Read.Family: {outcome.OID}}, outcome.Actual))
 		}
 	}
 	return outcome

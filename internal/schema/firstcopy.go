@@ -2,17 +2,12 @@ package schema
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
-	"runtime"
 	"slices"
 	"strings"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/pg"
 	"waybill/internal/schema/plan"
-	"waybill/internal/task"
 )
 
 // Create makes what the target lacks of the source's tables, types, functions
@@ -38,7 +33,7 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 		return err
 	}
 	_, err = m.rounds(ctx, func(r *run) error {
-		r.firstCopy, r.headChanged = true, true
+		r.firstCopy, r.headChanged, r.bulk = true, true, true
 		plan.AwaitRows(m.own, r.survey())
 		return nil
 	})
@@ -46,6 +41,9 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 }
 
 func (r *run) refuseRows(tables []pg.Name) error {
+	if len(tables) == 0 {
+		return nil
+	}
 	if err := pg.Prime(r.ctx, r.db, tables...); err != nil {
 		return err
 	}
@@ -73,11 +71,20 @@ func (r *run) refuseRows(tables []pg.Name) error {
 
 // restore runs pg_dump's statements. For one that fails, the planner tries its own, and names what is wrong.
 func (r *run) restore(statements []string) error {
-	for _, sql := range statements {
+	steps := make(plan.Plan, len(statements))
+	for i, sql := range statements {
+		steps[i] = plan.Step{Action: sql, Ways: []plan.Way{{SQL: sql}}}
+	}
+	ahead := r.foresee(steps)
+	for i, sql := range statements {
+		if ahead.did(steps[i]) {
+			continue
+		}
 		if err := r.define(sql, pg.Confinement{}); err != nil {
 			slog.Debug("the target refused a statement from pg_dump", "error", err)
 		}
 	}
+	ahead.settle()
 	return r.fatal
 }
 
@@ -117,18 +124,19 @@ func (m *Mirror) Accept(ctx context.Context) error {
 // A constraint that the rows do not meet yet waits for Settle. It can be called again after a crash.
 func (m *Mirror) Finish(ctx context.Context, target pg.Endpoint) error {
 	leaves, roots := plan.FinishingJobs(m.own)
-	if err := runJobs(ctx, target, leaves); err != nil {
-		return fmt.Errorf("build the target's indexes: %w", err)
+	b := &builder{target: target, built: map[string]bool{}}
+	if err := b.run(ctx, m.conn, leaves); err != nil {
+		return err
 	}
 	_, err := m.rounds(ctx, func(r *run) error {
-		r.headChanged, r.settling = true, true
-		plan.Finish(m.own)
+		r.headChanged, r.settling, r.bulk = true, true, true
+		plan.Finish(m.own, b.built)
 		return nil
 	})
-	if err == nil {
-		err = runJobs(ctx, target, roots)
+	if err != nil {
+		return err
 	}
-	return err
+	return b.run(ctx, m.conn, roots)
 }
 
 // Refill has the next Settle refresh every materialized view, since rows came after Finish.
@@ -138,41 +146,4 @@ func (m *Mirror) Refill(ctx context.Context) error {
 		return nil
 	})
 	return err
-}
-
-// runJobs passes over a statement that is refused: its index exists already, or the planner will name the trouble.
-func runJobs(ctx context.Context, target pg.Endpoint, jobs []plan.Job) error {
-	queue := make(chan plan.Job, len(jobs))
-	for _, j := range jobs {
-		queue <- j
-	}
-	close(queue)
-	group, ctx := task.WithContext(ctx)
-	for range min(len(jobs), max(2, min(runtime.GOMAXPROCS(0), 4))) {
-		group.Go(func() error {
-			return target.With(ctx, func(conn *pgx.Conn) error { return work(ctx, conn, queue) })
-		})
-	}
-	return group.Wait()
-}
-
-func work(ctx context.Context, conn *pgx.Conn, queue <-chan plan.Job) error {
-	// Finish's own commit comes later, and makes these durable.
-	_, err := conn.Exec(ctx, `SET synchronous_commit = off;
-		SELECT set_config(name, '256MB', false) FROM pg_settings WHERE name = 'maintenance_work_mem' AND setting::int8 < 262144`)
-	if err != nil {
-		return err
-	}
-	for j := range queue {
-		for _, sql := range j {
-			err := pg.WithShortLocks(ctx, conn, "build an index", func(tx pgx.Tx) error {
-				_, err := tx.Exec(ctx, sql)
-				return err
-			})
-			if err != nil && !refusal(err) {
-				return err
-			}
-		}
-	}
-	return nil
 }

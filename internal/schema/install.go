@@ -91,7 +91,7 @@ func Install(ctx context.Context, conn *pgx.Conn) (events bool, err error) {
 
 func triggersCurrent(ctx context.Context, q pg.Querier) (current bool, err error) {
 	err = q.QueryRow(ctx, `SELECT count(*) = 4 FROM pg_event_trigger
-		WHERE evtname ~ '^waybill_ddl_' AND evtenabled = 'A' AND obj_description(evtfoid, 'pg_proc') = $1`, triggerRelease).Scan(&current)
+		WHERE evtname ~ '^waybill_ddl_' AND evtenabled = 'A' AND obj_description(evtfoid, 'pg_proc') = $1`, pg.Once, triggerRelease).Scan(&current)
 	if err != nil {
 		return false, fmt.Errorf("look for the DDL trigger: %w", err)
 	}

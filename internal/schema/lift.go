@@ -42,7 +42,7 @@ func (m *Mirror) Lift(ctx context.Context, table change.OID, cause error) (lifte
 	}
 	_, err = m.transact(ctx, func(r *run) error {
 		planner := plan.NewPlanner(m.own, plan.Options{Lift: &rejected, Budget: m.budget})
-		err := r.execute(planner)
+		err := r.execute(planner, nil)
 		lifted = planner.Result().Executed > 0
 		return err
 	})

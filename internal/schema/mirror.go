@@ -89,7 +89,7 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 	m := &Mirror{conn: conn, options: options, own: plan.NewState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
 	m.holding.All = options.Hold
 	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(pgx.Tx) error {
-		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user").Scan(&m.holding.ForcedSecurity)
+		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user", pg.Once).Scan(&m.holding.ForcedSecurity)
 		if err == nil {
 			_, err = m.reload(ctx)
 		}

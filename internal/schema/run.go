@@ -34,6 +34,7 @@ type run struct {
 type manner struct {
 	firstCopy    bool // every table is about to be copied, so none is stale
 	settling     bool // all rows have arrived
+	bulk         bool // there are likely to be many steps
 	alwaysReport bool // BeforeCommit hears of every transaction
 }
 
@@ -54,7 +55,11 @@ func (r *run) solve() error {
 	if r.ownTransaction {
 		r.recognise(r.m.own)
 	}
-	if err := r.execute(r.planner); err != nil {
+	var foreseen plan.Plan
+	if r.bulk {
+		foreseen = plan.Foresee(r.m.own, r.planner.Options)
+	}
+	if err := r.execute(r.planner, foreseen); err != nil {
 		return err
 	}
 	warnings, err := r.planner.Judge()
@@ -88,17 +93,17 @@ func (r *run) followQueue() error {
 
 // lock takes the link's lock until the transaction ends, and brings the states in memory up to date.
 func (r *run) lock(wait bool) (locked bool, err error) {
-	sql := fmt.Sprintf("SELECT pg_try_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
+	key := fmt.Sprintf("(%d, hashtext(%s))", pg.LockLinks, pg.Literal(r.m.options.Link))
+	sql := "SELECT pg_try_advisory_xact_lock" + key
 	if wait {
-		sql = fmt.Sprintf("SELECT true FROM pg_advisory_xact_lock(%d, hashtext($1))", pg.LockLinks)
+		sql = "SELECT true FROM pg_advisory_xact_lock" + key
 	}
-	if r.ownTransaction && r.m.options.Head != "" {
-		err = r.conn.Exec(r.ctx, r.m.options.Head).Close()
+	if r.ownTransaction {
+		sql = r.m.options.Head + ";" + sql
 	}
-	if err == nil {
-		err = r.m.conn.QueryRow(r.ctx, sql, r.m.options.Link).Scan(&locked)
-	}
-	if err == nil && locked {
+	results, err := r.conn.Exec(r.ctx, sql).ReadAll()
+	locked = err == nil && string(results[len(results)-1].Rows[0][0]) == "t"
+	if locked {
 		r.effects.Changed, err = r.m.reload(r.ctx)
 	}
 	if err != nil {

@@ -55,16 +55,16 @@ func (s *session) value(sql string) (string, error) {
 	deadline := time.Now().Add(lockPatience)
 	for attempt := 0; s.fatal == nil; attempt++ {
 		// On its own: the server runs nothing of a message that has a syntax error, as a later version's SQL may.
-		s.control("SAVEPOINT waybill_step")
-		if s.fatal != nil {
+		replies, err := pg.Exchange(s.ctx, s.conn, "SAVEPOINT waybill_step", step)
+		if err == nil {
+			err = replies[0].Err
+		}
+		if s.abort(err); err != nil {
 			break
 		}
-		results, err := s.conn.Exec(s.ctx, step).ReadAll()
+		results, err := replies[1].Results, replies[1].Err
 		if err == nil {
-			if rows := results[len(results)-3].Rows; len(rows) > 0 {
-				return string(rows[0][0]), nil
-			}
-			return "", nil
+			return results[len(results)-3].Value, nil
 		}
 		if !refusal(err) {
 			s.abort(err)

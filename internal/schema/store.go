@@ -38,7 +38,7 @@ const alarmSQL = "CASE WHEN o.problem IS NOT NULL THEN (to_jsonb(o) ->> 'alarm')
 // loadHeads reads each of a link's mirrors, without its objects.
 func loadHeads(ctx context.Context, q pg.Querier, link string) ([]*plan.State, error) {
 	rows, _ := q.Query(ctx, `SELECT source, phase, revision, tables, exclude, to_jsonb(m) -> 'ignored', hold, hold_security, released
-		FROM waybill.mirror m WHERE link = $1 ORDER BY source`, link) // CollectRows reports the error
+		FROM waybill.mirror m WHERE link = $1 ORDER BY source`, pg.Once, link) // CollectRows reports the error
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (*plan.State, error) {
 		s := plan.NewState("")
 		return s, row.Scan(&s.Source, (*int16)(&s.Phase), &s.Revision, &s.Selection.Tables, &s.Selection.Exclude,
@@ -48,7 +48,7 @@ func loadHeads(ctx context.Context, q pg.Querier, link string) ([]*plan.State, e
 
 func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) error {
 	rows, _ := q.Query(ctx, `SELECT key, wanted, applied, problem, needs_rows, `+alarmSQL+`
-		FROM waybill.mirror_object o WHERE link = $1 AND source = $2`, link, s.Source) // ForEachRow reports the error
+		FROM waybill.mirror_object o WHERE link = $1 AND source = $2`, pg.Once, link, s.Source) // ForEachRow reports the error
 	var row plan.Row
 	fields := []any{&row.Key, &row.Wanted, &row.Applied, &row.Problem, &row.NeedsRows, &row.Alarm}
 	_, err := pgx.ForEachRow(rows, fields, func() error { return s.Load(row) })
@@ -96,7 +96,7 @@ func saveObjects(ctx context.Context, q pg.Querier, link, source string, chunk [
 }
 
 func loadQueue(ctx context.Context, q pg.Querier, link, source string) ([]Event, error) {
-	rows, _ := q.Query(ctx, "SELECT unnest(events) FROM waybill.mirror_queue WHERE link = $1 AND source = $2", link, source)
+	rows, _ := q.Query(ctx, "SELECT unnest(events) FROM waybill.mirror_queue WHERE link = $1 AND source = $2", pg.Once, link, source)
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (Event, error) {
 		var text []byte
 		if err := row.Scan(&text); err != nil {
@@ -138,7 +138,7 @@ func NotFollowed(ctx context.Context, q pg.Querier, link string, ignored pg.Igno
 func listProblems(ctx context.Context, q pg.Querier, link string, ignored pg.IgnoreList) (problems Problems, err error) {
 	rows, _ := q.Query(ctx, `SELECT DISTINCT o.problem, `+alarmSQL+`
 		FROM waybill.mirror_object o JOIN waybill.mirror m USING (link, source)
-		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2 ORDER BY 1`, link, int16(Complete)) // ForEachRow reports the error
+		WHERE link = $1 AND o.problem IS NOT NULL AND m.phase = $2 ORDER BY 1`, pg.Once, link, int16(Complete)) // ForEachRow reports the error
 	var text, alarm []byte
 	_, err = pgx.ForEachRow(rows, []any{&text, &alarm}, func() error {
 		entry, err := pg.ParseIgnore(string(alarm))

@@ -70,7 +70,7 @@ func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position
 }
 
 func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Position, error) {
-	rows, _ := conn.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas)) // ForEachRow reports the error
+	rows, _ := conn.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas), pg.Once) // ForEachRow reports the error
 	var sequences []Position
 	var s Position
 	var owned bool

@@ -51,7 +51,7 @@ func (v *visit) newStamper(ctx context.Context) (*stamper, error) {
 		SELECT json_agg(ARRAY[n.nspname, c.relname]) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		WHERE c.relkind IN ('r', 'p') AND `+pg.UserSchemas+` AND c.oid IN (
 			SELECT attrelid FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-			WHERE attnum > 0 AND 'oid'::regtype IN (t.oid, t.typbasetype, t.typelem))) END`, len(v.Selection.Tables) > 0).
+			WHERE attnum > 0 AND 'oid'::regtype IN (t.oid, t.typbasetype, t.typelem))) END`, pg.Once, len(v.Selection.Tables) > 0).
 		Scan(&readsPages, &referrers)
 	selected := func(parts []string) bool {
 		name := pg.Name{Schema: parts[0], Name: parts[1]}

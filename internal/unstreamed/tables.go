@@ -41,7 +41,7 @@ func (v *visit) listTables(ctx context.Context) ([]*table, error) {
 			coalesce(nullif(regexp_replace(k.filter, '^\s*(where\M)?', '', 'i'), ''), 'true')
 		FROM pg_extension e, unnest(e.extconfig, e.extcondition) k(oid, filter)
 		JOIN pg_class c ON c.oid = k.oid AND c.relkind = 'r' JOIN pg_namespace n ON n.oid = c.relnamespace
-		WHERE `+pg.UserSchemas+` ORDER BY c.oid`) // ForEachRow reports the error
+		WHERE `+pg.UserSchemas+` ORDER BY c.oid`, pg.Once) // ForEachRow reports the error
 	_, err := pgx.ForEachRow(found, []any{&name.Schema, &name.Name, &extension, &filter}, func() error {
 		ignored := v.Ignore.Has(pg.KindExtension, extension) || v.Ignore.Has(pg.KindSchema, name.Schema) ||
 			v.Ignore.Has(pg.KindTable, name.String())

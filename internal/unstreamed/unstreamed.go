@@ -51,8 +51,8 @@ type visit struct {
 func (j Job) visit(ctx context.Context, writing bool, steps ...func(*visit, context.Context) error) (reconcile.Outcome, error) {
 	v := &visit{Job: j}
 	defer func() {
-		pg.Close(v.source)
-		pg.Close(v.target)
+		j.Source.Endpoint.Release(v.source)
+		j.Target.Endpoint.Release(v.target)
 	}()
 	err := v.open(ctx, writing)
 	for _, step := range steps {

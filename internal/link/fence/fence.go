@@ -89,7 +89,7 @@ func (f Fence) Raised(ctx context.Context, q pg.Querier) (bool, error) {
 func ListRaised(ctx context.Context, q pg.Querier) ([]string, error) {
 	rows, _ := q.Query(ctx, `SELECT substr(p.proname, 7) FROM pg_depend d JOIN pg_proc p ON p.oid = d.objid AND d.classid = 'pg_proc'::regclass
 		WHERE d.refclassid = 'pg_namespace'::regclass AND d.refobjid = to_regnamespace('waybill')
-			AND starts_with(p.proname, 'fence_') AND p.prorettype = 'trigger'::regtype AND p.prosrc <> $1`, lowered) // CollectRows reports the error
+			AND starts_with(p.proname, 'fence_') AND p.prorettype = 'trigger'::regtype AND p.prosrc <> $1`, pg.Once, lowered) // CollectRows reports the error
 	return pgx.CollectRows(rows, pgx.RowTo[string])
 }
 

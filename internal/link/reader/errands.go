@@ -101,6 +101,16 @@ func (f *feed) live(h *lane.Handle) verify.Live {
 type schedule struct {
 	notBefore time.Time
 	drifted   int64
+
+	last   *state.Verdict // as read at readAt
+	readAt time.Time
+}
+
+// isVerified goes by a verdict that was read a while ago, since a newer one only puts the next off.
+func (s *schedule) isVerified(now *lane.Standing, interval time.Duration) bool {
+	last, since := s.last, time.Since(s.readAt)
+	return last != nil && since < reverifyAfter && last.Age+since.Seconds() < interval.Seconds() &&
+		last.Recoveries == now.Recoveries && last.RowsDrifted == now.RowsDrifted && last.RangesGained == now.RangesGained
 }
 
 func (f *feed) verifyIfDue(ctx context.Context, h *lane.Handle, s *schedule) {
@@ -112,16 +122,15 @@ func (f *feed) verifyIfDue(ctx context.Context, h *lane.Handle, s *schedule) {
 			s.notBefore = time.Now().Add(pause)
 		}
 	}
-	if time.Now().Before(s.notBefore) {
+	if time.Now().Before(s.notBefore) || s.isVerified(now, link.VerifyInterval()) {
 		return
 	}
-	var last *state.Verdict
 	err := h.Lease.Read(ctx, func(conn *pgx.Conn) (err error) {
-		last, err = f.source.Key.ReadVerdict(ctx, conn)
+		s.last, err = f.source.Key.ReadVerdict(ctx, conn)
+		s.readAt = time.Now()
 		return err
 	})
-	if err != nil || last != nil && last.Age < link.VerifyInterval().Seconds() &&
-		last.Recoveries == now.Recoveries && last.RowsDrifted == now.RowsDrifted && last.RangesGained == now.RangesGained {
+	if err != nil || s.isVerified(now, link.VerifyInterval()) {
 		return // the lane itself reports a target that is away
 	}
 	// The budget: one connection to each side, and at least as long at rest as at work.

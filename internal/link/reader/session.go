@@ -69,7 +69,7 @@ func (r *reader) runSession(ctx context.Context, s *source.Shard) (err error) {
 func warnIfUnguarded(ctx context.Context, s *source.Shard) error {
 	return s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error {
 		var unlimited bool
-		err := conn.QueryRow(ctx, "SELECT current_setting('max_slot_wal_keep_size') = '-1'").Scan(&unlimited)
+		err := conn.QueryRow(ctx, "SELECT current_setting('max_slot_wal_keep_size') = '-1'", pg.Once).Scan(&unlimited)
 		if unlimited {
 			s.Log.Warn("max_slot_wal_keep_size is not set on the source: while no node runs, the slot keeps WAL without limit; " +
 				"set it, or when you are done run " + s.Link.Command("drop"))

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"waybill/internal/publish"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 // Prepare leaves the source with its tables published and a usable slot. A slot
@@ -27,11 +29,12 @@ func (s *Shard) Prepare(ctx context.Context, targets []*pgx.Conn, waiting func(r
 	if err != nil {
 		return err
 	}
-	if s.History, err = capture.ReadHistory(ctx, s.Endpoint); err != nil {
+	identifying := task.Go(func() (err error) {
+		s.History, err = capture.ReadHistory(ctx, s.Endpoint)
 		return err
-	}
+	})
 	s.Beats, err = state.OpenHeartbeats(ctx, s.Endpoint, s.Link.ID)
-	return err
+	return cmp.Or(identifying.Wait(), err)
 }
 
 func (s *Shard) prepare(ctx context.Context, conn *pgx.Conn, targets []*pgx.Conn, waiting func(string)) error {

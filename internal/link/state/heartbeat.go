@@ -169,6 +169,6 @@ func HorizonAt(ctx context.Context, q pg.Querier, link string, t time.Time) (hor
 
 // HasHeartbeat reports whether a source still has a heartbeat, and where its log ends.
 func HasHeartbeat(ctx context.Context, q pg.Querier, id string) (has bool, end change.LSN, err error) {
-	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT FROM waybill.heartbeat WHERE id = $1), (pg_current_wal_lsn() - '0/0')::int8", id).Scan(&has, &end)
+	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT FROM waybill.heartbeat WHERE id = $1), (pg_current_wal_lsn() - '0/0')::int8", pg.Once, id).Scan(&has, &end)
 	return has, end, err
 }

@@ -46,7 +46,7 @@ func (k LaneKey) Ensure(ctx context.Context, tx pgx.Tx, mayBeStopped bool) error
 		cursor AS (INSERT INTO waybill.cursor (link, source) VALUES ($1, $2) ON CONFLICT DO NOTHING),
 		lane AS (INSERT INTO waybill.lane (link, source, phase) VALUES ($1, $2, 'new')
 			ON CONFLICT (link, source) DO UPDATE SET phase = 'new' WHERE NOT EXISTS (SELECT FROM earlier))
-		SELECT paused OR dropping FROM waybill.link WHERE id = $1 FOR SHARE`, k.Link, k.Source).Scan(&stopped)
+		SELECT paused OR dropping FROM waybill.link WHERE id = $1 FOR SHARE`, pg.Once, k.Link, k.Source).Scan(&stopped)
 	if err == nil && stopped && !mayBeStopped {
 		return ErrRestart
 	}
@@ -66,7 +66,7 @@ func (k LaneKey) ReadWhole(ctx context.Context, q pg.Querier) (cursor.Stored, er
 func (k LaneKey) read(ctx context.Context, q pg.Querier, whole bool) (s cursor.Stored, err error) {
 	err = q.QueryRow(ctx, `SELECT (c.lsn - '0/0')::int8, c.xid, c.commit_time, c.ship_time, c.rows_applied, c.decision,
 			to_jsonb(l) - 'published', CASE WHEN $3 THEN l.published END
-		FROM waybill.cursor c JOIN waybill.lane l USING (link, source) WHERE link = $1 AND source = $2`, k.Link, k.Source, whole).
+		FROM waybill.cursor c JOIN waybill.lane l USING (link, source) WHERE link = $1 AND source = $2`, pg.Once, k.Link, k.Source, whole).
 		Scan(&s.Last.LSN, &s.Last.XID, (*zeronull.Timestamptz)(&s.Last.Time), (*zeronull.Timestamptz)(&s.ShipTime),
 			&s.RowsApplied, &s.Decision, &s.Record, &s.Published)
 	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
@@ -150,7 +150,7 @@ func (k LaneKey) preparedPrefix() string { return "waybill:" + k.Link + ":" + k.
 
 // SettleInDoubt finishes what an earlier owner left prepared on one target shard. first is the shard that decides.
 func (k LaneKey) SettleInDoubt(ctx context.Context, conn *pgx.Conn, first pg.Endpoint) error {
-	rows, _ := conn.Query(ctx, "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)",
+	rows, _ := conn.Query(ctx, "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)", pg.Once,
 		k.preparedPrefix()) // CollectRows reports the error
 	inDoubt, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if err != nil || len(inDoubt) == 0 {

@@ -74,7 +74,7 @@ func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
 			creates = excluded.creates, adopts = excluded.adopts,
 			followed = CASE WHEN old.tables <@ excluded.tables
-				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, asJSON(r))
+				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, pg.Once, asJSON(r))
 	return err
 }
 

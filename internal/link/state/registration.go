@@ -92,17 +92,17 @@ func (l *Link) writeEntry(ctx context.Context, conn *pgx.Conn, entry Registratio
 	}
 	entry.Name, entry.Targets = l.Label, targets
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.reader (link, name, slot, targets) VALUES ($1, $2, $3, $4)
-		ON CONFLICT (link) DO UPDATE SET name = $2, targets = $4`, entry.Link, entry.Name, entry.Slot, asJSON(targets))
+		ON CONFLICT (link) DO UPDATE SET name = $2, targets = $4`, pg.Once, entry.Link, entry.Name, entry.Slot, asJSON(targets))
 	return entry, err
 }
 
 // read needs a database that has had pg.Migrate.
 func (p *Peer) read(ctx context.Context, q pg.Querier) error {
-	if err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&p.Identity); err != nil {
+	if err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity", pg.Once).Scan(&p.Identity); err != nil {
 		return err
 	}
 	p.Cluster = ""
-	err := q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()").Scan(&p.Cluster)
+	err := q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()", pg.Once).Scan(&p.Cluster)
 	if pg.Code(err) == pg.InsufficientPrivilege {
 		return nil
 	}
@@ -148,7 +148,7 @@ func (l *Link) dropOrphans(ctx context.Context, source, targetConn *pgx.Conn, ta
 func (r Registration) EnsureSlot(ctx context.Context, conn *pgx.Conn) error {
 	name := Row{ID: r.Link}.Publication()
 	var publication change.OID
-	if err := conn.QueryRow(ctx, "SELECT oid FROM pg_publication WHERE pubname = $1", name).Scan(&publication); err != nil {
+	if err := conn.QueryRow(ctx, "SELECT oid FROM pg_publication WHERE pubname = $1", pg.Once, name).Scan(&publication); err != nil {
 		return fmt.Errorf("read publication %s: %w", name, err)
 	}
 	slot, err := capture.ReadSlot(ctx, conn, r.Slot)
@@ -161,7 +161,7 @@ func (r Registration) EnsureSlot(ctx context.Context, conn *pgx.Conn) error {
 	if err := capture.DropSlot(ctx, conn, r.Slot); err != nil {
 		return err
 	}
-	if _, err := conn.Exec(ctx, "UPDATE waybill.reader SET publication = $2 WHERE link = $1", r.Link, publication); err != nil {
+	if _, err := conn.Exec(ctx, "UPDATE waybill.reader SET publication = $2 WHERE link = $1", pg.Once, r.Link, publication); err != nil {
 		return err
 	}
 	return capture.CreateSlot(ctx, conn, r.Slot)

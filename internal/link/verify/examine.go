@@ -173,11 +173,11 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 	if in.sourceConn, err = s.Endpoint.Connect(ctx); err != nil {
 		return nil, err
 	}
-	defer pg.Close(in.sourceConn)
+	defer s.Endpoint.Release(in.sourceConn)
 	if in.targetConn, err = target.Connect(ctx); err != nil {
 		return nil, err
 	}
-	defer pg.Close(in.targetConn)
+	defer target.Release(in.targetConn)
 	if err := v.still.look(ctx, in); err != nil {
 		return nil, err
 	}

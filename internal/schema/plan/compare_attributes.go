@@ -86,7 +86,7 @@ func (c *comparison) excuses(goal, actual *object, name attribute) bool {
 	case attrVirtual:
 		return c.TargetMajor < 18
 	case attrReplicaIdentity: // which a link sets on a table that has no key
-		isKey := func(index *object) bool { return index.get(attrConstraint) == "PRIMARY KEY" }
+		isKey := func(index *object) bool { return index.get(attrConstraint) == "PRIMARY KEY/" } // and not deferrable
 		return actual.get(name) == "f" || goal.get(name) == "f" && !slices.ContainsFunc(c.source.parts(goal.key, kindIndex), isKey)
 	case attrParameters:
 		return c.Sharded

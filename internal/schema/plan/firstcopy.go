@@ -30,7 +30,10 @@ func asItIs(s *State, wanted, actual *object, rowsToCome bool) *object {
 }
 
 // Job is the statements for one table, whose locks would only make them wait for one another.
-type Job []string
+type Job struct {
+	Table      string // quoted
+	Statements []string
+}
 
 // FinishingJobs plans the building of indexes and statistics after the first copy's rows. The roots come last.
 func FinishingJobs(s *State) (leaves, roots []Job) {
@@ -39,7 +42,7 @@ func FinishingJobs(s *State) (leaves, roots []Job) {
 	s = &complete
 	for _, schema := range s.applied.parts(key{}, kindSchema) {
 		for _, table := range s.applied.parts(schema.key, kindTable) {
-			var statements Job
+			var statements []string
 			for _, index := range s.wanted.parts(table.key, kindIndex) {
 				if s.applied.get(index.key) == nil && s.goal(index.key) != nil && !table.has(attrPartitionKey) {
 					statements = append(statements, indexSQL(s.applied, index))
@@ -49,12 +52,12 @@ func FinishingJobs(s *State) (leaves, roots []Job) {
 			switch {
 			case table.has(attrBound): // its root's ANALYZE covers it
 			case table.has(attrPartitionKey):
-				roots = append(roots, Job{analyze})
+				roots = append(roots, Job{s.applied.sqlName(table), []string{analyze}})
 			default:
 				statements = append(statements, analyze)
 			}
 			if len(statements) > 0 {
-				leaves = append(leaves, statements)
+				leaves = append(leaves, Job{s.applied.sqlName(table), statements})
 			}
 		}
 	}
@@ -98,9 +101,14 @@ func AwaitRows(s *State, actual *Objects) {
 	adoptAll(s, actual, func(wanted, actual *object) *object { return adopted(wanted, actual, !wanted.is(kindView)) })
 }
 
-// Finish lets what belongs after the rows be planned.
-func Finish(s *State) {
+// Finish lets what belongs after the rows be planned. built holds the jobs' statements that have succeeded.
+func Finish(s *State, built map[string]bool) {
 	s.Phase, s.early = Complete, false
+	for k, o := range s.wanted.byKey {
+		if o.is(kindIndex) && s.applied.get(o.parent) != nil && s.goal(k) != nil && built[indexSQL(s.applied, o)] {
+			s.record(bare(s.goal(k)))
+		}
+	}
 	s.review()
 }
 

@@ -108,18 +108,12 @@ type Plan []Step
 // Preview plans every step towards a catalog, supposing that the target is as the state says and
 // refuses nothing. It changes neither the state nor its peers.
 func Preview(s *State, catalog *Objects, options Options) (plan Plan) {
-	options.OwnTransaction, options.Stale = false, map[change.OID]bool{}
-	options.Peers = slices.Clone(options.Peers)
-	for i, peer := range options.Peers {
-		options.Peers[i] = clone(peer)
-	}
+	options.OwnTransaction = false
 	s = clone(s)
 	s.AbsorbCatalog(catalog)
-	p := NewPlanner(s, options)
 	blocked := map[string]Step{} // a later pass may get past an obstacle
-	for step := range p.Steps() {
+	for _, step := range Foresee(s, options) {
 		way := step.Expected()
-		p.Report(Outcome{Way: way, Sent: way.SQL != "", Err: way.Obstacle})
 		if way.Obstacle != nil {
 			blocked[step.Action] = step
 			continue
@@ -131,6 +125,24 @@ func Preview(s *State, catalog *Objects, options Options) (plan Plan) {
 	}
 	for _, action := range slices.Sorted(maps.Keys(blocked)) {
 		plan = append(plan, blocked[action])
+	}
+	return plan
+}
+
+// Foresee lists the steps that a planner would give if each went the expected way. It changes neither the state nor its peers.
+func Foresee(s *State, options Options) (plan Plan) {
+	options.Stale, options.Peers = maps.Clone(options.Stale), slices.Clone(options.Peers)
+	if options.Stale == nil {
+		options.Stale = map[change.OID]bool{}
+	}
+	for i, peer := range options.Peers {
+		options.Peers[i] = clone(peer)
+	}
+	p := NewPlanner(clone(s), options)
+	for step := range p.Steps() {
+		way := step.Expected()
+		p.Report(Outcome{Way: way, Sent: way.SQL != "", Err: way.Obstacle})
+		plan = append(plan, step)
 	}
 	return plan
 }
@@ -151,12 +163,15 @@ func clone(s *State) *State {
 // Expected is the way that applies if the target is as the state says.
 func (s Step) Expected() Way {
 	for _, way := range s.Ways {
-		if way.If == "" && way.Unless == "" && way.NoRole == "" {
+		if way.IsUnconditional() {
 			return way
 		}
 	}
 	return Way{}
 }
+
+// IsUnconditional reports a way that applies to any target.
+func (w Way) IsUnconditional() bool { return w.If == "" && w.Unless == "" && w.NoRole == "" }
 
 // String gives each step's action and expected SQL, with its alternatives as comments.
 func (p Plan) String() string {

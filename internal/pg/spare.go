@@ -1,0 +1,161 @@
+package pg
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/pg/libpq"
+	"waybill/internal/task"
+)
+
+// A new session costs several round trips, and its server process has cold caches.
+// So one that has done its work is kept for a moment, for the command's next step.
+
+const (
+	spareFor = time.Second // too short to get in the way of DROP DATABASE
+
+	// oldestSpare keeps a session's age, and what it has read of its role, close to a new one's.
+	oldestSpare = 3 * time.Second
+)
+
+// resetSQL undoes all that work can leave on a session, except its prepared statements.
+const resetSQL = "CLOSE ALL; UNLISTEN *; RESET ROLE; RESET ALL; DISCARD TEMP; DISCARD SEQUENCES;"
+
+type spare struct {
+	address *libpq.Address
+	conn    *pgx.Conn
+	ready   *task.Task // its reset
+	expiry  *time.Timer
+}
+
+var spares struct {
+	sync.Mutex
+	kept []*spare
+}
+
+// With runs use on a session that is as good as new.
+func (e Endpoint) With(ctx context.Context, use func(*pgx.Conn) error) error {
+	return e.lend(ctx, use, e.Release)
+}
+
+// Briefly is With for work that leaves nothing on its session: no lock, no setting and no temporary object.
+func (e Endpoint) Briefly(ctx context.Context, use func(*pgx.Conn) error) error {
+	return e.lend(ctx, use, func(conn *pgx.Conn) {
+		if conn.PgConn().TxStatus() == 'I' {
+			e.keep(conn, func() error { return nil })
+		} else {
+			e.Release(conn)
+		}
+	})
+}
+
+func (e Endpoint) lend(ctx context.Context, use func(*pgx.Conn) error, giveBack func(*pgx.Conn)) error {
+	conn, err := e.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	finish := Close // after a failure it may have a cancellation on its way
+	defer func() { finish(conn) }()
+	if err = use(conn); err == nil && ctx.Err() == nil {
+		finish = giveBack
+	}
+	return err
+}
+
+// Release is Close for a connection from Connect that nothing uses any more. A nil one is ignored.
+func (e Endpoint) Release(conn *pgx.Conn) {
+	e.keep(conn, func() error {
+		session := conn.PgConn()
+		sql := resetSQL + pinSQL(session) + "; SELECT pg_advisory_unlock_all()" + socketOf(session).markSQL()
+		if session.TxStatus() != 'I' {
+			sql = "ROLLBACK;" + sql
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), cancelGrace)
+		defer cancel()
+		return session.Exec(ctx, sql).Close()
+	})
+}
+
+func (e Endpoint) keep(conn *pgx.Conn, reset func() error) {
+	if conn == nil || conn.IsClosed() || conn.PgConn().IsBusy() || time.Since(socketOf(conn.PgConn()).opened) > oldestSpare {
+		Close(conn)
+		return
+	}
+	sightOf(conn.PgConn()).versions = nil
+	s := &spare{address: e.address, conn: conn, ready: task.Go(reset)}
+	spares.Lock()
+	defer spares.Unlock()
+	spares.kept = append(spares.kept, s)
+	s.expiry = time.AfterFunc(spareFor, func() { takeSpare(func(other *spare) bool { return other == s }).close() })
+}
+
+// takeSpare removes the newest one that is wanted, and returns nil if there is none.
+func takeSpare(wanted func(*spare) bool) *spare {
+	spares.Lock()
+	defer spares.Unlock()
+	for i, s := range slices.Backward(spares.kept) {
+		if wanted(s) {
+			spares.kept = slices.Delete(spares.kept, i, i+1)
+			s.expiry.Stop()
+			return s
+		}
+	}
+	return nil
+}
+
+func (s *spare) close() {
+	if s != nil {
+		_ = s.ready.Wait() // a failure changes nothing now
+		Close(s.conn)
+	}
+}
+
+// reuse returns a spare session, or nil.
+func (e Endpoint) reuse(ctx context.Context) *pgx.Conn {
+	for ctx.Err() == nil {
+		s := takeSpare(func(s *spare) bool { return s.address == e.address })
+		if s == nil {
+			break
+		}
+		if s.ready.Wait() == nil && socketOf(s.conn.PgConn()).isQuiet() {
+			return s.conn
+		}
+		s.close()
+	}
+	return nil
+}
+
+// isQuiet reports that the server has sent nothing, as it does when it ends a session. It does not wait.
+func (s *socket) isQuiet() bool {
+	file, ok := s.Conn.(syscall.Conn)
+	if !ok || s.server.inDoubt() {
+		return false
+	}
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return false
+	}
+	var peekErr error
+	err = raw.Control(func(fd uintptr) {
+		_, _, peekErr = syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+	})
+	return err == nil && peekErr == syscall.EAGAIN //nolint:errorlint // the system call's own
+}
+
+// CloseSpares ends the sessions that are being kept, so that no server logs a lost connection when the process exits.
+func CloseSpares() {
+	stopWatches(0)
+	spares.Lock()
+	kept := spares.kept
+	spares.kept = nil
+	spares.Unlock()
+	task.Each(kept, func(_ int, s *spare) error {
+		s.close()
+		return nil
+	})
+}
