@@ -38,9 +38,11 @@ func (d *db) drop(ctx context.Context) error {
 }
 
 // url is the address for contenders: it obeys -delay and -tls.
-func (d *db) url() string {
+func (d *db) url() string { return d.urlFrom(false) }
+
+func (d *db) urlFrom(nearby bool) string {
 	url := d.directURL()
-	if d.server.proxy != nil {
+	if d.server.proxy != nil && !nearby {
 		url = d.server.proxy.Via(url)
 	}
 	if d.server.tls {

@@ -28,6 +28,8 @@ type env struct {
 	runs     int
 	scale    float64
 	delay    time.Duration
+	beside   string
+	fsync    bool
 	tls      bool
 	profiles string
 
@@ -83,6 +85,7 @@ func (e *env) findBinary(ctx context.Context) (err error) {
 
 // newServer starts one more cluster, which lasts until the end.
 func (e *env) newServer(ctx context.Context, settings ...string) (*server, error) {
+	settings = append(settings, fmt.Sprint("fsync=", e.fsync))
 	local, err := localpg.New(ctx, e.install, slices.Concat(serverSettings, settings)...)
 	if err != nil {
 		return nil, err
@@ -104,6 +107,14 @@ func (e *env) newServer(ctx context.Context, settings ...string) (*server, error
 	return s, nil
 }
 
+// goal chooses between the goals for loopback and for a distance.
+func (e *env) goal(near, far float64) float64 {
+	if e.delay > 0 {
+		return far
+	}
+	return near
+}
+
 // scaled is a size under -scale.
 func (e *env) scaled(n int) int { return max(1, int(float64(n)*e.scale)) }
 
@@ -119,7 +130,10 @@ func (e *env) close() (err error) {
 func (e *env) describe() string {
 	text := fmt.Sprintf("PostgreSQL %d, %d cores, scale %g, medians of %d", e.install.Major, runtime.NumCPU(), e.scale, e.runs)
 	if e.delay > 0 {
-		text += fmt.Sprintf(", %s round trips", e.delay)
+		text += fmt.Sprintf(", %s round trips, beside %s", e.delay, e.beside)
+	}
+	if !e.fsync {
+		text += ", fsync off"
 	}
 	if e.tls {
 		text += ", TLS"

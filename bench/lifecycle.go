@@ -209,7 +209,7 @@ func hotToArchive(ctx context.Context, e *env) error {
 			return err
 		}
 		stored, err := treeBytes(t.path("waybill-data/measure"))
-		e.note("%s; gzip makes the lines %.1f times smaller", figure{"waybill", s}, float64(text)/float64(stored))
+		e.note("%s; gzip makes the lines %.1f times smaller", figure{name: "waybill", sample: s}, float64(text)/float64(stored))
 		return err
 	})
 }

@@ -15,13 +15,16 @@ func init() {
 	register(
 		workload{name: "copy", family: "link", run: firstCopy, about: "first copy of 2 million rows, with schema and indexes"},
 		workload{name: "recovery", family: "link", run: recovery, about: "recovery from a dropped slot, with 1% of 2 million rows changed"},
+		workload{name: "adopt", family: "link", run: adoption, about: "adoption of a target in which 1% of 2 million rows differ"},
 		workload{name: "verify", family: "link", run: verify, about: "verification of 2 million rows"},
 		workload{name: "backlog", family: "link", run: backlog, about: "a backlog of 200,000 pgbench transactions"},
+		workload{name: "app", family: "link", run: appBacklog, about: "a backlog of 50,000 transactions on 20 wide tables of five indexes each"},
 		workload{name: "lag", family: "link", run: lag, about: "lag at 1,000 pgbench transactions a second"},
 		workload{name: "insert", family: "link", run: bulkInsert, about: "one INSERT of 1 million rows"},
 		workload{name: "update", family: "link", run: bulkUpdate, about: "one UPDATE of 1 million rows"},
 		workload{name: "memory", family: "link", run: hugeTransaction, about: "one transaction of 1 GB"},
-		workload{name: "tables", family: "link", run: manyTables, about: "1,000 tables against 10,000", byName: true},
+		workload{name: "objects", family: "link", run: largeObjects, about: "100,000 large objects", byName: true},
+		workload{name: "tables", family: "link", run: manyTables, about: "200 tables against 2,000", byName: true},
 	)
 }
 
@@ -46,9 +49,10 @@ func (e *env) pgbench(ctx context.Context) (*db, error) {
 		return nil, err
 	}
 	e.bank = d
-	return d, d.exec(ctx, `CREATE TABLE inserted (LIKE pgbench_accounts INCLUDING ALL);
-		CREATE TABLE mark (id int PRIMARY KEY, n bigint); INSERT INTO mark VALUES (1, 0)`, "CHECKPOINT")
+	return d, d.exec(ctx, `CREATE TABLE inserted (LIKE pgbench_accounts INCLUDING ALL);`, createMark, "CHECKPOINT")
 }
+
+const createMark = "CREATE TABLE mark (id int PRIMARY KEY, n bigint); INSERT INTO mark VALUES (1, 0)"
 
 func (e *env) program(ctx context.Context, name string, arguments ...string) *exec.Cmd {
 	return exec.CommandContext(ctx, e.install.Path(name), arguments...)
@@ -78,7 +82,10 @@ func (e *env) ownSource(ctx context.Context, statements ...string) (replica, err
 }
 
 func (r replica) arguments(command ...string) []string {
-	return slices.Concat(command, []string{"--from", r.from.url(), "--to", r.to.url()})
+	return slices.Concat(command, []string{
+		"--from", r.from.urlFrom(r.e.beside == "source"), "--to", r.to.urlFrom(r.e.beside == "target"),
+		"--ignore", "publication:bench_*", // the peer's
+	})
 }
 
 func (r replica) waybill(ctx context.Context, command ...string) (sample, error) {
@@ -99,6 +106,9 @@ func (r replica) unlink(ctx context.Context) error {
 	return errors.Join(err, r.to.drop(ctx))
 }
 
+const publishAll = `DO $$ BEGIN
+	EXECUTE 'CREATE PUBLICATION %s FOR TABLE ' || string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'public'; END $$`
+
 // subscribe copies the schema and the rows by built-in replication, in its fastest form.
 func (r replica) subscribe(ctx context.Context) error {
 	schema, err := output(r.e.program(ctx, "pg_dump", "--schema-only", "--table", "public.*", r.from.url()))
@@ -114,7 +124,7 @@ func (r replica) subscribe(ctx context.Context) error {
 	if r.e.install.Major < 16 {
 		streaming = "on"
 	}
-	if err := r.from.exec(ctx, fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s", r.to.name, strings.Join(allTables, ", "))); err != nil {
+	if err := r.from.exec(ctx, fmt.Sprintf(publishAll, r.to.name)); err != nil {
 		return err
 	}
 	if err := r.to.exec(ctx, fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s' PUBLICATION %[1]s WITH (binary, streaming = %[3]s)",
@@ -180,6 +190,12 @@ func (e *env) standingPair(ctx context.Context) (*pair, error) {
 	if err != nil {
 		return nil, err
 	}
+	e.pair, err = e.newPair(ctx, source)
+	return e.pair, err
+}
+
+// newPair needs a source that has the table mark.
+func (e *env) newPair(ctx context.Context, source *db) (*pair, error) {
 	ours, errOurs := e.newReplica(ctx, source)
 	builtIn, errBuiltIn := e.newReplica(ctx, source)
 	if err := errors.Join(errOurs, errBuiltIn); err != nil {
@@ -194,8 +210,7 @@ func (e *env) standingPair(ctx context.Context) (*pair, error) {
 	if _, err := ours.once(ctx); err != nil {
 		return nil, err
 	}
-	e.pair = &pair{source, ours, builtIn}
-	return e.pair, nil
+	return &pair{source, ours, builtIn}, nil
 }
 
 // settle leaves nothing of earlier work to the next run: no changes, no dead rows, and no WAL to read again.
@@ -207,7 +222,7 @@ func (p *pair) settle(ctx context.Context) error {
 		return err
 	}
 	if err := each(p.all(), func(_ int, d *db) error {
-		return d.exec(ctx, "VACUUM (ANALYZE) "+strings.Join(allTables, ", "))
+		return d.exec(ctx, "VACUUM (ANALYZE)")
 	}); err != nil {
 		return err
 	}

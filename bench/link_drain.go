@@ -24,7 +24,7 @@ BEGIN
 END $$`
 
 func backlog(ctx context.Context, e *env) error {
-	return e.drainContest(ctx, pgbenchTables, "TRUNCATE pgbench_history", []float64{2, 3}, func(source *db) error {
+	return e.drainContest(ctx, pgbenchTables, "TRUNCATE pgbench_history", e.goal(2.7, 2.5), func(source *db) error {
 		clients := []*db{source, source}
 		return each(clients, func(int, *db) error {
 			return source.exec(ctx, "SET synchronous_commit = off; SET enable_seqscan = off",
@@ -34,23 +34,27 @@ func backlog(ctx context.Context, e *env) error {
 }
 
 func bulkUpdate(ctx context.Context, e *env) error {
-	return e.drainContest(ctx, []string{"pgbench_accounts"}, "", []float64{1.5, 2}, func(source *db) error {
+	return e.drainContest(ctx, []string{"pgbench_accounts"}, "", e.goal(1.6, 1.5), func(source *db) error {
 		return source.exec(ctx, fmt.Sprintf("UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %d", e.scaled(1_000_000)))
 	})
 }
 
 func bulkInsert(ctx context.Context, e *env) error {
-	return e.drainContest(ctx, []string{"inserted"}, "TRUNCATE inserted", []float64{1.6, 2.4}, func(source *db) error {
+	return e.drainContest(ctx, []string{"inserted"}, "TRUNCATE inserted", e.goal(1.9, 1.7), func(source *db) error {
 		return source.exec(ctx, fmt.Sprintf("INSERT INTO inserted SELECT i, 1 + i / 100000, 0, '' FROM generate_series(1, %d) i", e.scaled(1_000_000)))
 	})
 }
 
 // drainContest has each contender in turn apply what write left on the source.
-func (e *env) drainContest(ctx context.Context, tables []string, reset string, goals []float64, write func(source *db) error) error {
+func (e *env) drainContest(ctx context.Context, tables []string, reset string, goal float64, write func(source *db) error) error {
 	p, err := e.standingPair(ctx)
 	if err != nil {
 		return err
 	}
+	return e.drainPair(ctx, p, tables, reset, goal, write)
+}
+
+func (e *env) drainPair(ctx context.Context, p *pair, tables []string, reset string, goal float64, write func(source *db) error) error {
 	var writes []sample
 	figures, err := e.hold(contest{
 		before: func() error {
@@ -69,7 +73,7 @@ func (e *env) drainContest(ctx context.Context, tables []string, reset string, g
 		after: func() error { return requireEqual(ctx, tables, p.all()...) },
 	})
 	if err == nil {
-		e.faster(figures[0], figures[1], goals...)
+		e.faster(figures[0], figures[1], goal)
 		e.note("%s", summarize("the source itself wrote it in", writes))
 	}
 	return err
@@ -93,6 +97,6 @@ func hugeTransaction(ctx context.Context, e *env) error {
 	if err := requireEqual(ctx, []string{"wide"}, r.from, r.to); err != nil {
 		return err
 	}
-	e.atMost(fmt.Sprintf("%s, peak memory", figure{"waybill", s}), float64(s.peakBytes)/mebibyte, " MiB", memoryGoal/mebibyte)
+	e.atMost(fmt.Sprintf("%s, peak memory", figure{name: "waybill", sample: s}), float64(s.peakBytes)/mebibyte, " MiB", memoryGoal/mebibyte)
 	return errors.Join(r.unlink(ctx), r.from.drop(ctx))
 }

@@ -55,7 +55,11 @@ func lag(ctx context.Context, e *env) error {
 	if err := errors.Join(p.settle(ctx), requireEqual(ctx, pgbenchTables, p.all()...)); err != nil {
 		return err
 	}
-	e.atMost(fmt.Sprintf("%s, %s", figures[0], figures[1]), figures[0].elapsed.Seconds()/figures[1].elapsed.Seconds(), "x", 3, 1.5)
+	goal := e.goal(1.5, 1.2)
+	if !e.fsync {
+		goal = 3
+	}
+	e.atMost(fmt.Sprintf("%s, %s", figures[0], figures[1]), figures[0].elapsed.Seconds()/figures[1].elapsed.Seconds(), "x", goal)
 	return nil
 }
 

@@ -39,7 +39,7 @@ func firstCopy(ctx context.Context, e *env) error {
 		{"bare pipe, key and ANALYZE", func() (sample, error) { return bareCopy(ctx, e, source) }},
 	}})
 	if err == nil {
-		e.faster(figures[0], figures[1], 1.5, 1.8)
+		e.faster(figures[0], figures[1], e.goal(1.6, 1.4))
 		e.faster(figures[2], figures[1])
 	}
 	return err
@@ -97,8 +97,36 @@ func recovery(ctx context.Context, e *env) error {
 		return recovered, errors.Join(r.unlink(ctx), source.exec(ctx, restoreAccounts, "VACUUM pgbench_accounts", "CHECKPOINT"))
 	}}}})
 	if err == nil {
-		e.faster(figures[0], summarize("first copy", copies), 2)
+		e.faster(figures[0], summarize("first copy", copies), 3)
 		e.atMost("rows written for each row changed", surplus, "x", 1.1)
+	}
+	return err
+}
+
+func adoption(ctx context.Context, e *env) error {
+	source, err := e.pgbench(ctx)
+	if err != nil {
+		return err
+	}
+	var copies []sample
+	figures, err := e.hold(contest{contenders: []contender{{"adoption", func() (sample, error) {
+		r, err := e.newReplica(ctx, source)
+		if err != nil {
+			return sample{}, err
+		}
+		copied, err := r.once(ctx)
+		if err == nil {
+			_, err = r.waybill(ctx, "drop")
+		}
+		if err := errors.Join(err, r.to.exec(ctx, onePercent, "CHECKPOINT")); err != nil {
+			return sample{}, err
+		}
+		copies = append(copies, copied)
+		adopted, err := r.waybill(ctx, "sync", "--once", "--adopt")
+		return adopted, errors.Join(err, requireEqual(ctx, allTables, source, r.to), r.unlink(ctx))
+	}}}})
+	if err == nil {
+		e.faster(figures[0], summarize("first copy", copies), 3)
 	}
 	return err
 }

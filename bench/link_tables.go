@@ -10,11 +10,11 @@ import (
 // manyTables runs once at each size: it looks for growth that is worse than linear, which noise does not hide.
 func manyTables(ctx context.Context, e *env) error {
 	const growth = 10
-	few, err := withTables(ctx, e, e.scaled(1000))
+	few, err := withTables(ctx, e, e.scaled(200))
 	if err != nil {
 		return err
 	}
-	many, err := withTables(ctx, e, e.scaled(1000)*growth)
+	many, err := withTables(ctx, e, e.scaled(200)*growth)
 	if err != nil {
 		return err
 	}
@@ -43,8 +43,11 @@ func withTables(ctx context.Context, e *env, tables int) (figures []figure, err 
 	}{
 		{"first copy", "", []string{"sync", "--once"}},
 		{"an update of each table", forEach(tables, "UPDATE t%s SET n = -n WHERE id = 1"), []string{"sync", "--once"}},
+		{"an idle sync", "", []string{"sync", "--once"}},
 		{"one ALTER TABLE", "ALTER TABLE t1 ADD COLUMN note text", []string{"sync", "--once"}},
+		{"verify of rows only", "", []string{"verify", "--rows-only"}},
 		{"verify", "", []string{"verify"}},
+		{"check, which compares definitions", "", []string{"check"}},
 	} {
 		if err := r.from.exec(ctx, quickly, step.sql); err != nil {
 			return nil, err
@@ -53,7 +56,7 @@ func withTables(ctx context.Context, e *env, tables int) (figures []figure, err 
 		if err != nil {
 			return nil, err
 		}
-		figures = append(figures, figure{fmt.Sprintf("%s, %d tables:", step.name, tables), s})
+		figures = append(figures, figure{name: fmt.Sprintf("%s, %d tables:", step.name, tables), sample: s})
 		log.Printf("  %s", figures[len(figures)-1])
 	}
 	const everyRow = `(SELECT query_to_xml(format('SELECT t::text FROM %I t ORDER BY id', tablename), false, true, '')

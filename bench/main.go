@@ -36,9 +36,11 @@ func main() {
 	log.SetFlags(0)
 	var e env
 	flag.StringVar(&e.binary, "waybill", "", "measure this `binary` (default: build one)")
-	flag.IntVar(&e.runs, "runs", 3, "take the median of `n` runs")
+	flag.IntVar(&e.runs, "runs", 5, "take the median of `n` runs")
 	flag.Float64Var(&e.scale, "scale", 1, "multiply the sizes by `factor`: 0.05 for a trial, 10 for 20 million rows")
 	flag.DurationVar(&e.delay, "delay", 0, "add this `round-trip time` to each of the contenders' connections")
+	flag.StringVar(&e.beside, "beside", "target", "with -delay, the `side` that Waybill reaches without it: target, source or neither")
+	flag.BoolVar(&e.fsync, "fsync", true, "make commits durable; without that, lag shows the bare path")
 	flag.BoolVar(&e.tls, "tls", false, "encrypt the contenders' connections")
 	flag.StringVar(&e.profiles, "profile", "", "write Waybill's CPU profiles to `folder`")
 	flag.Usage = usage
@@ -47,6 +49,9 @@ func main() {
 	chosen, err := choose(flag.Args())
 	if err == nil && (e.runs < 1 || e.scale <= 0) {
 		err = errors.New("-runs and -scale must be positive")
+	}
+	if err == nil && !slices.Contains([]string{"target", "source", "neither"}, e.beside) {
+		err = errors.New("-beside must be target, source or neither")
 	}
 	if err == nil {
 		err = run(&e, chosen)

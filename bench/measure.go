@@ -111,6 +111,7 @@ type contender struct {
 type figure struct {
 	name string
 	sample
+	least, most time.Duration // of several runs
 }
 
 // contest is a workload's runs. The hooks, which may be nil, are not timed.
@@ -136,7 +137,7 @@ func (e *env) hold(c contest) ([]figure, error) {
 			if err != nil {
 				return nil, fmt.Errorf("%s: %w", c.contenders[i].name, err)
 			}
-			log.Printf("  run %d: %s", round+1, figure{c.contenders[i].name, s})
+			log.Printf("  run %d: %s", round+1, figure{name: c.contenders[i].name, sample: s})
 			samples[i] = append(samples[i], s)
 		}
 		if c.after != nil {
@@ -160,6 +161,7 @@ func summarize(name string, samples []sample) figure {
 		busy = append(busy, s.busy)
 	}
 	f.elapsed, f.cpu, f.busy = median(elapsed), median(cpu), median(busy)
+	f.least, f.most = slices.Min(elapsed), slices.Max(elapsed)
 	return f
 }
 

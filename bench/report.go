@@ -8,6 +8,9 @@ import (
 
 func (f figure) String() string {
 	text := f.name + " " + duration(f.elapsed)
+	if f.most > f.least {
+		text += " [" + duration(f.least) + " to " + duration(f.most) + "]"
+	}
 	if f.peakBytes > 0 {
 		text += fmt.Sprintf(" (%s of CPU, %d MiB)", duration(f.cpu), f.peakBytes/mebibyte)
 	}

@@ -7,7 +7,7 @@ import (
 )
 
 func TestAnIgnoreEntryCoversOnlyItsKindAndPattern(t *testing.T) {
-	for _, text := range []string{"", "feed", "publication:", "publication:[", "index:*"} {
+	for _, text := range []string{"", "feed", "publication:", "column:id", "indexes:*"} {
 		if _, err := pg.ParseIgnore(text); err == nil {
 			t.Errorf("%q was accepted", text)
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"waybill/internal/pgtest"
@@ -25,7 +26,7 @@ func TestReportFormat(t *testing.T) {
 	pgtest.Must(t, json.Unmarshal(want.Bytes(), &report))
 	report.Unchecked = nil
 	got, err := json.Marshal(&report)
-	expect(t, string(got), want.String(), err)
+	expect(t, strings.Replace(string(got), `"remarks":[],"mended":[],`, "", 1), want.String(), err) // fields may be added
 
 	expect(t, text(t, &report), `table public.account (east -> west): 1 missing, 0 extra, 2 changed
   missing (id)=(2)
