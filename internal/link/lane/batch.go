@@ -120,6 +120,7 @@ func (b *batcher) addRow(ctx context.Context, c change.Change) error {
 		b.ending.Discarded++
 	case side == rows.Unknown, bound.table == nil:
 		bound.table = nil
+		l.Preload.noteSkipped(c.Relation.OID)
 		if !l.Stored().IsStale(c.Relation.OID) {
 			l.Note(cursor.Staled{c.Relation.OID})
 			clear(l.tables) // other descriptions of the same table

@@ -83,6 +83,8 @@ type Lane struct {
 	Conn   *pgx.Conn // holds the owner's lock
 	Mirror *schema.Mirror
 
+	Preload *Preload // nil unless one is under way
+
 	machine *cursor.Machine
 	writer  *apply.Writer
 	ranges  ranges

@@ -22,7 +22,9 @@ import (
 //
 // If the target refuses, the lane is stuck. Its other tables go on streaming, and the work stays owed.
 func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) error {
-	settled, err := align(ctx, l, snapshot, poll)
+	preload := l.Preload
+	l.Preload = nil
+	settled, err := align(ctx, l, snapshot, poll, preload)
 	if err == nil && settled {
 		defer l.Report()
 		if err := match(ctx, l, snapshot); err != nil {
@@ -30,8 +32,10 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 		}
 		err = l.RequireProgress()
 	}
-	switch {
-	case state.Lasting(err) == nil, ctx.Err() != nil:
+	if err != nil {
+		l.Preload = nil
+	}
+	if state.Lasting(err) == nil || ctx.Err() != nil {
 		return err
 	}
 	reason := l.Storable(fmt.Sprintf("%s cannot be brought into line with its source: %v", l.Target.Name, err))
@@ -45,7 +49,7 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 }
 
 // align reports false if it had nothing to do, or must wait for other source shards.
-func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) (settled bool, err error) {
+func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool, preload *lane.Preload) (settled bool, err error) {
 	if snapshot.Catalog != nil {
 		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Mirror.Converge(ctx, snapshot.Catalog) })
 		if err != nil {
@@ -69,6 +73,14 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 		return false, nil
 	}
 	r := &reconciler{lane: l, job: l.Job(snapshot.Export)}
+	if preload == nil {
+		owed, r.unread, err = postpone(ctx, l, snapshot, owed)
+	} else {
+		owed, err = r.finishPreload(ctx, preload, snapshot, owed)
+	}
+	if err != nil {
+		return false, err
+	}
 	if err := r.recover(ctx, owed, 0); err != nil {
 		return false, err
 	}

@@ -173,7 +173,7 @@ type reconciler struct {
 	lane    *lane.Lane
 	job     reconcile.Job
 	outcome reconcile.Outcome
-	unread  []change.OID // rewritten after the snapshot, so still owed
+	unread  []change.OID // still owed: rewritten after the snapshot, or left to a Preload
 }
 
 // recover makes tables equal by horizon, or by digest if that is 0.

@@ -269,7 +269,25 @@ func (p *syncPoints) try(ctx context.Context, point *syncPoint, poll bool, patie
 		}
 	}
 	point.align(ctx, poll)
+	if preloaders := point.preloaders(); len(preloaders) > 0 {
+		r.release()
+		task.Each(preloaders, func(_ int, preload func(context.Context)) error {
+			preload(ctx)
+			return nil
+		})
+		return false, nil // the next attempt ends their work
+	}
 	return true, work(point)
+}
+
+func (point *syncPoint) preloaders() (all []func(context.Context)) {
+	_ = point.each(func(l *lane.Lane) error { // which cannot fail
+		if preload := load.Preloader(l, &point.Snapshot); preload != nil {
+			all = append(all, preload)
+		}
+		return nil
+	})
+	return all
 }
 
 // align ends the workers of the lanes for which that fails, and leaves them out of the sync point.
