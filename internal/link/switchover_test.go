@@ -248,6 +248,7 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 	pgtest.Must(t, err)
 
 	// A change that the target rejects is met only behind the fence.
+	p.spec.Ignore = pg.IgnoreList{{Kind: pg.KindConstraint, Pattern: "*"}}
 	p.once()
 	p.target.Exec("ALTER TABLE entry ADD CHECK (note <> 'bad')")
 	if err := p.trySwitch(killedAt(t, "fenced")); !errors.Is(err, fault.ErrKilled) {
