@@ -246,7 +246,7 @@ func tierJobs(ctx context.Context, e *env) error {
 			if err != nil {
 				return err
 			}
-			e.note("%s", figure{command[0], s})
+			e.note("%s", figure{name: command[0], sample: s})
 			e.atMost("peak memory of "+command[0], float64(s.peakBytes)/mebibyte, " MiB", memoryGoal/mebibyte)
 		}
 		return nil
