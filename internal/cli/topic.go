@@ -88,6 +88,7 @@ func (a *app) topicSetupCommand() *cobra.Command {
 every shard of each topic's site. Run it again after changing senders, max_payload or store.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: a.eachTopic(anyTopics, func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+			spec = spec.AtWriter(ctx)
 			text := fmt.Sprintf("ready on %s; try SELECT waybill.send('%s', '{}', now() + interval '10 seconds')", spec.Site.Name, spec.Name)
 			if err := timers.Setup(ctx, spec); err != nil || !moved {
 				return topicResult{text: text}, err

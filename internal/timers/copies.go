@@ -73,7 +73,7 @@ func (o outbox) join(ctx context.Context, q pg.Querier, spec Spec, shard pg.Endp
 
 // AcceptHome lets the other shards feed a home that has replaced the one that they knew.
 func AcceptHome(ctx context.Context, spec Spec) error {
-	for _, shard := range spec.atWriter(ctx).Site.Shards[1:] {
+	for _, shard := range spec.AtWriter(ctx).Site.Shards[1:] {
 		err := shard.With(ctx, func(conn *pgx.Conn) error {
 			_, err := conn.Exec(ctx, "UPDATE waybill.topic SET seat = '{}' WHERE name = $1 AND shard <> 0", spec.Name)
 			return err

@@ -20,7 +20,7 @@ import (
 // Drop removes a topic from its site and its store. It refuses while a node has
 // the topic, or while any message is pending or dead.
 func Drop(ctx context.Context, spec Spec) error {
-	spec = spec.withDefaults().atWriter(ctx)
+	spec = spec.withDefaults().AtWriter(ctx)
 	err := spec.Site.Home().With(ctx, func(home *pgx.Conn) error {
 		o, err := findOutbox(ctx, home, spec.Name)
 		if err != nil {

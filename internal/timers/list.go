@@ -118,7 +118,7 @@ var errMovedOn = errors.New("its messages are moving too fast to be listed; try 
 
 // List returns the picked messages that are due first, whether or not a node is running. It changes nothing.
 func List(ctx context.Context, spec Spec, sel Selection, limit int) (Listing, error) {
-	spec = spec.withDefaults().atWriter(ctx)
+	spec = spec.withDefaults().AtWriter(ctx)
 	for attempt := 0; ; attempt++ {
 		l := &lister{survey: survey{spec: spec, key: sel.Key}, sel: sel, wanted: limit + 1, found: []Message{}, latest: math.MaxInt64}
 		err := l.take(ctx, statusPatience, func(home *pgx.Conn) error { return l.list(ctx, home) })

@@ -49,7 +49,7 @@ func ask(ctx context.Context, spec Spec, what action, q question) (messages int6
 	if err := spec.Validate(); err != nil {
 		return 0, err
 	}
-	spec = spec.withDefaults().atWriter(ctx)
+	spec = spec.withDefaults().AtWriter(ctx)
 	err = spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
 		home, err := findOutbox(ctx, conn, spec.Name)
 		if errors.Is(err, ErrNotSetUp) {

@@ -34,7 +34,7 @@ func Run(ctx context.Context, spec Spec) error {
 		return err
 	}
 	for spec = spec.withDefaults(); ; {
-		spec = spec.atWriter(ctx)
+		spec = spec.AtWriter(ctx)
 		if err := runAtSite(ctx, spec); !errors.Is(err, errMoved) {
 			return err
 		}

@@ -35,7 +35,8 @@ func (d *deliverer) finish(done *delivery) {
 	d.dequeue(done)
 	var f failure
 	if done.err != nil {
-		if cause := done.err.Error(); cause != d.lastCause { // an outage's many failures share one string
+		// An outage's many failures then share one string in memory.
+		if cause := done.err.Error(); cause != d.lastCause {
 			d.lastCause = cause
 		}
 		f = failure{attempts: done.attempts + 1, retryAt: d.s.clock.now() + d.pauseAfter(done).Microseconds(), cause: d.lastCause}

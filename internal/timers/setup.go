@@ -114,7 +114,7 @@ func Setup(ctx context.Context, spec Spec) error {
 	if err := spec.Validate(); err != nil {
 		return err
 	}
-	spec = spec.withDefaults().atWriter(ctx)
+	spec = spec.withDefaults().AtWriter(ctx)
 	for _, shard := range spec.Site.Shards {
 		if err := shard.With(ctx, func(conn *pgx.Conn) error { return spareSubscribers(ctx, conn, spec) }); err != nil {
 			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)

@@ -1,8 +1,9 @@
 // Package timers delivers messages at a later time.
 //
 // waybill.send writes a message to an outbox table in its caller's transaction.
-// Intake moves it to a ledger in a store. Each subscription's tracker yields it
-// when it is due, and a catalog in the site's home database records what became of it.
+// Intake moves it to a ledger in a store: the site's home database, a directory or S3.
+// Each subscription's tracker yields it when it is due, and a catalog in the home
+// database records what became of it. Carrier takes all that along a link.
 //
 // Invariant: a row leaves the outbox only when a ledger that holds it has been
 // read back and is in the catalog; a ledger leaves the store only when the

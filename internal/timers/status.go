@@ -99,7 +99,7 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 }
 
 func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status, error) {
-	spec = spec.atWriter(ctx)
+	spec = spec.AtWriter(ctx)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	v := &survey{spec: spec, catalog: &catalog{}}

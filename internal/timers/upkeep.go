@@ -112,8 +112,8 @@ func (s *session) scrub(ctx context.Context, r *ledgerRecord) (restored bool, er
 	var damaged bool
 	s.catalog.with(func() { damaged = r.damage != "" })
 	if damaged && s.place.Former != "" {
-		former := place{Prefix: s.place.Former}
-		if err := copyObject(ctx, s.store, former.ledgers()+r.Ref.String(), s.store, s.place.ledgers()+r.Ref.String()); err != nil {
+		former, name := place{Prefix: s.place.Former}, r.String()
+		if err := copyObject(ctx, s.store, former.ledgers()+name, s.store, s.place.ledgers()+name); err != nil {
 			return false, err
 		}
 	}

@@ -37,8 +37,8 @@ type sighting struct {
 	err error
 }
 
-// atWriter returns the spec with the site that has the topic now, as far as the sites that answer know.
-func (s Spec) atWriter(ctx context.Context) Spec {
+// AtWriter returns the spec with the site that has the topic now, as far as the sites that answer know.
+func (s Spec) AtWriter(ctx context.Context) Spec {
 	if len(s.Linked) == 0 {
 		return s
 	}
@@ -81,7 +81,7 @@ func chooseWriter(seen []sighting) (best int) {
 
 // hasMoved reports that another site than the spec's has the topic.
 func (s Spec) hasMoved(ctx context.Context) bool {
-	return len(s.Linked) > 0 && s.atWriter(ctx).Site.Name != s.Site.Name
+	return len(s.Linked) > 0 && s.AtWriter(ctx).Site.Name != s.Site.Name
 }
 
 // writesSQL says whether the topic with the number $1 is a standby, and whether a link's fence has closed the outbox.
