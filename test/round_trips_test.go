@@ -9,25 +9,26 @@ import (
 )
 
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
+// None has room for one more for each of the 40 tables, sequences or indexes. A first sync includes pg_dump's, which do grow.
 func TestRoundTripsInARow(t *testing.T) {
 	commands := []struct {
 		name string
 		args []string
 		most int
 	}{
-		{"a first sync", []string{"sync", "--once"}, 780},
-		{"an idle sync", []string{"sync", "--once"}, 280},
-		{"verify", []string{"verify"}, 240},
+		{"a first sync", []string{"sync", "--once"}, 510},
+		{"an idle sync", []string{"sync", "--once"}, 140},
+		{"verify", []string{"verify"}, 155},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
 	const attempts = 5
 	met := map[string]bool{}
 	for attempt := 0; attempt < attempts && len(met) < len(commands); attempt++ {
 		source, target := pgtest.Source(t), pgtest.Target(t)
-		source.Exec(`CREATE TABLE customer (id serial PRIMARY KEY, name text);
-			CREATE TABLE sale (id serial PRIMARY KEY, customer int REFERENCES customer);
-			INSERT INTO customer (name) SELECT generate_series(1, 100);
-			INSERT INTO sale (customer) SELECT id FROM customer`)
+		source.Exec(`CREATE TABLE t0 (id serial PRIMARY KEY); INSERT INTO t0 DEFAULT VALUES;
+			DO $$ BEGIN FOR i IN 1..40 LOOP EXECUTE format('
+				CREATE TABLE t%s (id serial PRIMARY KEY, parent int REFERENCES t0, name text UNIQUE);
+				INSERT INTO t%1$s VALUES (DEFAULT, 1); GRANT SELECT ON t%1$s TO PUBLIC', i); END LOOP; END $$`)
 		toSource, toTarget := proxyTo(t, source), proxyTo(t, target)
 		w := harness.Link(t, toSource.Via(source.URL()), toTarget.Via(target.URL()))
 		for _, command := range commands {

@@ -31,10 +31,9 @@ func familySQL(f plan.Family, filter string) string {
 }
 
 var (
-	inventorySQL   = loadSQL("inventory", "{{others}}", plan.OthersSQL)
-	fingerprintSQL = loadSQL("fingerprint", "{{others}}", plan.OthersSQL)
-	renamedSQL     = loadSQL("renamed")
-	describeSQL    = func() map[plan.Family]string {
+	inventorySQL = loadSQL("inventory", "{{others}}", plan.OthersSQL)
+	renamedSQL   = loadSQL("renamed")
+	describeSQL  = func() map[plan.Family]string {
 		queries := map[plan.Family]string{}
 		for _, f := range families {
 			queries[f] = familySQL(f, "true")
@@ -42,6 +41,9 @@ var (
 		return queries
 	}()
 )
+
+// FingerprintSQL is the query of Fingerprint.
+var FingerprintSQL = loadSQL("fingerprint", "{{others}}", plan.OthersSQL)
 
 // Catalog is the structure of one database at one instant. It is immutable, so
 // several mirrors can share it.
@@ -54,7 +56,7 @@ type Catalog struct {
 // publication could have. It costs a small part of what Describe does.
 func Fingerprint(ctx context.Context, q pg.Querier) (string, error) {
 	var fingerprint string
-	if err := q.QueryRow(ctx, fingerprintSQL).Scan(&fingerprint); err != nil {
+	if err := q.QueryRow(ctx, FingerprintSQL).Scan(&fingerprint); err != nil {
 		return "", fmt.Errorf("fingerprint the schema: %w", err)
 	}
 	return fingerprint, nil

@@ -5,8 +5,11 @@ import (
 	"errors"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/link/lane"
 	"waybill/internal/link/state"
+	"waybill/internal/pg"
 	"waybill/internal/unstreamed"
 )
 
@@ -31,7 +34,9 @@ func (u *upkeep) carryUnstreamed(ctx context.Context, lanes []*lane.Handle, thor
 	}
 	began := time.Now()
 	for _, h := range lanes {
-		problem = errors.Join(problem, h.CarryUnstreamed(ctx))
+		if activity != "" || hasCarried(ctx, h) {
+			problem = errors.Join(problem, h.CarryUnstreamed(ctx))
+		}
 	}
 	last.done, last.activity = problem == nil && len(lanes) == len(u.feed.lanes()), activity
 	last.notBefore = time.Now().Add(min(upkeepShare*time.Since(began), maxCarryPause))
@@ -47,6 +52,16 @@ func (u *upkeep) carryUnstreamed(ctx context.Context, lanes []*lane.Handle, thor
 		u.source.Log.Warn("could not carry large objects or extensions' rows", "error", problem)
 	}
 	return problem, nil
+}
+
+// hasCarried reports that a target may hold something which the source no longer has.
+func hasCarried(ctx context.Context, h *lane.Handle) bool {
+	var version int
+	err := h.Lease.Read(ctx, func(conn *pgx.Conn) (err error) {
+		version, err = pg.Version(ctx, conn, unstreamed.Component)
+		return err
+	})
+	return err != nil || version > 0
 }
 
 // maxCarryPause keeps one long carry from holding back the next for hours.

@@ -16,8 +16,6 @@ import (
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
-	"waybill/internal/publish"
-	"waybill/internal/schema"
 	"waybill/internal/sequence"
 )
 
@@ -39,12 +37,7 @@ type upkeep struct {
 	source *source.Shard
 	conn   *pgx.Conn
 
-	// Of the last look at the catalogs.
-	published   publish.Result
-	fingerprint string
-	steady      bool // the fingerprint was the same before the tables were published
-	cost        time.Duration
-
+	cost           time.Duration // of the last look at the catalogs
 	polledAt       time.Time
 	carries        carries
 	hasTopics      bool
@@ -126,11 +119,12 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 // bringUpToDate returns the lanes that owe nothing. If thorough, they also have
 // everything that was committed before the call.
 func (u *upkeep) bringUpToDate(ctx context.Context, thorough bool) ([]*lane.Handle, error) {
-	err := u.lookAtCatalogs(ctx, thorough)
+	began := time.Now()
+	published, fingerprint, err := u.source.Look(ctx, u.conn)
 	if err != nil {
 		return nil, err
 	}
-	published, fingerprint := u.published, u.fingerprint
+	u.cost = time.Since(began)
 	lanes := u.feed.lanes()
 	if thorough {
 		if lanes, err = u.feed.points.catchUp(ctx); err != nil {
@@ -165,29 +159,6 @@ func (u *upkeep) bringUpToDate(ctx context.Context, thorough bool) ([]*lane.Hand
 		_, err = u.feed.points.catchUp(ctx) // so that the ship time passes the tables that were stale
 	}
 	return lanes, err
-}
-
-// lookAtCatalogs publishes new tables. A switchover's clients may be waiting for a
-// command's round, so that makes do with a fingerprint which shows nothing new.
-func (u *upkeep) lookAtCatalogs(ctx context.Context, forCommand bool) error {
-	if forCommand && u.steady {
-		if fingerprint, err := schema.Fingerprint(ctx, u.conn); err != nil || fingerprint == u.fingerprint {
-			return err
-		}
-	}
-	began := time.Now()
-	published, err := u.source.Publish(ctx, u.conn)
-	if err != nil {
-		return err
-	}
-	fingerprint, err := schema.Fingerprint(ctx, u.conn)
-	if err != nil {
-		return err
-	}
-	// A new membership can make a polled table publishable, and is in no fingerprint.
-	u.steady = fingerprint == u.fingerprint && len(published.Polled) == 0
-	u.published, u.fingerprint, u.cost = published, fingerprint, time.Since(began)
-	return nil
 }
 
 func (u *upkeep) rejoin(ctx context.Context) error {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -101,44 +100,6 @@ func (s *Shard) fence(ctx context.Context) error {
 		return nil
 	}
 	return err
-}
-
-// Publish adds new tables to the publication, and describes it.
-func (s *Shard) Publish(ctx context.Context, conn *pgx.Conn) (publish.Result, error) {
-	own := []pg.Name{state.HeartbeatTable, pg.MarkerTable}
-	if len(s.Link.From.Placements) > 0 {
-		own = append(own, site.BarrierTable)
-	}
-	if s.Link.CarriesTopics(s.Link.Row) {
-		own = append(own, pg.OutboxTable)
-	}
-	s.publishing.Lock()
-	defer s.publishing.Unlock()
-	published, err := publish.Tables(ctx, conn, s.Link.Publication(), s.Link.Selection(), own)
-	if renamed, ok := errors.AsType[*publish.RenamedError](err); ok {
-		return published, s.followRenamed(ctx, renamed)
-	}
-	switch {
-	case err != nil:
-		return published, err
-	case published.Created && s.Beats != nil:
-		return published, capture.ErrPublicationGone
-	case !published.Binary:
-		s.Memory.TextOnly.Store(true)
-	}
-	return published, nil
-}
-
-// followRenamed keeps tables in the link whose new names match none of its patterns. The next session selects them.
-func (s *Shard) followRenamed(ctx context.Context, renamed *publish.RenamedError) error {
-	s.Log.Info("following tables to their new names", "tables", renamed.Patterns)
-	next := s.Link.Row
-	next.Followed = renamed.Patterns
-	failures := state.Glance(ctx, s.Link.To.Shards, func(ctx context.Context, _ int, conn *pgx.Conn) error { return next.Store(ctx, conn) })
-	if !slices.Contains(failures, nil) { // one shard is enough, since each lane stores the link again
-		return errors.Join(failures...)
-	}
-	return s.StartOver()
 }
 
 // RequireLayout restarts the session if a table has joined or left a placement, or a key was renamed, as q sees the

@@ -91,6 +91,7 @@ type Shard struct {
 	Beats   *state.Heartbeats
 
 	publishing sync.Mutex
+	published  publication
 }
 
 // New begins a session. The caller must Close it.
