@@ -20,7 +20,7 @@ import (
 type survey struct {
 	relation    *pg.Table
 	fingerprint fingerprint
-	first, last time.Time // bound the times of the rows that move
+	first, last time.Time // in the first and the last of the next stage's segments that rows move to; no row is before first
 
 	moving, orphaned, gaps int64
 	orphans                map[string]int64 // by subject, as reports spell it
@@ -89,6 +89,7 @@ type census struct {
 	subjects map[string]*subjectTally
 	nameless *subjectTally
 	pending  []seriesTally // not yet looked up
+	oneCell  bool          // the part lies within one segment of the next stage, so its rows' times need no reading
 }
 
 type seriesTally struct {
@@ -122,6 +123,7 @@ func (j *judge) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*sur
 		return nil, err
 	}
 	c := &census{judge: j, subjects: map[string]*subjectTally{}, nameless: newTally()}
+	c.oneCell = !p.table.Axis.Grid(j.session.next(st).Segment).Cell(p.Window.From).To.Before(p.Window.To)
 	if v.fingerprint, err = c.take(ctx, tx, p, subject, series); err != nil {
 		return nil, err
 	}
@@ -134,6 +136,9 @@ func (j *judge) survey(ctx context.Context, tx pgx.Tx, st *stage, p *part) (*sur
 		return nil, err
 	}
 	v.sum(c, gone)
+	if c.oneCell {
+		v.first, v.last = p.Window.From, p.Window.From
+	}
 	v.isOrphan = among(subject, gone)
 	if v.gaps > 0 {
 		v.isGap = "(" + among(series, v.missingSeries) + " AND NOT " + v.isOrphan + ")"
@@ -173,12 +178,16 @@ func (c *census) take(ctx context.Context, tx pgx.Tx, p *part, subjectSQL, serie
 	if err := tx.QueryRow(ctx, columnCountSQL, p.OID).Scan(&f.columns); err != nil {
 		return f, err
 	}
-	rows, _ := tx.Query(ctx, fmt.Sprintf("SELECT %s, %s, count(*), %s, min(%s)::text, max(%[4]s)::text FROM %s GROUP BY 1, 2",
-		subjectSQL, seriesSQL, versionSum(tx), p.table.Axis.Column, p.rows().SQL())) // ForEachRow reports the error
+	endsSQL := fmt.Sprintf("ARRAY[min(%s), max(%[1]s)]::text[]", p.table.Axis.Column)
+	if c.oneCell {
+		endsSQL = "'{}'::text[]"
+	}
+	rows, _ := tx.Query(ctx, fmt.Sprintf("SELECT %s, %s, count(*), %s, %s FROM %s GROUP BY 1, 2",
+		subjectSQL, seriesSQL, versionSum(tx), endsSQL, p.rows().SQL())) // ForEachRow reports the error
 	var subject, series *string
 	var count, sum int64
-	var ends [2]string
-	_, err = pgx.ForEachRow(rows, []any{&subject, &series, &count, &sum, &ends[0], &ends[1]}, func() error {
+	var ends []string
+	_, err = pgx.ForEachRow(rows, []any{&subject, &series, &count, &sum, &ends}, func() error {
 		f.rows, f.sum = f.rows+count, f.sum+sum
 		tally := c.tally(subject)
 		tally.rows += count

@@ -1,6 +1,7 @@
 package cold
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"hash/maphash"
@@ -167,14 +168,19 @@ func (e *encoder) encode(b *batch) error {
 
 func (c *columnEncoder) convert(b *batch, columns int) {
 	c.values = c.values[:0]
+	var last []byte
 	for at := c.index; at < len(b.spans); at += columns {
 		switch s := b.spans[at]; {
 		case s.start < 0:
+			last = nil
 			c.values = append(c.values, parquet.NullValue().Level(0, 0, c.index))
 		case c.list:
 			c.addList(b.data[s.start:s.end])
+		case last != nil && bytes.Equal(last, b.data[s.start:s.end]): // to copy a value is much cheaper than to make one
+			c.values = append(c.values, c.values[len(c.values)-1])
 		default:
-			c.add(b.data[s.start:s.end], 0, 1)
+			last = b.data[s.start:s.end]
+			c.add(last, 0, 1)
 		}
 	}
 }

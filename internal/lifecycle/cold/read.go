@@ -216,7 +216,7 @@ func (c *cursor) next() ([]byte, error) {
 			return nil, err
 		}
 	}
-	value := c.pending[0]
+	value := &c.pending[0]
 	switch {
 	case value.DefinitionLevel() == 0:
 		c.pending = c.pending[1:]
@@ -225,7 +225,7 @@ func (c *cursor) next() ([]byte, error) {
 		return c.nextList()
 	}
 	c.pending = c.pending[1:]
-	c.wire = c.load(c.wire[:0], value)
+	c.wire = c.load(c.wire[:0], *value)
 	return c.wire, nil
 }
 
