@@ -28,7 +28,9 @@ func TestOldRowsShowWhatTheyWouldHaveShownInHot(t *testing.T) {
 		}
 		w.run()
 	}
-	const question = "SELECT count(*), min(machine), sum(a), sum(b), count(later), sum(reused), sum(agreed::int), min(tags[2]) FROM "
+	w.hot.Exec("CREATE VIEW mine AS SELECT agreed FROM waybill.samples_all; ALTER TABLE samples RENAME agreed TO yes; ALTER TABLE stayed RENAME agreed TO yes")
+	w.run()
+	const question = "SELECT count(*), min(machine), sum(a), sum(b), count(later), sum(reused), sum(yes::int), min(tags[2]) FROM "
 	equal(t, "cold", w.inCold(question+"samples"), w.hot.Value(question+"stayed WHERE at < '2020-06-03'"))
 
 	const twice = " ADD twice float8 GENERATED ALWAYS AS (value * 2) STORED;"

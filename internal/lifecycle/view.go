@@ -109,10 +109,13 @@ func (v *view) rebuild(ctx context.Context, tx pgx.Tx, servers []string) error {
 	}
 	create := "CREATE OR REPLACE VIEW " + v.name().SQL() + " AS " + v.query()
 	err := pgx.BeginFunc(ctx, tx, func(attempt pgx.Tx) error {
+		if err := v.renameColumns(ctx, attempt); err != nil {
+			return err
+		}
 		_, err := attempt.Exec(ctx, create)
 		return err
 	})
-	const invalidTableDefinition = "42P16" // a column was renamed
+	const invalidTableDefinition = "42P16" // another table has taken the name
 	if pg.Code(err) == invalidTableDefinition {
 		_, err = tx.Exec(ctx, "DROP VIEW "+v.name().SQL()+";"+create)
 	}
@@ -120,6 +123,24 @@ func (v *view) rebuild(ctx context.Context, tx pgx.Tx, servers []string) error {
 		return err
 	}
 	_, err = tx.Exec(ctx, strings.Join(append(obsolete, "COMMENT ON VIEW "+v.name().SQL()+" IS "+pg.Literal(v.version)), ";"))
+	return err
+}
+
+// renameColumns goes by position: the view keeps its table's columns from being dropped, so they are in the same order.
+func (v *view) renameColumns(ctx context.Context, tx pgx.Tx) error {
+	var shown []string
+	err := tx.QueryRow(ctx, "SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = to_regclass($1) ORDER BY attnum)",
+		v.name().SQL()).Scan(&shown)
+	if err != nil || len(shown) > len(v.table.Columns) {
+		return err
+	}
+	names := map[string]string{}
+	for i, name := range shown {
+		if now := v.table.Columns[i].Name; now != name {
+			names[name] = now
+		}
+	}
+	_, err = tx.Exec(ctx, partition.RenameColumnsSQL(v.name(), names))
 	return err
 }
 

@@ -156,21 +156,26 @@ func (r Renaming) Rename(ctx context.Context, tx pgx.Tx, name pg.Name) error {
 	if err != nil {
 		return err
 	}
-	var aside, back string // by way of other names, since two columns may have swapped theirs
-	for i, from := range slices.Sorted(maps.Keys(r.Names)) {
-		to := r.Names[from]
-		if table.Column(from) == nil {
-			continue
-		}
-		if table.Column(to) != nil && r.Names[to] == "" {
+	names := maps.Clone(r.Names)
+	maps.DeleteFunc(names, func(from, _ string) bool { return table.Column(from) == nil })
+	for from, to := range names {
+		if table.Column(to) != nil && names[to] == "" {
 			return &pg.UserError{
 				What: fmt.Sprintf("column %s of %s was renamed to %s, and this stage has both", pg.Ident(from), name, pg.Ident(to)),
 				Next: "drop or rename " + pg.Ident(to) + " there, and run again",
 			}
 		}
-		aside += fmt.Sprintf("ALTER TABLE %s RENAME %s TO waybill_renamed_%d;", name.SQL(), pg.Ident(from), i)
-		back += fmt.Sprintf("ALTER TABLE %s RENAME waybill_renamed_%d TO %s;", name.SQL(), i, pg.Ident(to))
 	}
-	_, err = tx.Exec(ctx, aside+back)
+	_, err = tx.Exec(ctx, RenameColumnsSQL(name, names))
 	return err
+}
+
+// RenameColumnsSQL goes by way of other names, since two columns may have swapped theirs.
+func RenameColumnsSQL(relation pg.Name, names map[string]string) string {
+	var aside, back strings.Builder
+	for i, from := range slices.Sorted(maps.Keys(names)) {
+		fmt.Fprintf(&aside, "ALTER TABLE %s RENAME %s TO waybill_renamed_%d;", relation.SQL(), pg.Ident(from), i)
+		fmt.Fprintf(&back, "ALTER TABLE %s RENAME waybill_renamed_%d TO %s;", relation.SQL(), i, pg.Ident(names[from]))
+	}
+	return aside.String() + back.String()
 }
