@@ -92,7 +92,9 @@ func (t *tiers) reset(ctx context.Context) error {
 	if err == nil && t.digest == "" {
 		err = t.hot.scan(ctx, "SELECT ("+tiersDigest+"), pg_table_size('samples_day')", &t.digest, &t.heapBytes)
 	}
-	return errors.Join(err, t.warm.exec(ctx, "DROP TABLE IF EXISTS samples", "CHECKPOINT"), t.clear())
+	// A run would report the files of the one before as lost.
+	const forgetFiles = "DO $$ BEGIN DELETE FROM waybill.lifecycle_files; EXCEPTION WHEN undefined_table OR invalid_schema_name THEN END $$"
+	return errors.Join(err, t.hot.exec(ctx, forgetFiles), t.warm.exec(ctx, "DROP TABLE IF EXISTS samples", "CHECKPOINT"), t.clear())
 }
 
 // turn is one contender's run from a fresh start, with its result checked.
