@@ -266,3 +266,20 @@ func TestTheReferenceNamesTheLinkCommandsAndTheirFlags(t *testing.T) {
 		}
 	}
 }
+
+func TestCheckNamesTheObstaclesOfGroupsAndTopicsInOneRound(t *testing.T) {
+	db, dir := pgtest.Source(t), t.TempDir()
+	file := "sites: {main: '" + db.URL() + `'}
+groups: {events: {tables: [public.events], stages: [{name: hot, site: main, segment: 1d, ttl: 7d}, {name: cold, store: ./cold, segment: 1d}]}}
+topics: {mail: {site: main, senders: [mailer_of_` + db.Name + `], subscriptions: {hook: {webhook: "http://127.0.0.1:1/"}}}}`
+	pgtest.Must(t, os.WriteFile(filepath.Join(dir, "waybill.yaml"), []byte(file), 0o600))
+	got := waybill(t, dir, "check")
+	if got.status != 1 || !strings.Contains(got.stdout, "public.events") || !strings.Contains(got.stdout, "no role") {
+		t.Fatalf("%+v", got)
+	}
+	db.Exec("CREATE TABLE events (at timestamptz) PARTITION BY RANGE (at); CREATE ROLE mailer_of_" + db.Name)
+	if got := waybill(t, dir, "check"); got.status != 0 {
+		t.Errorf("%+v", got)
+	}
+	db.Expect("SELECT to_regnamespace('waybill') IS NULL", "t")
+}

@@ -27,7 +27,8 @@ type linkFlags struct {
 	app *app
 	cmd *cobra.Command
 
-	checkNames func([]string) error // nil if the command may act on all links unasked
+	checkNames    func([]string) error // nil if the command may act on all links unasked
+	linksOptional bool                 // the command has other work in a file
 
 	from, to      string
 	dataDir, node string
@@ -129,6 +130,9 @@ func (f *linkFlags) named(arguments []string) ([]link.Spec, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if f.linksOptional && len(file.Links)+len(arguments) == 0 {
+		return nil, nil
 	}
 	return config.Select(file, "link", file.Links, func(spec link.Spec) string { return spec.Name }, arguments)
 }

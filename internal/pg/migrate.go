@@ -48,17 +48,32 @@ func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error
 		sightOf(conn.PgConn()).versions = nil
 	}
 	if Code(err) == InsufficientPrivilege {
-		config := conn.Config()
-		return &UserError{
-			What: "cannot set up the waybill schema in database " + config.Database,
-			Next: fmt.Sprintf("connect as the schema's owner, or run GRANT CREATE ON DATABASE %s TO %s", Ident(config.Database), Ident(config.User)),
-			Err:  err,
-		}
+		return mayNotCreate(conn, err)
 	}
 	if err != nil {
 		return fmt.Errorf("set up the waybill schema: %w", err)
 	}
 	return nil
+}
+
+// RequireCreate fails if a Migrate would lack the right to add tables.
+func RequireCreate(ctx context.Context, conn *pgx.Conn) error {
+	var may bool
+	err := conn.QueryRow(ctx, `SELECT coalesce(has_schema_privilege(to_regnamespace('waybill')::oid, 'CREATE'),
+		has_database_privilege(current_database(), 'CREATE'))`, Once).Scan(&may)
+	if err != nil || may {
+		return err
+	}
+	return mayNotCreate(conn, nil)
+}
+
+func mayNotCreate(conn *pgx.Conn, cause error) error {
+	config := conn.Config()
+	return &UserError{
+		What: "cannot set up the waybill schema in database " + config.Database,
+		Next: fmt.Sprintf("connect as the schema's owner, or run GRANT CREATE ON DATABASE %s TO %s", Ident(config.Database), Ident(config.User)),
+		Err:  cause,
+	}
 }
 
 func migrate(ctx context.Context, tx pgx.Tx, components []Component) error {

@@ -41,6 +41,15 @@ type Report struct {
 	Findings []Finding `json:"findings"`
 }
 
+// Refusals is the report on a group or a topic, whose own checks found these obstacles.
+func Refusals(obstacles []error) *Report {
+	r := &Report{Plan: []string{}, Findings: []Finding{}}
+	for _, err := range obstacles {
+		r.failure(Obstacle, "", err)
+	}
+	return r
+}
+
 // Blocked reports whether there is an obstacle.
 func (r *Report) Blocked() bool { return r.count(Obstacle) > 0 }
 
@@ -68,9 +77,12 @@ func (r *Report) WriteText(w io.Writer) error {
 	for _, f := range r.Findings {
 		fmt.Fprintf(&text, "%s: %s%s\n\n", f.Severity, f, fixLines(f, "  "))
 	}
-	verdict := "Ready to sync"
-	if r.Blocked() {
+	verdict := "Ready"
+	switch {
+	case r.Blocked():
 		verdict = "Not ready"
+	case len(r.Plan) > 0:
+		verdict = "Ready to sync"
 	}
 	fmt.Fprintf(&text, "%s: %s, %s.\n", verdict, count(r.count(Obstacle), "obstacle"), count(r.count(Warning), "warning"))
 	_, err := io.WriteString(w, text.String())

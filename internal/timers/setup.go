@@ -115,22 +115,12 @@ func Setup(ctx context.Context, spec Spec) error {
 		return err
 	}
 	spec = spec.withDefaults().AtWriter(ctx)
-	for _, shard := range spec.Site.Shards {
-		if err := shard.With(ctx, func(conn *pgx.Conn) error { return spareSubscribers(ctx, conn, spec) }); err != nil {
-			return fmt.Errorf("set up topic %s on %s: %w", spec.Name, shard.Name, err)
-		}
+	if err := errors.Join(spec.obstacles(ctx)...); err != nil {
+		return err
 	}
 	var home *outbox
 	for _, shard := range spec.Site.Shards {
 		err := shard.With(ctx, func(conn *pgx.Conn) error {
-			if err := checkServer(ctx, conn, shard); err != nil {
-				return err
-			}
-			if _, unknown, err := findSenders(ctx, conn, spec.Senders); err != nil {
-				return err
-			} else if len(unknown) > 0 {
-				return &pg.UserError{What: "there is no role " + pg.Ident(unknown[0]), Next: "create it, or take it out of the topic's senders"}
-			}
 			o, err := install(ctx, conn, spec, shard, home)
 			if home == nil {
 				home = &o
