@@ -165,3 +165,17 @@ func TestPartsOfARangeComeBackOnceAndKeptRowsLeaveTheirFiles(t *testing.T) {
 	w.run()
 	equal(t, "rows", w.inCold("SELECT count(*), count(DISTINCT s) FROM samples s"), "48|48")
 }
+
+// A restored backup has a partition that has since been moved, and a subject's rows that were kept on purpose.
+func TestRowsThatHaveMovedAlreadyAreNotMovedAgain(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1).straightToCold(30)
+	w.hot.Exec(deleteDisk + "; CREATE TABLE backup AS SELECT * FROM samples WHERE metric = 'cpu'")
+	w.run()
+	w.hot.Exec("INSERT INTO metrics VALUES ('disk')")
+	w.release(w.restore(Wanted{Subject: new("disk")}).Holds[0], true)
+	w.hot.Exec("INSERT INTO samples TABLE backup; UPDATE waybill.identity SET birthplace = '[]'")
+	w.Options.AcceptSource = true
+	equal(t, "rows moved", w.run().Summary.RowsMoved, 24)
+	equal(t, "rows", w.inCold("SELECT count(*), count(DISTINCT s) FROM samples s"), "48|48")
+}

@@ -125,6 +125,11 @@ func (s *session) release(ctx context.Context, h hold, keep bool) (removed int64
 			removed += rows
 		}
 	}
+	if h.Inherited { // the search for rows that the other side had moved has passed over its segments
+		if _, err := s.lastSite().shards[0].control.Exec(ctx, unsettleSQL, s.Name); err != nil {
+			return removed, err
+		}
+	}
 	if !keep || h.Subject == nil {
 		_, err = s.home().control.Exec(ctx, "DELETE FROM waybill.lifecycle_holds WHERE group_name = $1 AND id = $2", s.Name, h.ID)
 		return removed, err

@@ -72,6 +72,10 @@ func (s *session) addFiles(ctx context.Context, t twins, sh *shard, on shelf, su
 		if f.missing || !f.vague && s.tableOf(f) != t.table.Name || !slices.ContainsFunc(moments, f.window().Overlaps) {
 			continue
 		}
+		live := func(h hold) bool { return h.Kept >= f.origin() && h.held().Overlaps(f.window()) }
+		if f.Archived && slices.ContainsFunc(s.kept, live) { // rows that were kept have twins there, and must stay
+			continue
+		}
 		if err := s.requireIntact(ctx, on, f); err != nil {
 			return err
 		}
