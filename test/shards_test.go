@@ -22,6 +22,7 @@ CREATE TABLE units (name text PRIMARY KEY);
 INSERT INTO units VALUES ('kelvin')`
 
 	shardedPlacements = `
+    ids: keep
     placements:
       readings: {tables: [readings], range: [k1 asc, k2 desc], starts: {%s}}
       devices: {tables: [events], hash: [device]}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"strconv"
 
@@ -20,7 +21,7 @@ func init() { register((*app).rangeCommand) }
 func (a *app) rangeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "range",
-		Short: "List, split, merge and move the ranges of a site",
+		Short: "Plan, list, move, rebalance and verify the ranges of a site",
 		Long: `A range is an interval of keys, or of their hashes, that one shard owns. The first
 of these commands to run stores the site's first map, from the file.
 
@@ -31,15 +32,23 @@ as "range list" shows it. For a hash placement the array is hashed.`,
   waybill range move east readings --at '[200, 0]' --to e3`,
 	}
 	cmd.AddCommand(
-		a.rangeSiteCommand("list", "Print a site's shard map", func(context.Context, site.Site) error { return nil }),
+		a.rangePlanCommand(), a.rangeListCommand(),
 		a.rangeSetupCommand(),
 		a.rangeKeyCommand("split", "Start a new range at KEY", reshard.Split),
 		a.rangeKeyCommand("merge", "Join the range that starts at KEY to the one before it", reshard.Merge),
-		a.rangeMoveCommand(), a.rangeAbortCommand())
+		a.rangeMoveCommand(), a.rangeAbortCommand(), a.rangeRebalanceCommand(), a.rangeVerifyCommand())
 	return cmd
 }
 
-// preparedSite finds a site in the file, and stores its first map if it has none.
+func (a *app) site(name string) (site.Site, error) {
+	f, err := a.load()
+	if err != nil {
+		return site.Site{}, err
+	}
+	return f.Site(name)
+}
+
+// preparedSite finds a site in the file, stores its first map if it has none, and fences a second owner.
 func (a *app) preparedSite(ctx context.Context, name string) (site.Site, error) {
 	f, err := a.load()
 	if err != nil {
@@ -48,6 +57,9 @@ func (a *app) preparedSite(ctx context.Context, name string) (site.Site, error) 
 	s, err := f.Site(name)
 	if err != nil {
 		return s, err
+	}
+	if err := s.Depose(ctx); err != nil {
+		slog.Warn(err.Error()) // range setup --moved must get further
 	}
 	_, err = reshard.Prepare(ctx, s, s.Home())
 	for _, l := range f.Links {
@@ -83,26 +95,38 @@ func rangeArguments(fewest, most int) cobra.PositionalArgs {
 	}
 }
 
-func (a *app) rangeSiteCommand(verb, short string, change func(context.Context, site.Site) error) *cobra.Command {
+func (a *app) rangeListCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: verb + " SITE", Short: short, Args: rangeArguments(1, 1),
+		Use: "list SITE", Short: "Print a site's shard map, with the size of each range", Args: rangeArguments(1, 1),
 		RunE: func(cmd *cobra.Command, arguments []string) error {
-			return a.changeMap(cmd.Context(), arguments[0], change)
+			s, err := a.preparedSite(cmd.Context(), arguments[0])
+			if err != nil {
+				return err
+			}
+			listing, err := reshard.Measure(cmd.Context(), s)
+			if err != nil {
+				return err
+			}
+			return a.print(listing, func(w io.Writer) { writeListing(w, listing) })
 		},
 	}
 }
 
 func (a *app) rangeSetupCommand() *cobra.Command {
 	var moved bool
-	const short = "Store the map, and make each shard reject keys that it does not own"
-	cmd := a.rangeSiteCommand("setup", short, func(ctx context.Context, s site.Site) error {
-		if moved {
-			if err := s.AcceptShards(ctx); err != nil {
-				return err
-			}
-		}
-		return reshard.Fence(ctx, s)
-	})
+	cmd := &cobra.Command{
+		Use: "setup SITE", Short: "Store the map, fence the shards, and interleave their ids", Args: rangeArguments(1, 1),
+		RunE: func(cmd *cobra.Command, arguments []string) error {
+			return a.changeMap(cmd.Context(), arguments[0], func(ctx context.Context, s site.Site) error {
+				if moved {
+					if err := s.AcceptShards(ctx); err != nil {
+						return err
+					}
+				}
+				return reshard.Fence(ctx, s)
+			})
+		},
+	}
 	cmd.Flags().BoolVar(&moved, "moved", false, "confirm that a shard was promoted, restored or moved, and is not a copy")
 	return cmd
 }
@@ -156,7 +180,7 @@ with SQLSTATE WB001 for a moment in between. Run it again to resume.`,
 func (a *app) rangeAbortCommand() *cobra.Command {
 	var at, to string
 	cmd := &cobra.Command{
-		Use: "abort SITE [PLACEMENT] [--at KEY]", Short: "Undo a move that has not yet fenced its old shard", Args: rangeArguments(1, 2),
+		Use: "abort SITE [PLACEMENT] [--at KEY]", Short: "Undo a move that has not yet opened its new shard", Args: rangeArguments(1, 2),
 		RunE: func(cmd *cobra.Command, arguments []string) error {
 			return a.changeMap(cmd.Context(), arguments[0], func(ctx context.Context, s site.Site) error {
 				if at != "" && len(arguments) == 2 {
@@ -185,13 +209,17 @@ func writeListing(w io.Writer, listing reshard.Listing) {
 	fmt.Fprintf(w, "Site %s, map version %d\n", oneLine(listing.Site), listing.Version)
 	for _, p := range listing.Placements {
 		fmt.Fprintf(w, "\n%s\n", oneLine(fmt.Sprintf("%s: %s of %v", p.Name, p.Key, p.Tables)))
-		rows := [][]string{{"START", "END", "SHARD", "EPOCH", "MOVE"}}
+		rows := [][]string{{"START", "END", "SHARD", "EPOCH", "MOVE", "ROWS", "SIZE"}}
 		for _, r := range p.Ranges {
 			move := "-"
 			if r.Move != nil {
 				move = fmt.Sprintf("%s -> %s, %s", r.Move.From, r.Move.To, r.Move.Phase)
 			}
-			rows = append(rows, []string{r.Start, r.End, r.Shard, strconv.FormatInt(r.Epoch, 10), move})
+			count, size := "-", "-"
+			if r.Rows != nil {
+				count, size = strconv.FormatInt(*r.Rows, 10), byteSize(*r.Bytes)
+			}
+			rows = append(rows, []string{r.Start, r.End, r.Shard, strconv.FormatInt(r.Epoch, 10), move, count, size})
 		}
 		writeTable(w, rows)
 	}

@@ -14,7 +14,7 @@ func (f *File) readSites(section value) {
 	f.Sites = map[string]site.Site{}
 	for _, v := range section.entries() {
 		s := readSite(v)
-		s.File = f.Path
+		s.File, s.DataDir = f.Path, f.DataDir
 		f.Sites[v.name()] = s
 	}
 }
@@ -49,8 +49,11 @@ func readSite(v value) site.Site {
 	if v.kind != mapping {
 		return site.Plain(readAddress(v.name(), v))
 	}
-	keys := v.fields("url", "shards", "password_command", "placements", "ignore")
-	s := site.Site{Name: v.key, Ignore: keys.get("ignore").ignoreList()}
+	keys := v.fields("url", "shards", "password_command", "placements", "reference", "ids", "ignore")
+	s := site.Site{Name: v.key, Ignore: keys.get("ignore").ignoreList(), Reference: keys.get("reference").tables()}
+	if keys.has("ids") {
+		s.IDs = site.IDs(keys.get("ids").oneOf(string(site.Interleave), string(site.Keep)))
+	}
 	if keys.has("url") {
 		s.Shards = append(s.Shards, withPasswordCommand(readAddress(v.name(), keys.get("url")), keys))
 	}
@@ -110,13 +113,21 @@ func readAddress(name string, v value) pg.Endpoint {
 }
 
 func readPlacement(v value, shards []pg.Endpoint) site.Placement {
-	keys := v.fields("tables", "hash", "range", "starts")
+	keys := v.fields("tables", "hash", "range", "keys", "starts")
 	p := site.Placement{Name: v.name(), Tables: keys.require("tables").tables(), Hash: keys.get("hash").texts()}
 	for _, column := range keys.get("range").texts() {
 		p.Range = append(p.Range, rangeColumn(column))
 	}
 	if (len(p.Hash) == 0) == (len(p.Range) == 0) {
 		v.fail("placement "+v.label()+" needs either hash or range", "write hash: [column], or range: [column asc]")
+	}
+	for _, own := range keys.get("keys").entries() {
+		table, err := pg.ParseName(own.key)
+		own.check(err)
+		if p.Keys == nil {
+			p.Keys = map[pg.Name][]string{}
+		}
+		p.Keys[table] = own.texts()
 	}
 	if starts := keys.get("starts"); starts.present() {
 		p.Starts = readStarts(starts, shards)

@@ -135,6 +135,10 @@ func Skip(ctx context.Context, spec Spec) ([]state.Skipped, error) {
 	if len(blocked) == 0 {
 		return nil, &pg.UserError{What: "no transaction blocks this link", Next: "see " + l.Command("status")}
 	}
+	if l.Consistency == state.Atomic { // a reader's lanes skip together, so one is asked: the first to be blocked
+		slices.SortFunc(blocked, func(a, b blockage) int { return cmp.Or(cmp.Compare(a.from, b.from), cmp.Compare(a.at, b.at)) })
+		blocked = slices.CompactFunc(blocked, func(a, b blockage) bool { return a.from == b.from })
+	}
 	skipped := make([]state.Skipped, len(blocked))
 	err = command(ctx, l, func(ctx context.Context) error {
 		return cmp.Or(task.Each(blocked, func(i int, b blockage) (err error) {

@@ -7,6 +7,7 @@ import (
 	"waybill/internal/lifecycle"
 	"waybill/internal/link"
 	"waybill/internal/pg"
+	"waybill/internal/reshard"
 	"waybill/internal/timers"
 )
 
@@ -19,6 +20,11 @@ func jobsOf(file *config.File, node string) []*runner {
 			jobs = append(jobs, newRunner("reader/"+spec.Name+"/"+shard.Name, func(ctx context.Context) error {
 				return link.RunReader(ctx, spec, shard.Name)
 			}))
+		}
+	}
+	for _, name := range file.SiteNames() {
+		if s := file.Sites[name]; len(s.Placements) > 0 && len(s.Shards) > 1 {
+			jobs = append(jobs, newRunner("site/"+name, func(ctx context.Context) error { return reshard.Tend(ctx, s) }))
 		}
 	}
 	for _, spec := range file.Groups {

@@ -36,6 +36,7 @@ const (
 	KindDatabase     Kind = "database"
 	KindSetting      Kind = "setting"
 	KindTopic        Kind = "topic"
+	KindMap          Kind = "map" // a shard's copy of its site's
 )
 
 // The kinds that stand for one aspect of an object, and leave the rest of it followed.

@@ -7,10 +7,13 @@ package preflight
 
 import (
 	"context"
+	"slices"
 
 	"waybill/internal/cluster"
 	"waybill/internal/localpg"
+	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/sequence"
 	"waybill/internal/site"
 	"waybill/internal/task"
 )
@@ -140,5 +143,49 @@ func (c *check) judgePlacements(ctx context.Context) {
 	}
 	for _, o := range obstacles {
 		c.add(Obstacle, "", o.What, o.Fix)
+	}
+	if err == nil && c.Thorough {
+		c.judgeFuture(ctx, c.From)
+		c.judgeFuture(ctx, c.To)
+	}
+}
+
+// judgeFuture names what a sync does not mind, and a later switchover or move would.
+func (c *check) judgeFuture(ctx context.Context, s site.Site) {
+	if len(s.Placements) == 0 || len(s.Shards) == 1 {
+		return
+	}
+	m, err := s.Plan(ctx, c.home.conn)
+	if err != nil {
+		return // it is an obstacle already
+	}
+	hindrances, err := s.Hindrances(ctx, c.home.conn, m, func(table pg.Name) bool { return c.Selection.Includes(table, table) })
+	if err != nil {
+		c.failure(Obstacle, "", err)
+	}
+	consequence := "; mend that before a switchover to " + s.Name + ", or a move there"
+	for _, o := range hindrances {
+		if !slices.ContainsFunc(c.Findings, func(f Finding) bool { return f.What == o.What }) {
+			c.add(Warning, "", o.What+consequence, o.Fix)
+		}
+	}
+	if s.IDs != "" {
+		return
+	}
+	var shared []string
+	if s.Name == c.From.Name {
+		err = sequence.RequireChoice(ctx, s)
+	} else {
+		var positions []sequence.Position
+		positions, err = sequence.ReadShared(ctx, c.home.conn, m)
+		for _, p := range positions {
+			shared = append(shared, p.Name.String())
+		}
+	}
+	if err != nil {
+		c.failure(Warning, "", err)
+	}
+	if len(shared) > 0 {
+		c.add(Warning, "", "every shard would give out the same ids, from sequence "+list(shared)+consequence, sequence.Choice(s))
 	}
 }

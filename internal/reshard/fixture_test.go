@@ -36,8 +36,7 @@ const (
 	shopSQL = `
 CREATE TABLE accounts (customer int PRIMARY KEY, balance int NOT NULL, twice int GENERATED ALWAYS AS (balance * 2) STORED, note text);
 CREATE TABLE orders (customer int REFERENCES accounts ON DELETE CASCADE, id bigint GENERATED ALWAYS AS IDENTITY, PRIMARY KEY (customer, id)) PARTITION BY HASH (id);
-CREATE TABLE orders_0 PARTITION OF orders FOR VALUES WITH (MODULUS 2, REMAINDER 0);
-CREATE TABLE orders_1 PARTITION OF orders FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+CREATE TABLE orders_0 PARTITION OF orders FOR VALUES WITH (MODULUS 1, REMAINDER 0);
 CREATE TABLE visits (customer int, page text);
 CREATE TABLE countries (code text PRIMARY KEY);
 INSERT INTO countries VALUES ('nz'), ('pt')`
@@ -64,7 +63,7 @@ func newShop(t *testing.T, hashed bool) *shop {
 	for _, table := range []string{"accounts", "orders", "visits"} {
 		p.Tables = append(p.Tables, pg.Name{Schema: "public", Name: table})
 	}
-	s := &shop{t: t, site: site.Site{Name: "east", Placements: []site.Placement{p}}, dbs: map[string]*pgtest.DB{}}
+	s := &shop{t: t, site: site.Site{Name: "east", IDs: site.Keep, Placements: []site.Placement{p}}, dbs: map[string]*pgtest.DB{}}
 	s.add("e1", pgtest.Source(t)).Exec(shopSQL)
 	s.add("e2", pgtest.Source(t)).Exec(shopSQL)
 	_, err := Prepare(t.Context(), s.site, s.site.Home())
@@ -128,7 +127,7 @@ func (s *shop) trade() (stop func()) {
 	router := s.router()
 	group.Go(func() {
 		for !stopped.Load() {
-			if err := errors.Join(s.buy(s.t.Context(), router, rand.IntN(customers)), pg.Sleep(s.t.Context(), pg.LockTimeout/50)); err != nil {
+			if err := errors.Join(s.buy(s.t.Context(), router, rand.IntN(customers)), pg.Sleep(s.t.Context(), pg.LockTimeout/8)); err != nil {
 				s.t.Error(err)
 				return
 			}

@@ -121,6 +121,10 @@ type changed struct {
 // the copy equals that snapshot. then, if set, runs while the snapshot lasts. The
 // new shard commits first: a crash in between only repeats the work.
 func (f *follower) round(ctx context.Context, then func(pg.Export) error) error {
+	return f.withParents(ctx, func() error { return f.tryRound(ctx, then) })
+}
+
+func (f *follower) tryRound(ctx context.Context, then func(pg.Export) error) error {
 	return pgx.BeginTxFunc(ctx, f.from.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
 		rows, _ := tx.Query(ctx, `WITH taken AS (DELETE FROM waybill.move_log WHERE move = $1 RETURNING leaf, key)
 			SELECT leaf, json_agg(DISTINCT key)::text, bool_or(key IS NULL) FROM taken GROUP BY leaf`, f.id) // CollectRows reports the error
@@ -185,8 +189,10 @@ func (f *follower) replaceRows(ctx context.Context, t *pg.Table, keys string) er
 		Conn: f.from.conn, Rows: reconcile.Scope{Table: t.Name, View: logged}.Rows(),
 		Columns: slices.DeleteFunc(slices.Clone(target.Columns), func(c pg.Column) bool { return c.Generated }),
 	}
-	_, err = fresh.CopyTo(ctx, reconcile.Destination{Conn: f.to.conn, Via: via})
-	return err
+	if _, err := fresh.CopyTo(ctx, reconcile.Destination{Conn: f.to.conn, Via: via}); err != nil {
+		return err
+	}
+	return f.requireParents(ctx, t, logged)
 }
 
 // target describes a table of the new shard, once, so that the pause stays short.
@@ -216,5 +222,5 @@ func (f *follower) withKeys(t *pg.Table, keys string) rows.View {
 		match = append(match, part.column.Matches(part.value("t."), part.equals, fmt.Sprintf("(k.key ->> %d)", i)))
 	}
 	return rows.Condition(fmt.Sprintf("(%s) IS TRUE AND EXISTS (SELECT FROM json_array_elements(%s) k(key) WHERE %s)",
-		f.where("t."), pg.Literal(keys), strings.Join(match, " AND ")))
+		f.where(t.Root, "t."), pg.Literal(keys), strings.Join(match, " AND ")))
 }

@@ -32,6 +32,10 @@ type RangeStatus struct {
 	Epoch   int64      `json:"epoch"`
 	Parents []int64    `json:"parents,omitempty"`
 	Move    *site.Move `json:"move,omitempty"`
+
+	// These are estimates, and nil unless the range was measured. Bytes leaves out indexes and dead rows.
+	Rows  *int64 `json:"rows"`
+	Bytes *int64 `json:"bytes"`
 }
 
 // MoveStatus is a move that has begun and not ended, whether or not a process is running it.
@@ -45,15 +49,18 @@ type MoveStatus struct {
 
 // List reads a site's map. It writes nothing, and has no placements if no map is stored yet.
 func List(ctx context.Context, s site.Site) (Listing, error) {
-	listing := Listing{Site: s.Name, Placements: []PlacementStatus{}}
 	m, err := s.Load(ctx)
+	if err == nil {
+		return describe(s, m), nil
+	}
 	if errors.Is(err, site.ErrNoMap) {
-		return listing, nil
+		err = nil
 	}
-	if err != nil {
-		return listing, err
-	}
-	listing.Version = m.Version()
+	return describe(s, &site.Map{}), err
+}
+
+func describe(s site.Site, m *site.Map) Listing {
+	listing := Listing{Site: s.Name, Version: m.Version(), Placements: []PlacementStatus{}}
 	for _, p := range m.Placements() {
 		status := PlacementStatus{Name: p.Name, Key: p.Key.String(), Tables: p.Tables}
 		for _, r := range p.Ranges {
@@ -64,7 +71,7 @@ func List(ctx context.Context, s site.Site) (Listing, error) {
 		}
 		listing.Placements = append(listing.Placements, status)
 	}
-	return listing, nil
+	return listing
 }
 
 // Moves lists the site's unfinished moves.

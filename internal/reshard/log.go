@@ -22,13 +22,13 @@ CREATE TABLE waybill.new_shard (only_row boolean PRIMARY KEY DEFAULT true); -- h
 
 // changeLog is one move's share of the log, with the triggers that fill it.
 type changeLog struct {
-	move    int32
-	shard   end      // the old owner
-	columns []string // of the placement's key
-	where   func(row string) string
+	move   int32
+	shard  end // the old owner
+	placed *site.Placed
+	where  func(root pg.Name, row string) string
 }
 
-func (m *mover) log() changeLog { return changeLog{m.id, m.from, m.placed.Columns(), m.where} }
+func (m *mover) log() changeLog { return changeLog{m.id, m.from, m.placed, m.where} }
 
 // keyPart is one part of what the log names a row by.
 type keyPart struct {
@@ -50,7 +50,7 @@ func (l changeLog) key(t *pg.Table) []keyPart {
 	}
 	return []keyPart{{func(row string) string {
 		var columns []string
-		for _, column := range l.columns {
+		for _, column := range l.placed.For(t.Root).Columns() {
 			columns = append(columns, row+pg.Ident(column))
 		}
 		return "hash_record_extended(ROW(" + strings.Join(columns, ", ") + "), 0)"
@@ -86,7 +86,8 @@ func (l changeLog) triggersSQL(t *pg.Table) string {
 		SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET extra_float_digits = 3 SET lc_monetary = 'C'
 		AS %s; REVOKE ALL ON FUNCTION %[1]s FROM PUBLIC;`,
 		function, pg.Literal(fmt.Sprintf(logBody, strings.Join(before, ", "), strings.Join(after, ", "), l.move)))
-	for _, on := range [][2]string{{"insert", l.where("new.")}, {"update", l.where("old.") + " OR " + l.where("new.")}, {"delete", l.where("old.")}} {
+	hasOld, hasNew := l.where(t.Root, "old."), l.where(t.Root, "new.")
+	for _, on := range [][2]string{{"insert", hasNew}, {"update", hasOld + " OR " + hasNew}, {"delete", hasOld}} {
 		sql += fmt.Sprintf(`CREATE OR REPLACE TRIGGER %s_%s AFTER %[2]s ON %s FOR EACH ROW WHEN (%s) EXECUTE FUNCTION %s();
 			ALTER TABLE %[3]s ENABLE ALWAYS TRIGGER %[1]s_%[2]s;`, l.name(), on[0], t.Name.SQL(), on[1], function)
 	}
@@ -121,13 +122,7 @@ func (l changeLog) stop(ctx context.Context) error {
 }
 
 func (l changeLog) alter(ctx context.Context, table pg.Name, sql string) error {
-	return pg.WithShortLocks(ctx, l.shard.conn, "change the triggers of "+table.String(), func(tx pgx.Tx) error {
-		if err := site.OutlastVacuum(ctx, tx, table); err != nil {
-			return err
-		}
-		_, err := tx.Exec(ctx, sql)
-		return err
-	})
+	return site.AlterTable(ctx, l.shard.conn, "change the triggers of "+table.String(), table, sql)
 }
 
 func (l changeLog) empty(ctx context.Context) error {

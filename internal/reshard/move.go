@@ -42,20 +42,31 @@ const attempts = 5
 
 // Move gives the range that holds a key to another shard, or resumes doing so.
 func Move(ctx context.Context, s site.Site, key Key, to string) (Moved, error) {
-	m, err := findMove(ctx, s, key, to)
-	if err != nil {
-		return Moved{}, err
+	for again := true; ; again = false {
+		m, err := findMove(ctx, s, key, to)
+		if err != nil {
+			return Moved{}, err
+		}
+		resumed := m.r.Move != nil
+		result, err := m.complete(ctx)
+		if !again || !resumed || !errors.Is(err, errOvertaken) { // as by a node, for which this has waited
+			return result, err
+		}
 	}
+}
+
+func (m *mover) complete(ctx context.Context) (result Moved, err error) {
 	defer m.owner.release(ctx)
-	result := Moved{Placement: m.placed.Name, Start: m.placed.Key.Format(m.r.Start), End: m.placed.Key.FormatEnd(m.r.End), From: m.from.Name, To: to}
-	if m.from.Name == to {
+	s, key := m.site, m.placed.Key
+	result = Moved{Placement: m.placed.Name, Start: key.Format(m.r.Start), End: key.FormatEnd(m.r.End), From: m.from.Name, To: m.to.Name}
+	if m.from.Name == m.to.Name {
 		err = m.edit(ctx, func(e *site.Editor) error { return e.Publish(ctx) }) // all that a killed run can have left
 	} else {
 		err = m.run(ctx, &result)
 	}
 	result.Epoch = m.r.Epoch
 	switch {
-	case err == nil || m.r.Move == nil:
+	case err == nil || m.r.Move == nil || errors.Is(err, errOvertaken):
 	case m.owner.replaced(ctx):
 		err = &pg.UserError{What: "another process has taken over the move of " + m.String(), Next: "to see how it stands, run " + ListCommand(s), Err: err}
 	default:
@@ -94,7 +105,7 @@ func (m *mover) state() string {
 	case site.Copying:
 		return fmt.Sprintf("Shard %s still owns %s; %s", m.from.Name, m, m.waysOut())
 	case site.Fenced:
-		return fmt.Sprintf("No shard accepts writes to %s until you run %s", m, m.moveCommand())
+		return fmt.Sprintf("No shard accepts writes to %s; %s", m, m.waysOut())
 	default:
 		return fmt.Sprintf("Shard %s now owns %s. To delete its leftovers on %s, run %s", m.to.Name, m, m.from.Name, m.moveCommand())
 	}
@@ -110,8 +121,16 @@ func (m *mover) run(ctx context.Context, result *Moved) error {
 	if err := m.begin(ctx); err != nil {
 		return err
 	}
+	if m.r.Closed() && m.owner.name == nodeOwner { // writers need not wait while the copy is compared again
+		if err := m.reopen(ctx); err != nil {
+			return err
+		}
+	}
 	for attempt := 1; m.r.Move.Phase != site.Cleaning; attempt++ {
 		err := m.transfer(ctx, result)
+		if err != nil && m.r.Closed() && !errors.Is(err, fault.ErrKilled) {
+			m.tryToReopen(ctx)
+		}
 		if again := errors.Is(err, errChanged) || errors.Is(err, reconcile.ErrRewritten); again && attempt < attempts {
 			slog.Info("comparing the range again", "reason", err)
 		} else if err != nil {
@@ -129,12 +148,18 @@ func (m *mover) begin(ctx context.Context) error {
 		}
 	}
 	if m.r.Move == nil {
+		if _, err := m.outwardKeys(ctx, m.from); err != nil {
+			return err
+		}
 		if err := m.furnish(ctx); err != nil {
 			return err
 		}
 		if err := m.requireRoom(ctx); err != nil {
 			return err
 		}
+	}
+	if err := m.separateIDs(ctx); err != nil {
+		return err
 	}
 	err := m.edit(ctx, func(e *site.Editor) error {
 		if m.r.Move != nil {
@@ -162,14 +187,14 @@ func (m *mover) requireRoom(ctx context.Context) error {
 	}
 	for _, t := range tables.leaves {
 		var taken bool
-		if err := m.to.conn.QueryRow(ctx, "SELECT count(*) > 0 FROM ONLY "+t.Name.SQL()+" WHERE "+m.where("")).Scan(&taken); err != nil {
+		if err := m.to.conn.QueryRow(ctx, "SELECT count(*) > 0 FROM ONLY "+t.Name.SQL()+" WHERE "+m.where(t.Root, "")).Scan(&taken); err != nil {
 			return fmt.Errorf("read %s on %s: %w", t.Name, m.to.Name, err)
 		}
 		if taken {
 			return &pg.UserError{
 				What:  fmt.Sprintf("cannot move %s to %s", m, m.to.Name),
 				Cause: fmt.Sprintf("table %s there has rows in that range, which it does not own", t.Name),
-				Next:  "save and delete them: they are the rows WHERE " + m.where(""),
+				Next:  "save and delete them: they are the rows WHERE " + m.where(t.Root, ""),
 			}
 		}
 	}
@@ -197,6 +222,12 @@ func (m *mover) transfer(ctx context.Context, result *Moved) error {
 		return err
 	}
 	if result.RowsVerified, err = f.verify(ctx); err != nil {
+		return err
+	}
+	if err := f.refreshReference(ctx); err != nil {
+		return err
+	}
+	if err := f.requireAllParents(ctx); err != nil {
 		return err
 	}
 	if err := fault.At(ctx, verified); err != nil {

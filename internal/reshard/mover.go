@@ -2,12 +2,14 @@ package reshard
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"hash/crc32"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 	"waybill/internal/site"
 )
 
@@ -20,6 +22,8 @@ type mover struct {
 	from, to end
 	owner    *ownership
 }
+
+var errOvertaken = errors.New("another command has just changed it")
 
 // end is one of a move's two shards.
 type end struct {
@@ -67,8 +71,15 @@ func (m *mover) abortCommand() string {
 	return m.site.Command("range", "abort", m.site.Name, m.placed.Name, "--at", m.placed.Key.Format(m.r.Start))
 }
 
-// where is SQL for the range's rows. row qualifies the columns.
-func (m *mover) where(row string) string { return m.placed.Key.Predicate(m.r.Set(), row) }
+// rowsOf is the range's rows in one of the placement's tables.
+func (m *mover) rowsOf(root pg.Name) rows.Keys {
+	return rows.Keys{Key: m.placed.For(root).Key, Set: m.r.Set()}
+}
+
+// where is SQL for those rows. row qualifies the columns.
+func (m *mover) where(root pg.Name, row string) string {
+	return m.placed.For(root).Key.Predicate(m.r.Set(), row)
+}
 
 // connect opens the session through which the move writes to one of its two shards.
 func (m *mover) connect(ctx context.Context, e *end) (err error) {
@@ -103,7 +114,7 @@ func (m *mover) edit(ctx context.Context, change func(*site.Editor) error) error
 		p := latest.Named(m.placed.Name)
 		r := p.Ranges[p.Find(m.r.Start)]
 		if r.ID != m.r.ID || r.Epoch != m.r.Epoch || (r.Move == nil) != (m.r.Move == nil) || r.Move != nil && *r.Move != *m.r.Move {
-			return &pg.UserError{What: "another command has just changed " + m.String(), Next: "run this again after a look at " + ListCommand(m.site)}
+			return &pg.UserError{What: "cannot go on with " + m.String(), Err: errOvertaken, Next: "run this again after a look at " + ListCommand(m.site)}
 		}
 		return change(e)
 	}, m.owner.enlist)

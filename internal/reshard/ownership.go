@@ -17,10 +17,15 @@ import (
 // ownerPatience outlasts the sessions of a mover that was killed, and the silence of one that is frozen.
 const ownerPatience = job.Silence + 2*time.Second
 
+// nodeOwner is how a node calls itself when it finishes a move.
+const nodeOwner = "a node"
+
 // ownership is the sole right to work on one move: a lease on each shard. The move writes through the
 // sessions that hold the leases, or through guarded ones, so a mover that has been replaced writes nothing.
 type ownership struct {
 	job     job.Job
+	name    string               // nodeOwner, or "" for a command
+	ousts   bool                 // it takes the move from a node, and does not wait for that to finish
 	conns   map[string]*pgx.Conn // by shard, as leases is
 	leases  map[string]*job.Lease
 	watches []func() // each stops a watch over the locks on one shard
@@ -63,7 +68,16 @@ func (o *ownership) acquire(ctx context.Context, moving string, shards ...pg.End
 			return err
 		}
 		began := time.Now()
-		lease, err := job.Claim{Job: o.job, Shard: shard}.Await(ctx, conn, func(bool) error {
+		lease, err := job.Claim{Job: o.job, Shard: shard, Owner: o.name}.Await(ctx, conn, func(bool) error {
+			holder, err := o.job.Status(ctx, conn)
+			switch byNode := holder.Owner == nodeOwner && o.name != nodeOwner; {
+			case err != nil:
+				return err
+			case byNode && o.ousts:
+				return o.job.EvictOwner(ctx, conn)
+			case byNode:
+				began = time.Now()
+			}
 			if time.Since(began) < ownerPatience {
 				return nil
 			}

@@ -40,42 +40,34 @@ func (l *linked) requireLeftBehind(table string) {
 
 func TestAPlacedTableIsFollowedThroughRenames(t *testing.T) {
 	t.Parallel()
-	const keyOf = "ALTER TABLE accounts RENAME customer TO client; ALTER TABLE orders RENAME customer TO client;"
-	for name, c := range map[string]struct {
-		ddl, table string
-		running    bool
-	}{
-		"table":  {"ALTER TABLE visits RENAME TO calls", "calls", true},
-		"schema": {"CREATE SCHEMA web; ALTER TABLE visits SET SCHEMA web; ALTER SCHEMA web RENAME TO site", "site.visits", false},
-		"swap":   {"ALTER TABLE visits RENAME TO x; ALTER TABLE countries RENAME TO visits; ALTER TABLE x RENAME TO countries", "countries", false},
-		"key":    {keyOf + "ALTER TABLE visits RENAME customer TO client", "visits", true},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			l := newShop(t, false).link("w1", "w2")
-			l.purchase(5, 6, 7, 105, 106, 107)
-			if c.running {
-				l.read("e1", "e2")
-			}
-			l.once()
-			l.migrate(c.ddl)
-			l.dbs["e2"].Exec("INSERT INTO " + c.table + " VALUES (150, 'after')")
-			l.once()
-			l.requireRows("TABLE " + c.table)
-
-			l.move(5, "e2")
-			l.dbs["e1"].Expect("SELECT count(*) FROM "+c.table, "0")
-			l.dbs["e2"].Expect("SELECT count(*) FROM "+c.table, "7")
-			requireError(t, l.dbs["e1"].Try("INSERT INTO "+c.table+" VALUES (5)"), "does not own")
-			l.once()
-			elsewhere := l.west["w1"].Value("SELECT CASE waybill.shard_for('customers', '[5]') WHEN 'w1' THEN 'w2' ELSE 'w1' END")
-			_, err := Move(l.patient(), l.spec.To, at(5), elsewhere)
-			pgtest.Must(t, err)
-			l.once()
-			l.requireRows("TABLE " + c.table)
-			l.verify()
-		})
+	l := newShop(t, false).link("w1", "w2")
+	l.purchase(5, 6, 7, 105, 106, 107)
+	rename := func(ddl, table string) {
+		l.migrate(ddl)
+		l.dbs["e2"].Exec("INSERT INTO " + table + " VALUES (150, 'after')")
+		l.once()
+		l.requireRows("TABLE " + table)
 	}
+	stop := l.read("e1", "e2")
+	l.once()
+	rename(`ALTER TABLE visits RENAME TO calls; ALTER TABLE accounts RENAME customer TO client;
+		ALTER TABLE orders RENAME customer TO client; ALTER TABLE calls RENAME customer TO client`, "calls")
+	stop()
+	// It changes schema, and a table in no placement takes the name that the file lists.
+	rename(`CREATE SCHEMA web; ALTER TABLE calls SET SCHEMA web; ALTER SCHEMA web RENAME TO site;
+		ALTER TABLE countries RENAME TO visits`, "site.calls")
+
+	l.move(5, "e2")
+	l.dbs["e1"].Expect("SELECT count(*) FROM site.calls", "0")
+	l.dbs["e2"].Expect("SELECT count(*) FROM site.calls", "8")
+	requireError(t, l.dbs["e1"].Try("INSERT INTO site.calls VALUES (5)"), "does not own")
+	l.once()
+	elsewhere := l.west["w1"].Value("SELECT CASE waybill.shard_for('customers', '[5]') WHEN 'w1' THEN 'w2' ELSE 'w1' END")
+	_, err := Move(l.patient(), l.spec.To, at(5), elsewhere)
+	pgtest.Must(t, err)
+	l.once()
+	l.requireRows("TABLE site.calls")
+	l.verify()
 }
 
 func TestATableThatIsRenamedDuringAMoveMovesToo(t *testing.T) {

@@ -17,6 +17,7 @@ import (
 
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
+	"waybill/internal/sequence"
 	"waybill/internal/site"
 )
 
@@ -48,7 +49,7 @@ func (k Key) locate(m *site.Map) (*site.Placed, keyspace.Position, error) {
 // tables, which is the site's home or, before a link has filled the site, its source's.
 func Prepare(ctx context.Context, s site.Site, tables pg.Endpoint) (m *site.Map, err error) {
 	if len(s.Placements) == 0 {
-		return nil, &pg.UserError{What: "site " + s.Name + " has no placements, so all of its tables are on every shard", Next: "add one under placements in the file"}
+		return nil, errNoPlacements(s)
 	}
 	if m, err = s.Load(ctx); !errors.Is(err, site.ErrNoMap) {
 		return m, err
@@ -71,9 +72,39 @@ func Prepare(ctx context.Context, s site.Site, tables pg.Endpoint) (m *site.Map,
 	return m, err
 }
 
-// Fence makes every shard of a prepared site reject writes to keys that it does not own.
+// currentOrFirstMap stores nothing.
+func currentOrFirstMap(ctx context.Context, s site.Site) (m *site.Map, err error) {
+	if len(s.Placements) == 0 {
+		return nil, errNoPlacements(s)
+	}
+	if m, err = s.Load(ctx); !errors.Is(err, site.ErrNoMap) {
+		return m, err
+	}
+	err = s.Home().With(ctx, func(home *pgx.Conn) (err error) {
+		m, err = s.Plan(ctx, home)
+		return err
+	})
+	return m, err
+}
+
+func errNoPlacements(s site.Site) error {
+	return &pg.UserError{
+		What: "site " + s.Name + " has no placements, so all of its tables are on every shard", Next: "add one under placements in the file",
+	}
+}
+
+// Fence makes every shard of a prepared site reject the writes that belong elsewhere, and give out ids of its own.
 func Fence(ctx context.Context, s site.Site) error {
-	return edit(ctx, s, func(e *site.Editor, _ *site.Map) error { return e.Fence(ctx) })
+	if err := edit(ctx, s, func(e *site.Editor, _ *site.Map) error { return e.Fence(ctx) }); err != nil {
+		return err
+	}
+	if fed, err := isFed(ctx, s); err != nil || fed {
+		return err
+	}
+	if err := sequence.RequireChoice(ctx, s); err != nil {
+		slog.Warn("no range can move yet", "reason", err.Error())
+	}
+	return sequence.Interleave(ctx, s)
 }
 
 // edit runs change with the sole right to change the map, and the newest map.

@@ -44,25 +44,14 @@ func TestATableThatJoinsAPlacementGetsEveryShardsRows(t *testing.T) {
 	l := newShop(t, false).link("w1")
 	for name, customer := range map[string]string{"e1": "5", "e2": "105"} {
 		l.dbs[name].Exec("CREATE TABLE notes (customer int PRIMARY KEY); INSERT INTO notes VALUES (" + customer + ")")
+		l.dbs[name].Exec("CREATE TABLE staged (LIKE visits); INSERT INTO staged VALUES (" + customer + ")")
 	}
 	l.requireLeftBehind("notes")
 	placed := &l.spec.From.Placements[0]
 	placed.Tables = append(placed.Tables, pg.Name{Schema: "public", Name: "notes"})
-	l.once()
-	l.west["w1"].Expect("TABLE notes ORDER BY 1", "5\n105")
-}
-
-func TestATableThatIsRenamedIntoAPlacementGetsEveryShardsRows(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	for name, customer := range map[string]string{"e1": "5", "e2": "105"} {
-		l.dbs[name].Exec("CREATE TABLE staged (LIKE visits); INSERT INTO staged VALUES (" + customer + ")")
-	}
-	l.requireLeftBehind("staged")
-	for _, db := range l.dbs {
-		db.Exec("DROP TABLE visits; ALTER TABLE staged RENAME TO visits")
-	}
+	l.migrate("DROP TABLE visits; ALTER TABLE staged RENAME TO visits") // which joins by its new name
 	l.settle()
+	l.west["w1"].Expect("TABLE notes ORDER BY 1", "5\n105")
 }
 
 func TestChangesThatWentUnpublishedBeforeACloseFallToTheNextOwner(t *testing.T) {
@@ -95,13 +84,13 @@ func TestARangeBetweenOwnersGetsNoVerdictAndAMoveOutdatesTheLast(t *testing.T) {
 
 func TestAStuckLaneDoesNotHoldTheOthersWhileACommandWaits(t *testing.T) {
 	t.Parallel()
-	l := newShop(t, false).link("w1", "w2")
-	l.read("e1", "e2")
+	l := newShop(t, false).fromHome("w1", "w2")
+	l.read("e1")
 	l.once()
 	blocker := l.west["w1"].Session()
 	blocker.Exec("BEGIN; LOCK accounts IN SHARE MODE")
 	defer blocker.Exec("ROLLBACK")
-	l.purchase(1, 2, 3, 4, 5, 6, 7, 8)
+	l.dbs["e1"].Exec("UPDATE accounts SET balance = 1")
 	ctx, cancel := context.WithCancel(t.Context())
 	ended := make(chan error)
 	go func() { ended <- link.Once(ctx, l.spec) }()

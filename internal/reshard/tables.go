@@ -23,6 +23,8 @@ type tables struct {
 	roots  []pg.Name
 	leaves []*pg.Table // as the old owner has them
 
+	outward []site.ForeignKey // to every-shard tables, as the new shard has them
+
 	// A shape changes with whatever alters a table's rows and fires no row trigger:
 	// a TRUNCATE, a rewrite, a column or a partition that comes or goes.
 	fromShape, toShape []leafShape
@@ -48,8 +50,8 @@ WHERE c.relkind = 'r' AND CASE WHEN c.relispartition THEN pg_partition_root(c.oi
   IN (SELECT to_regclass(name) FROM unnest($1::text[]) name)
 ORDER BY 1, 2`
 
-// tablesOn lists the placement's tables as one shard calls them now.
-func (m *mover) tablesOn(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
+// placedOn is the placement with its tables as one shard calls them now.
+func (m *mover) placedOn(ctx context.Context, q pg.Querier) (*site.Placed, error) {
 	own, err := site.ReadMap(ctx, q, m.site)
 	if err != nil {
 		return nil, err
@@ -64,16 +66,16 @@ func (m *mover) tablesOn(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
 			Next: "run this again once every shard has the new name",
 		}
 	}
-	return placed.Tables, nil
+	return placed, nil
 }
 
 func (m *mover) shape(ctx context.Context, q pg.Querier) ([]leafShape, error) {
-	tables, err := m.tablesOn(ctx, q)
+	placed, err := m.placedOn(ctx, q)
 	if err != nil {
 		return nil, err
 	}
 	var roots []string
-	for _, table := range tables {
+	for _, table := range placed.Tables {
 		roots = append(roots, table.SQL())
 	}
 	rows, _ := q.Query(ctx, shapeSQL, roots, m.log().name()+"_") // CollectRows reports the error
@@ -103,7 +105,15 @@ func (m *mover) survey(ctx context.Context) (t tables, err error) {
 			}
 		}
 	}
-	if t.roots, err = m.tablesOn(ctx, m.from.conn); err != nil {
+	placed, err := m.placedOn(ctx, m.from.conn)
+	if err != nil {
+		return t, err
+	}
+	m.placed, t.roots = placed, slices.Clone(placed.Tables)
+	if _, err := m.outwardKeys(ctx, m.from); err != nil {
+		return t, err
+	}
+	if t.outward, err = m.outwardKeys(ctx, m.to); err != nil {
 		return t, err
 	}
 	described, err := pg.LoadTables(ctx, m.from.conn, slices.Concat(names, t.roots)...)
@@ -139,7 +149,7 @@ func (m *mover) requireShape(ctx context.Context, q pg.Querier, shard string, wa
 func (m *mover) scopes(t tables) []reconcile.Scope {
 	scopes := make([]reconcile.Scope, len(t.leaves))
 	for i, leaf := range t.leaves {
-		scopes[i] = reconcile.Scope{Table: leaf.Name, View: m.placed.Rows(m.r.Set())}
+		scopes[i] = reconcile.Scope{Table: leaf.Name, View: m.rowsOf(leaf.Root)}
 	}
 	return scopes
 }
@@ -150,6 +160,10 @@ const deleteBlocks = 2048
 // deleteRange removes the range's rows from a shard that does not own them, unseen by any link.
 func (m *mover) deleteRange(ctx context.Context, e end, activity string) error {
 	leaves, err := m.shape(ctx, e.conn)
+	if err != nil {
+		return err
+	}
+	placed, err := m.placedOn(ctx, e.conn)
 	if err != nil {
 		return err
 	}
@@ -177,7 +191,7 @@ func (m *mover) deleteRange(ctx context.Context, e end, activity string) error {
 				}
 				// Another table may have taken the name since it was listed.
 				deleted, err := via.Exec(ctx, e.conn.PgConn(), fmt.Sprintf("DELETE FROM ONLY %s WHERE %s AND tableoid = %d AND (%s) IS TRUE",
-					via.Table().SQL(), part, leaf.OID, m.where("")))
+					via.Table().SQL(), part, leaf.OID, placed.For(table.Root).Rows(m.r.Set()).Where()))
 				task.Add(deleted)
 				return err
 			})

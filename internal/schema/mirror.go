@@ -194,6 +194,19 @@ func (m *Mirror) Rebase(ctx context.Context, catalog *Catalog) (Effects, error) 
 	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Rebase(catalog.objects) })
 }
 
+// Withdraw is Converge for a mirror that waits in vain, with DDL that its source has since taken back. The lane must then recover.
+func (m *Mirror) Withdraw(ctx context.Context, catalog *Catalog) (Effects, error) {
+	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Withdraw(catalog.objects) })
+}
+
+// WouldWait reports whether the mirror would still wait for other source shards after a Withdraw.
+func (m *Mirror) WouldWait(catalog *Catalog) bool {
+	return plan.WouldWait(m.own, catalog.objects, plan.Options{Major: pg.Major(m.conn.PgConn()), Peers: m.peers})
+}
+
+// Knows reports that the mirror has taken in every change that a catalog shows.
+func (m *Mirror) Knows(catalog *Catalog) bool { return m.own.Knows(catalog.objects) }
+
 func (m *Mirror) converge(ctx context.Context, absorb func(*plan.State) (stale []change.OID)) (Effects, error) {
 	return m.rounds(ctx, func(r *run) error {
 		r.alwaysReport = true

@@ -60,13 +60,24 @@ func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position
 		if sel.Ignore.Covers(pg.Ignore{Kind: pg.KindSequence, Pattern: name.String()}) {
 			return false
 		}
-		for t := range slices.Chunk(tables, 4) {
-			if sel.Includes(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
-				return true
-			}
-		}
-		return !owned
+		return !owned || servesAny(tables, sel.Includes)
 	})
+}
+
+// ReadUsed reads the sequences that selected tables own or call, and that have given out a value.
+func ReadUsed(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
+	found, err := readSequences(ctx, conn, func(_ pg.Name, _ bool, tables []string) bool { return servesAny(tables, sel.Includes) })
+	return slices.DeleteFunc(found, func(s Position) bool { return !s.Called }), err
+}
+
+// servesAny takes the tables as sequences.sql lists them.
+func servesAny(tables []string, test func(name, root pg.Name) bool) bool {
+	for t := range slices.Chunk(tables, 4) {
+		if test(pg.Name{Schema: t[0], Name: t[1]}, pg.Name{Schema: t[2], Name: t[3]}) {
+			return true
+		}
+	}
+	return false
 }
 
 func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Position, error) {

@@ -177,6 +177,18 @@ func (r Reached) Rewind(lane string, view View) Reached {
 	return r.with(lane, Lane{})
 }
 
+// Rivals names the other lanes that hold a later epoch of keys which a shard says that it owns.
+// Either they have gone back in time too, or that shard has missed a move and must not Rewind.
+func (r Reached) Rivals(lane string, view View) (rivals []string) {
+	for _, other := range slices.Sorted(maps.Keys(r.Lanes)) {
+		later := keyspace.Combine(r.Lanes[other].Held, view.Owned, func(held, owned int64) bool { return owned > 0 && held > owned })
+		if other != lane && len(later) > 0 {
+			rivals = append(rivals, other)
+		}
+	}
+	return rivals
+}
+
 // claim ends, for the keys that a lane has gained, every epoch before its own.
 func (r Reached) claim(lane string, l Lane, gained keyspace.Set) (Reached, Effect) {
 	earlier := keyspace.Combine(l.Held, gained, func(held int64, gained bool) int64 {

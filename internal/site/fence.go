@@ -29,6 +29,9 @@ func (e *Editor) Fence(ctx context.Context) error {
 		if err := m.fenceShard(ctx, e.conns[shard], shard); err != nil {
 			return err
 		}
+		if err := e.site.guardReference(ctx, e.conns[shard], shard); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -41,6 +44,9 @@ func (s Site) FenceShard(ctx context.Context, shard pg.Endpoint) error {
 	return shard.With(ctx, func(conn *pgx.Conn) error {
 		m, err := ReadMap(ctx, conn, s)
 		if err != nil {
+			return err
+		}
+		if err := s.guardReference(ctx, conn, shard.Name); err != nil {
 			return err
 		}
 		if missing, err := m.missingFences(ctx, conn, shard.Name); err != nil || len(missing) == 0 {
@@ -56,6 +62,20 @@ func (s Site) FenceShard(ctx context.Context, shard pg.Endpoint) error {
 	})
 }
 
+// Unfenced lists the shard's tables that would take a write which belongs elsewhere. q is connected to it.
+func (s Site) Unfenced(ctx context.Context, q pg.Querier, shard string) ([]pg.Name, error) {
+	m, err := ReadMap(ctx, q, s)
+	if err != nil {
+		return nil, err
+	}
+	placed, err := m.missingFences(ctx, q, shard)
+	if err != nil {
+		return nil, err
+	}
+	reference, _, err := s.guards(ctx, q, shard)
+	return append(placed, reference...), err
+}
+
 // missingFences lists the shard's tables whose fence is absent, disabled or out of date.
 func (m *Map) missingFences(ctx context.Context, q pg.Querier, shard string) ([]pg.Name, error) {
 	var missing []pg.Name
@@ -64,7 +84,7 @@ func (m *Map) missingFences(ctx context.Context, q pg.Querier, shard string) ([]
 			var stale bool
 			err := q.QueryRow(ctx, `SELECT to_regclass($1) IS NOT NULL AND 3 > (SELECT count(*) FROM pg_trigger
 				WHERE tgrelid = to_regclass($1) AND tgname ~ '^waybill_range_' AND tgenabled = 'O' AND position($2::text::bytea IN tgargs) > 0)`,
-				table.SQL(), p.fenceDigest(shard)).Scan(&stale)
+				table.SQL(), p.For(table).fenceDigest(shard)).Scan(&stale)
 			if err != nil {
 				return nil, fmt.Errorf("read the fence of %s on %s: %w", table, shard, err)
 			}
@@ -105,14 +125,15 @@ func (p *Placed) fenceDigest(shard string) string {
 // FenceTables sets a shard's fence on tables of p, in the caller's transaction.
 // It waits out running writers, and holds new ones until that transaction ends.
 func (m *Map) FenceTables(ctx context.Context, tx pgx.Tx, p *Placed, shard string, tables ...pg.Name) error {
-	arguments := append([]string{strconv.FormatInt(m.version, 10), p.Name, p.fenceDigest(shard)}, p.Columns()...)
-	for i, argument := range arguments {
-		arguments[i] = pg.Literal(argument)
-	}
 	owned := p.Owned(shard)
-	ownsOld, ownsNew := p.Key.Predicate(owned, "old."), p.Key.Predicate(owned, "new.")
 	var sql strings.Builder
 	for _, table := range tables {
+		own := p.For(table)
+		arguments := append([]string{strconv.FormatInt(m.version, 10), p.Name, own.fenceDigest(shard)}, own.Columns()...)
+		for i, argument := range arguments {
+			arguments[i] = pg.Literal(argument)
+		}
+		ownsOld, ownsNew := own.Key.Predicate(owned, "old."), own.Key.Predicate(owned, "new.")
 		for _, t := range [][2]string{{"insert", ownsNew}, {"update", ownsOld + " AND " + ownsNew}, {"delete", ownsOld}} {
 			fmt.Fprintf(&sql, `CREATE OR REPLACE TRIGGER waybill_range_%s AFTER %[1]s ON %s FOR EACH ROW WHEN (NOT (%s))
 				EXECUTE FUNCTION waybill.reject_unowned(%s);`, t[0], table.SQL(), t[1], strings.Join(arguments, ", "))

@@ -120,9 +120,14 @@ func (s Site) typedKey(ctx context.Context, p Placement, q pg.Querier) (keyspace
 		}
 		found = true
 		for i := range key.Parts {
-			if cause, next := typePart(&key.Parts[i], table, columns); cause != "" {
+			part := key.Parts[i]
+			if own := p.Keys[table]; own != nil {
+				part.Column = own[i]
+			}
+			if cause, next := typePart(&part, table, columns); cause != "" {
 				return key, s.refuse(p, cause, next)
 			}
+			key.Parts[i].Type = part.Type
 		}
 	}
 	if !found {
@@ -136,7 +141,7 @@ func (s Site) typedKey(ctx context.Context, p Placement, q pg.Querier) (keyspace
 func typePart(part *keyspace.Part, table pg.Name, columns []keyColumn) (cause, next string) {
 	at := slices.IndexFunc(columns, func(c keyColumn) bool { return c.Name == part.Column })
 	if at < 0 {
-		return fmt.Sprintf("table %s has no column %s", table, part.Column), "choose columns that every table of the placement has"
+		return fmt.Sprintf("table %s has no column %s", table, part.Column), "choose columns that every table of the placement has, or name the table's own under keys"
 	}
 	column := columns[at]
 	subject := fmt.Sprintf("column %s of %s", part.Column, table)

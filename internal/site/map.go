@@ -26,7 +26,8 @@ type Placed struct {
 
 	Tables []pg.Name `json:"-"` // as they are called now
 
-	listed  []pg.Name // from the file, so a table can join at any time
+	listed  []pg.Name            // from the file, so a table can join at any time
+	keys    map[pg.Name][]string // by listed name
 	members []member
 	stored  keyspace.Key // Key, before it followed its columns' new names
 	shards  []string
@@ -78,6 +79,14 @@ func (r Range) OwnedBy(shard string) bool { return r.Shard == shard && !r.Closed
 // Version grows with every change. It is 0 for a site with no placements.
 func (m *Map) Version() int64 { return m.version }
 
+// Contradicts reports two maps of one version that give some key to different shards.
+func (m *Map) Contradicts(other *Map) bool {
+	alike := func(a, b Range) bool { return a.Interval == b.Interval && a.Shard == b.Shard }
+	return m.version == other.version && !slices.EqualFunc(m.placements, other.placements, func(p, q *Placed) bool {
+		return slices.EqualFunc(p.Ranges, q.Ranges, alike)
+	})
+}
+
 // Placements lists the placements that the site's file names.
 func (m *Map) Placements() []*Placed {
 	return slices.DeleteFunc(slices.Clone(m.placements), func(p *Placed) bool { return len(p.listed) == 0 })
@@ -93,11 +102,11 @@ func (m *Map) Named(name string) *Placed {
 	return nil
 }
 
-// Placed returns the placement of a table or partition tree, or nil if it is on every shard.
+// Placed returns the placement of a table or partition tree, as For does, or nil if it is on every shard.
 func (m *Map) Placed(root pg.Name) *Placed {
 	for _, p := range m.placements {
 		if slices.Contains(p.Tables, root) {
-			return p
+			return p.For(root)
 		}
 	}
 	return nil
@@ -111,6 +120,34 @@ func (m *Map) With(p *Placed) *Map {
 		at = len(others)
 	}
 	return &Map{version: m.version + 1, placements: slices.Insert(others, at, p)}
+}
+
+// For is the placement with its key's columns called as one of its tables calls them.
+func (p *Placed) For(root pg.Name) *Placed {
+	if at := slices.IndexFunc(p.members, func(m member) bool { return m.Table == root }); at >= 0 {
+		return p.forMember(p.members[at])
+	}
+	return p.calling(p.keys[root])
+}
+
+func (p *Placed) forMember(m member) *Placed {
+	if p.keys[m.Listed] == nil {
+		return p
+	}
+	return p.calling(m.Columns)
+}
+
+// calling is the placement with other names for its key's columns. nil keeps them.
+func (p *Placed) calling(columns []string) *Placed {
+	if columns == nil {
+		return p
+	}
+	next := *p
+	next.stored, next.Key.Parts = p.storedKey(), slices.Clone(p.Key.Parts)
+	for i, column := range columns {
+		next.Key.Parts[i].Column = column
+	}
+	return &next
 }
 
 // Columns names the key's columns.

@@ -20,7 +20,7 @@ var membersComponent = pg.Component{Name: "members", Steps: []string{`
 CREATE TABLE waybill.members (
   relation regclass,
   placement text,
-  key text[],              -- as the map names its columns; two sites may have placements of one name
+  key text[],              -- as the map, or the file's keys, name it; two sites may have placements of one name
   listed text,             -- the file's name for the table
   columns int2[] NOT NULL, -- the key's
   numbered_in oid,         -- a restored table has another OID, and may number its columns anew
@@ -57,7 +57,25 @@ func readMembers(ctx context.Context, q pg.Querier) ([]member, error) {
 
 // has reports whether a member's record is about p, and still holds.
 func (p *Placed) has(m member) bool {
-	return m.Placement == p.Name && slices.Equal(m.Key, p.storedKey().Columns()) && slices.Contains(p.listed, m.Listed)
+	return m.Placement == p.Name && slices.Equal(m.Key, p.recordedKey(m.Listed)) && slices.Contains(p.listed, m.Listed)
+}
+
+// recordedKey is the Key of a member that joins by a listed name.
+func (p *Placed) recordedKey(listed pg.Name) []string {
+	if own := p.keys[listed]; own != nil {
+		return own
+	}
+	return p.storedKey().Columns()
+}
+
+// joiner is the member that a table would be if it joined by a listed name.
+func (p *Placed) joiner(table, listed pg.Name) member {
+	return member{Table: table, Placement: p.Name, Key: p.recordedKey(listed), Listed: listed, Columns: p.calling(p.keys[listed]).Columns()}
+}
+
+// alike lists the members that call the key as the placement does.
+func (p *Placed) alike() []member {
+	return slices.DeleteFunc(slices.Clone(p.members), func(m member) bool { return p.keys[m.Listed] != nil })
 }
 
 // placementOf returns nil for a record that no longer holds, or is another site's.
@@ -99,24 +117,22 @@ func (p *Placed) following(members []member) *Placed {
 			next.Tables = append(next.Tables, table.Table)
 		}
 	}
-	if len(next.members) > 0 && next.halfRenamed() == nil {
-		next.Key.Parts = slices.Clone(next.Key.Parts)
-		for i, column := range next.members[0].Columns {
-			next.Key.Parts[i].Column = column
-		}
+	if alike := next.alike(); len(alike) > 0 && next.halfRenamed() == nil {
+		return next.calling(alike[0].Columns)
 	}
 	return &next
 }
 
 // halfRenamed reports a key whose columns are not called alike in all of the placement's tables.
 func (p *Placed) halfRenamed() error {
-	for _, table := range p.members {
-		if first := p.members[0]; !slices.Equal(table.Columns, first.Columns) {
+	alike := p.alike()
+	for _, table := range alike {
+		if first := alike[0]; !slices.Equal(table.Columns, first.Columns) {
 			return &pg.UserError{
 				What: "a key column of placement " + p.Name + " has been renamed in only some of its tables",
 				Cause: fmt.Sprintf("the key is (%s) in %s, and (%s) in %s",
 					pg.Idents(first.Columns), first.Table, pg.Idents(table.Columns), table.Table),
-				Next: "give it one name in all of them",
+				Next: "give it one name in all of them, or list the others under keys",
 			}
 		}
 	}
@@ -148,8 +164,8 @@ func (m *Map) In(ctx context.Context, q pg.Querier) (*Map, error) {
 // PlacedByOID is Placed for a map that In has returned.
 func (m *Map) PlacedByOID(root change.OID) *Placed {
 	for _, p := range m.placements {
-		if slices.ContainsFunc(p.members, func(table member) bool { return table.OID == root }) {
-			return p
+		if at := slices.IndexFunc(p.members, func(table member) bool { return table.OID == root }); at >= 0 {
+			return p.forMember(p.members[at])
 		}
 	}
 	return nil
@@ -227,8 +243,7 @@ func (m *Map) fencedUnderOldNames(ctx context.Context, q pg.Querier) (renamed []
 			return nil, fmt.Errorf("read the fences of placement %s: %w", p.Name, err)
 		}
 		for _, table := range fenced {
-			table.Placement, table.Key, table.Columns = p.Name, p.storedKey().Columns(), p.Columns()
-			renamed = append(renamed, table)
+			renamed = append(renamed, p.joiner(table.Table, table.Listed))
 		}
 	}
 	return renamed, nil
@@ -240,7 +255,7 @@ func (m *Map) candidates() []member {
 	for _, p := range m.placements {
 		known = append(known, p.members...)
 		for _, name := range p.listed {
-			listed = append(listed, member{Table: name, Placement: p.Name, Key: p.storedKey().Columns(), Listed: name, Columns: p.Columns()})
+			listed = append(listed, p.joiner(name, name))
 		}
 	}
 	return append(known, listed...)

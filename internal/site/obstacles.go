@@ -13,7 +13,11 @@ import (
 )
 
 // Obstacle is a reason that a link between two sites cannot work, and its remedy.
-type Obstacle struct{ What, Fix string }
+type Obstacle struct {
+	What, Fix string
+	Table     pg.Name // that it is about, if one is
+	Shard     string  // where it was found, if that matters
+}
 
 // Obstacles lists what stops rows from being routed from one site to another. It changes nothing.
 func Obstacles(ctx context.Context, from, to Site) ([]Obstacle, error) {
@@ -40,6 +44,30 @@ func Obstacles(ctx context.Context, from, to Site) ([]Obstacle, error) {
 		found = append(found, misplaced...)
 		return err
 	})
+	return found, err
+}
+
+// Hindrances lists what would stop a site from taking the writes, or its ranges from moving, if it
+// had the tables that q sees and that covers accepts. None of it stops a link from filling the site.
+func (s Site) Hindrances(ctx context.Context, q pg.Querier, m *Map, covers func(pg.Name) bool) ([]Obstacle, error) {
+	var found obstacles
+	if err := found.keys(ctx, q, m, true); err != nil {
+		return nil, err
+	}
+	keys, err := ReadForeignKeys(ctx, q)
+	for _, key := range keys {
+		if !covers(key.Table) || !covers(key.Parent) {
+			continue
+		}
+		if o, torn := m.Tears(key); torn {
+			found = append(found, o)
+		} else if m.Placed(key.Table) != nil && m.Placed(key.Parent) == nil && !slices.Contains(s.Reference, key.Parent) {
+			found = append(found, Obstacle{
+				What: fmt.Sprintf("%s refers to %s, which is on every shard, and nothing would keep its copies equal", key, key.Parent),
+				Fix:  fmt.Sprintf("list %s under reference in site %s", key.Parent, s.Name),
+			})
+		}
+	}
 	return found, err
 }
 
@@ -81,7 +109,10 @@ func (s Site) Plan(ctx context.Context, types pg.Querier) (*Map, error) {
 // renamed is the placement with its tables and columns called as they are now.
 func (p Placement) renamed(now *Placed) Placement {
 	if len(now.Tables) > 0 {
-		p.Tables = now.Tables
+		p.Tables, p.Keys = now.Tables, map[pg.Name][]string{}
+	}
+	for _, table := range now.Tables {
+		p.Keys[table] = now.For(table).Columns()
 	}
 	if now.Key.Hashed {
 		p.Hash = now.Columns()
@@ -131,7 +162,7 @@ func (o *obstacles) keys(ctx context.Context, q pg.Querier, m *Map, source bool)
 				return fmt.Errorf("read the indexes of %s: %w", table, err)
 			}
 			for _, index := range indexes {
-				o.index(p, index, source)
+				o.index(p.For(table), index, source)
 			}
 		}
 	}
@@ -192,6 +223,7 @@ func (o *obstacles) misplaced(ctx context.Context, conn *pgx.Conn, m *Map, shard
 			if tables[table] == nil {
 				continue
 			}
+			p := p.For(table)
 			var key string
 			sql := fmt.Sprintf("SELECT ROW(%s)::text FROM %s WHERE %s LIMIT 1", pg.Idents(p.Columns()), table.SQL(), p.Misplaced(shard).Where())
 			err := pg.ReadWithShortLocks(ctx, conn, "read "+table.String(), func() error { return conn.QueryRow(ctx, sql).Scan(&key) })
@@ -202,6 +234,7 @@ func (o *obstacles) misplaced(ctx context.Context, conn *pgx.Conn, m *Map, shard
 				return fmt.Errorf("look for misplaced rows of %s on %s: %w", table, shard, err)
 			}
 			*o = append(*o, Obstacle{
+				Table: table, Shard: shard,
 				What: fmt.Sprintf("table %s has rows on the wrong shard: %s holds (%s)=%s, which placement %s puts elsewhere",
 					table, shard, strings.Join(p.Columns(), ", "), key, p.Name),
 				Fix: fmt.Sprintf("correct the placement, or move the rows that this finds on %s to their owners: SELECT * FROM %s WHERE %s", shard, table.SQL(), p.Misplaced(shard).Where()),

@@ -20,9 +20,21 @@ type Site struct {
 	Name       string
 	Shards     []pg.Endpoint // in the order of the file; the first is the home
 	Placements []Placement
+	Reference  []pg.Name // tables that are written on the home, and copied to the other shards
+	IDs        IDs
 	Ignore     pg.IgnoreList // by every job on the site
 	File       string        // that describes it, if one does
+	DataDir    string        // where rows that its jobs overwrite are saved
 }
+
+// IDs says what keeps two shards from giving out the same id. The zero value is no choice.
+type IDs string
+
+// The choices.
+const (
+	Interleave IDs = "interleave" // each shard's sequences count in steps that the others' never meet
+	Keep       IDs = "keep"       // the application sees to it
+)
 
 // Plain is the site of one database.
 func Plain(shard pg.Endpoint) Site { return Site{Name: shard.Name, Shards: []pg.Endpoint{shard}} }
@@ -45,6 +57,9 @@ type Placement struct {
 	Tables []pg.Name
 	Hash   []string
 	Range  []RangeColumn
+
+	// Keys has the key's columns for each table that calls them otherwise.
+	Keys map[pg.Name][]string
 
 	// Starts is a range placement's first map: the key at which each shard's
 	// range begins, as text. An empty key is the minimum.
@@ -100,6 +115,30 @@ func (s Site) Validate() error {
 		}
 		if cause, next := s.mistake(p); cause != "" {
 			return s.refuse(p, cause, next)
+		}
+	}
+	for _, table := range s.Reference {
+		what := fmt.Sprintf("%s cannot be a reference table of site %s", table, s.Name)
+		if placement, twice := placed[table]; twice {
+			return &pg.UserError{What: what, Cause: "it is in placement " + placement, Next: "list each table once"}
+		}
+		if len(s.Placements) == 0 {
+			return &pg.UserError{What: what, Cause: "the site has no placement", Next: "add one, or remove reference"}
+		}
+	}
+	return s.validateKeys()
+}
+
+func (s Site) validateKeys() error {
+	for _, p := range s.Placements {
+		parts := len(p.key().Parts)
+		for table, own := range p.Keys {
+			if !slices.Contains(p.Tables, table) {
+				return s.refuse(p, fmt.Sprintf("keys names %s, which is not among its tables", table), "list it under tables too")
+			}
+			if len(own) != parts {
+				return s.refuse(p, fmt.Sprintf("keys gives %s %d columns, and the key has %d", table, len(own), parts), "name one for each")
+			}
 		}
 	}
 	return nil

@@ -18,7 +18,8 @@ import (
 var schemaSQL string
 
 // Component is the shard map's share of the waybill schema.
-var Component = pg.Component{Name: "site", Steps: []string{schemaSQL, seatStep}, Drop: `
+var Component = pg.Component{Name: "site", Steps: []string{schemaSQL, seatStep + "\n;" + guardStep}, Drop: `
+DROP FUNCTION IF EXISTS waybill.reject_reference CASCADE;
 DROP FUNCTION waybill.reject_unowned CASCADE;
 DROP FUNCTION waybill.gained_since, waybill.assert_owner, waybill.shard_for, waybill.range_for, waybill.hash_part, waybill.encode_part;
 DROP TABLE waybill.barriers, waybill.ranges, waybill.placements, waybill.shard_map`}
@@ -29,10 +30,13 @@ var ErrNoMap = errors.New("no shard map is stored yet")
 // Install stores the first map on every shard if there is none, and gives new
 // shards and new placements theirs. It reads the keys' types through types,
 // because a link's target has no tables yet. Once every shard that answers has
-// the map it changes nothing, and a shard that is down does not fail it.
+// the map it changes nothing but what Depose does, and a shard that is down does not fail it.
 func (s Site) Install(ctx context.Context, types pg.Querier) (*Map, error) {
 	if len(s.Placements) == 0 {
 		return &Map{}, nil
+	}
+	if err := s.Depose(ctx); err != nil {
+		return nil, err
 	}
 	if m, everywhere, err := s.load(ctx); everywhere || err != nil && !errors.Is(err, ErrNoMap) {
 		return m, err
@@ -141,12 +145,15 @@ func (s Site) bind(stored *Map, members []member) (*Map, error) {
 	for _, p := range stored.placements {
 		m.placements = append(m.placements, &Placed{Name: p.Name, Key: p.storedKey(), Ranges: p.Ranges, shards: s.ShardNames()})
 	}
+	if err := s.validateKeys(); err != nil {
+		return nil, err
+	}
 	for _, p := range s.Placements {
 		placed := m.Named(p.Name)
 		if placed == nil {
 			return nil, fmt.Errorf("placement %s of site %s: %w", p.Name, s.Name, ErrNoMap)
 		}
-		placed.listed = p.Tables
+		placed.listed, placed.keys = p.Tables, p.Keys
 		if !sameKey(p.key(), placed.Key) && !sameKey(p.key(), placed.following(members).Key) {
 			cause := fmt.Sprintf("the file has %s, and the stored map has %s", p.key(), placed.Key)
 			return nil, s.refuse(p, cause, "restore the file; to change a key, replicate to a new site")

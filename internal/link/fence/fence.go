@@ -267,13 +267,7 @@ func change(ctx context.Context, conn *pgx.Conn, what, sql string) error {
 
 // alter runs DDL on a table, unless that has been dropped meanwhile.
 func alter(ctx context.Context, conn *pgx.Conn, what string, table pg.Name, sql string) error {
-	err := pg.WithShortLocks(ctx, conn, what, func(tx pgx.Tx) error {
-		if err := site.OutlastVacuum(ctx, tx, table); err != nil {
-			return err
-		}
-		_, err := tx.Exec(ctx, sql)
-		return err
-	})
+	err := site.AlterTable(ctx, conn, what, table, sql)
 	if err != nil && pg.Code(err) != pg.UndefinedTable {
 		return fmt.Errorf("%s: %w", what, err)
 	}

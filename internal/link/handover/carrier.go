@@ -23,9 +23,9 @@ type Carrier interface {
 // carriers lists them in the order of their steps.
 func (m *move) carriers() []Carrier {
 	if m.Ended() {
-		return []Carrier{contents{m}, topics{m}}
+		return []Carrier{contents{m}, shards{m}, topics{m}}
 	}
-	return []Carrier{contents{m}, topics{m}, wayBack{m}}
+	return []Carrier{contents{m}, shards{m}, topics{m}, wayBack{m}}
 }
 
 func (m *move) carry(ctx context.Context, step func(Carrier, context.Context) error) error {

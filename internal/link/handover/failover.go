@@ -103,6 +103,9 @@ func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*st
 	if err != nil {
 		return nil, err
 	}
+	if err := sequence.RequireChoice(ctx, d.To); err != nil {
+		return nil, fmt.Errorf("cannot fail over: %w", err)
+	}
 	l.KeepSelection() // every table of the link needs its fence, and its sequences advanced
 	err = state.OnEach(ctx, d.To, "prepare the failover", func(conn *pgx.Conn) error {
 		for i, key := range l.Lanes() {
@@ -141,6 +144,9 @@ func (t *turn) finishFailover(ctx context.Context, sequenceMargin int64) error {
 		if err := t.coverLoss(ctx, sequenceMargin); err != nil {
 			return err
 		}
+	}
+	if err := openShards(ctx, t.From); err != nil {
+		return err
 	}
 	if err := t.wakeTopics(ctx); err != nil {
 		return err

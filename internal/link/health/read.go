@@ -15,6 +15,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 	"waybill/internal/task"
 )
 
@@ -88,6 +89,12 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 		return nil
 	})
 
+	var stale []site.Stale
+	comparing := task.Go(func() error {
+		stale = staleShards(ctx, spec)
+		return nil
+	})
+
 	targets := len(l.To.Shards)
 	lanes := make([]laneFacts, len(sources)*targets)
 	problems := make([]schema.Problems, targets)
@@ -105,7 +112,7 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 			})
 		})
 	}
-	_ = reading.Wait() // Glance reports for each shard
+	_, _ = reading.Wait(), comparing.Wait() // Glance reports for each shard
 	var unfollowed []string
 	var remarks []pg.Finding
 	for i := range lanes {
@@ -119,6 +126,9 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 			remarks = append(remarks, f.verdict.Remarks...)
 		}
 		f.alarm = problems[i%targets].Alarm
+		if len(stale) > 0 {
+			f.alarm = stale[0].String()
+		}
 		unfollowed = slices.Concat(unfollowed, problems[i%targets].Lines, f.stored.Polled)
 	}
 
@@ -133,6 +143,15 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
 	}
 	return status
+}
+
+// staleShards lists the shards of both sites that have missed a move. One that does not answer shows as an outage.
+func staleShards(ctx context.Context, spec state.Spec) []site.Stale {
+	ctx, cancel := context.WithTimeout(ctx, state.GlanceTimeout)
+	defer cancel()
+	from, _ := spec.From.Stale(ctx)
+	to, _ := spec.To.Stale(ctx)
+	return append(from, to...)
 }
 
 func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Link, shard int) (err error) {

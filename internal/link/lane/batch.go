@@ -9,6 +9,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/cursor"
 	"waybill/internal/history"
+	"waybill/internal/job"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/rows"
@@ -25,6 +26,8 @@ type batcher struct {
 	treatment cursor.Action // of the present transaction
 	ending    cursor.Ended  // what there is to tell of it so far
 	skip      *skipping
+	asked     []job.Asked[change.LSN, state.Skipped] // to skip the present transaction
+	skipWith  change.LSN                             // a transaction that a lane which commits with this one gives up
 
 	batch *apply.Batch   // nil when empty
 	ddl   []schema.Event // not yet applied; they precede any further row
@@ -60,11 +63,14 @@ func (b *batcher) ship(ctx context.Context, e entry, begins bool) error {
 }
 
 func (b *batcher) begin(ctx context.Context, txn change.Txn) (err error) {
-	asked := skipRequests(b.lane, txn)
 	b.ending = cursor.Ended{Txn: txn}
-	b.treatment, err = b.lane.Do(ctx, cursor.Began{Txn: txn, SkipAsked: len(asked) > 0})
+	b.treatment, err = b.lane.Do(ctx, cursor.Began{Txn: txn, SkipAsked: len(b.asked) > 0})
+	if b.treatment == cursor.Apply && b.skipWith != 0 && txn.LSN == b.skipWith {
+		b.treatment = cursor.SetAside
+	}
 	if b.treatment == cursor.SetAside {
-		b.skip = &skipping{asked: asked, saver: history.NewSaver(b.lane.Source.Link.DataDir, "skipped")}
+		b.due = true
+		b.skip = &skipping{asked: b.asked, saver: history.NewSaver(b.lane.Source.Link.DataDir, "skipped")}
 	}
 	return err
 }
@@ -162,8 +168,8 @@ func (b *batcher) open() *apply.Batch {
 
 func (b *batcher) inTransaction() bool { return b.lane.Conn.PgConn().TxStatus() != 'I' }
 
-// writing reports that the batch changes users' rows or schema.
-func (b *batcher) writing() bool { return b.batch != nil || b.inTransaction() }
+// writing reports that the batch changes users' rows or schema, or gives up a transaction.
+func (b *batcher) writing() bool { return b.batch != nil || b.inTransaction() || b.skip != nil }
 
 // head marks the transaction as Waybill's own. A commit that moves only the
 // cursor has no marker, or two opposite links would answer each other for ever.

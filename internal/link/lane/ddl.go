@@ -83,15 +83,21 @@ func (b *batcher) applyDDL(ctx context.Context) error {
 		return ddlError{err}
 	}
 	l.Note(cursor.Staled(effects.Stale))
-	action, err := l.Do(ctx, cursor.Altered{Doubt: effects.Doubt || effects.Unsettled, Waiting: effects.Waiting})
+	action, err := l.Do(ctx, cursor.Altered{Doubt: effects.Doubt || effects.Unsettled, Waiting: l.nameShards(effects.Waiting)})
 	b.ddl, b.due = nil, action == cursor.Commit
 	return err
 }
 
 // awaitSchema holds the lane, with no transaction open, at DDL that would break the lanes that have not reached it.
 func (b *batcher) awaitSchema(ctx context.Context) error {
+	var ahead lookAhead
 	for attempt := 0; b.lane.machine.AwaitsSchema(); attempt++ {
-		if attempt > 0 {
+		if attempt == 0 {
+			ahead.due = time.Now().Add(lookAheadEvery)
+		} else {
+			if err := ahead.step(ctx, b.lane); err != nil {
+				return err
+			}
 			if err := pg.Sleep(ctx, pg.Backoff(attempt, 10*time.Millisecond, 500*time.Millisecond)); err != nil {
 				return err
 			}

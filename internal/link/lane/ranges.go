@@ -97,12 +97,35 @@ func (h *Handle) LeavesOf(placement string) []schema.Leaf {
 	})
 }
 
+// requireUnrivalled keeps a shard that has missed a move from taking the range's rows off the target. The next session deposes it.
+func (l *Lane) requireUnrivalled(ctx context.Context, m *site.Map) error {
+	if !l.Stored().Forked {
+		return nil // without a Rewind, the lane leaves a later owner's keys alone
+	}
+	s, shard := l.Source, l.Source.Endpoint.Name
+	for _, placed := range m.Placements() {
+		epochs, err := state.ReadEpochs(ctx, l.Conn, s.Key.Link, placed.Name)
+		if err != nil {
+			return err
+		}
+		for _, rival := range epochs.Rivals(shard, placed.View(shard)) {
+			if err := s.Link.From.RequireOwner(ctx, shard, m, rival); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 // TakeOver gives a lane that is being loaded the ranges that its source owns in
 // a map. The tables of those that it gains are stale until it has compared them,
 // and lanes that still ship an earlier epoch of them are stopped.
 func (l *Lane) TakeOver(ctx context.Context, m *site.Map) error {
 	if len(l.Source.Link.From.Placements) == 0 {
 		return nil
+	}
+	if err := l.requireUnrivalled(ctx, m); err != nil {
+		return err
 	}
 	if _, err := l.writer.Write(ctx, nil, apply.NewBatch()); err != nil { // which begins a transaction
 		return err

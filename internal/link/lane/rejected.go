@@ -74,6 +74,20 @@ func skipRequests(l *Lane, txn change.Txn) []job.Asked[change.LSN, state.Skipped
 	return slices.DeleteFunc(state.Skip.Pending(l.Lease), func(r job.Asked[change.LSN, state.Skipped]) bool { return r.Question != txn.LSN })
 }
 
+// agreeOnSkip comes before each transaction. The lanes that commit together give it up together, or not at all.
+func (w *Worker) agreeOnSkip(txn change.Txn) {
+	var given change.LSN
+	for _, b := range w.batchers {
+		b.asked = skipRequests(b.lane, txn)
+		if len(b.asked) > 0 && b.lane.Stored().IsolateUntil == txn.LSN {
+			given = txn.LSN
+		}
+	}
+	for _, b := range w.batchers {
+		b.skipWith = given
+	}
+}
+
 var opNames = map[change.Op]string{change.Insert: "insert", change.Update: "update", change.Delete: "delete", change.Truncate: "truncate"}
 
 // save relies on the stream being text, as it is for a lane that is blocked.
@@ -108,7 +122,9 @@ func textRow(rel *change.Relation, tuple change.Tuple, keyOnly bool) map[string]
 
 func (s *skipping) answer(ctx context.Context, l *Lane) error {
 	done := state.Skipped{From: l.Source.Endpoint.Name, To: l.Target.Name, File: s.saver.Path(), Changes: s.changes}
-	l.Source.Log.Warn("skipped a transaction", "to", done.To, "changes", done.Changes, "file", done.File)
+	if len(s.asked) > 0 || s.changes > 0 {
+		l.Source.Log.Warn("skipped a transaction", "to", done.To, "changes", done.Changes, "file", done.File)
+	}
 	err := s.saver.Close()
 	for _, r := range s.asked {
 		err = errors.Join(err, r.Answer(ctx, done, nil))

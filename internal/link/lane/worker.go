@@ -123,6 +123,9 @@ func (w *Worker) accept(ctx context.Context, e entry) error {
 			return err
 		}
 	}
+	if e.stop == nil && !w.midTxn {
+		w.agreeOnSkip(e.txn)
+	}
 	switch {
 	case e.stop != nil:
 		return w.park(ctx, e.stop)

@@ -189,7 +189,7 @@ func (u *upkeep) followSequences(ctx context.Context, lanes []*lane.Handle, exac
 	complete := len(lanes) == len(u.feed.lanes())
 	for _, h := range lanes {
 		err := h.Lease.Write(ctx, func(tx pgx.Tx) error {
-			return sequence.Set(ctx, tx.Conn(), sequences, exact && len(link.Keys) == 1)
+			return sequence.Follow(ctx, tx.Conn(), link.To, sequences, exact && len(link.Keys) == 1)
 		})
 		if err != nil && exact || state.Lasting(err) != nil {
 			return fmt.Errorf("set sequences on %s: %w", h.Target.Name, err)

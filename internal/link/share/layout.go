@@ -26,6 +26,8 @@ type Layout struct {
 	shard    string
 	home     bool // it supplies the tables that are on every shard
 
+	reference []pg.Name // the source's, which refuse writes on any other shard
+
 	existing map[change.OID]bool // the source's tables when From and To were matched with them
 
 	// live stands in for From's ranges, by placement. It is nil where no lane's cursor says otherwise.
@@ -42,7 +44,7 @@ var (
 
 // Install reads both sites' maps, storing the first ones if need be, and finds their tables on a source shard.
 func Install(ctx context.Context, source *pgx.Conn, from, to site.Site, shard int) (l Layout, err error) {
-	l = Layout{shard: from.Shards[shard].Name, home: shard == 0}
+	l = Layout{shard: from.Shards[shard].Name, home: shard == 0, reference: from.Reference}
 	if l.From, err = install(ctx, source, from); err != nil {
 		return l, err
 	}
@@ -79,7 +81,7 @@ func install(ctx context.Context, source *pgx.Conn, s site.Site) (*site.Map, err
 
 // Plan is Install for two sites that no link joins. It stores nothing.
 func Plan(ctx context.Context, source *pgx.Conn, from, to site.Site, shard int) (l Layout, err error) {
-	l = Layout{shard: from.Shards[shard].Name, home: shard == 0}
+	l = Layout{shard: from.Shards[shard].Name, home: shard == 0, reference: from.Reference}
 	if l.From, err = from.Plan(ctx, source); err != nil {
 		return l, err
 	}
@@ -206,9 +208,11 @@ func (l Layout) Strays(leaves []schema.Leaf, target string) []reconcile.Scope {
 	return scopes
 }
 
-// Unsupplied keeps the tables that this shard holds and the home supplies.
+// Unsupplied keeps the tables that this shard can be written in, and the home supplies.
 func (l Layout) Unsupplied(leaves []schema.Leaf) []schema.Leaf {
-	return slices.DeleteFunc(slices.Clone(leaves), func(leaf schema.Leaf) bool { return l.Supplied(leaf) != nil })
+	return slices.DeleteFunc(slices.Clone(leaves), func(leaf schema.Leaf) bool {
+		return l.Supplied(leaf) != nil || slices.Contains(l.reference, leaf.Root)
+	})
 }
 
 // EachReadable runs work on a lane's share of tables, and returns those that were

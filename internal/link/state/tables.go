@@ -58,12 +58,12 @@ func Execute(ctx context.Context, conn *pgx.Conn, statements ...apply.Statement)
 	return nil
 }
 
-// glanceTimeout bounds a look at one shard, so that one that hangs cannot hide the rest.
-const glanceTimeout = 5 * time.Second
+// GlanceTimeout bounds a look at one shard, so that one that hangs cannot hide the rest.
+const GlanceTimeout = 5 * time.Second
 
 // Glance visits shards at once, and returns each one's error. A visit must leave nothing on its session.
 func Glance(ctx context.Context, shards []pg.Endpoint, visit func(context.Context, int, *pgx.Conn) error) []error {
-	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
+	ctx, cancel := context.WithTimeout(ctx, GlanceTimeout)
 	defer cancel()
 	return task.Each(shards, func(i int, shard pg.Endpoint) error {
 		return shard.Briefly(ctx, func(conn *pgx.Conn) error { return visit(ctx, i, conn) })

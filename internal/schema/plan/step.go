@@ -130,7 +130,12 @@ func Preview(s *State, catalog *Objects, options Options) (plan Plan) {
 }
 
 // Foresee lists the steps that a planner would give if each went the expected way. It changes neither the state nor its peers.
-func Foresee(s *State, options Options) (plan Plan) {
+func Foresee(s *State, options Options) Plan {
+	plan, _ := foresee(s, options)
+	return plan
+}
+
+func foresee(s *State, options Options) (plan Plan, _ *Planner) {
 	options.Stale, options.Peers = maps.Clone(options.Stale), slices.Clone(options.Peers)
 	if options.Stale == nil {
 		options.Stale = map[change.OID]bool{}
@@ -144,7 +149,7 @@ func Foresee(s *State, options Options) (plan Plan) {
 		p.Report(Outcome{Way: way, Sent: way.SQL != "", Err: way.Obstacle})
 		plan = append(plan, step)
 	}
-	return plan
+	return plan, p
 }
 
 func clone(s *State) *State {

@@ -1,0 +1,245 @@
+package reshard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"waybill/internal/fault"
+	"waybill/internal/link"
+	"waybill/internal/link/handover"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+	"waybill/internal/site"
+	"waybill/internal/task"
+)
+
+// An application that was not written for shards.
+const tenantsSQL = `
+CREATE TABLE plans (id serial PRIMARY KEY, price int);
+CREATE TABLE tenants (id int PRIMARY KEY, plan int REFERENCES plans);
+CREATE TABLE users (id bigserial PRIMARY KEY, tenant int NOT NULL REFERENCES tenants, email text);
+CREATE UNIQUE INDEX ON users (lower(email));
+CREATE TABLE posts (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, author bigint NOT NULL REFERENCES users ON DELETE CASCADE);
+INSERT INTO plans (price) VALUES (10);
+INSERT INTO tenants SELECT n, 1 FROM generate_series(1, 90) n;
+INSERT INTO users (tenant, email) SELECT id, 'user' || id FROM tenants;
+INSERT INTO posts (author) SELECT id FROM users`
+
+// tend runs a node's job for the site, until the returned function is called.
+func (s *shop) tend() (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	tended := s.site
+	var node task.WaitGroup
+	node.Go(func() { _ = Tend(ctx, tended) }) // it ends only with ctx
+	stop = func() { cancel(); node.Wait() }
+	s.t.Cleanup(stop)
+	return stop
+}
+
+// differences is what Verify says.
+func (s *shop) differences() string {
+	s.t.Helper()
+	report, err := Verify(s.t.Context(), s.site)
+	pgtest.Must(s.t, err)
+	if report.Equal() {
+		return ""
+	}
+	var text strings.Builder
+	pgtest.Must(s.t, report.WriteText(&text))
+	return text.String()
+}
+
+func requireWords(t *testing.T, text string, words ...string) {
+	t.Helper()
+	for _, word := range words {
+		if !strings.Contains(text, word) {
+			t.Fatalf("no %q in:\n%s", word, text)
+		}
+	}
+}
+
+// requireNewIDs adds a user to every tenant, and requires that no id is on two shards.
+func (s *shop) requireNewIDs() {
+	s.t.Helper()
+	seen := map[string]bool{}
+	for _, db := range s.dbs {
+		db.Exec("INSERT INTO users (tenant) SELECT id FROM tenants")
+		for _, id := range db.Query("SELECT id FROM users") {
+			if seen[id] {
+				s.t.Fatalf("id %s was given out twice", id)
+			}
+			seen[id] = true
+		}
+	}
+}
+
+func TestAnApplicationIsPlannedSplitAndRebalanced(t *testing.T) {
+	t.Parallel()
+	ctx, whole := t.Context(), pgtest.Source(t)
+	whole.Exec(tenantsSQL)
+	design, err := Plan(ctx, whole.Endpoint("whole"), "public.users.tenant")
+	pgtest.Must(t, err)
+	if got := fmt.Sprint(design.Tables, design.Hash, design.Keys, design.Reference); got !=
+		"[public.tenants public.users public.posts] [tenant] map[public.tenants:[id]] [public.plans]" {
+		t.Fatal(got)
+	}
+	s := &shop{t: t, dbs: map[string]*pgtest.DB{}, site: site.Site{Name: "fleet", DataDir: t.TempDir(), Placements: []site.Placement{
+		{Name: "tenants", Tables: design.Tables[:2], Hash: design.Hash, Keys: map[pg.Name][]string{design.Tables[0]: {"id"}}},
+	}}}
+	a, b := s.add("a", pgtest.Source(t)), s.add("b", pgtest.Source(t))
+	spec := link.Spec{Name: "split", From: site.Plain(whole.Endpoint("whole")), To: s.site, DataDir: s.site.DataDir}
+	requireWords(t, fmt.Sprint(link.Check(ctx, spec).Findings), "users_lower_idx", "posts_author_fkey", "users_id_seq", "tenants_plan_fkey")
+
+	for _, change := range design.Changes {
+		whole.Exec(change.SQL)
+	}
+	s.site.Placements[0].Tables, s.site.Reference = design.Tables, design.Reference
+	spec.To = s.site
+	pgtest.Must(t, link.Once(ctx, spec))
+	_, err = handover.Switchover(ctx, handover.Options{DryRun: true}, spec)
+	requireError(t, err, "would stay behind")
+	_, err = handover.Failover(ctx, spec, 0)
+	requireError(t, err, "public.users_id_seq")
+
+	s.site.IDs = site.Interleave
+	spec.To = s.site
+	pgtest.Must(t, link.Once(ctx, spec))
+	_, err = handover.Switchover(ctx, handover.Options{OneWay: true}, spec)
+	pgtest.Must(t, err)
+	s.requireNewIDs()
+	requireError(t, b.Try("UPDATE plans SET price = 0"), "reference table")
+	stop := s.tend()
+	a.Exec("INSERT INTO plans (price) VALUES (20)")
+	b.Await("SELECT max(price) FROM plans", "20")
+	stop()
+
+	c := s.add("c", pgtest.Source(t))
+	planned, err := Rebalance(ctx, s.site, true)
+	pgtest.Must(t, err)
+	c.Expect("SELECT to_regnamespace('waybill') IS NULL", "t")
+	_, err = Rebalance(fault.With(ctx, func(step string) error {
+		if step == copied {
+			return fault.ErrKilled
+		}
+		return nil
+	}), s.site, false)
+	if !errors.Is(err, fault.ErrKilled) {
+		t.Fatal(err)
+	}
+	done, err := Rebalance(ctx, s.site, false)
+	if err != nil || len(done.Moves) != len(planned.Moves) {
+		t.Fatal(planned, done, err)
+	}
+	for _, db := range s.dbs {
+		db.Expect("SELECT count(*) BETWEEN 28 AND 32, count(*) = (SELECT count(*) FROM posts) FROM tenants", "t|t")
+	}
+	s.requireNewIDs()
+	if found := s.differences(); found != "" {
+		t.Fatal(found)
+	}
+
+	c.Exec(`SET LOCAL session_replication_role = replica; DELETE FROM plans WHERE id = 1; ALTER TABLE posts ADD title text;
+		ALTER SEQUENCE users_id_seq INCREMENT 1; INSERT INTO tenants VALUES (` + a.Value("SELECT min(id) FROM tenants") + ", 2)")
+	requireWords(t, s.differences(), "public.plans", "title", "users_id_seq", "wrong shard", "tenants_plan_fkey")
+}
+
+func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
+	t.Parallel()
+	s := newShop(t, false)
+	pgtest.Must(t, Fence(t.Context(), s.site))
+	e1, e2 := s.dbs["e1"], s.dbs["e2"]
+	refused := func(want string, hook func(string) error) {
+		t.Helper()
+		_, err := move(t.Context(), s.site, at(7), "e2", hook)
+		requireError(t, err, want)
+		if owners := s.writable(7); fmt.Sprint(owners) != "[e1]" {
+			t.Fatalf("%v take the range's writes", owners)
+		}
+	}
+	nothing := func(string) error { return nil }
+	s.site.IDs = ""
+	refused("orders_id_seq", nothing)
+	s.site.IDs = site.Keep
+	s.migrate("CREATE TABLE notes (customer int REFERENCES accounts)")
+	refused("notes_customer_fkey", nothing)
+	s.migrate("DROP TABLE notes; ALTER TABLE accounts ADD country text REFERENCES countries, ADD UNIQUE (note)")
+	e1.Exec("INSERT INTO countries VALUES ('fi'); UPDATE accounts SET country = 'fi' WHERE customer = 7")
+	refused("accounts_country_fkey", nothing)
+	e2.Exec("INSERT INTO countries VALUES ('fi')")
+	refused("accounts_note_key", func(step string) error {
+		if step != fenced {
+			return nil
+		}
+		e2.Exec("UPDATE accounts SET note = 'twin' WHERE customer = 107")
+		return e1.Try("SET LOCAL session_replication_role = replica; UPDATE accounts SET note = 'twin' WHERE customer = 7")
+	})
+	e2.Exec("UPDATE accounts SET note = NULL WHERE customer = 107")
+
+	s.killedAt(fenced, 7, "e2")
+	s.tend()
+	e2.Await("SELECT document::text !~ 'phase' AND waybill.shard_for('customers', '[7]') = 'e2' FROM waybill.shard_map", "t")
+	e1.Await("SELECT document::text !~ 'phase' FROM waybill.shard_map", "t")
+	s.audit()
+}
+
+func TestAShardThatMissedAMoveIsDeposed(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.once()
+	e1 := l.dbs["e1"]
+	// All that a standby would have: the map, and the fence.
+	e1.Exec("CREATE TABLE waybill.earlier AS TABLE waybill.shard_map")
+	fence := e1.Query("SELECT replace(pg_get_triggerdef(oid), 'CREATE', 'CREATE OR REPLACE') FROM pg_trigger WHERE tgrelid = 'visits'::regclass")
+	l.killedAt(fenced, 5, "e2")
+	pgtest.Must(t, Abort(t.Context(), l.site, at(5))) // the link passes a close and an open of one shard
+	l.purchase(5)
+	l.move(5, "e2")
+	if status := l.settle(); status.Recoveries > 0 {
+		t.Fatalf("%+v", status)
+	}
+	e1.Exec("UPDATE waybill.shard_map SET (version, document) = (SELECT version, document FROM waybill.earlier);" + strings.Join(fence, ";"))
+	if status := health.Of(t.Context(), l.spec); status.Health != health.Diverged || !strings.Contains(status.Reason, "second owner") {
+		t.Fatalf("%+v", status)
+	}
+	l.settle()
+	if owners := l.writable(5); fmt.Sprint(owners) != "[e2]" {
+		t.Fatalf("%v take the range's writes", owners)
+	}
+}
+
+func TestALinkGoesOnAfterAMigrationOfOneShardIsRolledBack(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.read("e1", "e2")
+	l.once()
+	e1 := l.dbs["e1"]
+	for _, sql := range []string{"ALTER TABLE accounts ADD rank int", "ALTER TABLE accounts RENAME note TO memo", "ALTER TABLE visits DROP page"} {
+		e1.Exec(sql)
+	}
+	requireWords(t, l.awaitBarrier("e1", "shard e1").Reason, "shard e2", "note")
+	e1.Exec("UPDATE accounts SET memo = 'during' WHERE customer = 5")
+	e1.Exec("ALTER TABLE visits ADD page text; ALTER TABLE accounts RENAME memo TO note; ALTER TABLE accounts DROP rank")
+	l.purchase(5, 105)
+	l.settle()
+}
+
+func TestAtomicLanesSkipATransactionTogether(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1", "w2")
+	l.spec.Consistency = state.Atomic
+	l.once()
+	l.west["w2"].Exec("ALTER TABLE accounts ADD CHECK (balance <> 13)")
+	l.dbs["e1"].Exec("UPDATE accounts SET balance = 13")
+	requireError(t, link.Once(l.patient(), l.spec), "rejects")
+	_, err := link.Skip(l.patient(), l.spec)
+	pgtest.Must(t, err)
+	l.once()
+	for _, db := range l.west {
+		db.Expect("SELECT max(balance) FROM accounts", "0")
+	}
+}
