@@ -2,10 +2,13 @@ package config
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 
 	"waybill/internal/link"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 	"waybill/internal/schema"
 	"waybill/internal/timers"
 )
@@ -27,7 +30,7 @@ func (f *File) readLinks(section value) {
 }
 
 func (f *File) readLink(v value) link.Spec {
-	keys := v.fields("from", "to", "tables", "exclude_tables", "ignore", "create", "consistency",
+	keys := v.fields("from", "to", "tables", "exclude_tables", "rules", "ignore", "create", "consistency",
 		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair")
 	tables := keys.get("tables")
 	if tables.present() && len(tables.items()) == 0 {
@@ -44,6 +47,7 @@ func (f *File) readLink(v value) link.Spec {
 		To:               f.site(keys.require("to")),
 		Tables:           tables.patterns(),
 		ExcludeTables:    keys.get("exclude_tables").patterns(),
+		Rules:            keys.get("rules").rules(),
 		Ignore:           keys.get("ignore").ignoreList(),
 		Create:           keys.get("create").boolean(),
 		Consistency:      state.Consistency(keys.get("consistency").oneOf(string(state.PerShard), string(state.Atomic))),
@@ -61,6 +65,30 @@ func (v value) patterns() []string {
 	patterns := v.texts()
 	v.check(schema.Selection{Tables: patterns}.Validate())
 	return patterns
+}
+
+func (v value) rules() (rules rows.Rules) {
+	for _, entry := range v.entries() {
+		table, err := pg.ParseName(entry.key)
+		entry.check(err)
+		keys := entry.fields("where", "omit", "keep")
+		rule := rows.Rule{
+			Schema: table.Schema, Table: table.Name,
+			Where: strings.TrimSpace(keys.get("where").text()), Omit: keys.get("omit").texts(), Keep: keys.get("keep").texts(),
+		}
+		switch {
+		case keys.has("where") && rule.Where == "", !rule.Active():
+			entry.fail("the rule for "+entry.label()+" is incomplete", "give it a condition under where, columns under omit, or both")
+		case len(rule.Keep) > 0 && !rule.Omits():
+			entry.fail("the rule for "+entry.label()+" has keep without omit", "remove keep: with no omit, every column is carried")
+		case slices.ContainsFunc(rule.Keep, func(column string) bool { return slices.Contains(rule.Omit, column) }):
+			entry.fail("the rule for "+entry.label()+" both omits and keeps a column", "list each column once")
+		case rules.For(rule.Schema, rule.Table) != nil:
+			entry.fail("table "+entry.label()+" has two rules", "make them one")
+		}
+		rules = append(rules, rule)
+	}
+	return rules
 }
 
 func (v value) ignoreList() (list pg.IgnoreList) {

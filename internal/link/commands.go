@@ -31,9 +31,14 @@ func Check(ctx context.Context, spec Spec) *preflight.Report {
 	if err != nil { // the checks themselves report a side that cannot be read
 		l = state.New(d.Spec, state.Row{}, nil)
 	}
+	refusal := l.LearnRules(ctx)
 	in := l.Checking(linked)
 	in.Thorough = true
-	return preflight.Check(ctx, in)
+	report := preflight.Check(ctx, in)
+	if refusal != nil && !pg.Unavailable(refusal) {
+		report.Refuse(refusal)
+	}
+	return report
 }
 
 // Once applies everything that was committed before the call: rows, schema and
@@ -168,7 +173,7 @@ func command(ctx context.Context, l *state.Link, ask func(context.Context) error
 
 // refuseOtherTables keeps a running node from answering for its own tables, when the command means others.
 func refuseOtherTables(ctx context.Context, conn *pgx.Conn, l *state.Link) error {
-	if !l.Reselects() {
+	if !l.Reselects() && !l.ChangesRules() {
 		return nil
 	}
 	for _, key := range l.Lanes() {
@@ -177,7 +182,7 @@ func refuseOtherTables(ctx context.Context, conn *pgx.Conn, l *state.Link) error
 			return err
 		}
 		if owned {
-			return &pg.UserError{What: "a node is running this link with other table patterns", Next: "restart it with the new ones"}
+			return &pg.UserError{What: "a node is running this link with other table patterns or rules", Next: "restart it with the new ones"}
 		}
 	}
 	return nil

@@ -21,6 +21,11 @@ func (c *check) plan() {
 	if keyless := where(tables, func(t table) bool { return t.keyless && !t.unlogged }); len(keyless) > 0 {
 		c.step("set REPLICA IDENTITY FULL on %s there", count(len(keyless), "keyless table"))
 	}
+	for _, rule := range c.Selection.Rules.Active() {
+		if rule.Where != "" {
+			c.step("set REPLICA IDENTITY FULL on %s.%s, unless its key has the columns of its rule's where", rule.Schema, rule.Table)
+		}
+	}
 	if c.dump.Bin != "" {
 		c.step("create the schema on %s, as read by %s", to, c.dump.Path("pg_dump"))
 	}

@@ -118,6 +118,12 @@ func (r *Report) failure(severity Severity, shard string, err error) {
 	r.add(severity, shard, what, fix)
 }
 
+// Refuse adds an obstacle that was found elsewhere.
+func (r *Report) Refuse(err error) {
+	r.failure(Obstacle, "", err)
+	r.sort()
+}
+
 func (r *Report) sort() {
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 }

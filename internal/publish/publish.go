@@ -86,6 +86,9 @@ func (p publisher) publish(ctx context.Context) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
+	if err := p.widenIdentities(ctx); err != nil {
+		return Result{}, err
+	}
 	chosenBy, err := readPatterns(ctx, p.conn, p.name)
 	if err != nil {
 		return Result{}, err
@@ -221,8 +224,7 @@ func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error
 			continue
 		}
 		if c.lacksIdentity {
-			sql = append(sql, fmt.Sprintf(`INSERT INTO waybill.full_identity SELECT oid, relreplident FROM pg_class WHERE oid = %d
-				ON CONFLICT DO NOTHING; ALTER TABLE ONLY %s REPLICA IDENTITY FULL`, c.oid, c.name.SQL()))
+			sql = append(sql, fullIdentitySQL(c.name))
 		}
 		if c.membership == 0 {
 			add = append(add, "ONLY "+c.name.SQL())

@@ -106,7 +106,7 @@ func (w *worker) narrowByDigest(ctx context.Context, p *pair, rows int64) ([]fil
 	g := p.grid(rows)
 	digests, err := onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
 		digests := make([]Digest, g.buckets)
-		sql := "SELECT " + g.bucketSQL(p.keyHash(s)) + ", " + s.digest(p.columns) + p.from() + " GROUP BY 1"
+		sql := "SELECT " + g.bucketSQL(p.keyHash(s)) + ", " + s.digest(p.columns) + p.from(s) + " GROUP BY 1"
 		return digests, s.scan(ctx, sql, func(values [][]byte) error {
 			digests[wrapped(values[0])] = parseDigest(values[1], values[2])
 			return nil

@@ -45,7 +45,7 @@ func (w *worker) copyInOneGo(ctx context.Context, chunks []chunk) (copied int64,
 	boundary := rand.Text() // the driver does not say where one COPY ends
 	var out, in strings.Builder
 	for _, c := range chunks {
-		from := Selection{w.source.conn, c.Rows().And(rows.Condition(c.condition())), c.written()}
+		from := Selection{w.source.conn, c.offered().And(rows.Condition(c.condition())), c.written()}
 		out.WriteString(from.copyOutSQL(c.binary()) + "; COPY (SELECT '" + boundary + "') TO STDOUT;")
 		in.WriteString(pg.CopyInSQL(c.Table, c.written(), copyOptions(c.binary())) + ";")
 	}

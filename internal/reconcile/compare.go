@@ -173,14 +173,14 @@ type detail struct {
 // labelSQL is the select list that label reads.
 func (p *pair) labelSQL() string {
 	if len(p.key) == 0 {
-		return fmt.Sprintf("left(ROW(%s)::text, %d)", pg.Idents(columnNames(p.target.shared(p.source))), rowTextLength)
+		return fmt.Sprintf("left(ROW(%s)::text, %d)", pg.Idents(columnNames(p.shared())), rowTextLength)
 	}
 	return pg.Idents(columnNames(p.key))
 }
 
-// shared lists t's columns that other has too, in t's order.
-func (t *table) shared(other *table) []pg.Column {
-	return slices.DeleteFunc(slices.Clone(t.Columns), func(c pg.Column) bool { return other.Column(c.Name) == nil })
+// shared lists the target's columns that the source sends, in the target's order.
+func (p *pair) shared() []pg.Column {
+	return slices.DeleteFunc(slices.Clone(p.target.Columns), func(c pg.Column) bool { return !p.sends(c.Name) })
 }
 
 func (p *pair) label(values [][]byte) (row RowDifference) {
@@ -200,7 +200,7 @@ func (s *session) details(ctx context.Context, p *pair, tids []tid) (map[string]
 		hashes[i] = s.row(p.columns[i : i+1])
 	}
 	details := make(map[string]detail, len(tids))
-	sql := "SELECT ctid, ARRAY[" + strings.Join(hashes, ", ") + "]::int8[], " + p.labelSQL() + p.from() + " AND " + atSQL(tids)
+	sql := "SELECT ctid, ARRAY[" + strings.Join(hashes, ", ") + "]::int8[], " + p.labelSQL() + p.from(s) + " AND " + atSQL(tids)
 	return details, s.scan(ctx, sql, func(values [][]byte) error {
 		details[string(values[0])] = detail{p.label(values[2:]), strings.Split(strings.Trim(string(values[1]), "{}"), ",")}
 		return nil

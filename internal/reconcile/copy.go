@@ -114,7 +114,7 @@ func (c *copier) layout(p *pair) string {
 	for i, column := range p.source.Columns {
 		types[i] = fmt.Sprintf("%d:%d", p.source.attnums[i], column.TypeOID)
 	}
-	return fmt.Sprintf("%s %d %d %s %s", c.history, p.source.OID, p.source.filenode, strings.Join(types, ","), rows.Filter(p.view()))
+	return fmt.Sprintf("%s %d %d %s %s", c.history, p.source.OID, p.source.filenode, strings.Join(types, ","), rows.Filter(p.view())+p.Rule.String())
 }
 
 // committed is what earlier attempts recorded for one table.

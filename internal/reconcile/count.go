@@ -16,13 +16,14 @@ type Tally struct {
 }
 
 // Count tallies scopes on one side. It leaves out the tables that this side
-// lacks, or that it cannot read as the scopes describe them.
+// lacks, or that it cannot read as the scopes describe them. A target's scopes must have no Rule.
 func Count(ctx context.Context, side Side, scopes []Scope, horizon change.XID) (map[pg.Name]Tally, error) {
 	s, err := connect(ctx, side, false, false)
 	if err != nil {
 		return nil, err
 	}
 	defer s.close()
+	s.isSource = true
 	old := "0"
 	if since := sinceSQL(horizon, side.Snapshot.Snapshot); since != "" {
 		old = "count(*) FILTER (WHERE NOT " + since + ")"
@@ -41,7 +42,7 @@ func (s *session) count(ctx context.Context, scopes []Scope, old string, into ma
 	names := make([]pg.Name, len(scopes))
 	for i, scope := range scopes {
 		names[i] = scope.Table
-		statements[i] = "SELECT count(*), " + old + scope.from()
+		statements[i] = "SELECT count(*), " + old + scope.from(s)
 	}
 	err := s.begin(ctx, "count rows", func(opening string) error {
 		if err := s.exec(ctx, opening+useIndexes); err != nil {

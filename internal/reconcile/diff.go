@@ -65,7 +65,7 @@ func (s *session) list(ctx context.Context, p *pair, f filter) *listing {
 	if err := s.prime(ctx); err != nil {
 		return &listing{err: err}
 	}
-	sql := "SELECT " + p.keyHash(s) + ", " + s.row(p.columns) + ", ctid" + p.from() + " AND " + f.sql(s) + " ORDER BY 1, 2"
+	sql := "SELECT " + p.keyHash(s) + ", " + s.row(p.columns) + ", ctid" + p.from(s) + " AND " + f.sql(s) + " ORDER BY 1, 2"
 	var parameters [][]byte
 	if f.bitmap != nil {
 		parameters = [][]byte{f.bitmap}

@@ -94,7 +94,7 @@ func (w *worker) repair(ctx context.Context, p *pair, work func() (Outcome, erro
 }
 
 func (w *worker) reconcileTable(ctx context.Context, p *pair, since string) (Outcome, error) {
-	results, err := w.target.results(ctx, []string{"SELECT" + p.from() + " LIMIT 1"})
+	results, err := w.target.results(ctx, []string{"SELECT" + p.from(w.target) + " LIMIT 1"})
 	if err != nil {
 		return Outcome{}, err
 	}
@@ -128,7 +128,7 @@ func (w *worker) reconcileTable(ctx context.Context, p *pair, since string) (Out
 
 // fill copies into an empty scope.
 func (w *worker) fill(ctx context.Context, p *pair) (Outcome, error) {
-	results, err := w.source.results(ctx, []string{"SELECT" + p.from() + " LIMIT 1"})
+	results, err := w.source.results(ctx, []string{"SELECT" + p.from(w.source) + " LIMIT 1"})
 	if err != nil || results[0].CommandTag.RowsAffected() == 0 {
 		return Outcome{}, err
 	}

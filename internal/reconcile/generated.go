@@ -49,7 +49,7 @@ func (w *worker) watchGenerated(ctx context.Context, p *pair, todo *plan) (uncha
 		return func() (bool, error) { return false, nil }, nil
 	}
 	digest := func() (d Digest, err error) {
-		err = w.target.scan(ctx, "SELECT "+w.target.digest(p.columns)+p.from(), func(values [][]byte) error {
+		err = w.target.scan(ctx, "SELECT "+w.target.digest(p.columns)+p.from(w.target), func(values [][]byte) error {
 			d = parseDigest(values[0], values[1])
 			return nil
 		})

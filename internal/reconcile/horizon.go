@@ -48,7 +48,7 @@ func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (fi
 			recent, column = "bit_or(1::int8 << (waybill_hash & 63)::int4) FILTER (WHERE waybill_recent)", column+", "+since+" AS waybill_recent"
 		}
 		// OFFSET 0 has the key hashed once, rather than for each aggregate.
-		keys := "SELECT " + p.keyHash(s) + " AS waybill_hash" + column + p.from() + " OFFSET 0"
+		keys := "SELECT " + p.keyHash(s) + " AS waybill_hash" + column + p.from(s) + " OFFSET 0"
 		sql := fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
 		sketches := make([]keySketch, g.buckets)
 		return sketches, s.scan(ctx, sql, func(values [][]byte) error {

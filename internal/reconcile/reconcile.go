@@ -44,6 +44,9 @@ type Side struct {
 type Scope struct {
 	Table pg.Name
 	View  rows.View // nil is every row
+
+	// Rule is the part of those rows that the source offers. The target's are read whole, so any others are extra.
+	Rule *rows.Rule
 }
 
 func (s Scope) view() rows.View {
@@ -58,8 +61,16 @@ func (s Scope) Rows() rows.Query {
 	return rows.Query{From: "ONLY " + s.Table.SQL() + " t", View: s.view()}
 }
 
-// from is the FROM and WHERE clauses that read the scope.
-func (s Scope) from() string { return " FROM " + s.Rows().SQL() }
+// offered reads the scope on the source.
+func (s Scope) offered() rows.Query { return s.Rows().And(s.Rule.View()) }
+
+// from is the FROM and WHERE clauses that read the scope on one side.
+func (s Scope) from(on *session) string {
+	if on.isSource {
+		return " FROM " + s.offered().SQL()
+	}
+	return " FROM " + s.Rows().SQL()
+}
 
 // Job reconciles a target with a source. Its writers ignore Target.Snapshot,
 // and expect nobody else to write to their scopes meanwhile.

@@ -36,6 +36,7 @@ type session struct {
 	endpoint pg.Endpoint
 	closing  sync.Once
 	shard    string
+	isSource bool
 	mode     mode
 	hasher
 

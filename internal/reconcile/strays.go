@@ -14,14 +14,14 @@ func Strays(ctx context.Context, side Side, scope Scope, maxKeys int) (TableRepo
 	report := TableReport{Table: scope.Table, To: side.Endpoint.Name}
 	err := holdingOne(ctx, side, scope, false, func(s *session, p *pair) error {
 		report.KeyColumns = columnNames(p.key)
-		results, err := s.results(ctx, []string{"SELECT count(*)" + p.from()})
+		results, err := s.results(ctx, []string{"SELECT count(*)" + p.from(s)})
 		if err != nil {
 			return err
 		}
 		if report.Extra = int64(wrapped(results[0].Rows[0][0])); report.Extra == 0 {
 			return nil
 		}
-		sql := fmt.Sprintf("SELECT %s%s LIMIT %d", p.labelSQL(), p.from(), max(cmp.Or(maxKeys, defaultMaxKeys), 0))
+		sql := fmt.Sprintf("SELECT %s%s LIMIT %d", p.labelSQL(), p.from(s), max(cmp.Or(maxKeys, defaultMaxKeys), 0))
 		return s.scan(ctx, sql, func(values [][]byte) error {
 			row := p.label(values)
 			row.Kind = Misplaced

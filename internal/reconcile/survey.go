@@ -108,7 +108,7 @@ func newPair(scope Scope, source, target *table) *pair {
 	if source == nil || target == nil {
 		return p
 	}
-	for _, c := range source.Columns {
+	for _, c := range p.sent() {
 		if other := target.Column(c.Name); other != nil {
 			if other.Type != c.Type {
 				c.TypeOID = 0
@@ -122,6 +122,15 @@ func newPair(scope Scope, source, target *table) *pair {
 		p.useKey(source.Key)
 	}
 	return p
+}
+
+// sends reports whether the source has a column, and offers it.
+func (p *pair) sends(column string) bool {
+	return p.source.Column(column) != nil && p.Rule.Carries(column)
+}
+
+func (p *pair) sent() []pg.Column {
+	return slices.DeleteFunc(slices.Clone(p.source.Columns), func(c pg.Column) bool { return !p.Rule.Carries(c.Name) })
 }
 
 func (p *pair) useKey(parts []pg.KeyPart) bool {
@@ -156,7 +165,7 @@ func (p *pair) small() bool { return p.totalPages() <= smallPages }
 func (p *pair) written() []pg.Column {
 	var columns []pg.Column
 	for _, c := range p.target.Columns {
-		if !c.Generated && p.source.Column(c.Name) != nil {
+		if !c.Generated && p.sends(c.Name) {
 			columns = append(columns, c)
 		}
 	}
@@ -188,7 +197,7 @@ func (p *pair) writable(j Job) error {
 	case p.source.Partitioned != p.target.Partitioned:
 		return refuse("it is partitioned on one side only")
 	}
-	for _, c := range p.source.Columns {
+	for _, c := range p.sent() {
 		if p.target.Column(c.Name) == nil {
 			return refuse("it has no column " + pg.Ident(c.Name))
 		}
@@ -216,7 +225,7 @@ func (p *pair) schemaDifferences(j Job) (differences []pg.Finding, comparable bo
 	if differences != nil {
 		return differences, false
 	}
-	for _, c := range p.source.Columns {
+	for _, c := range p.sent() {
 		if other := p.target.Column(c.Name); other == nil {
 			add(pg.KindColumn, "column %s is missing", pg.Ident(c.Name))
 		} else if other.Type != c.Type {
@@ -224,7 +233,7 @@ func (p *pair) schemaDifferences(j Job) (differences []pg.Finding, comparable bo
 		}
 	}
 	for _, c := range p.target.Columns {
-		if p.source.Column(c.Name) == nil {
+		if !p.sends(c.Name) {
 			add(pg.KindColumn, "column %s is extra: %s has no such column", pg.Ident(c.Name), source)
 		}
 	}

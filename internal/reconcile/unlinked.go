@@ -103,7 +103,7 @@ func (w *worker) look(ctx context.Context, t *watch) error {
 	watched := t.filter(slices.Collect(maps.Keys(t.keys)))
 	versions, err := onBoth(ctx, w, func(ctx context.Context, s *session) (map[int64]Digest, error) {
 		versions := make(map[int64]Digest, len(t.keys))
-		sql := "SELECT " + t.keyHash(s) + ", " + s.digest(t.columns) + t.from() + " AND " + watched.sql(s) + " GROUP BY 1"
+		sql := "SELECT " + t.keyHash(s) + ", " + s.digest(t.columns) + t.from(s) + " AND " + watched.sql(s) + " GROUP BY 1"
 		return versions, s.scan(ctx, sql, func(values [][]byte) error {
 			versions[int64(wrapped(values[0]))] = parseDigest(values[1], values[2])
 			return nil

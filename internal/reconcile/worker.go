@@ -45,6 +45,7 @@ func (j Job) open(ctx context.Context, writing bool) (*worker, error) {
 		w.close()
 		return nil, err
 	}
+	w.source.isSource = true
 	return w, nil
 }
 
@@ -176,7 +177,7 @@ func (w *worker) digests(ctx context.Context, pairs []*pair) (sides[[]Digest], e
 	return onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
 		statements := make([]string, len(pairs))
 		for i, p := range pairs {
-			statements[i] = "SELECT " + s.digest(p.columns) + p.from()
+			statements[i] = "SELECT " + s.digest(p.columns) + p.from(s)
 		}
 		results, err := s.results(ctx, statements)
 		if err != nil {

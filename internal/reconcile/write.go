@@ -81,14 +81,14 @@ func (w *worker) copyRows(ctx context.Context, p *pair, filter string, onRows fu
 	if err := w.source.prime(ctx); err != nil {
 		return 0, err
 	}
-	from := Selection{w.source.conn, p.Rows().And(rows.Condition(filter)), p.written()}
+	from := Selection{w.source.conn, p.offered().And(rows.Condition(filter)), p.written()}
 	return from.CopyTo(ctx, Destination{w.target.conn, p.confinement(), p.binary(), report})
 }
 
 // deleteWhere deletes the scope's rows that also match filter, and counts them.
 func (s *session) deleteWhere(ctx context.Context, p *pair, filter string) (int64, error) {
 	via := p.confinement()
-	return via.Exec(ctx, s.conn.PgConn(), "DELETE"+Scope{via.Table(), p.View}.from()+" AND "+filter)
+	return via.Exec(ctx, s.conn.PgConn(), "DELETE"+Scope{Table: via.Table(), View: p.View}.from(s)+" AND "+filter)
 }
 
 func expectRows(p *pair, got int64, want int, err error) error {
@@ -131,7 +131,7 @@ func (s *session) save(ctx context.Context, saver *history.Saver, p *pair, reaso
 	if err := s.prime(ctx); err != nil {
 		return 0, err
 	}
-	sql := "SELECT " + pg.Idents(columnNames(p.target.Columns)) + p.from() + rest
+	sql := "SELECT " + pg.Idents(columnNames(p.target.Columns)) + p.from(s) + rest
 	return saver.SaveQuery(ctx, s.conn.PgConn(), p.Table, reason, sql)
 }
 
@@ -208,7 +208,7 @@ func (w *worker) update(ctx context.Context, p *pair, run []difference) (rows in
 		}
 		return err
 	}
-	sql := "SELECT ctid, " + pg.Idents(columnNames(columns)) + p.from() + " AND " + atSQL(addresses(run).source)
+	sql := "SELECT ctid, " + pg.Idents(columnNames(columns)) + p.from(w.source) + " AND " + atSQL(addresses(run).source)
 	err = w.source.scan(ctx, sql, func(values [][]byte) error {
 		if refused != nil {
 			return nil

@@ -1,7 +1,7 @@
 // Package rows says which of a table's rows a job means. It does no I/O.
 //
 // Invariant: a View's SQL and its Sieve agree on every row. So a copy, a
-// comparison and a stream of changes all mean the same rows.
+// comparison and a stream of changes all mean the same rows. A Rule is a view of a source's rows and columns.
 package rows
 
 import (

@@ -95,6 +95,7 @@ func TryDescribe(ctx context.Context, conn *pgx.Conn, sel Selection) (*Catalog, 
 	if renamed {
 		return nil, ErrChanged
 	}
+	all.Veil(sel.Rules)
 	return &Catalog{objects: all, selection: sel}, nil
 }
 

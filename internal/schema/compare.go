@@ -48,7 +48,7 @@ func (c Comparison) Compare(ctx context.Context, source, target *pgx.Conn) (foun
 		wanted, err = Describe(ctx, source, c.Selection)
 		return err
 	})
-	actual, err = Describe(ctx, target, c.Selection)
+	actual, err = Describe(ctx, target, c.Selection.Whole())
 	if err = errors.Join(describing.Wait(), err); err != nil {
 		return found, err
 	}
@@ -217,7 +217,7 @@ func (c Comparison) Mend(ctx context.Context, source, target *pgx.Conn) error {
 	if err != nil {
 		return err
 	}
-	actual, err := Describe(ctx, target, c.Selection)
+	actual, err := Describe(ctx, target, c.Selection.Whole())
 	if err != nil {
 		return err
 	}

@@ -170,6 +170,9 @@ func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 		return Effects{}, err
 	}
 	if queued > 0 || len(m.queue) > 0 {
+		for i, e := range m.queue {
+			m.queue[i] = m.own.Conceal(e)
+		}
 		if err := saveQueue(ctx, m.conn, m.options.Link, m.options.Source, m.queue); err != nil {
 			return Effects{}, err
 		}

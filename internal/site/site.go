@@ -181,6 +181,14 @@ func (s Site) refuse(p Placement, cause, next string) *pg.UserError {
 	return &pg.UserError{What: fmt.Sprintf("placement %s of site %s cannot be routed", p.Name, s.Name), Cause: cause, Next: next}
 }
 
+// ColumnsOf names the key's columns as one of the placement's tables calls them.
+func (p Placement) ColumnsOf(table pg.Name) []string {
+	if own := p.Keys[table]; own != nil {
+		return own
+	}
+	return p.key().Columns()
+}
+
 // key is the placement's key, as yet without types.
 func (p Placement) key() keyspace.Key {
 	key := keyspace.Key{Hashed: len(p.Hash) > 0}

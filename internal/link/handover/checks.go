@@ -157,6 +157,9 @@ func refusal(cause, next string) error {
 }
 
 func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
+	if err := m.old.RefusePartial(); err != nil {
+		return err
+	}
 	spec := m.Reversed()
 	switch {
 	case state.New(spec, m.old.Row, nil).Reselects():

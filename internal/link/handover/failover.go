@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -103,7 +104,7 @@ func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*st
 	if err != nil {
 		return nil, err
 	}
-	if err := sequence.RequireChoice(ctx, d.To); err != nil {
+	if err := cmp.Or(l.RefusePartial(), sequence.RequireChoice(ctx, d.To)); err != nil {
 		return nil, fmt.Errorf("cannot fail over: %w", err)
 	}
 	l.KeepSelection() // every table of the link needs its fence, and its sequences advanced

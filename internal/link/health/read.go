@@ -12,6 +12,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/cursor"
 	"waybill/internal/job"
+	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
@@ -24,6 +25,8 @@ type sourceFacts struct {
 	err  error
 	now  time.Time
 	slot capture.Slot
+
+	undecided []string // columns that wait for a rule
 }
 
 // laneFacts is what status reads about one lane from its target.
@@ -136,6 +139,7 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 	status.Name, status.From, status.To = cmp.Or(l.Label, l.From.Name+"-to-"+l.To.Name), l.From.Name, l.To.Name
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
+		unfollowed = append(unfollowed, source.undecided...)
 	}
 	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(unfollowed)))
 	status.Remarks, status.Ignored = pg.SortFindings(remarks), append(pg.IgnoreList{}, l.Ignored...)
@@ -164,6 +168,9 @@ func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Lin
 		slot = readers[0].Slot // the target is away, which is when retained WAL matters most
 	}
 	if facts.slot, err = capture.ReadSlot(ctx, conn, slot); err != nil {
+		return err
+	}
+	if facts.undecided, err = share.Undecided(ctx, conn, l.Ruled); err != nil {
 		return err
 	}
 	return conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&facts.now)

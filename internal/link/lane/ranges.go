@@ -11,6 +11,7 @@ import (
 	"waybill/internal/cursor"
 	"waybill/internal/job"
 	"waybill/internal/keyspace"
+	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/schema"
 	"waybill/internal/serial"
@@ -66,6 +67,9 @@ func (l *Lane) ReadRanges(ctx context.Context) error {
 	for _, leaf := range leaves {
 		if root := leaf.Root.SQL(); placed != nil && now[root] != placed[root] {
 			l.Note(cursor.Staled{leaf.OID}, cursor.ShareChanged("the placement of "+leaf.Root.String()+" has changed"))
+		}
+		if rule := share.RuleKey(leaf); now[rule] != placed[rule] {
+			l.Note(cursor.Staled{leaf.OID}, cursor.Altered{Doubt: true}) // its columns may be others too
 		}
 	}
 	if len(leaves) > 0 {

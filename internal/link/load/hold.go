@@ -99,7 +99,11 @@ func weigh(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, exact b
 		horizon = 0
 	}
 	ours, theirs := l.Leaves(), snapshot.Catalog.Leaves()
-	onTarget, err := reconcile.Count(ctx, j.Target, layout.Scopes(ours, l.Target.Name), 0)
+	held := layout.Scopes(ours, l.Target.Name)
+	for i := range held {
+		held[i].Rule = nil
+	}
+	onTarget, err := reconcile.Count(ctx, j.Target, held, 0)
 	if err != nil {
 		return toll{}, err
 	}

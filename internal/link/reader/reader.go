@@ -171,6 +171,9 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	case l.Dropping:
 		return nil, state.Refusal{Err: &pg.UserError{What: "the link is partly dropped", Next: "run " + r.spec.Command("drop") + " again"}}
 	}
+	if err := l.LearnRules(ctx); err != nil {
+		return nil, err
+	}
 	r.link.Store(l)
 	r.linked = true
 	return l, nil

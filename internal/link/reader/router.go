@@ -33,6 +33,9 @@ type router struct {
 	old, new []change.Value
 
 	fetchedFor change.Txn
+
+	rulings  map[*change.Relation]*ruling
+	prepared map[string]string // the names of the statements on conn that evaluate rules
 }
 
 type route struct {
@@ -46,6 +49,7 @@ func newRouter(s *source.Shard, out *lane.Fanout, leaves []schema.Leaf, unsuppli
 	r := &router{
 		source: s, out: out, unsupplied: unsupplied, plain: s.Layout.Plain(),
 		routes: map[*change.Relation]route{}, known: map[change.OID]schema.Leaf{},
+		rulings: map[*change.Relation]*ruling{}, prepared: map[string]string{},
 	}
 	for _, leaf := range leaves {
 		r.known[leaf.OID] = leaf
@@ -56,10 +60,18 @@ func newRouter(s *source.Shard, out *lane.Fanout, leaves []schema.Leaf, unsuppli
 func (r *router) close() { pg.Close(r.conn) }
 
 // forget follows DDL, which may have given a partition another root.
-func (r *router) forget() { clear(r.routes) }
+func (r *router) forget() {
+	clear(r.routes)
+	clear(r.rulings)
+}
 
 // route takes one of txn's changes. moving says that txn is a range move's copy or clean-up.
 func (r *router) route(ctx context.Context, txn change.Txn, c change.Change, moving bool) (err error) {
+	if r.source.Layout.HasRules() {
+		if c, err = r.narrow(ctx, txn, c); err != nil || c.Op == 0 {
+			return err
+		}
+	}
 	if r.plain {
 		return r.out.Send(ctx, txn, lane.EveryShard, c)
 	}
@@ -76,7 +88,7 @@ func (r *router) route(ctx context.Context, txn change.Txn, c change.Change, mov
 		return nil
 	case way.placed && moving:
 		return nil
-	case way.unknown:
+	case way.unknown, c.Op == lane.OpStale:
 		return r.out.Send(ctx, txn, lane.EveryShard, change.Change{Op: lane.OpStale, Relation: c.Relation})
 	case way.keys == nil || c.Op == change.Truncate:
 		return r.out.Send(ctx, txn, lane.EveryShard, c)
@@ -127,13 +139,18 @@ func (r *router) rootOf(ctx context.Context, table change.OID) (leaf schema.Leaf
 	return leaf, err == nil, err
 }
 
-func (r *router) routeRow(ctx context.Context, txn change.Txn, keys *site.Router, c change.Change) error {
+// decode puts a change's rows in r.old and r.new, with the TOAST values that the old row has.
+func (r *router) decode(c change.Change) {
 	r.old, r.new = c.Old.Values(r.old), c.New.Values(r.new)
 	for i, v := range r.new {
 		if v.Kind == change.Unchanged && c.Old != nil && c.Relation.Columns[i].Key {
 			r.new[i] = r.old[i]
 		}
 	}
+}
+
+func (r *router) routeRow(ctx context.Context, txn change.Txn, keys *site.Router, c change.Change) error {
+	r.decode(c)
 	first, last := r.old, r.new
 	if c.Old == nil {
 		first = last

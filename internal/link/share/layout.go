@@ -28,6 +28,9 @@ type Layout struct {
 
 	reference []pg.Name // the source's, which refuse writes on any other shard
 
+	rules rows.Rules
+	ruled map[change.OID]*rows.Rule // by root
+
 	existing map[change.OID]bool // the source's tables when From and To were matched with them
 
 	// live stands in for From's ranges, by placement. It is nil where no lane's cursor says otherwise.
@@ -129,12 +132,15 @@ func (l Layout) placementIn(m *site.Map, leaf schema.Leaf) *site.Placed {
 	return m.Placed(leaf.Root)
 }
 
-// Assignments names the placements, on both sites, of each of these tables that has one.
+// Assignments names the placements, on both sites, of each of these tables that has one, and its rule.
 func (l Layout) Assignments(leaves []schema.Leaf) map[string]string {
 	assigned := map[string]string{}
 	for _, leaf := range leaves {
 		if text := describe("from ", l.OnSource(leaf)) + describe(" to ", l.OnTarget(leaf)); text != "" {
 			assigned[leaf.Root.SQL()] = text
+		}
+		if rule := l.Rule(leaf); rule != nil {
+			assigned[RuleKey(leaf)] = rule.String()
 		}
 	}
 	return assigned
@@ -191,7 +197,7 @@ func (l Layout) Scopes(leaves []schema.Leaf, target string) []reconcile.Scope {
 	var scopes []reconcile.Scope
 	for _, leaf := range leaves {
 		if supplied := l.Supplied(leaf); supplied != nil {
-			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, View: rows.And(supplied, l.owned(leaf, target))})
+			scopes = append(scopes, reconcile.Scope{Table: leaf.Name, View: rows.And(supplied, l.owned(leaf, target)), Rule: l.Rule(leaf)})
 		}
 	}
 	return scopes

@@ -71,7 +71,10 @@ func (s *Shard) Locate(ctx context.Context, conn *pgx.Conn, entry state.Registra
 	if s.Seat, err = pg.FindSeat(ctx, conn, s.Endpoint); err != nil {
 		return err
 	}
-	s.Layout, err = share.Install(ctx, conn, s.Link.From, s.Link.To, s.Index)
+	if s.Layout, err = share.Install(ctx, conn, s.Link.From, s.Link.To, s.Index); err != nil {
+		return err
+	}
+	s.Layout, err = s.Layout.WithRules(ctx, conn, s.Link.Selection())
 	return err
 }
 
@@ -102,9 +105,13 @@ func (s *Shard) fence(ctx context.Context) error {
 	return err
 }
 
-// RequireLayout restarts the session if a table has joined or left a placement, or a key was renamed, as q sees the
+// RequireLayout restarts the session if a table has joined or left a placement, or a key or a ruled table was renamed, as q sees the
 // source. It returns the target's map, with its tables called as they are there.
 func (s *Shard) RequireLayout(ctx context.Context, q pg.Querier) (*site.Map, error) {
+	if _, err := s.Layout.WithRules(ctx, q, s.Link.Selection()); err != nil {
+		s.Restart(err)
+		return nil, err
+	}
 	from, err := s.Layout.From.In(ctx, q)
 	if err != nil {
 		return nil, err

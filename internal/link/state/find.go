@@ -130,7 +130,7 @@ func FindWhole(ctx context.Context, spec Spec) (*Link, error) {
 func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 	l, err := Find(ctx, spec)
 	if err == nil && l.RequireSources() == nil {
-		return l, nil
+		return l, l.LearnRules(ctx)
 	}
 	if spec.Create && cluster.NoDatabase(err) {
 		err = New(spec, Row{}, nil).provide(ctx)
@@ -147,7 +147,7 @@ func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 			if err != nil {
 				return err
 			}
-			if err := l.EnrolSources(ctx); err != nil {
+			if err := cmp.Or(l.LearnRules(ctx), l.EnrolSources(ctx)); err != nil {
 				return err
 			}
 			l.stored = l.Row
@@ -167,7 +167,7 @@ func propose(ctx context.Context, spec Spec) (*Link, error) {
 		row.Paused = false
 	}
 	l := New(spec, row, nil)
-	err := cmp.Or(l.Selection().Validate(), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
+	err := cmp.Or(l.Selection().Validate(), l.LearnRules(ctx), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
 	if err == nil && l.Creates {
 		err = l.provide(ctx)
 	}

@@ -3,13 +3,16 @@ package state
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/link/share"
 	"waybill/internal/pg"
 	"waybill/internal/preflight"
+	"waybill/internal/rows"
 	"waybill/internal/schema"
 )
 
@@ -22,6 +25,7 @@ type Row struct {
 	Excluded      []string      `json:"exclude_tables"`
 	Followed      []string      `json:"followed"` // patterns for tables that were renamed out of Included
 	Ignored       pg.IgnoreList `json:"ignored"`
+	Ruled         rows.Rules    `json:"rules"`
 	Creates       bool          `json:"creates"`
 	Adopts        bool          `json:"adopts"`
 	VerifyEveryMS int64         `json:"verify_every_ms"`
@@ -42,7 +46,7 @@ func (r Row) Patterns() schema.Selection {
 // Selection is the tables that the link carries.
 func (r Row) Selection() schema.Selection {
 	s := r.Patterns()
-	s.Ignore = r.Ignored
+	s.Ignore, s.Rules = r.Ignored, r.Ruled
 	if len(s.Tables) > 0 {
 		s.Tables = slices.Concat(s.Tables, r.Followed)
 	}
@@ -72,7 +76,7 @@ func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
-			creates = excluded.creates, adopts = excluded.adopts,
+			rules = excluded.rules, creates = excluded.creates, adopts = excluded.adopts,
 			followed = CASE WHEN old.tables <@ excluded.tables
 				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, pg.Once, asJSON(r))
 	return err
@@ -108,6 +112,9 @@ func New(spec Spec, row Row, sources []Peer) *Link {
 	if !l.Patterns().HasPatterns(row.Included) {
 		l.Followed = nil // the user has taken away a pattern, and with it the tables that were renamed out of it
 	}
+	if fromFile {
+		l.Ruled = spec.Rules.Replacing(row.Ruled)
+	}
 	if fromFile || len(spec.Ignore) > 0 {
 		l.Ignored = spec.Ignore
 	}
@@ -126,10 +133,36 @@ func (l *Link) Reselects() bool {
 	return !slices.Equal(l.Included, l.stored.Included) || !slices.Equal(l.Excluded, l.stored.Excluded)
 }
 
+// ChangesRules reports that the Spec has other rules than the link has so far.
+func (l *Link) ChangesRules() bool { return !l.Ruled.SaySame(l.stored.Ruled) }
+
+// LearnRules must come before a link with new rules is stored or run.
+func (l *Link) LearnRules(ctx context.Context) error {
+	learnt, err := share.Learn(ctx, l.From, l.To, l.Ruled)
+	if err == nil {
+		l.Ruled = learnt
+	}
+	return err
+}
+
+// RefusePartial fails for a link whose target lacks rows or columns, by the rules that it has or is about to have.
+func (l *Link) RefusePartial() error {
+	rules := slices.Concat(l.stored.Ruled, l.Rules).Active()
+	if len(rules) == 0 {
+		return nil
+	}
+	return &pg.UserError{
+		What:  l.To.Name + " cannot take the writes",
+		Cause: fmt.Sprintf("it has only part of %s", pg.Name{Schema: rules[0].Schema, Name: rules[0].Table}),
+		Next:  "remove the link's rules, and first run " + l.Command("sync", "--once"),
+	}
+}
+
 // KeepSelection is for commands other than sync, whose patterns must not become the link's.
 func (l *Link) KeepSelection() {
 	l.Included, l.Excluded, l.Followed = l.stored.Included, l.stored.Excluded, l.stored.Followed
 	l.Tables, l.ExcludeTables, l.Ignored = l.Included, l.Excluded, l.stored.Ignored
+	l.Ruled = l.stored.Ruled
 }
 
 // VerifyInterval is the time between two verifications in the background.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 	"waybill/internal/site"
 )
 
@@ -38,6 +39,7 @@ type Spec struct {
 	Create                bool     // make the target's database, and keep its roles in step
 	Adopt                 bool     // start on a target that holds rows
 	Ignore                pg.IgnoreList
+	Rules                 rows.Rules
 	Consistency           Consistency
 	MaxRetainedWAL        int64 // bytes
 	QueueLimit            int64 // bytes

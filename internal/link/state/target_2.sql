@@ -14,6 +14,9 @@ ALTER TABLE waybill.link ADD creates boolean, ADD roles text[];
 -- Whether a new lane may find rows on the target.
 ALTER TABLE waybill.link ADD adopts boolean;
 
+-- The tables of which the link carries only a part.
+ALTER TABLE waybill.link ADD rules jsonb;
+
 -- What a verification named that is no difference.
 ALTER TABLE waybill.verdict ADD remarks jsonb;
 

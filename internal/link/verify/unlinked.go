@@ -31,6 +31,10 @@ func runUnlinked(ctx context.Context, spec state.Spec, options state.VerifyOptio
 	if err := selection.Validate(); err != nil {
 		return nil, err
 	}
+	var err error
+	if selection.Rules, err = share.Learn(ctx, spec.From, spec.To, spec.Rules); err != nil {
+		return nil, err
+	}
 	if options.Repair {
 		if err := state.RefuseToWriteSource(ctx, spec); err != nil {
 			return nil, err
@@ -40,6 +44,9 @@ func runUnlinked(ctx context.Context, spec state.Spec, options state.VerifyOptio
 		u := &unlinked{spec: spec, source: spec.From.Shards[from], target: spec.To.Shards[to], selection: selection, options: options}
 		err := u.source.With(ctx, func(conn *pgx.Conn) (err error) {
 			if u.layout, err = share.Plan(ctx, conn, spec.From, spec.To, from); err != nil {
+				return err
+			}
+			if u.layout, err = u.layout.WithRules(ctx, conn, selection); err != nil {
 				return err
 			}
 			u.leaves, err = share.ListLeaves(ctx, conn, selection)

@@ -36,6 +36,9 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 	if err := l.RequireSources(); err != nil {
 		return nil, err
 	}
+	if l.ChangesRules() {
+		return nil, &pg.UserError{What: "the file's rules are not yet the link's", Next: "restart its node, or run " + l.Command("sync", "--once")}
+	}
 	narrowed, patterns := l.Reselects(), l.Patterns()
 	options.Ignore = spec.Ignore
 	l.KeepSelection()

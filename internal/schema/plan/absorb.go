@@ -9,6 +9,7 @@ import (
 
 // want notes what the source now has.
 func (s *State) want(o *object) {
+	o = s.staysOmitted(o)
 	if s.wanted.get(o.key).equal(o) {
 		return
 	}
@@ -51,7 +52,14 @@ func (s *State) AbsorbEvent(e Event) (understood bool) {
 	}
 	described := map[key]bool{}
 	reselects := len(e.dropped) > 0
+	ruled := len(s.Selection.Rules.Active()) > 0
+	if ruled {
+		e.objects = inVeilingOrder(e.objects)
+	}
 	for _, o := range e.objects {
+		if ruled {
+			o = s.wanted.veiled(s.Selection.Rules, o)
+		}
 		// Any change to a materialized view gives its contents a new mark. Here it is known which was a refresh.
 		if have := s.applied.get(o.key); have.has(attrContents) && o.has(attrContents) && have.get(attrContents) == s.wanted.get(o.key).get(attrContents) {
 			s.record(have.with(attrContents, o.get(attrContents)))

@@ -203,5 +203,8 @@ func (c *comparison) order(goal, actual *object) {
 	alike := slices.Equal(wanted, found) || !slices.Equal(slices.Sorted(slices.Values(wanted)), slices.Sorted(slices.Values(found)))
 	if !alike && !c.state.Selection.ignoresAspect(c.source, goal, attrOrder) {
 		c.differs(goal, actual, attrOrder, pg.Idents(wanted), pg.Idents(found))
+		// A column that a rule once omitted has come last.
+		name := c.source.name(goal)
+		c.found[len(c.found)-1].Meant = c.state.Selection.Rules.Remembered(name.Schema, name.Name) != nil
 	}
 }

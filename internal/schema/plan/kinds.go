@@ -98,6 +98,7 @@ var kinds = map[kind]traits{
 		lookup: "SELECT oid FROM pg_statistic_ext WHERE stxname = %s AND stxnamespace = (%s)"},
 	kindOther:         {class: pg.KindObject, rank: 7, family: Others},
 	kindStatement:     {rank: 15, late: true},
+	kindOmitted:       {rank: 15},
 	kindDefaultGrants: {class: pg.KindGrant, rank: 16, late: true},
 	kindEventTrigger: {class: pg.KindTrigger, rank: 17, keyword: "EVENT TRIGGER", late: true,
 		lookup: "SELECT oid FROM pg_event_trigger WHERE evtname = %[1]s"},

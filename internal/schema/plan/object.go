@@ -72,6 +72,7 @@ const (
 	kindDefaultGrants kind = "default privileges"
 	kindOther         kind = "object"    // see others.go
 	kindStatement     kind = "statement" // see statements.go
+	kindOmitted       kind = "omitted"   // see omitted.go
 )
 
 // object is one description. It is immutable, so sets can share it.

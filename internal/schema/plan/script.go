@@ -75,6 +75,7 @@ func (script Script) choose(s *State, existing map[key]bool) (statements []strin
 		case strings.HasPrefix(sql, "CREATE USER MAPPING "),
 			o == nil && e.key.catalog == pgForeignServer, // Waybill's own
 			o != nil && !s.belongs(o, maxNeeds),
+			len(s.wanted.omittedColumns(o)) > 0, // the planner creates it without them
 			slices.ContainsFunc(e.needs, func(id string) bool { return unselected[id] || finishes && present[id] }):
 			unselected[e.id] = true
 		case sql != "":

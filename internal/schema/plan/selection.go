@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // Selection chooses tables by glob patterns on schema.table. A pattern with no
@@ -15,6 +16,7 @@ type Selection struct {
 	Tables  []string // none means all
 	Exclude []string
 	Ignore  pg.IgnoreList // which may leave out tables too
+	Rules   rows.Rules    // which decide how a source is described, and are not stored with a State
 }
 
 // Equal reports whether two selections are written alike.
@@ -39,6 +41,12 @@ func (s Selection) Validate() error {
 // partition tree, or the table itself: a pattern that matches either counts.
 func (s Selection) Includes(name, root pg.Name) bool {
 	return (len(s.Tables) == 0 || matchesAny(s.Tables, name, root)) && !s.Excludes(name, root)
+}
+
+// Whole is the selection without its rules.
+func (s Selection) Whole() Selection {
+	s.Rules = nil
+	return s
 }
 
 // All reports whether everything is selected.

@@ -144,7 +144,7 @@ const maxNeeds = 24
 // belongs reports whether the selection puts o on the target. What is there
 // already stays followed, even if a rename takes it out of the selection.
 func (s *State) belongs(o *object, limit int) bool {
-	if o == nil {
+	if o == nil || o.is(kindOmitted) {
 		return false
 	}
 	if limit == 0 || s.applied.get(o.key) != nil {
@@ -186,6 +186,7 @@ func (s *State) withoutStrangers(o *object) *object {
 // Resume puts a state to use after it was loaded, or another source's phase changed.
 // early says that a first copy is under way.
 func (s *State) Resume(sel Selection, holding Holding, early, loaded bool) {
+	s.Selection.Rules = sel.Rules
 	if loaded || s.early != early || s.Holding != holding {
 		s.early, s.Holding = early, holding
 		s.review()

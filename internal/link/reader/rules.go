@@ -1,0 +1,136 @@
+package reader
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/change"
+	"waybill/internal/link/lane"
+	"waybill/internal/pg"
+	"waybill/internal/rows"
+)
+
+// The router applies a link's rules before it routes. So a lane sees a table that has only the carried rows and columns.
+
+// ruling is how a rule applies to one description of a table.
+type ruling struct {
+	rule       *rows.Rule // nil if the table has none
+	projection *rows.Projection
+	verdicts   *rows.Verdicts // nil if the rule has no filter, or the table is opaque
+	opaque     bool           // its changes do not say on which side of the filter their rows are
+
+	ask func(operands []change.Value) (bool, error)
+}
+
+func (r *router) rulingFor(ctx context.Context, rel *change.Relation) (*ruling, error) {
+	if known := r.rulings[rel]; known != nil {
+		return known, nil
+	}
+	leaf, found, err := r.rootOf(ctx, rel.OID)
+	if err != nil {
+		return nil, err
+	}
+	// A partition that was detached since had its root's rule.
+	rule := r.source.Layout.Rule(leaf)
+	if earlier, known := r.known[rel.OID]; rule == nil && known {
+		rule = r.source.Layout.Rule(earlier)
+	}
+	u := &ruling{rule: rule, projection: rule.Project(rel), opaque: !found}
+	if rule != nil && rule.Where != "" {
+		u.verdicts, u.ask = rule.Verdicts(rel), r.asker(ctx, rule, rel)
+		u.opaque = u.verdicts == nil
+	}
+	r.rulings[rel] = u
+	return u, nil
+}
+
+// asker has the source evaluate a rule's condition.
+func (r *router) asker(ctx context.Context, rule *rows.Rule, rel *change.Relation) func([]change.Value) (bool, error) {
+	var columns []string
+	var types []uint32
+	for i, operand := range rule.Reads {
+		if at := rel.Index(operand.Name); at >= 0 {
+			columns = append(columns, fmt.Sprintf("$%d %s AS %s", i+1, operand.Collate, pg.Ident(operand.Name)))
+			types = append(types, rel.Columns[at].Type)
+		}
+	}
+	sql := "SELECT FROM (SELECT " + strings.Join(columns, ", ") + ") t WHERE " + rule.View().Where()
+	signature := fmt.Sprint(sql, types)
+	return func(operands []change.Value) (bool, error) {
+		name := r.prepared[signature]
+		if name == "" {
+			name = fmt.Sprint("rule_", len(r.prepared))
+			if _, err := r.conn.PgConn().Prepare(ctx, name, sql, types); err != nil {
+				return false, err
+			}
+			r.prepared[signature] = name
+		}
+		arguments, formats := make([][]byte, len(operands)), make([]int16, len(operands))
+		for i, value := range operands {
+			arguments[i] = value.Data
+			if value.Kind == change.Binary {
+				formats[i] = pgx.BinaryFormatCode
+			}
+		}
+		tag, err := r.conn.PgConn().ExecPrepared(ctx, name, arguments, formats, nil).Close()
+		return tag.RowsAffected() == 1, err
+	}
+}
+
+// narrow is a change as its table's rule lets the target see it. Its Op is 0 if the target sees nothing of it.
+func (r *router) narrow(ctx context.Context, txn change.Txn, c change.Change) (change.Change, error) {
+	u, err := r.rulingFor(ctx, c.Relation)
+	if err != nil {
+		return c, err
+	}
+	stale := change.Change{Op: lane.OpStale, Relation: u.projection.Relation}
+	switch {
+	case u.opaque:
+		return stale, nil
+	case u.verdicts == nil || c.Op == change.Truncate:
+		return u.projection.Of(c), nil
+	}
+	was, is, err := r.sides(u, c)
+	switch {
+	case err != nil && (r.conn.IsClosed() || ctx.Err() != nil):
+		return c, errors.Join(err, ctx.Err())
+	case err != nil:
+		return stale, nil // the reconcile reports it, if the condition fails for a row that is still there
+	case !was && !is:
+		return change.Change{}, nil
+	case c.Op != change.Update || was && is:
+		return u.projection.Of(c), nil
+	case was:
+		return u.projection.Of(change.Change{Op: change.Delete, Relation: c.Relation, Old: c.Old}), nil
+	}
+	entering := u.projection.Of(change.Change{Op: change.Insert, Relation: c.Relation, New: change.NewTuple(r.new...)})
+	r.new = entering.New.Values(r.new)
+	if !slices.ContainsFunc(r.new, func(v change.Value) bool { return v.Kind == change.Unchanged }) {
+		return entering, nil
+	}
+	if whole, err := r.fetchUnchanged(ctx, txn, entering.Relation); err != nil || !whole {
+		return stale, err
+	}
+	entering.New = change.NewTuple(r.new...)
+	return entering, nil
+}
+
+// sides says whether a change's row was in the filter, and whether it is now.
+func (r *router) sides(u *ruling, c change.Change) (was, is bool, err error) {
+	r.decode(c)
+	if c.New != nil {
+		if is, err = u.verdicts.Holds(r.new, u.ask); err != nil {
+			return false, false, err
+		}
+	}
+	if c.Old == nil { // the identity, which has the operands, is as it was
+		return is, is, nil
+	}
+	was, err = u.verdicts.Holds(r.old, u.ask)
+	return was, is, err
+}

@@ -1,0 +1,90 @@
+package link
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"waybill/internal/link/handover"
+	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
+	"waybill/internal/pgtest"
+	"waybill/internal/rows"
+	"waybill/internal/site"
+)
+
+func TestALinkCarriesPartOfATable(t *testing.T) {
+	t.Parallel()
+	source, target := pgtest.Source(t), pgtest.Target(t)
+	source.Exec(`CREATE TABLE customers (id int PRIMARY KEY, ssn text NOT NULL DEFAULT 'secret' CHECK (ssn <> ''), tenant int, bio text);
+		CREATE UNIQUE INDEX ON customers (ssn); CREATE VIEW taxed AS SELECT ssn FROM customers; CREATE VIEW named AS SELECT id FROM customers;
+		CREATE TABLE orders (region text, id int, customer int REFERENCES customers ON DELETE CASCADE, body text, PRIMARY KEY (region, id));
+		ALTER TABLE customers ALTER bio SET STORAGE EXTERNAL; ALTER TABLE orders ALTER body SET STORAGE EXTERNAL;
+		INSERT INTO customers SELECT n, 'secret' || n, n % 10, repeat(n::text, 4000) FROM generate_series(1, 30) n;
+		INSERT INTO orders SELECT (ARRAY['EU', 'us'])[1 + id % 2], id, id, bio FROM customers`)
+	spec := Spec{Name: "europe", From: site.Plain(source.Endpoint("east")), To: site.Plain(target.Endpoint("berlin")), DataDir: t.TempDir()}
+	customers := rows.Rule{Schema: "public", Table: "customers", Where: "tenant IN (7, 9)", Omit: []string{"ssn"}}
+	orders := rows.Rule{Schema: "public", Table: "orders", Where: "lower(region) = 'eu'"}
+	requireRefusal := func(err error, want string) {
+		t.Helper()
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Fatalf("got %v, want %q", err, want)
+		}
+	}
+	for want, bad := range map[string]rows.Rule{
+		"IMMUTABLE":           {Where: "random() > 0.5"},
+		"multiple commands":   {Where: "true); DROP TABLE orders; SELECT (1"},
+		"identifies its rows": {Omit: []string{"id"}},
+		"no column":           {Omit: []string{"snn"}},
+	} {
+		bad.Schema, bad.Table = "public", "customers"
+		spec.Rules = rows.Rules{bad}
+		requireRefusal(Check(t.Context(), spec).Err(), want)
+	}
+	agree := func(columns string) health.Status {
+		t.Helper()
+		spec.Rules = rows.Rules{customers, orders}
+		pgtest.Must(t, Once(patient(t), spec))
+		pgtest.SameLines(t, source.Query("SELECT "+columns+" FROM customers WHERE "+customers.Where), target.Query("TABLE customers"))
+		pgtest.SameLines(t, source.Query("TABLE orders EXCEPT SELECT * FROM orders WHERE NOT "+orders.Where), target.Query("TABLE orders"))
+		report, err := verify.Run(patient(t), spec, state.VerifyOptions{})
+		if err != nil || !report.Equal() {
+			t.Fatalf("%+v, %v", report, err)
+		}
+		return health.Of(t.Context(), spec)
+	}
+	agree("id, tenant, bio")
+	target.Expect("SELECT to_regclass('taxed') IS NULL, count(*) FROM named", "t|6")
+
+	for _, sql := range []string{
+		"UPDATE customers SET tenant = 7 WHERE id IN (1, 2)", "UPDATE customers SET tenant = NULL WHERE id = 9",
+		"UPDATE customers SET ssn = ssn || '!'", "DELETE FROM customers WHERE id IN (17, 18)",
+		"UPDATE orders SET region = 'Eu' WHERE id = 3", "UPDATE orders SET region = 'uk' WHERE id = 4",
+		"ALTER TABLE customers ADD phone text DEFAULT 'secret phone'", "INSERT INTO customers VALUES (40, 'secret', 9), (41, 'secret too', 8)",
+	} {
+		source.Exec(sql)
+	}
+	if status := agree("id, tenant, bio"); status.RowsDrifted > 0 || status.RowsApplied == 0 || !strings.Contains(fmt.Sprint(status.NotFollowed), "phone") {
+		t.Fatalf("%+v", status)
+	}
+	target.Expect(`SELECT relname FROM pg_class WHERE relnamespace = 'waybill'::regnamespace AND relkind = 'r'
+		AND query_to_xml(format('SELECT t::text FROM %s t', oid::regclass), false, false, '')::text ~ 'secret|736563726574'`, "")
+
+	target.Exec("INSERT INTO customers VALUES (5, 5); DELETE FROM customers WHERE id = 7")
+	_, err := verify.Run(patient(t), spec, state.VerifyOptions{Repair: true})
+	pgtest.Must(t, err)
+	source.Await("SELECT count(pg_drop_replication_slot(slot_name)) FROM pg_replication_slots WHERE database = current_database() AND NOT temporary", "1")
+	source.Exec("UPDATE customers SET tenant = 16 - tenant WHERE id = 7; UPDATE customers SET tenant = 0 WHERE id = 1")
+	agree("id, tenant, bio")
+	_, err = handover.Switchover(patient(t), handover.Options{}, spec)
+	requireRefusal(err, "only part")
+	_, err = handover.Failover(patient(t), spec, 0)
+	requireRefusal(err, "only part")
+
+	customers.Where, customers.Omit, customers.Keep = "tenant < 3", []string{"bio"}, []string{"phone"}
+	agree("id, tenant, ssn, phone")
+
+	source.Exec("ALTER TABLE customers RENAME TO clients")
+	requireRefusal(Once(patient(t), spec), "public.clients")
+}

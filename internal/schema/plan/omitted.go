@@ -1,0 +1,142 @@
+package plan
+
+import (
+	"cmp"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"waybill/internal/rows"
+)
+
+// What a link's rules leave out is described by a stub, which has a name and nothing else: even a column's default
+// is a value, and descriptions are stored on the target. Whatever needs an omitted column is left out with it.
+
+// The attributes of a column's stub.
+const (
+	attrOmittedBy attribute = "omitted_by" // the schema and the table of the rule
+	attrOmittedAs attribute = "omitted_as" // the name that the column had then
+)
+
+func stub(o *object) *object {
+	return &object{key: o.key, parent: o.parent, kind: kindOmitted, name: o.name}
+}
+
+// ruleOf finds the rule of a table or partition.
+func (s *Objects) ruleOf(rules rows.Rules, table *object) *rows.Rule {
+	if !table.is(kindTable) {
+		return nil
+	}
+	root := s.name(s.root(table))
+	return rules.For(root.Schema, root.Name)
+}
+
+// veiled is o, or its stub. The set has what o depends on, veiled already.
+func (s *Objects) veiled(rules rows.Rules, o *object) *object {
+	parent := s.get(o.parent)
+	switch rule := s.ruleOf(rules, parent); {
+	case o.is(kindColumn) && !rule.Carries(o.name):
+		return stub(o).with(attrOmittedBy, formatList([]string{rule.Schema, rule.Table})).with(attrOmittedAs, o.name)
+	case o.is(kindColumn, kindTable, kindOmitted):
+		return o
+	case parent.is(kindOmitted), s.get(o.ref(attrOwnedBy)).is(kindOmitted), s.mentionsOmitted(o, parent):
+		return stub(o)
+	}
+	for _, k := range o.refs(attrNeeds) {
+		needed := s.get(k)
+		rule := s.ruleOf(rules, needed)
+		lacksParents := o.is(kindForeignKey) && rule != nil && rule.Where != ""
+		if lacksParents || needed.is(kindOmitted) || s.mentionsOmitted(o, needed) {
+			return stub(o)
+		}
+	}
+	return o
+}
+
+var nameOrString = regexp.MustCompile(`"(?:[^"]|"")*"|'(?:[^']|'')*'|[\pL\pN_$]+`)
+
+// mentionsOmitted goes by names, since descriptions do not say which columns an object needs.
+func (s *Objects) mentionsOmitted(o, table *object) bool {
+	omitted := s.omittedColumns(table)
+	if len(omitted) == 0 {
+		return false
+	}
+	text := strings.Join([]string{o.get(attrDefinition), o.text(attrBody), o.text(attrFixedBody)}, " ")
+	return slices.ContainsFunc(nameOrString.FindAllString(text, -1), func(token string) bool {
+		if token[0] == '"' {
+			token = strings.ReplaceAll(token[1:len(token)-1], `""`, `"`)
+		}
+		return slices.Contains(omitted, token)
+	})
+}
+
+func (s *Objects) omittedColumns(table *object) (names []string) {
+	if !table.is(kindTable) {
+		return nil
+	}
+	for k := range s.within[table.key] {
+		if part := s.get(k); part.has(attrOmittedBy) {
+			names = append(names, part.name)
+		}
+	}
+	return names
+}
+
+// inVeilingOrder puts objects after what decides whether they are omitted.
+func inVeilingOrder(objects []*object) []*object {
+	rank := func(o *object) int {
+		if at := slices.Index([]kind{kindSchema, kindTable, kindColumn}, o.kind); at >= 0 {
+			return at - 3
+		}
+		return kinds[o.kind].rank
+	}
+	return slices.SortedStableFunc(slices.Values(objects), func(a, b *object) int { return cmp.Compare(rank(a), rank(b)) })
+}
+
+// Veil replaces what the rules leave out of a source's catalog with stubs.
+func (s *Objects) Veil(rules rows.Rules) {
+	for again := len(rules.Active()) > 0; again; { // for views upon views
+		again = false
+		for _, o := range inVeilingOrder(slices.Collect(maps.Values(s.byKey))) {
+			if next := s.veiled(rules, o); next != o {
+				s.put(next)
+				again = true
+			}
+		}
+	}
+}
+
+// staysOmitted keeps a column out that has escaped its rule: it was renamed, or its partition was detached.
+// Its table's rows then cannot be written, until the file says what is meant.
+func (s *State) staysOmitted(o *object) *object {
+	old := s.wanted.get(o.key)
+	by, _ := parseList(old.get(attrOmittedBy)) // veiled wrote it
+	if len(by) != 2 || !o.is(kindColumn) {
+		return o
+	}
+	rule := s.Selection.Rules.For(by[0], by[1])
+	if rule.Carries(old.get(attrOmittedAs)) || slices.Contains(rule.Keep, o.name) {
+		return o
+	}
+	return old.at(o.parent, o.name)
+}
+
+// Conceal is an event as it may be stored on the target while it waits.
+func (s *State) Conceal(e Event) Event {
+	if len(s.Selection.Rules.Active()) == 0 {
+		return e
+	}
+	var objects []string
+	for _, o := range e.objects {
+		objects = append(objects, string(s.wanted.veiled(s.Selection.Rules, o).encode()))
+	}
+	fields, _ := parseList(e.Text) // ParseEvent has read it
+	for pair := range slices.Chunk(fields, 2) {
+		if pair[0] == "objects" {
+			pair[1] = formatList(objects)
+		}
+	}
+	e.Text = formatList(fields)
+	return e
+}
