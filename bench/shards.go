@@ -13,6 +13,7 @@ import (
 func init() {
 	register(
 		workload{name: "fanout", family: "shards", run: fanOut, about: "a backlog of 200,000 transactions from 1 shard to 1, 1 to 3 and 2 to 3"},
+		workload{name: "filter", family: "shards", run: filtered, about: "the same backlog with a rule's filter, against none"},
 		workload{name: "routing", family: "shards", run: routing, about: "routing and folding 1 million changes to 64 lanes, with no server"},
 		workload{name: "move", family: "shards", run: moveRange, about: "a move of 1 million rows at 500 writes a second"},
 		workload{name: "takeover", family: "shards", run: takeover, about: "a second node takes over from one that is killed or frozen"},
@@ -61,15 +62,7 @@ func fanOut(ctx context.Context, e *env) error {
 	if err := b.setUp(ctx); err != nil {
 		return err
 	}
-	var contenders []contender
-	for _, l := range b.links {
-		contenders = append(contenders, contender{l.name, func() (sample, error) {
-			if err := l.to[0].exec(ctx, "CHECKPOINT"); err != nil {
-				return sample{}, err
-			}
-			return e.waybill(ctx, "sync", "--once", "-c", l.file)
-		}})
-	}
+	contenders := b.contenders(ctx)
 	contenders = append(contenders, contender{"built-in, 3 row filters", func() (sample, error) { return b.drainBuiltIn(ctx) }})
 	figures, err := e.hold(contest{before: func() error { return b.write(ctx) }, contenders: contenders, after: func() error { return b.check(ctx) }})
 	if err != nil {
@@ -80,6 +73,18 @@ func fanOut(ctx context.Context, e *env) error {
 	e.faster(figures[3], figures[0], 0.6)
 	e.faster(figures[1], figures[4])
 	return b.tearDown(ctx)
+}
+
+func (b *fanOutBench) contenders(ctx context.Context) (contenders []contender) {
+	for _, l := range b.links {
+		contenders = append(contenders, contender{l.name, func() (sample, error) {
+			if err := l.to[0].exec(ctx, "CHECKPOINT"); err != nil {
+				return sample{}, err
+			}
+			return b.waybill(ctx, "sync", "--once", "-c", l.file)
+		}})
+	}
+	return contenders
 }
 
 func (b *fanOutBench) setUp(ctx context.Context) (err error) {
@@ -99,8 +104,8 @@ func (b *fanOutBench) setUp(ctx context.Context) (err error) {
 	}
 	one := []*db{b.whole}
 	return errors.Join(
-		b.addLink(ctx, "1 to 1", one, 1, "shard"), b.addLink(ctx, "1 to 3", one, 3, "shard"),
-		b.addLink(ctx, "2 to 3", b.halves, 3, "shard"), b.addLink(ctx, "1 to 3, atomic", one, 3, "atomic"), b.subscribe(ctx))
+		b.addLink(ctx, "1 to 1", one, 1, ""), b.addLink(ctx, "1 to 3", one, 3, ""), b.addLink(ctx, "2 to 3", b.halves, 3, ""),
+		b.addLink(ctx, "1 to 3, atomic", one, 3, ", consistency: atomic"), b.subscribe(ctx))
 }
 
 func (e *env) loadAccounts(ctx context.Context, on *server, from, to int) (*db, error) {
@@ -126,7 +131,7 @@ func siteYAML(name string, shards []*db, accounts int) string {
 	return text + "    placements:\n      accounts: {tables: [account, entry], range: [id asc], starts: {" + strings.Join(starts, ", ") + "}}\n"
 }
 
-func (b *fanOutBench) addLink(ctx context.Context, name string, from []*db, targets int, consistency string) error {
+func (b *fanOutBench) addLink(ctx context.Context, name string, from []*db, targets int, settings string) error {
 	l := &topology{name: name, from: from, file: filepath.Join(b.dir, fmt.Sprintf("fanout-%d.yaml", len(b.links)))}
 	for range targets {
 		d, err := b.newDB(ctx, b.target)
@@ -135,7 +140,7 @@ func (b *fanOutBench) addLink(ctx context.Context, name string, from []*db, targ
 		}
 	}
 	text := "sites:\n" + siteYAML("east", l.from, b.accounts) + siteYAML("west", l.to, b.accounts) +
-		fmt.Sprintf("links:\n  link%d: {from: east, to: west, consistency: %s}\n", len(b.links), consistency)
+		fmt.Sprintf("links:\n  link%d: {from: east, to: west%s}\n", len(b.links), settings)
 	b.links = append(b.links, l)
 	if err := os.WriteFile(l.file, []byte(text), 0o600); err != nil {
 		return err
@@ -192,7 +197,7 @@ func (b *fanOutBench) write(ctx context.Context) error {
 	}
 	first, half := b.written+1, b.accounts/2
 	b.written += b.scaled(100_000)
-	err := each([]*db{b.whole, b.whole, b.halves[0], b.halves[1]}, func(i int, d *db) error {
+	err := each(append([]*db{b.whole}, sources...), func(i int, d *db) error {
 		return d.exec(ctx, "SET synchronous_commit = off; SET enable_seqscan = off", fmt.Sprintf(transfers, first, b.written, i%2*half, half))
 	})
 	return errors.Join(err, checkpoint())
@@ -205,6 +210,9 @@ func (b *fanOutBench) check(ctx context.Context) error {
 	}
 	want, err := ledgerDigest(ctx, b.whole)
 	for _, l := range slices.Concat(b.links, []*topology{subscribers}) {
+		if len(l.to) == 0 {
+			continue // the workload has no subscribers
+		}
 		got, errTarget := ledgerDigest(ctx, l.to...)
 		if err = errors.Join(err, errTarget); err == nil && got != want {
 			return fmt.Errorf("%s: the targets have %v, and the source has %v", l.name, got, want)
@@ -232,5 +240,8 @@ func (b *fanOutBench) tearDown(ctx context.Context) (err error) {
 		_, errDrop := b.waybill(ctx, "drop", "-c", l.file)
 		err = errors.Join(err, errDrop, each(l.to, func(_ int, d *db) error { return d.drop(ctx) }))
 	}
-	return errors.Join(err, b.whole.drop(ctx), b.halves[0].server.Stop(), b.halves[1].server.Stop())
+	for _, half := range b.halves {
+		err = errors.Join(err, half.server.Stop())
+	}
+	return errors.Join(err, b.whole.drop(ctx))
 }

@@ -14,6 +14,8 @@ sites:
   #   shards:
   #     n1: postgres://app@north-1/shop
   #     n2: ${NORTH_2_URL}
+  #   reference: [public.plans]    # written on n1, and copied to the others
+  #   ids: interleave              # or keep, if the application sees to unique ids
   #   placements:                  # a table in no placement is on every shard
   #     customers:
   #       tables: [public.accounts, public.orders]

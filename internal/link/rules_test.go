@@ -22,9 +22,10 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 		CREATE TABLE orders (region text, id int, customer int REFERENCES customers ON DELETE CASCADE, body text, PRIMARY KEY (region, id));
 		ALTER TABLE customers ALTER bio SET STORAGE EXTERNAL; ALTER TABLE orders ALTER body SET STORAGE EXTERNAL;
 		INSERT INTO customers SELECT n, 'secret' || n, n % 10, repeat(n::text, 4000) FROM generate_series(1, 30) n;
+		ALTER TABLE customers ADD badge serial;
 		INSERT INTO orders SELECT (ARRAY['EU', 'us'])[1 + id % 2], id, id, bio FROM customers`)
 	spec := Spec{Name: "europe", From: site.Plain(source.Endpoint("east")), To: site.Plain(target.Endpoint("berlin")), DataDir: t.TempDir()}
-	customers := rows.Rule{Schema: "public", Table: "customers", Where: "tenant IN (7, 9)", Omit: []string{"ssn"}}
+	customers := rows.Rule{Schema: "public", Table: "customers", Where: "tenant IN (7, 9)", Omit: []string{"ssn", "badge"}}
 	orders := rows.Rule{Schema: "public", Table: "orders", Where: "lower(region) = 'eu'"}
 	requireRefusal := func(err error, want string) {
 		t.Helper()
@@ -82,7 +83,7 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 	_, err = handover.Failover(patient(t), spec, 0)
 	requireRefusal(err, "only part")
 
-	customers.Where, customers.Omit, customers.Keep = "tenant < 3", []string{"bio"}, []string{"phone"}
+	customers.Where, customers.Omit, customers.Keep = "tenant < 3", []string{"bio", "badge"}, []string{"phone"}
 	agree("id, tenant, ssn, phone")
 
 	source.Exec("ALTER TABLE customers RENAME TO clients")

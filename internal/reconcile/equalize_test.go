@@ -110,7 +110,7 @@ func TestOnlyTheScopeAndTheSourcesColumnsAreWritten(t *testing.T) {
 	r := newRig(t, "")
 	r.source.Exec("CREATE TABLE a (id int PRIMARY KEY, v int); INSERT INTO a VALUES (1, 1), (2, 2), (11, 11)")
 	r.target.Exec("CREATE TABLE a (own text DEFAULT 'new', v int8, id int PRIMARY KEY); INSERT INTO a VALUES ('kept', 0, 1), ('x', 3, 3), ('other', 12, 12)")
-	got, err := r.now().Equalize(t.Context(), []Scope{{public("a").Table, rows.Condition("id < 5 OR id IS NULL")}})
+	got, err := r.now().Equalize(t.Context(), []Scope{{Table: public("a").Table, View: rows.Condition("id < 5 OR id IS NULL")}})
 	expect(t, got, Outcome{Inserted: 1, Updated: 1, Deleted: 1}, err)
 	r.target.Expect("SELECT * FROM a ORDER BY id", "kept|1|1\nnew|2|2\nother|12|12")
 
@@ -149,7 +149,7 @@ func TestAnOwnerWithNoOtherRightCanRepair(t *testing.T) {
 	r := newRig(t, accounts)
 	r.job.Source.Endpoint = as(t, r.source, "east", "GRANT SELECT ON account TO $role")
 	r.job.Target.Endpoint = as(t, r.target, "west", "ALTER TABLE account OWNER TO $role; GRANT USAGE ON SCHEMA waybill TO $role; GRANT ALL ON ALL TABLES IN SCHEMA waybill TO $role")
-	copied, err := r.now().Copy(t.Context(), "first", []Scope{{public("account").Table, rows.Condition("false")}})
+	copied, err := r.now().Copy(t.Context(), "first", []Scope{{Table: public("account").Table, View: rows.Condition("false")}})
 	expect(t, copied.Rows, 0, err)
 	r.target.Exec("UPDATE account SET id = 0 WHERE id = 1; UPDATE account SET balance = 0 WHERE id = 2")
 	r.equalize(Outcome{Inserted: 1, Updated: 1, Deleted: 1})
@@ -215,7 +215,7 @@ func TestMendWritesOnlyItsKeys(t *testing.T) {
 func TestStrays(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "CREATE TABLE a (id int PRIMARY KEY); INSERT INTO a SELECT generate_series(1, 12)")
-	foreign := Scope{public("a").Table, rows.Condition("id > 9")}
+	foreign := Scope{Table: public("a").Table, View: rows.Condition("id > 9")}
 	report, err := Strays(t.Context(), r.job.Target, foreign, 2)
 	pgtest.Must(t, err)
 	expect(t, strings.Join(report.lines(), "\n"), `table public.a (on west): 0 missing, 3 extra, 0 changed

@@ -88,7 +88,7 @@ func TestValuesExchangedBetweenRowsAreSeen(t *testing.T) {
 	table, err := pg.LoadTable(t.Context(), source, public("swap").Table)
 	pgtest.Must(t, err)
 	for pair := range 20 {
-		swapped := Scope{table.Name, rows.Condition(fmt.Sprintf("id / 2 = %d", pair))}.Rows()
+		swapped := Scope{Table: table.Name, View: rows.Condition(fmt.Sprintf("id / 2 = %d", pair))}.Rows()
 		want, err := Selection{source, swapped, table.Columns}.Digest(t.Context())
 		pgtest.Must(t, err)
 		got, err := Selection{target, swapped, table.Columns}.Digest(t.Context())

@@ -226,6 +226,10 @@ func TestALinkGoesOnAfterAMigrationOfOneShardIsRolledBack(t *testing.T) {
 	e1.Exec("ALTER TABLE visits ADD page text; ALTER TABLE accounts RENAME memo TO note; ALTER TABLE accounts DROP rank")
 	l.purchase(5, 105)
 	l.settle()
+
+	e1.Exec("ALTER TABLE visits ADD rank int") // which makes no lane wait
+	e1.Exec("ALTER TABLE visits DROP rank")
+	l.settle()
 }
 
 func TestAtomicLanesSkipATransactionTogether(t *testing.T) {

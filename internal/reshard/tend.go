@@ -16,10 +16,13 @@ import (
 )
 
 const (
-	// A chore is done this often, or less if that would take more than a twentieth of the time.
+	// A chore is done this often, or less if that would take more than a tenth of the time, up to a limit.
 	choreEvery = time.Second
-	choreShare = 20
-	longestNap = time.Minute
+	choreShare = 10
+	longestNap = 5 * time.Second
+
+	// abortGrace is how long a move that was killed before its fence is left for its user to abort.
+	abortGrace = 15 * time.Second
 
 	// recompareEvery is how long a copy of the reference tables is trusted while the home's rows stay the same.
 	recompareEvery = time.Minute
@@ -59,7 +62,7 @@ func repeat(ctx context.Context, s site.Site, chore func(context.Context) error)
 		if err != nil {
 			return err
 		}
-		if err := pg.Sleep(ctx, min(max(choreEvery, choreShare*min(time.Since(began), 250*time.Millisecond), time.Since(began)), longestNap)); err != nil {
+		if err := pg.Sleep(ctx, min(max(choreEvery, choreShare*time.Since(began)), longestNap)); err != nil {
 			return err
 		}
 	}
@@ -164,7 +167,7 @@ func finishMove(ctx context.Context, s site.Site, p *site.Placed, r site.Range) 
 		return err
 	})
 	// A move that failed or was interrupted before its fence harms nobody, and is its user's to resume or abort.
-	killed := last.Owner != "" && last.State != job.Stopped
+	killed := last.Owner != "" && last.State != job.Stopped && last.Age > abortGrace.Seconds()
 	if err != nil || last.Alive() || last.Owned && last.Owner == "" || r.Move.Phase == site.Copying && !killed {
 		return err
 	}

@@ -197,7 +197,7 @@ func (m *Mirror) Rebase(ctx context.Context, catalog *Catalog) (Effects, error) 
 	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Rebase(catalog.objects) })
 }
 
-// Withdraw is Converge for a mirror that waits in vain, with DDL that its source has since taken back. The lane must then recover.
+// Withdraw is Converge for a mirror that waits in vain, with DDL that its source has since taken back. A lane that is behind the catalog must then recover.
 func (m *Mirror) Withdraw(ctx context.Context, catalog *Catalog) (Effects, error) {
 	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Withdraw(catalog.objects) })
 }
@@ -206,6 +206,9 @@ func (m *Mirror) Withdraw(ctx context.Context, catalog *Catalog) (Effects, error
 func (m *Mirror) WouldWait(catalog *Catalog) bool {
 	return plan.WouldWait(m.own, catalog.objects, plan.Options{Major: pg.Major(m.conn.PgConn()), Peers: m.peers})
 }
+
+// HasUnsharedDrops reports a column that the source has dropped, and that no other source shard has had.
+func (m *Mirror) HasUnsharedDrops() bool { return m.own.HasUnsharedDrops(m.peers) }
 
 // Knows reports that the mirror has taken in every change that a catalog shows.
 func (m *Mirror) Knows(catalog *Catalog) bool { return m.own.Knows(catalog.objects) }

@@ -86,7 +86,7 @@ func vacancy(kept []counter, gap int64) int64 {
 
 // ReadShared reads the sequences that every shard of a site would draw from: those that serve a placed table, or no table.
 func ReadShared(ctx context.Context, conn *pgx.Conn, m *site.Map) ([]Position, error) {
-	found, err := readSequences(ctx, conn, func(_ pg.Name, _ bool, tables []string) bool {
+	found, err := readSequences(ctx, conn, func(_ pg.Name, _ string, tables []string) bool {
 		return len(tables) == 0 || servesAny(tables, func(_, root pg.Name) bool { return m.Placed(root) != nil })
 	})
 	return slices.DeleteFunc(found, func(s Position) bool { return s.Cycle || !s.settable }), err

@@ -54,19 +54,21 @@ func (s Position) before(other Position) bool {
 }
 
 // Read reads every sequence but those that serve only unselected
-// tables. Sequences ignore snapshots, so the positions are the present ones.
+// tables or an omitted column. Sequences ignore snapshots, so the positions are the present ones.
 func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
-	return readSequences(ctx, conn, func(name pg.Name, owned bool, tables []string) bool {
+	return readSequences(ctx, conn, func(name pg.Name, owner string, tables []string) bool {
 		if sel.Ignore.Covers(pg.Ignore{Kind: pg.KindSequence, Pattern: name.String()}) {
 			return false
 		}
-		return !owned || servesAny(tables, sel.Includes)
+		return owner == "" || servesAny(tables, func(table, root pg.Name) bool {
+			return sel.Includes(table, root) && sel.Rules.For(root.Schema, root.Name).Carries(owner)
+		})
 	})
 }
 
 // ReadUsed reads the sequences that selected tables own or call, and that have given out a value.
 func ReadUsed(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
-	found, err := readSequences(ctx, conn, func(_ pg.Name, _ bool, tables []string) bool { return servesAny(tables, sel.Includes) })
+	found, err := readSequences(ctx, conn, func(_ pg.Name, _ string, tables []string) bool { return servesAny(tables, sel.Includes) })
 	return slices.DeleteFunc(found, func(s Position) bool { return !s.Called }), err
 }
 
@@ -80,14 +82,14 @@ func servesAny(tables []string, test func(name, root pg.Name) bool) bool {
 	return false
 }
 
-func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owned bool, tables []string) bool) ([]Position, error) {
+func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owner string, tables []string) bool) ([]Position, error) {
 	rows, _ := conn.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas), pg.Once) // ForEachRow reports the error
 	var sequences []Position
 	var s Position
-	var owned bool
+	var owner string // the column that owns it, if any
 	var tables []string
-	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owned, &s.settable, &tables, &s.extreme}, func() error {
-		if keep(s.Name, owned, tables) {
+	_, err := pgx.ForEachRow(rows, []any{&s.oid, &s.Name.Schema, &s.Name.Name, &s.Increment, &s.min, &s.max, &s.Cycle, &owner, &s.settable, &tables, &s.extreme}, func() error {
+		if keep(s.Name, owner, tables) {
 			s.served = nil
 			for t := range slices.Chunk(tables, 4) {
 				s.served = append(s.served, pg.Name{Schema: t[0], Name: t[1]})
@@ -144,7 +146,7 @@ func readNamesakes(ctx context.Context, conn *pgx.Conn, sequences []Position) (m
 		return map[pg.Name]Position{}, nil
 	}
 	wanted := sequencesByName(sequences)
-	found, err := readSequences(ctx, conn, func(name pg.Name, _ bool, _ []string) bool {
+	found, err := readSequences(ctx, conn, func(name pg.Name, _ string, _ []string) bool {
 		_, ok := wanted[name]
 		return ok
 	})

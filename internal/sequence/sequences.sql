@@ -1,5 +1,5 @@
 -- Every user sequence, with the tables that it serves (schema, name, root schema, root name) and its owning column.
-SELECT c.oid, n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, owner.attname IS NOT NULL,
+SELECT c.oid, n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcycle, coalesce(owner.attname, ''),
   has_table_privilege(c.oid, 'UPDATE') OR NOT EXISTS (SELECT FROM pg_depend WHERE deptype = 'e' AND classid = 1259 AND objid = c.oid),
   ARRAY(
     SELECT unnest(ARRAY[tn.nspname, t.relname, coalesce(rn.nspname, tn.nspname), coalesce(r.relname, t.relname)]::text[])

@@ -5,6 +5,7 @@ package chaos
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -23,9 +24,11 @@ const (
 const bankSchema = `
 CREATE TABLE currency (code text PRIMARY KEY, name text);
 INSERT INTO currency VALUES ('EUR', 'euro'), ('JPY', 'yen');
-CREATE TABLE account (branch int, id int, balance bigint NOT NULL DEFAULT 0, version int NOT NULL DEFAULT 0, PRIMARY KEY (branch, id));
-CREATE TABLE entry (branch int, id int, version int, amount int NOT NULL, PRIMARY KEY (branch, id, version));
-CREATE TABLE statement (branch int, id int, page text, PRIMARY KEY (branch, id));
+CREATE TABLE account (branch int, id int, balance bigint NOT NULL DEFAULT 0, version int NOT NULL DEFAULT 0,
+  currency text NOT NULL DEFAULT 'JPY' REFERENCES currency, PRIMARY KEY (branch, id));
+CREATE TABLE entry (branch int, id int, version int, amount int NOT NULL, receipt bigserial,
+  PRIMARY KEY (branch, id, version), FOREIGN KEY (branch, id) REFERENCES account);
+CREATE TABLE statement (branch int, id int, page text, PRIMARY KEY (branch, id), FOREIGN KEY (branch, id) REFERENCES account);
 INSERT INTO account SELECT i / %[1]d, i FROM generate_series(%[2]d * %[1]d, %[3]d * %[1]d - 1) i`
 
 // transfer returns no row on a shard that has given the branch away.
@@ -75,6 +78,12 @@ func (b *bank) teller() func() {
 	}
 }
 
+// clerk changes the reference table on the home each time it is called.
+func (b *bank) clerk() func() {
+	home := b.east[0].Session()
+	return func() { _ = home.Try("UPDATE currency SET name = 'yen at ' || now() WHERE code = 'JPY'") } // its server may be down
+}
+
 // printStatements rewrites one shard's statements in a single transaction of some megabytes.
 func (b *bank) printStatements(db *pgtest.DB) {
 	// Its shard may be down, or giving a range away.
@@ -116,6 +125,15 @@ func (b *bank) audit() {
 		}
 		db.Expect(`SELECT id FROM account a, LATERAL (SELECT count(*) n, coalesce(sum(amount), 0) total FROM entry e WHERE (e.branch, e.id) = (a.branch, a.id)) e
 			WHERE (version, balance) <> (n, total)`, "")
+	}
+	const rates = "SELECT string_agg(c::text, ' ' ORDER BY code) FROM currency c"
+	b.east[1].Await(rates, b.east[0].Value(rates))
+	for _, db := range slices.Concat(b.east, b.west) {
+		db.Expect("SELECT branch, id FROM entry UNION SELECT branch, id FROM statement EXCEPT SELECT branch, id FROM account", "")
+	}
+	receipts := slices.Sorted(slices.Values(gather(b.east, "SELECT receipt FROM entry")))
+	if all := len(receipts); len(slices.Compact(receipts)) != all {
+		b.t.Fatal("two entries have the same receipt")
 	}
 	if n := len(gather(b.east, "SELECT id FROM account")); n != branches*accountsPerBranch {
 		b.t.Fatalf("the source has %d accounts", n)

@@ -77,12 +77,14 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	w.waybill = harness.Config(t, string(config))
 	w.waybill.Env = append(env, "HOOK="+w.mail.route.Via(w.mail.receiver.URL+"/"), "CONSISTENCY="+*consistency)
 	w.waybill.Must("topic", "setup")
+	w.waybill.Must("range", "setup", "east")
 	w.waybill.Must("sync", "--once")
 	for i := range w.nodes {
 		w.nodes[i] = w.waybill.Start("run")
 	}
 	w.repeat(10*time.Millisecond, w.bank.teller())
 	w.repeat(10*time.Millisecond, w.bank.teller())
+	w.repeat(2*time.Second, w.bank.clerk())
 	w.repeat(100*time.Millisecond, w.bank.watchOrder())
 	w.repeat(50*time.Millisecond, w.mail.sender())
 	return w

@@ -24,6 +24,9 @@ func (s shards) Prepare(ctx context.Context) error { return openShards(ctx, s.Fr
 
 // Drain brings the old source's reference tables up to date, since the reverse link presumes every shard's equal to the home's.
 func (s shards) Drain(ctx context.Context) error {
+	if err := sequence.RequireChoice(ctx, s.From); err != nil { // again, since the link has just set the sequences
+		return err
+	}
 	tables := reference.Tables{Home: s.To.Home(), Roots: slices.DeleteFunc(slices.Clone(s.To.Reference), func(table pg.Name) bool {
 		return !s.old.Covers(schema.Leaf{Name: table, Root: table})
 	})}

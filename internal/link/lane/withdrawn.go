@@ -99,6 +99,31 @@ func (l *Lane) withdraw(ctx context.Context, catalog *schema.Catalog) error {
 	return fmt.Errorf("%s: %w", reason, state.ErrRestart)
 }
 
+// Converge is the mirror's. If the other source shards have no DDL on its way, it also removes what
+// this one has added and dropped again without them, which holds up no row but would stay for ever.
+func (l *Lane) Converge(ctx context.Context, catalog *schema.Catalog) (schema.Effects, error) {
+	if len(l.Source.Link.Keys) > 1 && l.Mirror.HasUnsharedDrops() && l.peersAreFollowed(ctx) {
+		return l.Mirror.Withdraw(ctx, catalog)
+	}
+	return l.Mirror.Converge(ctx, catalog)
+}
+
+func (l *Lane) peersAreFollowed(ctx context.Context) bool {
+	link := l.Source.Link
+	fingerprints := make([]string, len(link.Keys))
+	failures := state.Glance(ctx, link.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		fingerprints[i], err = schema.Fingerprint(ctx, conn)
+		return err
+	})
+	for peer, fingerprint := range fingerprints {
+		stored, err := link.Lane(peer).Read(ctx, l.Conn)
+		if peer != l.Source.Index && (failures[peer] != nil || err != nil || stored.Fingerprint != fingerprint) {
+			return false
+		}
+	}
+	return true
+}
+
 // nameShards puts a mirror's reason to wait, which knows shards only by their keys, into the user's words.
 func (l *Lane) nameShards(waiting string) string {
 	if !strings.Contains(waiting, "the same change from") {

@@ -51,7 +51,7 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 // align reports false if it had nothing to do, or must wait for other source shards.
 func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool, preload *lane.Preload) (settled bool, err error) {
 	if snapshot.Catalog != nil {
-		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Mirror.Converge(ctx, snapshot.Catalog) })
+		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Converge(ctx, snapshot.Catalog) })
 		if err != nil {
 			return false, err
 		}

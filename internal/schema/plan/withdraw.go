@@ -39,6 +39,18 @@ func (s *State) standsFor(wanted, applied *object) bool {
 		sameDefinition(applied, wanted) && slices.Equal(outline(s.wanted, wanted), outline(s.applied, applied))
 }
 
+// HasUnsharedDrops reports a column whose drop waits only for peers to add it first.
+func (s *State) HasUnsharedDrops(peers []*State) bool {
+	for k := range s.unsettled {
+		have := s.applied.get(k)
+		shares := func(peer *State) bool { return counterpart(s.applied, have, peer.wanted) != nil }
+		if have.is(kindColumn) && s.wanted.get(k) == nil && !slices.ContainsFunc(peers, shares) {
+			return true
+		}
+	}
+	return false
+}
+
 // WouldWait reports whether rows would still wait for the peers after a Withdraw. It changes nothing.
 func WouldWait(s *State, catalog *Objects, options Options) bool {
 	s = clone(s)

@@ -3,6 +3,8 @@ listen: 127.0.0.1:0
 sites:
   east:
     shards: {e1: "${E1}", e2: "${E2}"}
+    reference: [public.currency]
+    ids: interleave
     placements:
       branches:
         tables: [public.account, public.entry, public.statement]
