@@ -105,7 +105,7 @@ func (s *switchover) rehearse(ctx context.Context) error {
 		if late := m.refuseLag(status); late != nil { // which passes by itself
 			m.result.Warnings = append(m.result.Warnings, "Just now it would refuse: "+late.Error())
 		}
-		err := errors.Join(s.refuseRivals(ctx, m), m.refuseUnfit(ctx, status), m.check(ctx))
+		err := errors.Join(s.refuseRivals(ctx, m), m.refuseDiverged(status), m.refuseUnfit(ctx, status), m.check(ctx))
 		if err == nil || pg.Unavailable(err) || ctx.Err() != nil {
 			return err
 		}
@@ -166,8 +166,6 @@ func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
 		// The drain and the reverse link would leave out tables that the fence covers, or the other way round.
 		return refusal("the table patterns differ from the link's, and a switchover moves the whole link",
 			"use the link's own patterns; or, to change its tables first, run "+spec.Command("sync", "--once"))
-	case s.Health == health.Diverged:
-		return refusal("the link is diverged: "+s.Reason, "try again once this exits 0: "+spec.Command("verify"))
 	case s.Health == health.Unavailable:
 		return refusal(s.Reason, "if the source is gone for good, run "+spec.Command("failover"))
 	case s.State == health.Paused, s.State == health.Blocked:
@@ -176,6 +174,18 @@ func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
 		return refusal("the first copy is not complete", "first run "+spec.Command("sync", "--once"))
 	}
 	return m.old.RefuseUpstream(ctx)
+}
+
+// requireNotDiverged is for links that have caught up, which mends such things as a grant that overtook its role.
+func (s *switchover) requireNotDiverged(ctx context.Context, moves []*move) error {
+	return s.each(moves, func(m *move) error { return m.refuseDiverged(health.AsWritten(ctx, m.old.Spec)) })
+}
+
+func (m *move) refuseDiverged(s health.Status) error {
+	if s.Health != health.Diverged {
+		return nil
+	}
+	return refusal("the link is diverged: "+s.Reason, "try again once this exits 0: "+m.Reversed().Command("verify"))
 }
 
 // refuseLag ignores lag after a run that was killed: it is then only the time since.

@@ -64,6 +64,9 @@ func (s *switchover) prepare(ctx context.Context, moves []*move, bound bool) err
 			return err
 		}
 	}
+	if err := s.requireNotDiverged(ctx, moves); err != nil {
+		return err
+	}
 	slog.Info("preparing the fence and the new side; writes go on")
 	if err := s.all(ctx, moves, (*move).prepare); err != nil {
 		return err
