@@ -93,7 +93,7 @@ func TestANodeNeedsNoSuperuser(t *testing.T) {
 	pgtest.Must(t, err)
 	f.spec.Site.Shards[0] = endpoint
 	expectRefusal(t, Setup(t.Context(), f.spec), `ALTER ROLE "courier" REPLICATION`)
-	expectRefusal(t, f.db.Try(sendSQL(1, 1, "0")), "unknown topic")
+	f.db.Expect("SELECT to_regnamespace('waybill') IS NULL", "t")
 
 	f.db.Exec("ALTER ROLE courier REPLICATION")
 	f.setup().start()
