@@ -49,7 +49,7 @@ func TestRandomDDLWithoutASuperuser(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	for _, db := range []*pgtest.DB{source, target} {
-		db.Exec("CREATE ROLE migrator LOGIN REPLICATION; GRANT CREATE ON DATABASE " + db.Name + " TO migrator; GRANT CREATE ON SCHEMA public TO migrator")
+		db.Exec("CREATE ROLE migrator LOGIN REPLICATION; ALTER DATABASE " + db.Name + " OWNER TO migrator; ALTER SCHEMA public OWNER TO migrator")
 	}
 	application := source.Session()
 	application.Exec("SET ROLE migrator;" + schematest.Start)

@@ -24,7 +24,7 @@ reached(root, occasion, author, attname, depth, type, function, tree) AS (
     UNION ALL SELECT CASE attgenerated WHEN '' THEN 1 ELSE 0 END, NULL, NULL, NULL, adbin
       FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum WHERE adrelid = m.oid
     UNION ALL SELECT 0, NULL, NULL, tgfoid, tgqual FROM pg_trigger
-      WHERE tgrelid = m.oid AND tgenabled IN ('A', 'R') AND NOT tgisinternal
+      WHERE tgrelid = m.oid AND tgenabled IN ('A', 'R') AND (NOT tgisinternal OR tgfoid >= 16384) -- 14 calls a partition's clones internal
     -- A rule can do anything at all, which function 0 stands for.
     UNION ALL SELECT 0, NULL, NULL, 0, ev_action FROM pg_rewrite
       WHERE ev_class = m.oid AND ev_enabled IN ('A', 'R')

@@ -123,7 +123,7 @@ func (c Comparison) differences(
 	defer func() { pg.Close(asker.conn) }()
 	sides := plan.Sides{
 		Source: c.Source.Name, Target: c.Target.Name, SourceMajor: sourceMajor, TargetMajor: pg.Major(target.PgConn()),
-		Sharded: c.Sharded, Unlinked: c.Link == "", Peers: peers, Ask: asker.ask,
+		SourceRole: c.Source.User(), Sharded: c.Sharded, Unlinked: c.Link == "", Peers: peers, Ask: asker.ask,
 	}
 	if err := target.QueryRow(ctx, "SELECT current_database(), current_user", pg.Once).Scan(&sides.Database, &sides.Role); err != nil {
 		return nil, fmt.Errorf("compare definitions: %w", err)

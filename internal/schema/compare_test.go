@@ -139,8 +139,8 @@ func TestWhatOnlyTheTargetHasIsNamedAndKept(t *testing.T) {
 		ALTER TABLE item ADD CONSTRAINT small CHECK (n < 9); ALTER TABLE pair DROP a, ADD a int`)
 	l.mend()
 	differences, remarks := l.compare()
-	requireContains(t, remarks, "index:public.mine", "table:public.report")
-	requireContains(t, differences, `DROP CONSTRAINT "small"`, `its order is "b", "a", but "a", "b" on source`)
+	requireContains(t, remarks, "index:public.mine", "table:public.report", `DROP CONSTRAINT "small"`)
+	requireContains(t, differences, `its order is "b", "a", but "a", "b" on source`)
 	if lines := strings.Count(differences+remarks, "\n"); lines != 4 {
 		t.Errorf("%d findings:\n%s%s", lines, differences, remarks)
 	}

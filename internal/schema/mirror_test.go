@@ -149,7 +149,7 @@ func TestWithoutASuperuser(t *testing.T) {
 	l := newLane(t, pgtest.Source(t), pgtest.Target(t))
 	role := newRole(t, "LOGIN REPLICATION", l.source, l.target)
 	for _, db := range []*pgtest.DB{l.source, l.target} {
-		db.Exec("GRANT CREATE ON DATABASE " + db.Name + " TO " + role + "; GRANT CREATE ON SCHEMA public TO " + role)
+		db.Exec("GRANT CREATE ON DATABASE " + db.Name + " TO " + role + "; ALTER SCHEMA public OWNER TO " + role)
 	}
 	l.source.Exec("SET ROLE " + role + `; CREATE TABLE a (id int PRIMARY KEY) PARTITION BY HASH (id);
 		CREATE TABLE a0 PARTITION OF a FOR VALUES WITH (MODULUS 1, REMAINDER 0); CREATE TABLE b (a int REFERENCES a);

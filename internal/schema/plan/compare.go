@@ -13,6 +13,7 @@ type Sides struct {
 	Source, Target           string // the shards' names
 	SourceMajor, TargetMajor int
 	Database, Role           string // the target's name, and Waybill's role there
+	SourceRole               string // the role that reads an unlinked source, whose grants are its own affair
 
 	Sharded  bool     // so each shard may count its sequences in a way of its own
 	Unlinked bool     // so a publication may be what keeps the two alike
@@ -118,8 +119,8 @@ func (c *comparison) extra(actual *object) {
 		return
 	}
 	d := Difference{Finding: c.finding(c.target, actual, "", "is extra: "+c.Source+" does not have it"), actual: actual}
-	// What is added to a table that both sides have changes how that table behaves. An index seldom does.
-	d.Meant = !actual.is(kindColumn, kindLabel, kindIdentity, kindCheck, kindForeignKey, kindTrigger, kindRule, kindPolicy)
+	// A replica may have objects of its own, but these would show in the rows that both sides hold.
+	d.Meant = !actual.is(kindColumn, kindLabel, kindIdentity)
 	switch {
 	case actual.is(kindStatement):
 		d.Detail = "has " + actual.name + parenthesised(actual.get(attrValue)) + ", unlike " + c.Source

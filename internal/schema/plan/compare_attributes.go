@@ -78,7 +78,7 @@ func (c *comparison) excuses(goal, actual *object, name attribute) bool {
 	if role, isGrant := name.grantee(); isGrant {
 		// An owner's rights are not listed, and a different owner is a difference already.
 		isOwner := role == goal.get(attrOwner) || role == actual.get(attrOwner)
-		return isOwner || role == c.Role && c.holdsAll(actual, goal, name)
+		return isOwner || c.Unlinked && role == c.SourceRole || role == c.Role && c.holdsAll(actual, goal, name)
 	}
 	switch name {
 	case attrRelease: // an older server cannot have a newer one's extensions

@@ -6,9 +6,13 @@ import (
 	"waybill/internal/pg"
 )
 
-// isPristinePublic reports schema public as a new database has it. Before 15, everyone may create in it.
-func isPristinePublic(o *object) bool {
+// isPristinePublic reports schema public as a new database has it, or merely given to the owner that is wanted.
+// Before 15, everyone may create in it.
+func isPristinePublic(o, wanted *object) bool {
 	usual := []attr{{grantTo("public"), "USAGE"}, {attrOwner, "pg_database_owner"}}
+	if wanted != nil && o.get(attrOwner) == wanted.get(attrOwner) {
+		o = o.with(attrOwner, "pg_database_owner")
+	}
 	if o.get(grantTo("public")) == "CREATE,USAGE" {
 		o = o.with(grantTo("public"), "USAGE")
 	}
@@ -19,7 +23,7 @@ func isPristinePublic(o *object) bool {
 // it back. Schema public is always there, and counts only if someone has changed it.
 func asItIs(s *State, wanted, actual *object, rowsToCome bool) *object {
 	o := s.withoutStrangers(wanted)
-	if s.Phase == Empty && isPristinePublic(actual) {
+	if s.Phase == Empty && isPristinePublic(actual, wanted) {
 		return adopted(o, actual, false)
 	}
 	o = o.with(attrEnabled, actual.get(attrEnabled)).with(attrForceRowSecurity, actual.get(attrForceRowSecurity))

@@ -21,7 +21,7 @@ func (c *comparison) prospect(d Difference) Prospect {
 	switch {
 	case d.actual == nil && d.goal.has(attrByHand):
 		return Stays
-	case d.actual == nil, isPristinePublic(d.actual):
+	case d.actual == nil, isPristinePublic(d.actual, d.goal):
 		return Goes
 	case d.goal == nil && c.isInTheWay(d.actual):
 		return Bars

@@ -123,7 +123,9 @@ CROSS JOIN LATERAL (
     'enabled', nullif(g.tgenabled, 'O')::text,
     'clone', CASE WHEN g.tgparentid <> 0 THEN 't' END,
     'needs', CASE WHEN g.tgfoid >= 16384 THEN '1255.' || g.tgfoid || '.0' END]
-  FROM pg_trigger g WHERE g.tgrelid = c.oid AND NOT g.tgisinternal AND g.tgname !~ '^waybill_'
+  FROM pg_trigger g WHERE g.tgrelid = c.oid AND g.tgname !~ '^waybill_'
+    -- Version 14 calls a partition's clone of a user's trigger internal.
+    AND (NOT g.tgisinternal OR g.tgparentid <> 0 AND current_setting('server_version_num')::int < 150000)
 
   UNION ALL
   SELECT 2618, r.oid, 0, self.key, 'rule', r.rulename::text, NULL, NULL, NULL, r.xmin, NULL, NULL, ARRAY[
