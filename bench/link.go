@@ -22,6 +22,8 @@ func init() {
 		workload{name: "lag", family: "link", run: lag, about: "lag at 1,000 pgbench transactions a second"},
 		workload{name: "insert", family: "link", run: bulkInsert, about: "one INSERT of 1 million rows"},
 		workload{name: "update", family: "link", run: bulkUpdate, about: "one UPDATE of 1 million rows"},
+		workload{name: "history", family: "link", run: historyBacklog, about: "the backlog of 200,000 pgbench transactions, with history on"},
+		workload{name: "undo", family: "link", run: undoDeletion, about: "undo of one DELETE of 1 million rows"},
 		workload{name: "memory", family: "link", run: hugeTransaction, about: "one transaction of 1 GB"},
 		workload{name: "objects", family: "link", run: largeObjects, about: "100,000 large objects", byName: true},
 		workload{name: "tables", family: "link", run: manyTables, about: "200 tables against 2,000", byName: true},

@@ -23,8 +23,10 @@ BEGIN
   END LOOP;
 END $$`
 
-func backlog(ctx context.Context, e *env) error {
-	return e.drainContest(ctx, pgbenchTables, "TRUNCATE pgbench_history", e.goal(2.7, 2.5), func(source *db) error {
+func backlog(ctx context.Context, e *env) error { return e.pgbenchBacklog(ctx, e.goal(2.7, 2.5)) }
+
+func (e *env) pgbenchBacklog(ctx context.Context, goal float64) error {
+	return e.drainContest(ctx, pgbenchTables, "TRUNCATE pgbench_history", goal, func(source *db) error {
 		clients := []*db{source, source}
 		return each(clients, func(int, *db) error {
 			return source.exec(ctx, "SET synchronous_commit = off; SET enable_seqscan = off",

@@ -50,6 +50,7 @@ func (r *Relation) Index(column string) int {
 // columns are Null.
 type Change struct {
 	Op       Op
+	Crosses  bool // it stands for an update that took the row into or out of a link's filter
 	Relation *Relation
 	Old, New Tuple
 }

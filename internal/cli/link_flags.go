@@ -37,7 +37,7 @@ type linkFlags struct {
 	ignore                []string
 
 	maxRetainedWAL, queueLimit, maxRowsPerSecond int64
-	verifyEvery                                  time.Duration
+	verifyEvery, history                         time.Duration
 	autoRepair, create, adopt                    bool
 }
 
@@ -88,6 +88,7 @@ func (f *linkFlags) withLimits() *linkFlags {
 	flags.Var(parsedFlag(&f.queueLimit, config.ParseSize), "queue-limit", "hold at most this `SIZE` of changes for each lane (default 64MiB)")
 	flags.Var(parsedFlag(&f.maxRowsPerSecond, config.ParseCount), "max-rows-per-second", "write at most `N` rows a second (default 0: unlimited)")
 	flags.Var(parsedFlag(&f.verifyEvery, config.ParseDuration), "verify-every", "verify in the background after each `DURATION` (default 1h)")
+	flags.Var(parsedFlag(&f.history, config.ParseHistory), "history", "keep old rows on the target for this `DURATION`, for undo; off ends that")
 	flags.BoolVar(&f.autoRepair, "auto-repair", false, "repair what a background verification finds")
 	flags.StringVar(&f.node, "node", "", "this process's `NAME` in status (default host:pid)")
 	return f
@@ -167,6 +168,7 @@ func (f *linkFlags) override(spec *link.Spec) (err error) {
 	}
 	spec.MaxRetainedWAL = cmp.Or(f.maxRetainedWAL, spec.MaxRetainedWAL)
 	spec.QueueLimit = cmp.Or(f.queueLimit, spec.QueueLimit)
+	spec.History = cmp.Or(f.history, spec.History)
 	spec.VerifyEvery = cmp.Or(f.verifyEvery, spec.VerifyEvery)
 	if f.cmd.Flags().Changed("max-rows-per-second") {
 		spec.MaxRowsPerSecond = f.maxRowsPerSecond

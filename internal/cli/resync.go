@@ -45,19 +45,25 @@ func (a *app) resyncCommand() *cobra.Command {
 	return cmd
 }
 
-// parseSince takes RFC 3339 and what psql prints. A time without a zone is local.
+// parseSince is parseTime for the start of a span.
 func parseSince(text string, now time.Time) (time.Time, error) {
+	since, err := parseTime(text, now)
+	if since.After(now.Add(time.Minute)) {
+		return time.Time{}, errors.New("that is in the future; check its time zone")
+	}
+	return since, err
+}
+
+// parseTime takes RFC 3339 and what psql prints. A time without a zone is local.
+func parseTime(text string, now time.Time) (time.Time, error) {
 	text = strings.TrimSpace(text)
 	if ago, err := config.ParseDuration(strings.TrimSuffix(text, " ago")); err == nil {
 		return now.Add(-ago), nil
 	}
 	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z07", "2006-01-02T15:04:05Z0700",
 		"2006-01-02T15:04:05", "2006-01-02T15:04Z07:00", "2006-01-02T15:04", time.DateOnly} {
-		if since, err := time.ParseInLocation(layout, strings.Replace(text, " ", "T", 1), now.Location()); err == nil {
-			if since.After(now.Add(time.Minute)) {
-				return time.Time{}, errors.New("that is in the future; check its time zone")
-			}
-			return since, nil
+		if at, err := time.ParseInLocation(layout, strings.Replace(text, " ", "T", 1), now.Location()); err == nil {
+			return at, nil
 		}
 	}
 	return time.Time{}, errors.New("write a time such as 2026-06-01T12:00:00Z, or a duration ago such as 2h")

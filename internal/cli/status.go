@@ -103,6 +103,9 @@ func writeLinkStatus(w io.Writer, s health.Status) {
 	add("safe time", moment(s.SafeTime, "unknown"))
 	add("verified", moment(s.VerifiedAt, never))
 	add("retained WAL", byteSize(s.RetainedWALBytes))
+	if s.HistorySeconds > 0 || s.HistoryBytes > 0 {
+		add("history", byteSize(s.HistoryBytes))
+	}
 	add("recoveries", fmt.Sprintf("%d done, %d pending", s.Recoveries, s.RecoveriesPending))
 	add("rows", fmt.Sprintf("%s applied, %s recovered, %s drifted, %s saved, %s discarded", humanize.Comma(s.RowsApplied),
 		humanize.Comma(s.RowsRecovered), humanize.Comma(s.RowsDrifted), humanize.Comma(s.RowsSaved), humanize.Comma(s.RowsDiscarded)))

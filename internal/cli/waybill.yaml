@@ -33,6 +33,7 @@ links:
     # tables: ["public.*"]         # default: all
     # exclude_tables: ["*.tmp_*"]
     # create: false                # true makes the target's database, and keeps its roles in step
+    # history: 7d                  # keep old rows this long, so that "waybill undo" can take a bad transaction back
     # consistency: shard           # or atomic, across the target's shards
     # max_retained_wal: 8GiB       # past this, give up the WAL and recover from the tables
     # queue_limit: 64MiB

@@ -25,6 +25,7 @@ func Draft(links []DraftLink) []byte {
 sites:
 %s
 # With create, Waybill makes the target's database, and keeps its roles in step.
+# Add "history: 7d" to a link, and its target keeps old rows, so that "waybill undo" can take a bad transaction back.
 links:
 %s`, &sites, &entries)
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"waybill/internal/link"
 	"waybill/internal/link/state"
@@ -31,7 +32,7 @@ func (f *File) readLinks(section value) {
 
 func (f *File) readLink(v value) link.Spec {
 	keys := v.fields("from", "to", "tables", "exclude_tables", "rules", "ignore", "create", "consistency",
-		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair")
+		"max_retained_wal", "queue_limit", "max_rows_per_second", "verify_every", "auto_repair", "history")
 	tables := keys.get("tables")
 	if tables.present() && len(tables.items()) == 0 {
 		tables.fail("tables is an empty list", "name some tables, or remove the key to replicate them all")
@@ -56,9 +57,18 @@ func (f *File) readLink(v value) link.Spec {
 		MaxRowsPerSecond: keys.get("max_rows_per_second").count(),
 		VerifyEvery:      keys.get("verify_every").duration(),
 		AutoRepair:       keys.get("auto_repair").boolean(),
+		History:          parsed(keys.get("history"), ParseHistory),
 		DataDir:          f.DataDir,
 		Node:             f.Node,
 	}
+}
+
+// ParseHistory reads how long a link keeps old rows: a duration, or off.
+func ParseHistory(text string) (time.Duration, error) {
+	if text == "off" || text == "none" {
+		return state.HistoryOff, nil
+	}
+	return ParseDuration(text)
 }
 
 func (v value) patterns() []string {

@@ -36,6 +36,7 @@ type scene struct {
 var scenes = []scene{
 	{"Begin an upgrade: copy a busy server, and follow it", copyAndFollow},
 	{"Find and repair a damaged row, while writes go on", damageAndRepair},
+	{"Take back an UPDATE that lacked its WHERE", undoMistake},
 	{"Follow a migration", migrate},
 	{"Recover from a lost slot, without a new copy", loseSlot},
 	{"End the upgrade: switch over with the application following, and go back", switchOver},

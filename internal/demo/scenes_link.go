@@ -1,7 +1,10 @@
 package demo
 
 import (
+	"bytes"
 	"encoding/json"
+	"os"
+	"path/filepath"
 	"strings"
 
 	"waybill/internal/link/health"
@@ -25,6 +28,10 @@ func copyAndFollow(s *stage) {
 	s.say("East holds a parcel service with %d parcels, and an application books more all the time.", firstParcels)
 	s.say("West is a new server, with no database and no role of its own.")
 	s.waybill(0, "init --from $EAST --to $WEST --all-databases")
+	s.say(`We add "history: 7d" to the file's links.`)
+	drafted, err := os.ReadFile(filepath.Join(s.dir, "waybill.yaml"))
+	s.fail(err)
+	s.fail(os.WriteFile(filepath.Join(s.dir, "waybill.yaml"), bytes.ReplaceAll(drafted, []byte("true}"), []byte("true, history: 7d}")), 0o600))
 	sh.stopNode = s.background(runNode)
 	s.unseen(0, "wait")
 	sh.requireEqual(s)
@@ -40,6 +47,18 @@ func damageAndRepair(s *stage) {
 	s.waybill(0, "verify shop --repair")
 	sh.requireEqual(s)
 	s.waybill(0, "status shop")
+}
+
+func undoMistake(s *stage) {
+	sh := s.shop
+	s.say("A mistake reaches west within a second, like any other transaction. But west keeps the old rows.")
+	before := s.digest(sh.east, "customer")
+	s.sql(sh.east, "UPDATE customer SET city = 'Atlantis'")
+	s.await(sh.west, "SELECT bool_and(city = 'Atlantis') FROM customer")
+	_, marked, _ := strings.Cut(s.waybill(0, "history shop --large"), "!")
+	id, _, _ := strings.Cut(strings.TrimSpace(marked), " ")
+	s.waybill(0, "undo shop "+id+" --apply")
+	s.check(s.digest(sh.east, "customer") == before, "east has every customer as before, and the application never stopped")
 }
 
 func migrate(s *stage) {

@@ -1,7 +1,8 @@
-// Package history keeps the rows that Waybill overwrites or deletes although the source did not.
+// Package history keeps the rows that Waybill overwrites or deletes. A Recorder keeps those that
+// the stream changes, on the target and by transaction. A Saver keeps all others, in files.
 //
-// Invariant: a row is durable once Sync has returned. So a writer calls Sync
-// before it commits, and no row is lost before it has been saved.
+// Invariant: no row is lost before it has been kept. A Recorder's pages commit
+// with the batch that they describe, and a writer calls a Saver's Sync before it commits.
 package history
 
 import (

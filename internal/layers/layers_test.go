@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"cli", "demo", "console", "node", "config"},
 	jobs,
 	{"lifecycle/archive", "lifecycle/cold", "lifecycle/partition", "lifecycle/registry", "lifecycle/segment", "timers/sink"},
-	{"link/handover", "link/reader", "link/verify", "link/load", "link/lane"},
+	{"link/undo", "link/handover", "link/reader", "link/verify", "link/load", "link/lane"},
 	{"link/source", "link/health", "link/state", "link/share", "link/fence"},
 	{"preflight", "cluster", "reference", "unstreamed", "reconcile", "publish", "sequence", "schema", "schema/plan", "capture", "apply", "history"},
 	{"job", "ledger", "bucket", "bucket/frame", "blob", "lease", "site", "localpg", "progress", "pg", "pg/libpq", "certs", "fault"},

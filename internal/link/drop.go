@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/history"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 )
@@ -22,8 +23,25 @@ type Dropped struct {
 // Drop removes a link's slots and objects from both sides, or from the one that can be reached. Users' rows stay.
 func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	d := &Dropped{Left: []string{}}
-	err := d.drop(ctx, state.Orient(ctx, spec))
+	way := state.Orient(ctx, spec)
+	err := d.drop(ctx, way)
+	if err == nil && way.Last != nil {
+		err = d.dropHistory(ctx, way)
+	}
 	return *d, err
+}
+
+// dropHistory removes what the link kept on either side before it was last reversed.
+func (d *Dropped) dropHistory(ctx context.Context, way state.Direction) error {
+	if way.Last.Retired.HistoryMS == 0 {
+		return nil
+	}
+	for _, shard := range slices.Concat(way.To.Shards, way.From.Shards) {
+		if err := d.visit(ctx, shard, "", func(conn *pgx.Conn) error { return history.Remove(ctx, conn, way.Lineage()) }); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // drop removes last whatever an interrupted drop would need to find the rest: the handover, or else the link.
@@ -35,7 +53,7 @@ func (d *Dropped) drop(ctx context.Context, way state.Direction) error {
 			return err
 		}
 		if isCopy {
-			return state.OnEach(ctx, l.To, "drop the link", func(conn *pgx.Conn) error { return l.Forget(ctx, conn) })
+			return state.OnEach(ctx, l.To, "drop the link", func(conn *pgx.Conn) error { return forget(ctx, l, conn) })
 		}
 	}
 	if way.Last != nil {
@@ -77,7 +95,7 @@ func (d *Dropped) dropLink(ctx context.Context, l *state.Link) error {
 			if err := dropStandbys(ctx, spec, l.ID, conn); err != nil {
 				return err
 			}
-			return l.Forget(ctx, conn)
+			return forget(ctx, l, conn)
 		}},
 	}
 	for _, s := range steps {
@@ -88,6 +106,14 @@ func (d *Dropped) dropLink(ctx context.Context, l *state.Link) error {
 		}
 	}
 	return nil
+}
+
+// forget removes the link from a target shard along with its history, which a handover leaves.
+func forget(ctx context.Context, l *state.Link, conn *pgx.Conn) error {
+	if err := history.Remove(ctx, conn, []string{l.ID}); err != nil {
+		return err
+	}
+	return l.Forget(ctx, conn)
 }
 
 // dropStandbys removes the standbys of the source's topics from a shard of the target.

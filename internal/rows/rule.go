@@ -144,7 +144,7 @@ func (p *Projection) Of(c change.Change) change.Change {
 	if p.kept == nil {
 		return c
 	}
-	return change.Change{Op: c.Op, Relation: p.Relation, Old: p.narrow(c.Old), New: p.narrow(c.New)}
+	return change.Change{Op: c.Op, Crosses: c.Crosses, Relation: p.Relation, Old: p.narrow(c.Old), New: p.narrow(c.New)}
 }
 
 func (p *Projection) narrow(row change.Tuple) change.Tuple {

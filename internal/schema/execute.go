@@ -17,7 +17,7 @@ import (
 type executor struct {
 	session
 	db         *pgx.Conn
-	beforeLoss func(context.Context, pg.Name) error
+	beforeLoss func(context.Context, Loss) error
 	preparable bool            // the transaction may end in PREPARE TRANSACTION
 	roles      map[string]bool // whether the target has each role asked about
 }
@@ -112,7 +112,7 @@ func (x *executor) announce(tables []plan.Table) {
 	for _, table := range tables {
 		clear(x.futile)
 		if x.beforeLoss != nil && x.find(table.Lookup) != "" {
-			x.abort(x.beforeLoss(x.ctx, table.Name))
+			x.abort(x.beforeLoss(x.ctx, table.Loss))
 		}
 	}
 }

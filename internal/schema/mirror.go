@@ -56,6 +56,9 @@ func (e *Effects) merge(later Effects) {
 	e.Changed, e.Doubt, e.Waiting, e.Unsettled = e.Changed || later.Changed, e.Doubt || later.Doubt, later.Waiting, later.Unsettled
 }
 
+// Loss is values that DDL is about to destroy.
+type Loss = plan.Loss
+
 // Mirror keeps one target shard's schema equal to one source shard's. After an
 // error, or a rollback of a transaction that it worked in, open a new one.
 // Table, Leaves and Owes may be called from any goroutine.
@@ -65,8 +68,8 @@ type Mirror struct {
 	BeforeCommit func(context.Context, Effects) error
 
 	// BeforeLoss, if set, runs in the open transaction before DDL that converts or
-	// empties the rows of a table. It may hear of one table several times.
-	BeforeLoss func(context.Context, pg.Name) error
+	// removes a table's values. It may hear of one loss several times.
+	BeforeLoss func(context.Context, Loss) error
 
 	conn    *pgx.Conn
 	options MirrorOptions

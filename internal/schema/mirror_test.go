@@ -274,8 +274,8 @@ func TestDDLRunsAnOrdinaryRolesCodeWithItsRights(t *testing.T) {
 func TestBeforeLossSeesTheRowsThatDDLConverts(t *testing.T) {
 	l := started(t, "CREATE TABLE item (n text); INSERT INTO item VALUES ('old')")
 	var seen string
-	l.mirror.BeforeLoss = func(ctx context.Context, table pg.Name) error {
-		return l.to.QueryRow(ctx, "SELECT n FROM "+table.SQL()).Scan(&seen)
+	l.mirror.BeforeLoss = func(ctx context.Context, loss Loss) error {
+		return l.to.QueryRow(ctx, "SELECT n FROM "+loss.Table.SQL()).Scan(&seen)
 	}
 	effects := l.converge("ALTER TABLE item ALTER n TYPE int USING 7")
 	if seen != "old" || l.staleNames(effects) != "item" {

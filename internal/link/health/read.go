@@ -11,6 +11,7 @@ import (
 
 	"waybill/internal/capture"
 	"waybill/internal/cursor"
+	"waybill/internal/history"
 	"waybill/internal/job"
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
@@ -101,12 +102,18 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 	targets := len(l.To.Shards)
 	lanes := make([]laneFacts, len(sources)*targets)
 	problems := make([]schema.Problems, targets)
+	historyBytes := make([]int64, targets)
 	failures := slices.Repeat([]error{findErr}, targets)
 	if findErr == nil {
 		failures = state.Glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
 			return pg.IfInstalled(ctx, conn, state.TargetTables, func() (err error) {
 				for source := range sources {
 					if err := lanes[source*targets+target].read(ctx, conn, l.Lane(source)); err != nil {
+						return err
+					}
+				}
+				if l.HistoryMS != 0 {
+					if historyBytes[target], err = history.Size(ctx, conn, []string{l.ID}); err != nil {
 						return err
 					}
 				}
@@ -140,6 +147,10 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
 		unfollowed = append(unfollowed, source.undecided...)
+	}
+	status.HistorySeconds = l.HistoryKeep().Seconds()
+	for _, bytes := range historyBytes {
+		status.HistoryBytes += bytes
 	}
 	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(unfollowed)))
 	status.Remarks, status.Ignored = pg.SortFindings(remarks), append(pg.IgnoreList{}, l.Ignored...)

@@ -50,7 +50,10 @@ type Status struct {
 	SafeTime   *time.Time `json:"safe_time"`
 	VerifiedAt *time.Time `json:"verified_at"`
 
+	HistorySeconds float64 `json:"history_seconds"` // how long the target keeps old rows; 0 if it keeps none
+
 	RetainedWALBytes  int64 `json:"retained_wal_bytes"`
+	HistoryBytes      int64 `json:"history_bytes"` // on the target
 	Recoveries        int64 `json:"recoveries"`
 	RecoveriesPending int64 `json:"recoveries_pending"`
 	RowsRecovered     int64 `json:"rows_recovered"`

@@ -33,6 +33,8 @@ type batcher struct {
 	ddl   []schema.Event // not yet applied; they precede any further row
 	due   bool           // the batch must end with the present transaction
 
+	truncated []*history.Table // by the TRUNCATE that ends the batch, if the lane keeps history
+
 	// These are nil until a topic's message comes.
 	forward func(context.Context, change.Change) (*change.Change, error)
 	inbox   *apply.Table
@@ -71,6 +73,9 @@ func (b *batcher) begin(ctx context.Context, txn change.Txn) (err error) {
 	if b.treatment == cursor.SetAside {
 		b.due = true
 		b.skip = &skipping{asked: b.asked, saver: history.NewSaver(b.lane.Source.Link.DataDir, "skipped")}
+	}
+	if err == nil && b.treatment == cursor.Apply && b.lane.recorder != nil {
+		return b.startHistory(ctx, txn)
 	}
 	return err
 }
@@ -132,8 +137,17 @@ func (b *batcher) addRow(ctx context.Context, c change.Change) error {
 			clear(l.tables) // other descriptions of the same table
 		}
 	default:
+		if bound.history != nil {
+			if err := b.record(ctx, bound.history, c); err != nil {
+				return err
+			}
+		}
 		b.open().Add(bound.table, c)
 		b.ending.Applied++
+		return nil
+	}
+	if bound.history != nil {
+		l.recorder.Miss(bound.history)
 	}
 	return nil
 }
@@ -145,6 +159,12 @@ func (b *batcher) end(ctx context.Context) error {
 	if b.treatment == cursor.SetAside {
 		if err := b.skip.saver.Sync(); err != nil {
 			return err
+		}
+	}
+	if r := b.lane.recorder; r != nil {
+		r.End()
+		if at := b.ending.Txn.Time; b.treatment == cursor.SetAside {
+			r.AddGap(history.Gap{Since: &at, Until: at, Reason: "a transaction was skipped", File: b.skip.saver.Path()})
 		}
 	}
 	action, err := b.lane.Do(ctx, b.ending)
@@ -173,13 +193,13 @@ func (b *batcher) writing() bool { return b.batch != nil || b.inTransaction() ||
 
 // head marks the transaction as Waybill's own. A commit that moves only the
 // cursor has no marker, or two opposite links would answer each other for ever.
-func (b *batcher) head() []apply.Statement {
-	return []apply.Statement{{SQL: b.lane.Source.Origin().MarkSQL()}}
+func (l *Lane) head() []apply.Statement {
+	return []apply.Statement{{SQL: l.Source.Origin().MarkSQL()}}
 }
 
 // flush is write for when there may be nothing to write.
 func (b *batcher) flush(ctx context.Context) error {
-	if b.batch == nil {
+	if r := b.lane.recorder; b.batch == nil && (r == nil || !r.Pending()) {
 		return nil
 	}
 	return b.write(ctx)
@@ -188,8 +208,14 @@ func (b *batcher) flush(ctx context.Context) error {
 // write sends the rows so far, and leaves the transaction open.
 func (b *batcher) write(ctx context.Context) error {
 	l := b.lane
-	drift, err := l.writer.Write(ctx, b.head(), b.open())
+	if _, err := b.seal(ctx); err != nil {
+		return err
+	}
+	drift, err := l.writer.Write(ctx, l.head(), b.open())
 	b.batch = nil
+	if err == nil && l.recorder != nil {
+		err = l.recorder.Store(ctx)
+	}
 	for _, d := range drift {
 		l.Source.Log.Warn("the target lacks rows that the source changed; they will be copied again",
 			"to", l.Target.Name, "table", d.Table, "rows", d.Rows)
@@ -206,13 +232,15 @@ func (b *batcher) commit(ctx context.Context) error {
 	if !l.machine.Unsaved().Position && !b.inTransaction() {
 		return nil
 	}
-	err := apply.ErrDrift
+	pages, err := b.seal(ctx)
 	switch {
+	case err != nil:
 	case b.inTransaction():
+		err = apply.ErrDrift
 	case b.batch == nil:
-		err = l.writer.Apply(ctx, nil, apply.NewBatch(), l.tail())
+		err = l.writer.Apply(ctx, nil, apply.NewBatch(), l.tailAfter(pages))
 	default:
-		err = l.writer.Apply(ctx, b.head(), b.batch, l.tail())
+		err = l.writer.Apply(ctx, l.head(), b.batch, l.tailAfter(pages))
 	}
 	if errors.Is(err, apply.ErrDrift) { // drift must be on record before the commit, which takes a second trip
 		if err = b.flush(ctx); err == nil {
@@ -229,6 +257,9 @@ func (b *batcher) commit(ctx context.Context) error {
 func (b *batcher) committed() {
 	b.lane.committed()
 	b.lane.watch.rest()
+	if b.lane.recorder != nil {
+		b.lane.recorder.Stored()
+	}
 	b.batch, b.due = nil, false
 }
 

@@ -93,7 +93,7 @@ func (l *Lane) open(ctx context.Context) error {
 	}
 	l.writer.Prepares = s.Link.Consistency == state.Atomic
 	l.ForgetTables()
-	return nil
+	return l.openHistory(ctx)
 }
 
 func (l *Lane) openMirror(ctx context.Context) error {

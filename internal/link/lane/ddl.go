@@ -10,6 +10,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/history"
 	"waybill/internal/pg"
 	"waybill/internal/rows"
 	"waybill/internal/schema"
@@ -19,6 +20,8 @@ import (
 type binding struct {
 	table *apply.Table // nil if the stream cannot keep the table right
 	sieve rows.Sieve   // nil if every change is the lane's
+
+	history *history.Table // nil unless the lane records the table
 }
 
 func (l *Lane) bind(ctx context.Context, rel *change.Relation) (*binding, error) {
@@ -35,7 +38,10 @@ func (l *Lane) bind(ctx context.Context, rel *change.Relation) (*binding, error)
 	}
 	var err error
 	if known && !l.Stored().IsStale(rel.OID) {
-		bound.table, err = lookUp(ctx, l, rel, leaf)
+		err = l.lookUp(ctx, bound, rel, leaf)
+	}
+	if known && bound.history == nil && l.records(leaf) {
+		bound.history = history.Named(leaf.Name, leaf.Root)
 	}
 	if err == nil {
 		l.tables[rel] = bound
@@ -43,21 +49,25 @@ func (l *Lane) bind(ctx context.Context, rel *change.Relation) (*binding, error)
 	return bound, err
 }
 
-func lookUp(ctx context.Context, l *Lane, rel *change.Relation, leaf schema.Leaf) (*apply.Table, error) {
+func (l *Lane) lookUp(ctx context.Context, bound *binding, rel *change.Relation, leaf schema.Leaf) error {
 	tables, err := pg.LoadTables(ctx, l.Conn, leaf.Name)
 	target := tables[leaf.Name]
 	if err != nil || target == nil {
-		return nil, err
+		return err
 	}
 	if l.stream.Binary && !target.Binary() {
-		return nil, fmt.Errorf("table %s: %w", leaf.Name, capture.ErrNeedsText)
+		return fmt.Errorf("table %s: %w", leaf.Name, capture.ErrNeedsText)
 	}
-	table, err := apply.Bind(rel, target, rows.Filter(l.Layout().Truncated(leaf, l.Target.Name)))
+	truncated := rows.Filter(l.Layout().Truncated(leaf, l.Target.Name))
+	bound.table, err = apply.Bind(rel, target, truncated)
 	if _, mismatch := errors.AsType[*apply.MismatchError](err); mismatch {
 		l.Source.Log.Debug("a table no longer fits its stream", "to", l.Target.Name, "reason", err)
-		return nil, nil
+		return nil
 	}
-	return table, err
+	if err == nil && l.records(leaf) {
+		bound.history, err = l.recorder.Bind(ctx, rel, target, truncated)
+	}
+	return err
 }
 
 // ddlError is DDL that the target refused.
@@ -76,6 +86,9 @@ func (b *batcher) followDDL(ctx context.Context) error {
 func (b *batcher) applyDDL(ctx context.Context) error {
 	l := b.lane
 	if err := b.write(ctx); err != nil {
+		return err
+	}
+	if err := l.keepRewritten(ctx, b.ddl); err != nil {
 		return err
 	}
 	effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Mirror.Apply(ctx, b.ddl) })

@@ -92,6 +92,11 @@ type Lane struct {
 	tables  map[*change.Relation]*binding
 	stream  *Stream // nil until a Worker has the lane
 
+	recorder  *history.Recorder    // nil unless the link keeps history
+	kept      map[schema.Loss]bool // by the present change of schema
+	savedIn   string               // the file of the last Saving, if it saved any row
+	alignedAt time.Time            // no table that is not stale has left the stream before this
+
 	staleFor map[change.OID]int // how many reconciles each table has outlasted
 
 	floor     change.LSN // where the slot stood when the lane was judged
@@ -218,6 +223,7 @@ func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job)
 	j.Saver = history.NewSaver(l.Source.Link.DataDir, label)
 	outcome, err := work(j)
 	l.logSaved(outcome, j.Saver)
+	l.savedIn = j.Saver.Path()
 	l.Note(cursor.Counted{RowsSaved: outcome.Saved})
 	return outcome, errors.Join(err, j.Saver.Close())
 }
@@ -232,6 +238,14 @@ func (h *Handle) logSaved(outcome reconcile.Outcome, saver *history.Saver) {
 func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (schema.Effects, error) {
 	l.watch.need(ctx, l.Target)
 	defer l.ForgetTables()
+	effects, err := l.alter(run)
+	if err == nil && l.recorder != nil {
+		err = l.recorder.Protect(ctx)
+	}
+	return effects, err
+}
+
+func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error) {
 	if !l.Source.Layout.HasPlacements() {
 		return run()
 	}
@@ -254,4 +268,5 @@ func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (s
 func (l *Lane) ForgetTables() {
 	l.tables = map[*change.Relation]*binding{}
 	l.writer.Forget()
+	clear(l.kept)
 }

@@ -18,7 +18,12 @@ type Rewritten struct {
 // SaveRewritten has a saving job save each table before DDL converts or empties it, until End.
 func (l *Lane) SaveRewritten(j reconcile.Job) *Rewritten {
 	r := &Rewritten{lane: l, job: j, saved: map[pg.Name]int64{}}
-	l.Mirror.BeforeLoss = r.Save
+	l.Mirror.BeforeLoss = func(ctx context.Context, loss schema.Loss) error {
+		if err := l.keep(ctx, loss); err != nil {
+			return err
+		}
+		return r.Save(ctx, loss.Table)
+	}
 	return r
 }
 
@@ -32,7 +37,7 @@ func (r *Rewritten) Save(ctx context.Context, table pg.Name) (err error) {
 
 // End returns the number of rows saved.
 func (r *Rewritten) End() (rows int64) {
-	r.lane.Mirror.BeforeLoss = nil
+	r.lane.Mirror.BeforeLoss = r.lane.keep
 	for _, n := range r.saved {
 		rows += n
 	}

@@ -50,6 +50,7 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 
 // align reports false if it had nothing to do, or must wait for other source shards.
 func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool, preload *lane.Preload) (settled bool, err error) {
+	wasStale := len(l.Stored().Stale) > 0
 	if snapshot.Catalog != nil {
 		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Converge(ctx, snapshot.Catalog) })
 		if err != nil {
@@ -72,7 +73,7 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 	if snapshot.Catalog == nil && len(owed)+len(stored.Drift) == 0 && len(now.Membership) == len(stored.Published) {
 		return false, nil
 	}
-	r := &reconciler{lane: l, job: l.Job(snapshot.Export)}
+	r, compared := &reconciler{lane: l, job: l.Job(snapshot.Export)}, slices.Clone(owed)
 	if preload == nil {
 		owed, r.unread, err = postpone(ctx, l, snapshot, owed)
 	} else {
@@ -91,6 +92,11 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 		}
 		err := r.each(ctx, []schema.Leaf{leaf}, func(scopes []reconcile.Scope) (reconcile.Outcome, error) { return r.job.Mend(ctx, scopes[0], keys) })
 		if err != nil {
+			return false, err
+		}
+	}
+	if r.outcome.Rows() > 0 || preload != nil {
+		if err := l.NoteReconciled(ctx, snapshot, compared, wasStale); err != nil {
 			return false, err
 		}
 	}

@@ -62,6 +62,11 @@ func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
 			return err
 		}
 	}
+	if l.Source.Link.Adopts {
+		if err := l.NoteGap(ctx, ld.Snapshot, "an adoption: the target's rows were made equal to the source's"); err != nil {
+			return err
+		}
+	}
 	l.Note(ld.loaded)
 	if err := match(ctx, l, ld.Snapshot); err != nil {
 		return err

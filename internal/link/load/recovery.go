@@ -31,12 +31,16 @@ func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile
 	if outcome, err = ld.equalize(ctx, l); err != nil {
 		return outcome, err
 	}
+	if err := l.NoteGap(ctx, ld.Snapshot, "a recovery: "+l.Stored().Recovery); err != nil {
+		return outcome, err
+	}
 	l.Source.Log.Info("recovered", "to", l.Target.Name, "rows", outcome.Rows())
 	l.Note(cursor.Counted{Recoveries: 1, RowsRecovered: outcome.Rows()}, ld.loaded)
 	return outcome, match(ctx, l, ld.Snapshot)
 }
 
-// equalize is the work of a recovery. After a fork, or if a person had to accept it, it first saves whatever it overwrites.
+// equalize is the work of a recovery. After a fork, if a person had to accept it, or if the link keeps
+// history, it first saves whatever it overwrites.
 func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
 	if l.Stored().Forked || len(acceptances(l)) > 0 {
 		if err := l.ClaimUnstreamed(ctx); err != nil {
@@ -49,6 +53,8 @@ func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcom
 		return ld.rebase(ctx, l)
 	case len(acceptances(l)) > 0:
 		return l.Saving(ld.Export, "resync", converge)
+	case l.KeepsHistory():
+		return l.Saving(ld.Export, "recovery", converge)
 	}
 	return converge(l.Job(ld.Export))
 }

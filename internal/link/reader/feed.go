@@ -47,7 +47,8 @@ func (s *session) feed(ctx context.Context, lanes []*lane.Lane, borrowed bool) e
 	stream.Borrow, stream.Confirmed = borrowed, s.source.Pins.Confirmable
 	stream.Bulk = !has(func(r *cursor.Stored) bool { return r.Blocked != "" })
 	// Text can be saved as it is, and lets the target say what is wrong with a value.
-	stream.Binary = !s.source.Memory.TextOnly.Load() && !has(func(r *cursor.Stored) bool { return r.IsolateUntil != 0 })
+	stream.Binary = !s.source.Memory.TextOnly.Load() && !s.source.Link.KeepsHistory() &&
+		!has(func(r *cursor.Stored) bool { return r.IsolateUntil != 0 })
 	if len(lanes) < len(s.source.Link.To.Shards) {
 		stream.From = slices.MinFunc(lanes, func(a, b *lane.Lane) int { return cmp.Compare(a.Stored().Last.LSN, b.Stored().Last.LSN) }).Stored().Last.LSN
 	}

@@ -33,6 +33,7 @@ type overlap struct {
 
 func newOverlap(s *source.Shard, lanes []*lane.Lane) overlap {
 	o := overlap{allowed: s.Layout.Plain() && len(s.Link.Keys) == 1, awaited: map[string]bool{}, tried: s.Memory.Overlapped.Load()}
+	o.allowed = o.allowed && !s.Link.KeepsHistory() // which must know each change's own transaction
 	for _, l := range lanes {
 		o.allowed = o.allowed && l.Stored().IsolateUntil == 0
 		if l.Stored().Snapshot != "" {

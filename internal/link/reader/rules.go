@@ -106,9 +106,9 @@ func (r *router) narrow(ctx context.Context, txn change.Txn, c change.Change) (c
 	case c.Op != change.Update || was && is:
 		return u.projection.Of(c), nil
 	case was:
-		return u.projection.Of(change.Change{Op: change.Delete, Relation: c.Relation, Old: c.Old}), nil
+		return u.projection.Of(change.Change{Op: change.Delete, Crosses: true, Relation: c.Relation, Old: c.Old}), nil
 	}
-	entering := u.projection.Of(change.Change{Op: change.Insert, Relation: c.Relation, New: change.NewTuple(r.new...)})
+	entering := u.projection.Of(change.Change{Op: change.Insert, Crosses: true, Relation: c.Relation, New: change.NewTuple(r.new...)})
 	r.new = entering.New.Values(r.new)
 	if !slices.ContainsFunc(r.new, func(v change.Value) bool { return v.Kind == change.Unchanged }) {
 		return entering, nil

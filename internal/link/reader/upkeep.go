@@ -39,6 +39,7 @@ type upkeep struct {
 
 	cost           time.Duration // of the last look at the catalogs
 	polledAt       time.Time
+	expiredAt      time.Time
 	carries        carries
 	hasTopics      bool
 	retried        bool
@@ -79,6 +80,7 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 	if err := u.followRoles(ctx, thorough); err != nil {
 		return false, err
 	}
+	u.expireHistory(ctx, thorough)
 	current, err := u.bringUpToDate(ctx, thorough)
 	if err != nil {
 		return false, err

@@ -134,10 +134,16 @@ type Snapshot struct {
 	Fingerprint string
 	TargetMap   *site.Map       // with its tables called as they are here
 	Catalog     *schema.Catalog // nil if every lane's schema matches the fingerprint
+	Time        time.Time       // on the source, just after it; set only if the link keeps history
 }
 
 // Describe fills in the fingerprint and the target's map of a snapshot that has just been exported.
 func (s *Shard) Describe(ctx context.Context, snapshot *Snapshot) (err error) {
+	if s.Link.KeepsHistory() {
+		if err := snapshot.Conn.QueryRow(ctx, "SELECT clock_timestamp()", pg.Once).Scan(&snapshot.Time); err != nil {
+			return err
+		}
+	}
 	if snapshot.Fingerprint, err = schema.Fingerprint(ctx, snapshot.Conn); err != nil {
 		return err
 	}

@@ -27,6 +27,18 @@ func (d Direction) Generation() int64 {
 	return d.Last.Generation
 }
 
+// Lineage lists the ids that the link has had since it was first reversed, oldest first. It is nil if it never was.
+func (d Direction) Lineage() []string {
+	if d.Last == nil {
+		return nil
+	}
+	ids := []string{d.Last.Family}
+	for range d.Generation() {
+		ids = append(ids, SuccessorID(ids[len(ids)-1]))
+	}
+	return ids
+}
+
 // Orient goes by the latest handover on the shards that answer. Missing one
 // does no harm: a retired link can commit nothing, and FindOrCreate will not revive it.
 func Orient(ctx context.Context, spec Spec) Direction {

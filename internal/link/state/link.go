@@ -29,6 +29,7 @@ type Row struct {
 	Creates       bool          `json:"creates"`
 	Adopts        bool          `json:"adopts"`
 	VerifyEveryMS int64         `json:"verify_every_ms"`
+	HistoryMS     int64         `json:"history_ms"` // negative once it has been turned off
 	Paused        bool          `json:"paused"`
 	Dropping      bool          `json:"dropping"`
 }
@@ -56,6 +57,14 @@ func (r Row) Selection() schema.Selection {
 // Covers reports whether the link carries a table.
 func (r Row) Covers(leaf schema.Leaf) bool { return r.Selection().Includes(leaf.Name, leaf.Root) }
 
+// KeepsHistory reports whether the target keeps old rows.
+func (r Row) KeepsHistory() bool { return r.HistoryMS > 0 }
+
+// HistoryKeep is for how long.
+func (r Row) HistoryKeep() time.Duration {
+	return time.Duration(max(0, r.HistoryMS)) * time.Millisecond
+}
+
 // Publication is the name of the link's publication on each source shard.
 func (r Row) Publication() string { return "waybill_" + r.ID }
 
@@ -76,7 +85,7 @@ func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
-			rules = excluded.rules, creates = excluded.creates, adopts = excluded.adopts,
+			rules = excluded.rules, creates = excluded.creates, adopts = excluded.adopts, history_ms = excluded.history_ms,
 			followed = CASE WHEN old.tables <@ excluded.tables
 				THEN ARRAY(SELECT DISTINCT unnest(old.followed || excluded.followed) ORDER BY 1) END`, pg.Once, asJSON(r))
 	return err
@@ -122,6 +131,12 @@ func New(spec Spec, row Row, sources []Peer) *Link {
 	if fromFile || spec.VerifyEvery != 0 || l.VerifyEveryMS == 0 {
 		l.VerifyEveryMS = cmp.Or(spec.VerifyEvery, DefaultVerifyEvery).Milliseconds()
 	}
+	switch {
+	case spec.History > 0:
+		l.HistoryMS = max(1, spec.History.Milliseconds())
+	case (fromFile || spec.History == HistoryOff) && row.HistoryMS != 0:
+		l.HistoryMS = -1
+	}
 	l.Creates = spec.Create || !fromFile && row.Creates
 	l.Adopts = spec.Adopt || row.Adopts
 	l.Label = cmp.Or(spec.Name, row.Label)
@@ -161,6 +176,7 @@ func (l *Link) RefusePartial() error {
 // KeepSelection is for commands other than sync, whose patterns must not become the link's.
 func (l *Link) KeepSelection() {
 	l.Included, l.Excluded, l.Followed = l.stored.Included, l.stored.Excluded, l.stored.Followed
+	l.HistoryMS = l.stored.HistoryMS
 	l.Tables, l.ExcludeTables, l.Ignored = l.Included, l.Excluded, l.stored.Ignored
 	l.Ruled = l.stored.Ruled
 }

@@ -156,5 +156,5 @@ func removeReader(ctx context.Context, conn *pgx.Conn, linkID string) error {
 	if err := schema.Uninstall(ctx, conn); err != nil {
 		return err
 	}
-	return pg.Remove(ctx, conn, SourceTables)
+	return pg.Remove(ctx, conn, SourceTables, UndoTables)
 }

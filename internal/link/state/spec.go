@@ -29,6 +29,9 @@ const (
 	DefaultVerifyEvery    = time.Hour
 )
 
+// HistoryOff turns off the history that a link remembers to keep.
+const HistoryOff time.Duration = -1
+
 // Spec is a link as its user describes it. A zero limit means the default.
 type Spec struct {
 	Name     string // a label; a link is identified by the databases that it joins
@@ -46,6 +49,7 @@ type Spec struct {
 	MaxRowsPerSecond      int64 // 0 is unlimited
 	VerifyEvery           time.Duration
 	AutoRepair            bool
+	History               time.Duration // how long the target keeps old rows, or HistoryOff
 
 	Topics Topics // nil carries none
 

@@ -33,6 +33,10 @@ var (
 
 	// SourceTables is what links keep on each source shard.
 	SourceTables = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}
+
+	// UndoTables is where a source shard lists the transactions that it has taken back, each with the one that did so.
+	UndoTables = pg.Component{Name: "undo", Drop: "DROP TABLE waybill.undone", Steps: []string{`CREATE TABLE waybill.undone (
+		xid bigint NOT NULL, commit_time timestamptz NOT NULL, by_xid bigint NOT NULL, undone_at timestamptz NOT NULL)`}}
 )
 
 // asJSON encodes this package's plain structs and maps, which cannot fail.

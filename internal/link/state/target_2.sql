@@ -17,6 +17,9 @@ ALTER TABLE waybill.link ADD adopts boolean;
 -- The tables of which the link carries only a part.
 ALTER TABLE waybill.link ADD rules jsonb;
 
+-- How long the target keeps old rows. It is negative once history has been turned off.
+ALTER TABLE waybill.link ADD history_ms bigint;
+
 -- What a verification named that is no difference.
 ALTER TABLE waybill.verdict ADD remarks jsonb;
 

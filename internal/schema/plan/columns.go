@@ -122,7 +122,23 @@ func onceEmptied(applied *Objects, table *object, sql string) []Way {
 func rowsOf(applied *Objects, table *object) (tables []Table) {
 	for _, t := range append(applied.heirs(table.key), table) {
 		if t.is(kindTable) && !t.has(attrPartitionKey) {
-			tables = append(tables, Table{applied.name(t), applied.lookup(t)})
+			tables = append(tables, Table{Loss{Table: applied.name(t)}, applied.lookup(t)})
+		}
+	}
+	return tables
+}
+
+// valuesOf is rowsOf for what goes with a table or a column. Nothing goes with any other object.
+func valuesOf(applied *Objects, o *object) (tables []Table) {
+	switch {
+	case o.is(kindTable):
+		tables = rowsOf(applied, o)
+	case o.is(kindColumn):
+		tables = rowsOf(applied, applied.get(o.parent))
+	}
+	for i := range tables {
+		if tables[i].Dropped = o.is(kindTable); o.is(kindColumn) {
+			tables[i].Column = o.name
 		}
 	}
 	return tables
@@ -156,7 +172,7 @@ func setType(p *Planner, have, goal *object) []Way {
 		byText := Way{SQL: using + name + "::text" + cast, Stale: true, On: AnyCause, Else: []Way{cleared}}
 		way = Way{SQL: using + name + cast, On: AnyCause, Else: []Way{byText}}
 	}
-	way.First, way.Loses = "SELECT "+pg.Literal(goal.text(attrType))+"::regtype", rowsOf(p.applied, table)
+	way.First, way.Loses = "SELECT "+pg.Literal(goal.text(attrType))+"::regtype", valuesOf(p.applied, have)
 	return []Way{way}
 }
 

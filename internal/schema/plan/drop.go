@@ -82,7 +82,7 @@ func dropWay(p *Planner, have *object) Way {
 			return Way{Obstacle: errNotYet} // a partition would go with it
 		}
 	}
-	return Way{SQL: dropSQL(p.applied, have)}
+	return Way{SQL: dropSQL(p.applied, have), Loses: valuesOf(p.applied, have)}
 }
 
 func dropSQL(s *Objects, o *object) string {

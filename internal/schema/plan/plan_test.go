@@ -93,7 +93,7 @@ func TestAChangeOfTypeAnnouncesItsLossAndIsConfined(t *testing.T) {
 		t.Fatalf("%+v", plan)
 	}
 	cast := plan[0].Expected()
-	if cast.Stale || len(cast.Loses) != 1 || cast.Loses[0].Name.Name != "item" {
+	if cast.Stale || len(cast.Loses) != 1 || cast.Loses[0].Table.Name != "item" {
 		t.Fatalf("the cast: %+v", cast)
 	}
 	for way := cast; len(way.Else) > 0; way = way.Else[0] {

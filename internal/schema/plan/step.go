@@ -46,9 +46,16 @@ type Way struct {
 	Read Lookup // an object to describe afterwards
 }
 
-// Table is a table on the target, with a query that finds it if it is there.
+// Loss is values of one table that a statement converts or removes.
+type Loss struct {
+	Table   pg.Name
+	Column  string // "" for all of them
+	Dropped bool   // the table goes too
+}
+
+// Table is a Loss, with a query that finds its table if the target has it.
 type Table struct {
-	Name   pg.Name
+	Loss
 	Lookup string
 }
 

@@ -1,0 +1,186 @@
+package lane
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"waybill/internal/apply"
+	"waybill/internal/change"
+	"waybill/internal/history"
+	"waybill/internal/link/source"
+	"waybill/internal/pg"
+	"waybill/internal/schema"
+)
+
+// A lane that keeps no history has no recorder, and nothing in this file does anything for it.
+
+func (l *Lane) openHistory(ctx context.Context) (err error) {
+	s := l.Source
+	l.alignedAt = l.Stored().ShipTime
+	if s.Link.HistoryMS < 0 {
+		return history.Suspend(ctx, l.Conn, s.Key.Link, s.Key.Source, l.Stored().Last.Time)
+	}
+	if !s.Link.KeepsHistory() {
+		return nil
+	}
+	// Without a file every source is called "source", even after a switchover.
+	name := s.Endpoint.Name
+	if s.Link.Name == "" {
+		name = s.Key.Source[:8]
+	}
+	own := history.Lane{Link: s.Key.Link, Key: s.Key.Source, Source: name, Keep: s.Link.HistoryKeep()}
+	if l.recorder, err = history.Open(ctx, l.Conn, own, l.Stored().Last.Time); err != nil {
+		return err
+	}
+	l.recorder.Begin = func(ctx context.Context) error {
+		_, err := l.writer.Write(ctx, l.head(), nil)
+		return err
+	}
+	l.Mirror.BeforeLoss = l.keep
+	return nil
+}
+
+// records reports whether the lane keeps a table's history. One that is on every target shard has it on the first.
+func (l *Lane) records(leaf schema.Leaf) bool {
+	return l.recorder != nil && (l.Index == 0 || l.Source.Layout.OnTarget(leaf) != nil)
+}
+
+// keep sets aside the values that DDL is about to destroy, unless this change of schema has done so already.
+func (l *Lane) keep(ctx context.Context, loss schema.Loss) error {
+	if l.recorder == nil {
+		return nil
+	}
+	leaves := l.Leaves()
+	at := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == loss.Table })
+	if at >= 0 && !l.records(leaves[at]) {
+		return nil
+	}
+	if at >= 0 && loss.Column != "" && !l.Source.Layout.Rule(leaves[at]).Carries(loss.Column) {
+		return l.recorder.Purge(ctx, history.Loss(loss), l.Stored().Last.Time)
+	}
+	if l.kept[loss] || loss.Column != "" && l.kept[schema.Loss{Table: loss.Table}] {
+		return nil
+	}
+	if l.kept == nil {
+		l.kept = map[schema.Loss]bool{}
+	}
+	l.kept[loss] = true
+	behind := at >= 0 && l.Stored().IsStale(leaves[at].OID)
+	return l.recorder.Keep(ctx, history.Loss(loss), behind)
+}
+
+// keepRewritten is for DDL that gave rows new values on the source. The target gets those by a reconcile, and no DDL need announce it.
+func (l *Lane) keepRewritten(ctx context.Context, events []schema.Event) error {
+	for _, e := range events {
+		if leaf, known := l.Mirror.Table(e.Rewritten); known && l.records(leaf) && !l.Stored().IsStale(leaf.OID) {
+			if err := l.keep(ctx, schema.Loss{Table: leaf.Name}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// KeepsHistory reports whether the lane does.
+func (l *Lane) KeepsHistory() bool { return l.recorder != nil }
+
+// NoteGap records that the lane has reached a snapshot without the stream, for all of its tables.
+// It follows the Saving that did so.
+func (l *Lane) NoteGap(ctx context.Context, snapshot *source.Snapshot, reason string) error {
+	if l.recorder == nil {
+		return nil
+	}
+	gap := history.Gap{Until: snapshot.Time, Reason: l.Storable(reason), File: l.savedIn}
+	if shipped := l.Stored().ShipTime; !shipped.IsZero() {
+		gap.Since = &shipped
+	}
+	l.alignedAt = snapshot.Time
+	return l.recorder.StoreGap(ctx, gap)
+}
+
+// NoteReconciled is NoteGap for some tables. known says that the lane has held its ship time since they left the stream.
+func (l *Lane) NoteReconciled(ctx context.Context, snapshot *source.Snapshot, tables []schema.Leaf, known bool) error {
+	if l.recorder == nil || len(tables) == 0 {
+		return nil
+	}
+	since := l.alignedAt
+	if known {
+		since = l.Stored().ShipTime
+	}
+	gap := history.Gap{Since: &since, Until: snapshot.Time, Reason: "tables were compared with the source, and not streamed"}
+	for _, leaf := range tables {
+		gap.Tables = append(gap.Tables, leaf.Name.String())
+	}
+	l.alignedAt = snapshot.Time
+	return l.recorder.StoreGap(ctx, gap)
+}
+
+// startHistory begins a transaction that the lane applies.
+func (b *batcher) startHistory(ctx context.Context, txn change.Txn) error {
+	r := b.lane.recorder
+	r.Start(txn)
+	b.truncated = b.truncated[:0]
+	if b.writing() || r.Pending() {
+		return nil
+	}
+	return r.Tend(ctx)
+}
+
+// record must come before a change joins the batch.
+func (b *batcher) record(ctx context.Context, t *history.Table, c change.Change) error {
+	r := b.lane.recorder
+	if c.Op == change.Truncate {
+		return b.recordTruncate(ctx, t)
+	}
+	b.truncated = b.truncated[:0]
+	if !r.Admits(t) {
+		if err := b.write(ctx); err != nil {
+			return err
+		}
+	}
+	r.Add(t, c)
+	return nil
+}
+
+// recordTruncate first has the target catch up. The tables of one statement stay together, as their foreign keys demand.
+func (b *batcher) recordTruncate(ctx context.Context, t *history.Table) error {
+	if len(b.truncated) == 0 || slices.Contains(b.truncated, t) {
+		if err := b.write(ctx); err != nil {
+			return err
+		}
+	}
+	b.truncated = append(b.truncated, t)
+	return rejection(b.lane.recorder.Truncate(ctx, t))
+}
+
+// seal must come before the batch is written. It returns the statements that store its history.
+func (b *batcher) seal(ctx context.Context) ([]apply.Statement, error) {
+	if b.lane.recorder == nil {
+		return nil, nil
+	}
+	b.truncated = b.truncated[:0]
+	pages, err := b.lane.recorder.Seal(ctx)
+	statements := make([]apply.Statement, len(pages))
+	for i, s := range pages {
+		statements[i] = apply.Statement(s)
+	}
+	return statements, rejection(err)
+}
+
+func (l *Lane) tailAfter(pages []apply.Statement) []apply.Statement {
+	if len(pages) == 0 {
+		return l.tail()
+	}
+	return append(pages, l.tail()...)
+}
+
+// rejection blocks the lane for a key or a right that the write would have been refused for too.
+func rejection(err error) error {
+	unread, ok := errors.AsType[*history.ReadError](err)
+	if code := pg.Code(err); ok && (strings.HasPrefix(code, "22") || strings.HasPrefix(code, "42")) {
+		return &apply.RejectedError{Table: unread.Table, Err: unread.Err}
+	}
+	return err
+}

@@ -1,0 +1,227 @@
+package undo
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+)
+
+const flushBytes = 4 << 20
+
+// stage is a temporary table on one shard, with a line for each row of a table that the undo changes there:
+//
+//	n       numbers the lines
+//	layout  the columns that history has values for
+//	takes   the undo removes a row with the values a0, a1 ..., which is at place once it has been found
+//	puts    it leaves one with the values b0, b1 ...
+//	split   the other of those two rows belongs on another shard
+//
+// A line that conflicts is deleted.
+type stage struct {
+	*table
+	shard *shard
+	name  string
+
+	lines   []byte // that have yet to be sent
+	count   int64
+	created bool
+
+	inserts, updates, deletes int64
+	conflicts                 int64 // since those were counted
+}
+
+// send stages a row on the shard that owns it now.
+func (u *undoing) send(ctx context.Context, t *table, before, after []change.Value) error {
+	if (before == nil) == (after == nil) && agree(before, after) {
+		return nil
+	}
+	puts, err := u.owner(t, before)
+	if err != nil {
+		return err
+	}
+	takes, err := u.owner(t, after)
+	if err != nil {
+		return err
+	}
+	switch {
+	case puts == nil:
+		u.buffered += takes.stageOf(t).add(nil, after, false)
+	case takes == nil || takes == puts:
+		u.buffered += puts.stageOf(t).add(before, after, false)
+	default:
+		u.buffered += takes.stageOf(t).add(nil, after, true) + puts.stageOf(t).add(before, nil, true)
+	}
+	if u.buffered < flushBytes {
+		return nil
+	}
+	return u.flush(ctx)
+}
+
+func (u *undoing) owner(t *table, row []change.Value) (*shard, error) {
+	switch {
+	case row == nil:
+		return nil, nil
+	case t.router == nil:
+		return u.shards[0], nil
+	}
+	at, err := t.router.Route(row)
+	if err != nil {
+		return nil, fmt.Errorf("find the shard of %s in %s: %w", t.describeKey(row), t.Name, err)
+	}
+	return u.shards[at], nil
+}
+
+func (s *shard) stageOf(t *table) *stage {
+	if s.stages[t] == nil {
+		s.stages[t] = &stage{table: t, shard: s, name: "pg_temp.waybill_undo_" + strconv.Itoa(len(s.ordered))}
+		s.ordered = append(s.ordered, s.stages[t])
+	}
+	return s.stages[t]
+}
+
+var copyEscapes = [256]byte{'\\': '\\', '\n': 'n', '\r': 'r', '\t': 't'}
+
+// add appends a line in COPY's text form, and returns its size.
+func (st *stage) add(before, after []change.Value, split bool) int {
+	switch st.count++; {
+	case after == nil:
+		st.inserts++
+	case before == nil:
+		st.deletes++
+	default:
+		st.updates++
+	}
+	out := append(strconv.AppendInt(st.lines, st.count, 10), '\t')
+	out = strconv.AppendInt(out, int64(st.layout(before, after)), 10)
+	for _, flag := range [...]bool{after != nil, before != nil, split} {
+		out = append(out, '\t', strconv.FormatBool(flag)[0])
+	}
+	out = append(out, "\t\\N"...)
+	for _, row := range [...][]change.Value{before, after} {
+		for i := range st.columns {
+			out = append(out, '\t')
+			if row == nil || row[i].Kind != change.Text {
+				out = append(out, `\N`...)
+				continue
+			}
+			for _, c := range row[i].Data {
+				if escape := copyEscapes[c]; escape != 0 {
+					out = append(out, '\\', escape)
+				} else {
+					out = append(out, c)
+				}
+			}
+		}
+	}
+	size := len(out) + 1 - len(st.lines)
+	st.lines = append(out, '\n')
+	return size
+}
+
+func (u *undoing) flush(ctx context.Context) error {
+	u.buffered = 0
+	return u.eachShard(func(s *shard) error {
+		for _, st := range s.ordered {
+			if err := st.flush(ctx); err != nil {
+				return fmt.Errorf("send the old rows of %s: %w", st.Name, err)
+			}
+		}
+		return nil
+	})
+}
+
+func (st *stage) flush(ctx context.Context) error {
+	if len(st.lines) == 0 {
+		return nil
+	}
+	if !st.created {
+		if _, err := st.shard.tx.Exec(ctx, st.createSQL()); err != nil {
+			return err
+		}
+		st.created = true
+	}
+	_, err := st.shard.conn.PgConn().CopyFrom(ctx, bytes.NewReader(st.lines), "COPY "+st.name+" FROM STDIN")
+	st.lines = nil
+	return err
+}
+
+// createSQL uses no domain, whose checks are the table owner's code. That role may have to read the stage, and no other session can.
+func (st *stage) createSQL() string {
+	definitions := []string{"n int8, layout int2, takes bool, puts bool, split bool, place tid"}
+	for _, side := range []string{"b", "a"} {
+		for i, c := range st.columns {
+			definitions = append(definitions, fmt.Sprintf("%s%d %s", side, i, stagedType(c)))
+		}
+	}
+	return fmt.Sprintf("CREATE TABLE %s (%s) ON COMMIT DROP; GRANT SELECT ON %[1]s TO PUBLIC", st.name, strings.Join(definitions, ", "))
+}
+
+func stagedType(c *pg.Column) string {
+	switch {
+	case c.CheckedInput:
+		return "text"
+	case c.TypeOID != c.BaseOID:
+		return c.BaseType
+	}
+	return c.Type
+}
+
+// stored is a column of the table, under an alias, in a type that its operators take.
+func stored(alias string, c *pg.Column) string {
+	if c.TypeOID == c.BaseOID {
+		return alias + "." + pg.Ident(c.Name)
+	}
+	return alias + "." + pg.Ident(c.Name) + "::" + c.BaseType
+}
+
+// list joins an item for each of a layout's columns that is known, or that is not.
+func (t *table) list(layout []bool, known bool, item func(i int, c *pg.Column) string) string {
+	var items []string
+	for i, c := range t.columns {
+		if layout == nil || layout[i] == known {
+			items = append(items, item(i, c))
+		}
+	}
+	return strings.Join(items, ", ")
+}
+
+func (st *stage) recount(ctx context.Context) error {
+	if st.conflicts == 0 {
+		return nil
+	}
+	st.conflicts = 0
+	return st.shard.tx.QueryRow(ctx, `SELECT count(*) FILTER (WHERE NOT takes), count(*) FILTER (WHERE takes AND puts),
+		count(*) FILTER (WHERE NOT puts) FROM `+st.name, pg.Once).Scan(&st.inserts, &st.updates, &st.deletes)
+}
+
+func (st *stage) takes() bool { return st.updates+st.deletes > 0 }
+
+func (st *stage) puts() bool { return st.updates+st.inserts > 0 }
+
+// reject makes conflicts of the lines, s, that meet a condition, and reports whether there were any.
+func (st *stage) reject(ctx context.Context, r *Result, condition, reason string) (bool, error) {
+	key := []string{"NULL"}
+	for _, at := range st.key {
+		key = append(key, fmt.Sprintf("CASE WHEN num_nulls(%s) = 1 THEN 'null' ELSE left(format('%%s', %[1]s), %d) END",
+			fmt.Sprintf("CASE WHEN takes THEN a%d ELSE b%[1]d END", at), keyValueLength))
+	}
+	var count int64
+	var keys []string
+	err := st.shard.tx.QueryRow(ctx, fmt.Sprintf(`WITH gone AS (DELETE FROM %s s WHERE %s RETURNING n, array_to_string(ARRAY[%s], ', ') AS key)
+		SELECT (SELECT count(*) FROM gone), ARRAY(SELECT key FROM gone ORDER BY n LIMIT %d)`,
+		st.name, condition, strings.Join(key, ", "), listedConflicts), pg.Once).Scan(&count, &keys)
+	if err != nil {
+		return false, fmt.Errorf("look for conflicts in %s: %w", st.Name, err)
+	}
+	for _, key := range keys {
+		r.conflict(Conflict{st.Name, st.keyHeading() + "(" + key + ")", reason})
+	}
+	r.ConflictCount += count - int64(len(keys))
+	st.conflicts += count
+	return count > 0, nil
+}
