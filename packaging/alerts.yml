@@ -9,7 +9,8 @@ groups:
         annotations:
           summary: "Link {{ $labels.link }}: the target differs from the source. Run waybill verify, then --repair."
       - alert: WaybillLinkUnavailable
-        expr: max by (link) (waybill_link_health{health="unavailable"}) == 1
+        # A link that is diverged too shows that as its health.
+        expr: max by (link) (waybill_link_health{health="unavailable"}) == 1 or max by (link) (1 - waybill_lane_available) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -20,6 +21,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Link {{ $labels.link }} is {{ $labels.state }}. waybill status gives the reason."
+      - alert: WaybillLinkReconnects
+        expr: min by (link, from, to) (waybill_lane_reconnecting * waybill_lane_available) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Link {{ $labels.link }} reaches both sides, and cannot start shipping. waybill status gives the last error."
+      - alert: WaybillLinkLagging
+        expr: max by (link) (waybill_link_health{health="lagging"}) == 1 unless on (link) waybill_link_state{state="copying"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Link {{ $labels.link }} has been paused or behind for 30 minutes, in rows or in a topic's standby. See waybill status."
       - alert: WaybillLinkBehind
         expr: time() - min by (link) (waybill_link_safe_timestamp_seconds) > 300
         for: 5m
@@ -33,11 +46,11 @@ groups:
         annotations:
           summary: "Link {{ $labels.link }} has been unverified for 6 hours. Run waybill verify."
       - alert: WaybillLinkRetainsWAL
-        expr: max by (link) (waybill_link_retained_wal_bytes) > 4 * 1024 ^ 3
+        expr: max by (link) (waybill_link_retained_wal_bytes / waybill_link_retained_wal_limit_bytes) > 0.5
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Link {{ $labels.link }} holds over 4 GiB of WAL on its source, half the default max_retained_wal."
+          summary: "Link {{ $labels.link }} holds over half of the WAL that it may. At the limit it gives that up, and must recover."
       - alert: WaybillLinkDrifts
         expr: max by (link) (increase(waybill_link_rows_drifted_total[15m])) > 0
         labels: {severity: warning}
@@ -58,6 +71,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} cannot read a stage. See waybill lifecycle status."
+      - alert: WaybillGroupFilesFaulty
+        expr: max by (group) (waybill_group_faulty_files) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Group {{ $labels.group }} has a missing or damaged file. waybill lifecycle verify names it."
       - alert: WaybillGroupRetainsSegments
         expr: max by (group) (waybill_group_segments_retained + waybill_group_last_run_errors) > 0
         for: 1h
@@ -70,6 +89,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Topic {{ $labels.topic }} is stopped or impaired. waybill topic status gives the reason."
+      - alert: WaybillDeliveriesFail
+        expr: max by (topic, subscription) (waybill_subscription_failing) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Subscription {{ $labels.subscription }} of {{ $labels.topic }} is failing. waybill topic list gives the errors."
       - alert: WaybillMessagesOverdue
         expr: max by (topic, subscription) (waybill_subscription_due_messages{within="overdue"}) > 1000
         for: 15m

@@ -40,3 +40,24 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "No Waybill node answers. Nothing is shipped, and nothing limits the WAL that its slots hold."}
+
+  - name: retained WAL goes by each link's own limit, and a diverged link can be unavailable too
+    interval: 1m
+    input_series:
+      - {series: 'waybill_link_retained_wal_bytes{link="small"}', values: 600x20}
+      - {series: 'waybill_link_retained_wal_limit_bytes{link="small"}', values: 1000x20}
+      - {series: 'waybill_link_retained_wal_bytes{link="large"}', values: 600x20}
+      - {series: 'waybill_link_retained_wal_limit_bytes{link="large"}', values: 9000x20}
+      - {series: 'waybill_link_health{link="small", health="unavailable"}', values: 0x20}
+      - {series: 'waybill_lane_available{link="small", from="e", to="w"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: WaybillLinkRetainsWAL
+        exp_alerts:
+          - exp_labels: {link: small, severity: warning}
+            exp_annotations: {summary: "Link small holds over half of the WAL that it may. At the limit it gives that up, and must recover."}
+      - eval_time: 5m
+        alertname: WaybillLinkUnavailable
+        exp_alerts:
+          - exp_labels: {link: small, severity: critical}
+            exp_annotations: {summary: "Link small cannot reach a shard. waybill status names it."}

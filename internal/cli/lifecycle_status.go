@@ -48,12 +48,17 @@ func writeGroupStatus(w io.Writer, status lifecycle.Status) {
 		}
 		if stage.Error != "" {
 			rows = append(rows, []string{stage.Name, "", "unavailable", "", "", "", "", stage.Error})
+		} else if status.Hidden {
+			rows = append(rows, []string{stage.Name, "", "hidden from this role", "", "", "", "", ""})
 		} else if len(stage.Segments) == 0 {
 			rows = append(rows, []string{stage.Name, "", "empty", "", "", "", "", ""})
 		}
 	}
 	writeTable(w, rows)
-	fmt.Fprintf(w, "In all, rows moved: %d. Segments deleted: %d. Series gap rows now: %d.\n", status.RowsMoved, status.SegmentsDeleted, status.SeriesGapRows)
+	if status.TotalsKnown() {
+		fmt.Fprintf(w, "In all, rows moved: %d. Segments deleted: %d. ", status.RowsMoved, status.SegmentsDeleted)
+	}
+	fmt.Fprintf(w, "Series gap rows now: %d.\n", status.SeriesGapRows)
 	if status.OrphanRows > 0 {
 		fmt.Fprintln(w, "Orphans:", bySubject(status.Orphans))
 	}

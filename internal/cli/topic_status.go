@@ -63,11 +63,14 @@ func writeTopicStatus(w io.Writer, s timers.Status) {
 			sub.LoadedMessages, int64(sub.Buckets), sub.BucketsTrimmed, sub.BucketsMerged} {
 			row = append(row, strconv.FormatInt(n, 10))
 		}
+		if sub.Hidden {
+			row[2] = "unknown"
+		}
 		rows = append(rows, row)
 	}
 	writeTable(w, rows)
 	for _, sub := range s.Subscriptions {
-		if sub.Retrying+sub.DeadLetters > 0 {
+		if sub.Failing || sub.Retrying+sub.DeadLetters > 0 {
 			fmt.Fprintf(w, "  %s last failed with: %s\n", sub.Name, oneLine(sub.LastError))
 		}
 	}

@@ -2,9 +2,11 @@ package console
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/dustin/go-humanize/english"
 
+	"waybill/internal/lifecycle"
 	"waybill/internal/link/health"
 	"waybill/internal/node"
 	"waybill/internal/timers"
@@ -26,11 +28,12 @@ type finding struct {
 func critical(format string, a ...any) finding { return finding{fmt.Sprintf(format, a...), true} }
 func warning(format string, a ...any) finding  { return finding{fmt.Sprintf(format, a...), false} }
 
-// concernsOf lists what is amiss, critical things first.
-func concernsOf(s Status) []Concern {
+// Concerns lists what is amiss, critical things first.
+func Concerns(s Status) []Concern {
 	urgent, rest := []Concern{}, []Concern{}
 	add := func(kind, name string, findings ...finding) {
 		for _, f := range findings {
+			f.critical = f.critical && !strings.HasSuffix(f.what, awaited)
 			if concern := (Concern{kind, name, f.what, f.critical}); f.critical {
 				urgent = append(urgent, concern)
 			} else {
@@ -63,7 +66,9 @@ func linkFindings(l health.Status) (findings []finding) {
 		if !broken && l.State != health.Streaming {
 			what = "is " + string(l.State)
 		}
-		if l.Reason != "" {
+		if strings.HasPrefix(l.Reason, string(l.State)) && !broken {
+			what = "is " + l.Reason
+		} else if l.Reason != "" {
 			what += ": " + l.Reason
 		}
 		findings = append(findings, finding{what, broken || l.State == health.Blocked || l.State == health.Stopped})
@@ -74,7 +79,7 @@ func linkFindings(l health.Status) (findings []finding) {
 	return findings
 }
 
-func groupFindings(g Group) (findings []finding) {
+func groupFindings(g lifecycle.Status) (findings []finding) {
 	if g.Error != "" {
 		return []finding{critical("cannot be read: %s", g.Error)}
 	}
@@ -99,6 +104,9 @@ func topicFindings(t timers.Status) (findings []finding) {
 		return []finding{{fmt.Sprintf("is %s: %s", t.State, t.Reason), t.State != timers.Impaired || t.DamagedLedgers > 0}}
 	}
 	for _, s := range t.Subscriptions {
+		if s.Failing {
+			findings = append(findings, warning("could not deliver to %s, and will try again: %s", s.Name, s.LastError))
+		}
 		if s.DeadLetters > 0 {
 			letters := english.Plural(int(s.DeadLetters), "dead letter", "")
 			findings = append(findings, warning("has %s for %s; to try again, run %s", letters, s.Name, s.RetryCommand))

@@ -93,7 +93,8 @@ func (c *Console) URL() string { return c.url }
 
 // Run serves until ctx ends.
 func (c *Console) Run(ctx context.Context) error {
-	watcher := newWatcher(c.sources)
+	watcher := newWatcher(ctx, c.sources)
+	defer watcher.close()
 	server := &http.Server{
 		Handler:           c.guard.wrap(routes(watcher)),
 		BaseContext:       func(net.Listener) context.Context { return ctx },
@@ -116,7 +117,8 @@ func (c *Console) Run(ctx context.Context) error {
 func routes(w *watcher) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+healthPath, func(out http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(out, "ok\n") })
-	mux.HandleFunc("GET /api/status", func(out http.ResponseWriter, r *http.Request) { writeJSON(out, w.status(r.Context())) })
+	mux.HandleFunc("GET /api/status", func(out http.ResponseWriter, _ *http.Request) { writeJSON(out, w.status(pagePatience)) })
+	mux.HandleFunc("GET /api/extras", func(out http.ResponseWriter, _ *http.Request) { writeJSON(out, w.extras.read(pagePatience)) })
 	mux.HandleFunc("GET /api/history", func(out http.ResponseWriter, _ *http.Request) { writeJSON(out, w.history.all()) })
 	mux.Handle("GET /metrics", metricsHandler(w))
 	mux.HandleFunc("GET /{$}", func(out http.ResponseWriter, r *http.Request) { http.ServeFileFS(out, r, page, "page/index.html") })

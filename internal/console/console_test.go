@@ -15,6 +15,8 @@ import (
 	"waybill/internal/config"
 	"waybill/internal/lease/leasetest"
 	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/progress"
 )
 
 func TestOnlyItsOwnHostNamesAndOnlyReads(t *testing.T) {
@@ -83,7 +85,7 @@ func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
 		{health.Blocked, health.Lagging, "[{link dr is blocked true}]"},
 		{health.Recovering, health.Diverged, "[{link dr is diverged true}]"},
 	} {
-		if got := fmt.Sprint(concernsOf(Status{Links: []health.Status{{Name: "dr", State: c.state, Health: c.health}}})); got != c.want {
+		if got := fmt.Sprint(Concerns(Status{Links: []health.Status{{Name: "dr", State: c.state, Health: c.health}}})); got != c.want {
 			t.Errorf("%s and %s: got %s, want %s", c.state, c.health, got, c.want)
 		}
 	}
@@ -92,15 +94,16 @@ func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
 func TestHistoryKeepsAnHourAndShowsAnOutageAsAGap(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		began, reads := time.Now(), 0
-		w := newWatcher(sources{node: quietNode, links: []func(context.Context) health.Status{func(context.Context) health.Status {
+		w := newWatcher(t.Context(), sources{node: quietNode, links: []source[health.Status]{linkSource(func(context.Context) health.Status {
 			reads++
 			if since := time.Since(began); since < 90*time.Minute || since >= 91*time.Minute {
-				return health.Status{Name: "dr", RowsApplied: 100 * int64(since.Seconds())}
+				return health.Status{Name: "dr", SafeTime: &began, Totals: health.Totals{RowsApplied: 100 * int64(since.Seconds())}}
 			}
-			return health.Status{Name: "dr", Health: health.Unavailable}
-		}}})
+			return health.Status{Name: "dr", Health: health.Unavailable, TargetUnread: true}
+		})}})
+		defer w.close()
 		for range 10 {
-			w.status(t.Context())
+			w.status(pagePatience)
 		}
 		if reads != 1 {
 			t.Errorf("ten requests at once asked the database %d times", reads)
@@ -118,6 +121,57 @@ func TestHistoryKeepsAnHourAndShowsAnOutageAsAGap(t *testing.T) {
 		}
 		if got := fmt.Sprint(rates); got != "map[100:708 unknown:13]" {
 			t.Errorf("samples by rate: %s", got)
+		}
+	})
+}
+
+func TestTheEndOfACopyIsNoBurst(t *testing.T) {
+	h, now := newCharts(), time.Now()
+	copying := func(rows int64) health.Status {
+		return health.Status{Progress: &progress.Figures{Activity: progress.Copying, RowsDone: rows}}
+	}
+	copied := func(rows int64) health.Status {
+		return health.Status{SafeTime: &now, Totals: health.Totals{RowsApplied: rows}}
+	}
+	var rates []float64
+	for i, status := range []health.Status{{}, copying(0), copying(500), {}, copied(1_000_000), copied(1_000_007)} {
+		h.add(now.Add(time.Duration(i)*time.Second), status)
+		if rate := h.all()[""][i].RowsPerSecond; rate != nil {
+			rates = append(rates, *rate)
+		}
+	}
+	if got := fmt.Sprint(rates); got != "[500 7]" {
+		t.Errorf("the rates are %s", got)
+	}
+}
+
+func TestALinkThatHangsKeepsItsFactsAndHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		began, diverged := time.Now(), healthyLink()
+		diverged.Health, diverged.Lanes[0].Differences = health.Diverged, []state.Difference{{Table: "t", Missing: 1}}
+		hanging := func(before health.Status) source[health.Status] {
+			return linkSource(func(ctx context.Context) health.Status {
+				if time.Since(began) > 0 {
+					<-ctx.Done()
+				}
+				return before
+			})
+		}
+		w := newWatcher(t.Context(), sources{node: quietNode, links: append(fixed(healthyLink()), hanging(diverged), hanging(healthyLink()))})
+		defer w.close()
+		var s Status
+		for range 6 {
+			asked := time.Now()
+			if s = w.status(pagePatience); time.Since(asked) > pagePatience {
+				t.Errorf("an answer took %s", time.Since(asked))
+			}
+			time.Sleep(1500 * time.Millisecond)
+		}
+		if got := fmt.Sprint(s.Links[0].Health, " ", s.Links[1].Health, " ", s.Links[2].Health); got != "healthy diverged unavailable" {
+			t.Errorf("the links are %s", got)
+		}
+		if l := s.Links[1]; !l.KnownAt.Equal(began) || l.RowsApplied != diverged.RowsApplied || len(l.Lanes[0].Differences) != 1 || l.LagSeconds != nil {
+			t.Errorf("what is left of the diverged link: %+v", l)
 		}
 	})
 }

@@ -15,8 +15,12 @@ import (
 	"waybill/internal/lifecycle"
 	"waybill/internal/link/health"
 	"waybill/internal/link/state"
+	"waybill/internal/link/undo"
 	"waybill/internal/node"
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/progress"
+	"waybill/internal/reshard"
 	"waybill/internal/site"
 	"waybill/internal/timers"
 )
@@ -26,11 +30,15 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // markup is a name that a database's user may give to anything.
 const markup = `<img src=x onerror="document.title='run'">`
 
-func fixed[T any](values ...T) (readers []func(context.Context) T) {
+func fixed[T any](values ...T) (all []source[T]) {
 	for _, value := range values {
-		readers = append(readers, func(context.Context) T { return value })
+		all = append(all, source[T]{value, func(context.Context) T { return value }})
 	}
-	return readers
+	return all
+}
+
+func linkSource(read func(context.Context) health.Status) source[health.Status] {
+	return source[health.Status]{health.Status{Name: "dr", From: "east", To: "west"}, read}
 }
 
 func quietNode() node.Status {
@@ -41,11 +49,12 @@ func quietNode() node.Status {
 func healthyLink() health.Status {
 	now := time.Now()
 	l := health.Status{Name: "dr", From: "east", To: "west", State: health.Streaming, Health: health.Healthy,
-		LagSeconds: new(0.02), SafeTime: &now, VerifiedAt: &now, RetainedWALBytes: 81920, Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}
+		LagSeconds: new(0.02), SafeTime: &now, VerifiedAt: &now, ReadAt: now,
+		RetainedWALBytes: 81920, RetainedWALLimit: new(int64(8 << 30)), Totals: health.Totals{Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}}
 	for _, from := range []string{"e1", "e2"} {
 		for _, to := range []string{"w1", "w2", "w3"} {
 			l.Lanes = append(l.Lanes, health.Lane{From: from, To: to, State: health.Streaming, Available: true,
-				Owner: "alpha", Cursor: 0x1A2B3C8, LastShipTime: &now, VerifiedAt: &now})
+				Owner: "alpha", Cursor: 0x1A2B3C8, LastShipTime: &now, VerifiedAt: &now, Verified: true})
 		}
 	}
 	return l
@@ -56,14 +65,22 @@ func troubled() sources {
 	now := time.Now()
 	diverged := healthyLink()
 	diverged.Health, diverged.Reason, diverged.NotFollowed = health.Diverged, "3 rows differ in "+markup, []string{markup}
-	diverged.Lanes[1].Differences = []state.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}}}
+	diverged.Lanes[1].Differences = []state.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}},
+		{Table: "public.orders", Detail: "column: column note is extra", Advice: "to mend it, run ALTER TABLE public.orders DROP COLUMN note on the target"}}
+	diverged.Progress = &progress.Figures{Activity: progress.Verifying, TablesDone: 3, TablesTotal: 12, RowsDone: 1234, RowsTotal: 5000, SecondsLeft: new(90.0)}
+	diverged.HistorySeconds, diverged.HistoryBytes = 7*86400, 5<<20
+	diverged.SwitchoverObstacles, diverged.Lanes[5].Verified = []string{"the link is diverged"}, false
 	diverged.Lanes[5].State, diverged.Lanes[5].VerifiedAt, diverged.Lanes[5].Reason = health.Waiting, nil, "waits for e1 to close epoch 3"
 	away := health.Status{Name: "away", From: "west", To: "attic", State: health.Stopped, Health: health.Unavailable, Reason: "cannot connect to attic",
-		Lanes: []health.Lane{{From: "w1", To: "attic", State: health.Stopped}}}
+		TargetUnread: true, SourceUnread: true, SwitchoverObstacles: []string{"the link is unavailable"},
+		Lanes: []health.Lane{
+			{From: "w1", To: "attic-frankfurt-a", State: health.Stopped, TargetUnread: true},
+			{From: "w1", To: "attic-frankfurt-b", State: health.Stopped, TargetUnread: true}}}
 
 	west := Site{Name: "west", MapVersion: 4, Shards: []Shard{{Name: "w1"}, {Name: "w2"}, {Name: "w3"}},
 		Placements: []Placement{{Name: "readings", Key: "range (k1 asc)", Ranges: []Range{
-			{ID: 1, Start: "min", End: "[100]", Shard: "w1", Move: &site.Move{From: "w1", To: "w3", Phase: site.Copying}},
+			{ID: 1, Start: "min", End: "[100]", Shard: "w1", Move: &site.Move{From: "w1", To: "w3", Phase: site.Copying},
+				Progress: &progress.Figures{Activity: progress.Copying, TablesTotal: 2, RowsDone: 40, RowsTotal: 100}},
 			{ID: 2, Start: "[100]", End: "[200]", Shard: "w2"}, {ID: 3, Start: "[200]", End: "max", Shard: "w3"}}}}}
 
 	metrics := lifecycle.Status{Name: "metrics", Catalog: lifecycle.Measure, Schedule: "@daily", LastRun: &now, NextRun: new(now.Add(9 * time.Hour)),
@@ -73,10 +90,11 @@ func troubled() sources {
 				{Name: "seg-20260601", State: lifecycle.Gone, Orphans: 1234},
 				{Name: "seg-20260602", State: lifecycle.Retained, Reason: "5 rows have no series", Parts: 2, Rows: 5, Bytes: 8192},
 				{Name: "seg-20260603", State: lifecycle.Live, Parts: 2, Rows: 86400, Bytes: 9 << 20}}},
-			{Name: "cold", Location: "./cold", Cold: true}}}
+			{Name: "cold", Location: "./cold", Cold: true, Segments: []lifecycle.SegmentStatus{
+				{Name: "seg-20260501", State: lifecycle.Live, Parts: 2, Rows: 900000, Bytes: 4 << 20}}}}}
 
 	reminders := timers.Status{Name: "reminders", Site: "east", State: timers.Delivering, Owner: "alpha", Ledgers: 12, LedgerBytes: 80 << 20,
-		Subscriptions: []timers.SubscriptionStatus{{Name: "mailer", DelayedMessages: 5_000_000, Retrying: 3, DeadLetters: 1,
+		Subscriptions: []timers.SubscriptionStatus{{Name: "mailer", DelayedMessages: 5_000_000, Retrying: 3, DeadLetters: 2, Failing: true,
 			RetryCommand: "waybill topic retry reminders mailer",
 			Counters:     timers.Counters{LoadedMessages: 61000, Delivered: 812, LastError: markup},
 			Due:          []timers.DueSpan{{Within: "overdue", Messages: 12}, {Within: "1h", Messages: 999_988}, {Within: "later", Messages: 4_000_000}}}}}
@@ -90,8 +108,21 @@ func troubled() sources {
 		},
 		links:  fixed(diverged, away),
 		sites:  fixed(west),
-		groups: fixed(Group{Status: metrics}, Group{Status: lifecycle.Status{Name: "logs"}, Error: "cannot connect to attic"}),
+		groups: fixed(metrics, lifecycle.Status{Name: "logs", Error: "cannot connect to attic"}),
 		topics: fixed(reminders),
+		sizes: readers[Sizes]{"west": func(context.Context) Sizes {
+			return Sizes{MeasuredAt: now, Listing: reshard.Listing{Placements: []reshard.PlacementStatus{{Ranges: []reshard.RangeStatus{
+				{Shard: "w1", Rows: new(int64(3000)), Bytes: new(int64(3 << 20))}, {Shard: "w2", Rows: new(int64(900)), Bytes: new(int64(1 << 20))},
+				{Shard: "w3"}}}}}}
+		}},
+		large: readers[Large]{"dr": func(context.Context) Large {
+			return Large{More: true, Transactions: []undo.Transaction{
+				{ID: "e1/7731", Time: now, Tables: []undo.Effect{{Table: pg.Name{Schema: "public", Name: "payment"}, Deleted: 16049}}}}}
+		}},
+		deadLetters: readers[DeadLetters]{"reminders": func(context.Context) DeadLetters {
+			return DeadLetters{More: true, Messages: []timers.Message{
+				{ID: 1<<54 + 1, Key: new("order-7"), Subscription: "mailer", Due: now, Attempts: 8, Error: new("503 Service Unavailable")}}}
+		}},
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"waybill/internal/link/health"
+	"waybill/internal/progress"
 )
 
 const historySpan = time.Hour
@@ -16,27 +17,28 @@ type sample struct {
 	LagSeconds    *float64 `json:"lag_seconds"`
 	RowsPerSecond *float64 `json:"rows_per_second"`
 
-	applied int64
-	counted bool
+	rows     int64
+	counting string
 }
 
-// history is the last hour of each link, in memory.
-type history struct {
+// charts are the last hour of each link, in memory.
+type charts struct {
 	mu      sync.Mutex
 	samples map[string][]sample
 }
 
-func newHistory() *history { return &history{samples: map[string][]sample{}} }
+func newCharts() *charts { return &charts{samples: map[string][]sample{}} }
 
-func (h *history) add(now time.Time, status health.Status) {
+func (h *charts) add(now time.Time, status health.Status) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	samples := h.samples[status.Name]
-	next := sample{Time: now.UnixMilli(), LagSeconds: status.LagSeconds, applied: status.RowsApplied, counted: countersKnown(status)}
+	next := sample{Time: now.UnixMilli(), LagSeconds: status.LagSeconds}
+	next.rows, next.counting = rowsWritten(status)
 	if len(samples) > 0 {
 		last := samples[len(samples)-1]
-		if next.counted && last.counted && next.applied >= last.applied && next.Time > last.Time {
-			next.RowsPerSecond = new(float64((next.applied - last.applied) * 1000 / (next.Time - last.Time)))
+		if next.counting != "" && next.counting == last.counting && next.rows >= last.rows && next.Time > last.Time {
+			next.RowsPerSecond = new(float64((next.rows - last.rows) * 1000 / (next.Time - last.Time)))
 		}
 	}
 	for len(samples) > 0 && samples[0].Time < now.Add(-historySpan).UnixMilli() {
@@ -46,19 +48,20 @@ func (h *history) add(now time.Time, status health.Status) {
 }
 
 // all may share the slices, because a stored sample is never written again.
-func (h *history) all() map[string][]sample {
+func (h *charts) all() map[string][]sample {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return maps.Clone(h.samples)
 }
 
-// countersKnown is false if a shard could not be read. Its share of each total
-// is then missing, and its return would look like a burst of work.
-func countersKnown(status health.Status) bool {
-	for _, lane := range status.Lanes {
-		if !lane.Available {
-			return false
-		}
+// rowsWritten is a count that rises with a link's writes, and what it counts. That is "" if it is not known.
+// A first copy's rows join the stored total all at once, at its end, which would look like a burst of work.
+func rowsWritten(status health.Status) (rows int64, counting string) {
+	switch p := status.Progress; {
+	case p != nil && p.Activity == progress.Copying:
+		return p.RowsDone, "copied"
+	case status.TargetUnread || status.SafeTime == nil:
+		return 0, ""
 	}
-	return status.Health != health.Unavailable
+	return status.RowsApplied, "applied"
 }

@@ -2,7 +2,6 @@ package console
 
 import (
 	"net/http"
-	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -11,6 +10,7 @@ import (
 	"waybill/internal/lifecycle"
 	"waybill/internal/link/health"
 	"waybill/internal/node"
+	"waybill/internal/progress"
 	"waybill/internal/site"
 	"waybill/internal/timers"
 )
@@ -20,7 +20,7 @@ func metricsHandler(w *watcher) http.Handler {
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
 		stored := prometheus.NewRegistry()
-		stored.MustRegister(statusCollector(w.status(r.Context())))
+		stored.MustRegister(statusCollector(w.status(scrapePatience)))
 		promhttp.HandlerFor(prometheus.Gatherers{process, stored}, promhttp.HandlerOpts{}).ServeHTTP(out, r)
 	})
 }
@@ -59,19 +59,43 @@ func exportLink(m series, l health.Status) {
 	}
 	m.timestamp("safe", "Everything committed before this time is on the target.", l.SafeTime)
 	m.timestamp("verified", "When the link was last verified.", l.VerifiedAt)
-	if countersKnown(l) {
+	if !l.SourceUnread {
 		m.gauge("retained_wal_bytes", "WAL that the link's slots hold on the source.", l.RetainedWALBytes)
+	}
+	if l.RetainedWALLimit != nil {
+		m.gauge("retained_wal_limit_bytes", "The most WAL that the link's slots may hold.", *l.RetainedWALLimit)
+	}
+	if !l.HistoryUnread && l.HistorySeconds > 0 {
+		m.gauge("history_bytes", "The space that old rows take on the target.", l.HistoryBytes)
+	}
+	if l.Progress != nil {
+		exportProgress(m.with("activity", string(l.Progress.Activity)), l.Progress)
+	}
+	m.gauge("switchover_obstacles", "Known reasons for which a switchover would refuse.", int64(len(l.SwitchoverObstacles)))
+	if !l.TargetUnread {
 		m.gauge("recoveries_pending", "Recoveries that are due or running.", l.RecoveriesPending)
 		m.gauge("objects_not_followed", "Schema changes that the link could not repeat.", int64(len(l.NotFollowed)))
 		m.counter("recoveries", "Recoveries completed.", l.Recoveries)
-		m.counter("rows_applied", "Changes applied from the stream.", l.RowsApplied)
 		m.counter("rows_recovered", "Rows written by recoveries.", l.RowsRecovered)
 		m.counter("rows_saved", "Rows saved before they were overwritten or skipped.", l.RowsSaved)
 		m.counter("rows_discarded", "Changes discarded.", l.RowsDiscarded)
 		m.counter("rows_drifted", "Updates and deletes that found no row.", l.RowsDrifted)
 	}
+	if !l.TargetUnread && l.SafeTime != nil { // or the end of the first copy would look like a burst
+		m.counter("rows_applied", "Rows of the first copy, and changes applied from the stream.", l.RowsApplied)
+	}
 	for _, lane := range l.Lanes {
 		exportLane(m.of("lane").with("from", lane.From).with("to", lane.To), lane)
+	}
+}
+
+func exportProgress(m series, p *progress.Figures) {
+	m.gauge("progress_tables_done", "Tables that a copy, a recovery or a verification has finished.", p.TablesDone)
+	m.gauge("progress_tables", "Tables that it has in all.", p.TablesTotal)
+	m.gauge("progress_rows_done", "Rows that it has finished.", p.RowsDone)
+	m.gauge("progress_rows", "Rows that it has in all; an estimate.", p.RowsTotal)
+	if p.SecondsLeft != nil {
+		m.gauge("progress_left_seconds", "The time that it has to go; an estimate.", int64(*p.SecondsLeft))
 	}
 }
 
@@ -79,11 +103,16 @@ func exportLane(m series, lane health.Lane) {
 	m.flag("available", "1 if both of the lane's shards answer.", lane.Available)
 	m.with("state", string(lane.State)).with("owner", lane.Owner).gauge("info", "The lane's state, and the node that owns it.", 1)
 	m.timestamp("last_ship", "The source's time up to which the lane has shipped.", lane.LastShipTime)
-	if !lane.Available {
+	m.flag("reconnecting", "1 while a node is running, and does not have the lane.", lane.Reconnecting)
+	if lane.Available {
+		m.gauge("queued_changes", "Changes read and not yet applied.", lane.InQueue)
+	}
+	if lane.TargetUnread {
 		return
 	}
-	m.gauge("queued_changes", "Changes read and not yet applied.", lane.InQueue)
-	m.counter("rows_applied", "Changes that the lane applied from the stream.", lane.RowsApplied)
+	if lane.LastShipTime != nil {
+		m.counter("rows_applied", "Rows of the lane's first copy, and changes that it applied from the stream.", lane.RowsApplied)
+	}
 	var rows int64
 	for _, d := range lane.Differences {
 		rows += d.Missing + d.Extra + d.Changed
@@ -114,9 +143,9 @@ func exportSite(m series, s Site) {
 	}
 }
 
-func exportGroup(m series, g Group) {
-	m.flag("available", "1 if the group and all of its stages can be read.",
-		g.Error == "" && !slices.ContainsFunc(g.Stages, func(s lifecycle.StageStatus) bool { return s.Error != "" }))
+func exportGroup(m series, g lifecycle.Status) {
+	m.flag("healthy", "1 if every stage can be read, the last pass had no error, and no file is missing or damaged.", g.Healthy)
+	m.flag("available", "1 if the group and all of its stages can be read.", g.Error == "" && !g.StageUnread())
 	if g.Error != "" {
 		return
 	}
@@ -128,9 +157,11 @@ func exportGroup(m series, g Group) {
 	m.gauge("segments_retained", "Segments that the last pass had to leave.", int64(g.SegmentsRetained))
 	m.gauge("series_gap_rows", "Rows that the last pass left because their series is not in the index.", g.SeriesGapRows)
 	m.gauge("holds", "Holds that keep restored rows from ageing out.", int64(len(g.Holds)))
-	m.counter("rows_moved", "Rows moved to a later stage.", g.RowsMoved)
-	m.counter("segments_deleted", "Segments dropped from a stage.", g.SegmentsDeleted)
-	m.counter("orphan_rows", "Orphans archived or discarded.", g.OrphanRows)
+	if g.TotalsKnown() {
+		m.counter("rows_moved", "Rows moved to a later stage.", g.RowsMoved)
+		m.counter("segments_deleted", "Segments dropped from a stage.", g.SegmentsDeleted)
+		m.counter("orphan_rows", "Orphans archived or discarded.", g.OrphanRows)
+	}
 	for _, stage := range g.Stages {
 		if stage.Error == "" {
 			exportStage(m.of("stage").with("stage", stage.Name), stage)
@@ -140,7 +171,10 @@ func exportGroup(m series, g Group) {
 
 func exportStage(m series, stage lifecycle.StageStatus) {
 	var rows, bytes int64
-	segments := map[lifecycle.SegmentState]int64{lifecycle.Live: 0, lifecycle.Due: 0, lifecycle.Moving: 0, lifecycle.Retained: 0, lifecycle.Held: 0}
+	segments := map[lifecycle.SegmentState]int64{
+		lifecycle.Live: 0, lifecycle.Due: 0, lifecycle.Moving: 0, lifecycle.Retained: 0,
+		lifecycle.Held: 0, lifecycle.Damaged: 0,
+	}
 	for _, segment := range stage.Segments {
 		if segment.State != lifecycle.Gone {
 			segments[segment.State]++
@@ -156,6 +190,7 @@ func exportStage(m series, stage lifecycle.StageStatus) {
 
 func exportTopic(m series, t timers.Status) {
 	oneOf(m, "state", "What the topic is doing.", t.State, timers.Delivering, timers.Impaired, timers.Stopped, timers.NotSetUp, timers.Unavailable)
+	m.flag("healthy", "1 if the topic is delivering, and no subscription is failing or has dead letters.", t.Healthy)
 	if t.State == timers.Unavailable {
 		return
 	}
@@ -173,6 +208,7 @@ func exportTopic(m series, t timers.Status) {
 func exportSubscription(m series, s timers.SubscriptionStatus) {
 	m.gauge("delayed_messages", "Messages that have yet to be delivered.", s.DelayedMessages)
 	m.gauge("retrying_messages", "Delayed messages that have failed before.", s.Retrying)
+	m.flag("failing", "1 if the latest attempt failed, and will be made again.", s.Failing)
 	m.gauge("loaded_messages", "Tracker entries in the owner's memory.", s.LoadedMessages)
 	m.gauge("dead_letters", "Messages that were given up on.", s.DeadLetters)
 	m.gauge("buckets", "The tracker's buckets.", int64(s.Buckets))

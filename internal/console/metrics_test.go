@@ -44,6 +44,7 @@ func TestMetricsAreConventionalAndLeaveOutWhatIsUnknown(t *testing.T) {
 		`waybill_link_health{health="healthy",link="dr"} 0`,
 		`waybill_link_lag_seconds{link="dr"} 0.02`,
 		`waybill_link_rows_recovered_total{link="dr"} 2012`,
+		`waybill_link_progress_rows_done{activity="verifying",link="dr"} 1234`,
 		`waybill_lane_differing_rows{from="e1",link="dr",to="w2"} 3`,
 		`waybill_site_moves{phase="copying",placement="readings",site="west"} 1`,
 		`waybill_stage_rows{group="metrics",stage="hot"} 86405`,

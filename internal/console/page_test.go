@@ -16,6 +16,7 @@ import (
 
 	"waybill/internal/config"
 	"waybill/internal/link/health"
+	"waybill/internal/node"
 	"waybill/internal/pgtest"
 )
 
@@ -106,15 +107,20 @@ func TestThePageShowsWhereAndWhy(t *testing.T) {
 	b.display(1200, "light")
 	b.do(chromedp.Navigate(strings.Replace(url, "://", "://me:s3cret@", 1)))
 	b.awaitText(".verdict", "4 problems need you", "link dr is diverged: 3 rows differ in "+markup, "cannot reach etcd")
-	b.awaitText("#site-west", "w1 → w3", "copying")
+	b.awaitText("#site-west", "w1 → w3", "copying", "40 of about 100 rows", "3,0003 MiB", "w31unknownunknown")
+	b.awaitText("#node-alpha", "Restartsreader/dr/e1running")
 	b.awaitText("#group-logs", "cannot connect to attic")
-	b.awaitText("#topic-reminders", "mailer", "5M")
+	b.awaitText("#topic-reminders", "mailer", "5M", "failing", "18014398509481985", "order-7", "503 Service Unavailable", "1 of 2")
+	b.awaitText("#link-dr", "3 of 12 tables", "1,234 of about 5,000 rows", "90 s left", "limit 8 GiB", "DROP COLUMN note", "Not ready")
+	b.awaitText("#link-dr .large", "e1/7731", "public.payment: 16,049 deleted", "There are more")
+	b.awaitText("#link-away", "Rows appliedunknown", "Retained WALunknown", "attic…urt-a", "attic…urt-b")
+	b.awaitText("#group-metrics", "Cold files2", "86,400")
 	if got := b.value(`[...document.querySelectorAll("#link-dr .cell > span")].map((cell) => cell.textContent)`); got != "w1 verified,w2 differs,w3 unverified" {
 		t.Errorf("the ranges read %s", got)
 	}
 
 	b.do(chromedp.Click(chromedp.CSS("#link-dr .cell.bad")), chromedp.Click(chromedp.CSS("#group-metrics .cell.warn")))
-	b.awaitText("#link-dr .details", "1 missing, 2 changed", "(id)=(7)", "(id)=("+markup+")")
+	b.awaitText("#link-dr .details", "1 missing, 2 changed", "(id)=(7)", "(id)=("+markup+")", "and 1 more")
 	b.awaitText("#group-metrics .details", "5 rows have no series")
 	if got := b.value(`document.querySelectorAll("main img").length`); got != "0" {
 		t.Errorf("names became %s elements", got)
@@ -135,13 +141,19 @@ func TestThePageShowsWhereAndWhy(t *testing.T) {
 
 func TestThePageIsLiveAndSaysWhenItIsNot(t *testing.T) {
 	var paused atomic.Bool
-	url, stop := serve(t, config.Console{}, sources{node: quietNode, links: []func(context.Context) health.Status{func(context.Context) health.Status {
+	var frozen sync.RWMutex
+	freezable := func() node.Status {
+		frozen.RLock()
+		defer frozen.RUnlock()
+		return quietNode()
+	}
+	url, stop := serve(t, config.Console{}, sources{node: freezable, links: []source[health.Status]{linkSource(func(context.Context) health.Status {
 		l := healthyLink()
 		if paused.Load() {
 			l.State, l.Reason = health.Paused, "run waybill resume"
 		}
 		return l
-	}}})
+	})}})
 	b := openBrowser(t)
 	b.display(1200, "dark")
 	b.do(chromedp.Navigate(url))
@@ -149,6 +161,26 @@ func TestThePageIsLiveAndSaysWhenItIsNot(t *testing.T) {
 	b.do(chromedp.Click(chromedp.CSS(".cell")))
 	b.awaitText("figure.chart", "20 ms")
 	b.screenshot("healthy-dark")
+
+	// The tab is as good as in the background: it is hidden, and only a worker's timers still run.
+	b.value(`Object.defineProperty(document, "hidden", {value: true}), [...Array(1000).keys()].forEach(clearInterval)`)
+	frozen.Lock()
+	thaw := sync.OnceFunc(frozen.Unlock)
+	defer thaw()
+	b.awaitText(".verdict", "This node is not answering", "Every state is unknown")
+	b.screenshot("frozen")
+	if got := b.value(`document.title + document.querySelectorAll("main .good:not(.legend *)").length + /healthy|streaming|just now/.test(main.innerText)`); got != "(?) Waybill0false" {
+		t.Errorf("the title, the green things, and any reassurance: %s", got)
+	}
+	earlier := b.value(`document.querySelector("time").textContent`)
+	pgtest.Eventually(t, func() error {
+		if b.value(`document.querySelector("time").textContent`) == earlier {
+			return fmt.Errorf("an age stays at %s", earlier)
+		}
+		return nil
+	})
+	thaw()
+	b.awaitText(".verdict", "Your data is safe")
 
 	paused.Store(true)
 	b.awaitText(".verdict", "1 thing to watch", "is paused: run waybill resume")

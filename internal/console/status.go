@@ -9,6 +9,8 @@ import (
 	"waybill/internal/lifecycle"
 	"waybill/internal/link/health"
 	"waybill/internal/node"
+	"waybill/internal/progress"
+	"waybill/internal/reshard"
 	"waybill/internal/site"
 	"waybill/internal/timers"
 )
@@ -16,19 +18,13 @@ import (
 // Status is the answer of /api/status. Links, groups and topics are as their
 // status commands print them.
 type Status struct {
-	GeneratedAt time.Time       `json:"generated_at"`
-	Concerns    []Concern       `json:"concerns"`
-	Node        node.Status     `json:"node"`
-	Links       []health.Status `json:"links"`
-	Sites       []Site          `json:"sites"`
-	Groups      []Group         `json:"groups"`
-	Topics      []timers.Status `json:"topics"`
-}
-
-// Group is a group's status, or why it could not be read.
-type Group struct {
-	lifecycle.Status
-	Error string `json:"error,omitempty"`
+	GeneratedAt time.Time          `json:"generated_at"`
+	Concerns    []Concern          `json:"concerns"`
+	Node        node.Status        `json:"node"`
+	Links       []health.Status    `json:"links"`
+	Sites       []Site             `json:"sites"`
+	Groups      []lifecycle.Status `json:"groups"`
+	Topics      []timers.Status    `json:"topics"`
 }
 
 // Site is a site's shards and its map. It has no placements until a map is stored.
@@ -60,37 +56,49 @@ type Range struct {
 	End   string     `json:"end"`
 	Shard string     `json:"shard"`
 	Move  *site.Move `json:"move,omitempty"`
+
+	Progress *progress.Figures `json:"progress,omitempty"` // of the move's copy
 }
 
 // sources reads each part of a Status from where it is stored.
 type sources struct {
 	node   func() node.Status
-	links  []func(context.Context) health.Status
-	sites  []func(context.Context) Site
-	groups []func(context.Context) Group
-	topics []func(context.Context) timers.Status
+	links  []source[health.Status]
+	sites  []source[Site]
+	groups []source[lifecycle.Status]
+	topics []source[timers.Status]
+
+	deadLetters readers[DeadLetters]
+	sizes       readers[Sizes]
+	large       readers[Large]
 }
 
 func sourcesOf(file *config.File, n *node.Node) sources {
-	s := sources{node: n.Status}
+	s := sources{node: n.Status, deadLetters: readers[DeadLetters]{}, sizes: readers[Sizes]{}, large: readers[Large]{}}
 	for _, spec := range file.Links {
-		s.links = append(s.links, func(ctx context.Context) health.Status { return health.Of(ctx, spec) })
+		blank := health.Status{Name: spec.Name, From: spec.From.Name, To: spec.To.Name}
+		s.links = append(s.links, source[health.Status]{blank, func(ctx context.Context) health.Status { return health.Of(ctx, spec) }})
+		s.large[spec.Name] = func(ctx context.Context) Large { return readLarge(ctx, spec) }
 	}
 	for _, name := range file.SiteNames() {
-		s.sites = append(s.sites, func(ctx context.Context) Site { return readSite(ctx, file.Sites[name]) })
+		at := file.Sites[name]
+		s.sites = append(s.sites, source[Site]{describeSite(at), func(ctx context.Context) Site { return readSite(ctx, at) }})
+		if len(at.Placements) > 0 {
+			s.sizes[name] = func(ctx context.Context) Sizes { return readSizes(ctx, at) }
+		}
 	}
 	for _, spec := range file.Groups {
-		s.groups = append(s.groups, func(ctx context.Context) Group {
-			status, err := lifecycle.GetStatus(ctx, spec)
-			status.Name = spec.Name
-			return Group{status, errorText(err)}
-		})
+		s.groups = append(s.groups, source[lifecycle.Status]{lifecycle.Status{Name: spec.Name}, func(ctx context.Context) lifecycle.Status {
+			status, _ := lifecycle.GetStatus(ctx, spec) // it carries the error
+			return status
+		}})
 	}
 	for _, spec := range file.Topics {
-		s.topics = append(s.topics, func(ctx context.Context) timers.Status {
+		s.topics = append(s.topics, source[timers.Status]{timers.Status{Name: spec.Name, Site: spec.Site.Name}, func(ctx context.Context) timers.Status {
 			status, _ := timers.GetStatus(ctx, spec) // its state and reason carry the error
 			return status
-		})
+		}})
+		s.deadLetters[spec.Name] = func(ctx context.Context) DeadLetters { return readDeadLetters(ctx, spec) }
 	}
 	return s
 }
@@ -102,10 +110,18 @@ func errorText(err error) string {
 	return err.Error()
 }
 
-func readSite(ctx context.Context, s site.Site) Site {
+func describeSite(s site.Site) Site {
 	status := Site{Name: s.Name, Placements: []Placement{}}
 	for _, shard := range s.Shards {
 		status.Shards = append(status.Shards, Shard{shard.Name, shard.Address()})
+	}
+	return status
+}
+
+func readSite(ctx context.Context, s site.Site) Site {
+	status := describeSite(s)
+	if len(s.Shards) == 1 && len(s.Placements) == 0 {
+		return status // it has no map, and the jobs that use it report an outage
 	}
 	m, err := s.Load(ctx)
 	if err != nil {
@@ -118,7 +134,11 @@ func readSite(ctx context.Context, s site.Site) Site {
 	for _, p := range m.Placements() {
 		placement := Placement{Name: p.Name, Key: p.Key.String()}
 		for _, r := range p.Ranges {
-			placement.Ranges = append(placement.Ranges, Range{r.ID, p.Key.Format(r.Start), p.Key.FormatEnd(r.End), r.Shard, r.Move})
+			shown := Range{ID: r.ID, Start: p.Key.Format(r.Start), End: p.Key.FormatEnd(r.End), Shard: r.Shard, Move: r.Move}
+			if r.Move != nil && r.Move.Phase == site.Copying {
+				shown.Progress, _ = reshard.MoveProgress(ctx, s, p, r) // the page says that it is not known
+			}
+			placement.Ranges = append(placement.Ranges, shown)
 		}
 		status.Placements = append(status.Placements, placement)
 	}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 )
 
 // Silence is how long an owner may keep a job without a sign of life.
@@ -140,6 +141,10 @@ type Status struct {
 	Backlog int64   `json:"backlog"`
 	Age     float64 `json:"age"` // seconds since it was made
 
+	Progress *progress.Figures `json:"progress"` // of its latest work on tables, in this state
+	Working  bool              `json:"working"`  // that work has yet to end
+	Notes    map[string]string `json:"notes"`
+
 	Owned bool `json:"-"` // some session has the owner's lock now
 }
 
@@ -149,10 +154,12 @@ func (s Status) Alive() bool { return s.Owned && s.Owner != "" && s.Age < Silenc
 // Status reads what the job's present or last owner said. q must have no transaction open.
 func (j Job) Status(ctx context.Context, q pg.Querier) (status Status, err error) {
 	err = q.QueryRow(ctx, `SELECT coalesce((SELECT to_jsonb(s) || jsonb_build_object('age', extract(epoch FROM clock_timestamp() - seen_at))
-		FROM waybill.job_status s WHERE job = $1), '{}')`, j.Name).Scan(&status)
-	if err != nil && !pg.Missing(err) { // nobody has owned a job there since the upgrade
+		FROM waybill.job_status s WHERE job = $1), '{}'), EXISTS (SELECT `+pg.LockJobOwner.HoldersSQL(j.Key())+")", j.Name).Scan(&status, &status.Owned)
+	if pg.Missing(err) { // nobody has owned a job there since the upgrade
+		status.Owned, err = j.Owned(ctx, q)
+	}
+	if err != nil {
 		return Status{}, fmt.Errorf("read the status of %s: %w", j.Name, err)
 	}
-	status.Owned, err = j.Owned(ctx, q)
-	return status, err
+	return status, nil
 }

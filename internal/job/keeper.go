@@ -98,7 +98,14 @@ func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
 	l.mu.Lock()
 	told, backlog, known := l.report, l.backlog, l.inbox.ids()
 	l.report.fresh, l.inbox.stale = false, false
+	notes := map[string]*string{}
+	for subject, text := range l.notes {
+		if notes[subject] = nil; text != "" {
+			notes[subject] = new(pg.Storable(conn.PgConn(), text))
+		}
+	}
 	l.mu.Unlock()
+	figures, working := l.gauge.Read()
 	var size int
 	if backlog != nil {
 		size = backlog()
@@ -106,15 +113,17 @@ func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
 	var open []string
 	var fresh []Request
 	err := conn.QueryRow(ctx, `WITH told AS (
-			INSERT INTO waybill.job_status AS s SELECT $1, $2, $3, $4, $5, clock_timestamp(), clock_timestamp() `+l.epochSQL()+`
+			INSERT INTO waybill.job_status AS s SELECT $1, $2, $3, $4, $5, clock_timestamp(), clock_timestamp(),
+				$8, $9, jsonb_strip_nulls($10) `+l.epochSQL()+`
 			ON CONFLICT (job) DO UPDATE SET owner = $2, state = $3, reason = $4, backlog = $5,
+				progress = $8, working = $9, notes = jsonb_strip_nulls(s.notes || $10),
 				since = CASE WHEN $6 THEN excluded.since ELSE s.since END, seen_at = excluded.seen_at
 			RETURNING 1),
 		open AS (SELECT id::text, kind, question, asked_at FROM waybill.job_request r
 			WHERE job = $1 AND answer IS NULL AND `+askerAliveSQL+`)
 		SELECT (SELECT array_agg(id) FROM open), (SELECT json_agg(open ORDER BY asked_at) FROM open WHERE id <> ALL ($7)) FROM told`,
 		l.claim.Name, pg.Storable(conn.PgConn(), l.claim.Owner), told.state, pg.Storable(conn.PgConn(), told.reason),
-		size, told.fresh, known).Scan(&open, &fresh)
+		size, told.fresh, known, figures, working, notes).Scan(&open, &fresh)
 	switch {
 	case errors.Is(err, pgx.ErrNoRows), pg.Missing(err):
 		return errLost

@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/puddle/v2"
 
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 	"waybill/internal/task"
 )
 
@@ -48,6 +49,9 @@ type Lease struct {
 	wake    context.CancelFunc // ends the keeper's present wait
 	backlog func() int
 	inbox   inbox
+	notes   map[string]string
+
+	gauge progress.Gauge
 }
 
 type report struct {
@@ -82,7 +86,7 @@ func (c Claim) Await(ctx context.Context, conn *pgx.Conn, keepWaiting func(first
 func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
 	host, _ := os.Hostname() // only a label
 	c.Owner = cmp.Or(c.Owner, fmt.Sprintf("%s:%d", host, os.Getpid()))
-	l := &Lease{claim: c, conn: conn, report: report{state: Starting, fresh: true}, wake: func() {}}
+	l := &Lease{claim: c, conn: conn, report: report{state: Starting, fresh: true}, wake: func() {}, notes: map[string]string{}}
 	if err := pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) error { return l.raiseEpoch(ctx, tx) }); err != nil {
 		return nil, fmt.Errorf("claim %s on %s: %w", c.Name, c.Shard.Name, err)
 	}
@@ -188,11 +192,25 @@ func (l *Lease) with(ctx context.Context, work func(*pgx.Conn) error) error {
 func (l *Lease) Report(state, reason string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.report.state != state {
+		l.gauge.Clear()
+	}
 	if l.report.state != state || l.report.reason != reason {
 		l.report = report{state, reason, true}
 		l.wake()
 	}
 }
+
+// Note says something for status that stands until an owner, this or a later one, changes it. "" takes it back.
+// It goes with the next report.
+func (l *Lease) Note(subject, text string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.notes[subject] = text
+}
+
+// Gauge is where the owner's work on tables shows in its reports.
+func (l *Lease) Gauge() *progress.Gauge { return &l.gauge }
 
 // Repeat makes the last report news again, for the commands that have asked something since.
 func (l *Lease) Repeat() {

@@ -25,7 +25,7 @@ var layers = [][]string{
 	{"link/source", "link/health", "link/state", "link/share", "link/fence"},
 	{"preflight", "cluster", "reference", "unstreamed", "reconcile", "publish", "sequence", "schema", "schema/plan", "capture", "apply", "history"},
 	{"job", "ledger", "bucket", "bucket/frame", "blob", "lease", "site", "localpg", "progress", "pg", "pg/libpq", "certs", "fault"},
-	{"cursor", "rows", "serial", "trust", "change", "keyspace"},
+	{"cursor", "rows", "serial", "trust", "change", "keyspace", "unknown"},
 	{"task"},
 }
 

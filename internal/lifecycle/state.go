@@ -25,7 +25,11 @@ var segmentSQL string
 //go:embed schema_catalog.sql
 var catalogSQL string
 
-var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL, segmentSQL, catalogSQL}, Drop: `
+//go:embed schema_monitor.sql
+var monitorSQL string
+
+var component = pg.Component{Name: "lifecycle", Steps: []string{schemaSQL, guardsSQL, segmentSQL, catalogSQL + monitorSQL}, Drop: `
+DROP FUNCTION IF EXISTS waybill.monitor_group;
 DROP FUNCTION IF EXISTS waybill.lifecycle_may_read_all CASCADE;
 DROP TABLE waybill.lifecycle_groups, waybill.lifecycle_holds, waybill.lifecycle_tables, waybill.lifecycle_files, waybill.lifecycle_columns,
   waybill.lifecycle_parts, waybill.lifecycle_settled, waybill.lifecycle_receipts CASCADE`}

@@ -24,18 +24,29 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	}
 	s := newSession(spec, true)
 	defer s.close(ctx)
-	if err := s.connect(ctx, s.stages[0]); err != nil {
-		return status, err
+	err := s.connect(ctx, s.stages[0])
+	if !pg.Unavailable(err) && s.onlyMonitors(ctx) {
+		err = s.describeToMonitor(ctx, &status)
+	} else if err == nil {
+		err = s.describe(ctx, &status)
 	}
-	if err := s.describeRuns(ctx, &status); err != nil {
-		return status, err
+	if err != nil {
+		status.Error = err.Error()
+	}
+	status.Healthy = err == nil && len(status.Errors) == 0 && len(status.Faults) == 0 && !status.StageUnread()
+	return status, err
+}
+
+// stagePatience bounds the wait for a later stage to answer, so that one that hangs cannot hide the rest.
+const stagePatience = 10 * time.Second
+
+func (s *session) describe(ctx context.Context, status *Status) error {
+	if err := s.describeRuns(ctx, status); err != nil {
+		return err
 	}
 	for _, st := range s.stages {
-		shown := StageStatus{Name: st.Name, Cold: st.Cold(), Segment: st.Segment.String()}
-		if !st.keepsForEver() {
-			shown.TTL = segment.Length{Months: st.TTLMonths, Span: st.TTL}.String()
-		}
-		view := stageView{session: s, stage: st, status: &status, segments: map[string]*SegmentStatus{}, dropped: map[string]bool{}}
+		shown := st.describe()
+		view := stageView{session: s, stage: st, status: status, segments: map[string]*SegmentStatus{}, dropped: map[string]bool{}}
 		if err := view.read(ctx); err != nil {
 			shown.Error = err.Error()
 		}
@@ -43,9 +54,15 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 		status.Stages = append(status.Stages, shown)
 	}
 	status.Faults = append(status.Faults, s.archiveFaults(ctx)...)
-	unread := slices.ContainsFunc(status.Stages, func(st StageStatus) bool { return st.Error != "" })
-	status.Healthy = len(status.Errors) == 0 && len(status.Faults) == 0 && !unread
-	return status, nil
+	return nil
+}
+
+func (st *stage) describe() StageStatus {
+	shown := StageStatus{Name: st.Name, Cold: st.Cold(), Segment: st.Segment.String()}
+	if !st.keepsForEver() {
+		shown.TTL = segment.Length{Months: st.TTLMonths, Span: st.TTL}.String()
+	}
+	return shown
 }
 
 func (s *session) archiveFaults(ctx context.Context) (faults []string) {
@@ -73,7 +90,7 @@ func storedReport(ctx context.Context, q pg.Querier, group string) (last *Report
 	return last, err
 }
 
-func (s *session) describeRuns(ctx context.Context, status *Status) error {
+func (s *session) describeSchedule(ctx context.Context, status *Status) error {
 	schedule, err := s.schedule()
 	if err != nil {
 		return err
@@ -81,7 +98,12 @@ func (s *session) describeRuns(ctx context.Context, status *Status) error {
 	if schedule != nil {
 		status.NextRun = new(schedule.Next(s.now).UTC())
 	}
-	if status.Running, err = groupJob(s.Name).Owned(ctx, s.home().control); err != nil {
+	status.Running, err = groupJob(s.Name).Owned(ctx, s.home().control)
+	return err
+}
+
+func (s *session) describeRuns(ctx context.Context, status *Status) (err error) {
+	if err := s.describeSchedule(ctx, status); err != nil {
 		return err
 	}
 	if s.report, err = storedReport(ctx, s.home().control, s.Name); err != nil {
@@ -109,7 +131,9 @@ type stageView struct {
 
 func (v stageView) read(ctx context.Context) error {
 	if v.stage.index > 0 {
-		if err := v.connect(ctx, v.stage); err != nil {
+		limited, cancel := context.WithTimeout(ctx, stagePatience)
+		defer cancel()
+		if err := v.connect(limited, v.stage); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,11 @@
 package lifecycle
 
-import "time"
+import (
+	"slices"
+	"time"
+
+	"waybill/internal/unknown"
+)
 
 // Status is where a group's segments are, and how its last run ended.
 type Status struct {
@@ -10,9 +15,11 @@ type Status struct {
 	Running  bool       `json:"running"`
 	LastRun  *time.Time `json:"last_run,omitempty"`
 	NextRun  *time.Time `json:"next_run,omitempty"`
-	Errors   []string   `json:"errors"`  // of the last run
-	Faults   []string   `json:"faults"`  // the files that are missing or damaged now
-	Healthy  bool       `json:"healthy"` // there are neither, and every stage can be read
+	Errors   []string   `json:"errors"`          // of the last run
+	Faults   []string   `json:"faults"`          // the files that are missing or damaged now
+	Healthy  bool       `json:"healthy"`         // there are neither, and every stage can be read
+	Error    string     `json:"error,omitempty"` // why the group could not be read
+	Hidden   bool       `json:"-"`               // the role may not see its segments, holds and totals
 
 	// Stored totals.
 	RowsMoved       int64            `json:"rows_moved"`
@@ -26,6 +33,32 @@ type Status struct {
 
 	Stages []StageStatus `json:"stages"`
 	Holds  []Hold        `json:"holds"`
+}
+
+// StageUnread reports that some stage could not be read.
+func (s Status) StageUnread() bool {
+	return slices.ContainsFunc(s.Stages, func(st StageStatus) bool { return st.Error != "" })
+}
+
+// TotalsKnown is false if some stage's share of the stored totals is missing.
+func (s Status) TotalsKnown() bool {
+	return s.Error == "" && !s.Hidden && !slices.ContainsFunc(s.Stages, func(st StageStatus) bool { return st.Error != "" && !st.Cold })
+}
+
+// MarshalJSON gives null for what could not be read.
+func (s Status) MarshalJSON() ([]byte, error) {
+	type plain Status
+	var unread []string
+	if !s.TotalsKnown() {
+		unread = append(unread, "rows_moved", "segments_deleted", "orphan_rows", "orphans")
+	}
+	if s.Error != "" {
+		unread = append(unread, "running", "errors", "faults", "series_gap_rows", "segments_retained", "stages")
+	}
+	if s.Error != "" || s.Hidden {
+		unread = append(unread, "holds")
+	}
+	return unknown.Marshal(plain(s), unread...)
 }
 
 // StageStatus lists one stage's segments, oldest first.

@@ -26,3 +26,15 @@ FROM owner, pg_class c, LATERAL (
 WHERE c.relnamespace = to_regnamespace('waybill') AND c.relkind IN ('r', 'p', 'S')
   AND pg_has_role(c.relowner, 'USAGE') AND NOT pg_is_in_recovery()
   AND due <> EXISTS (SELECT FROM aclexplode(c.relacl) WHERE grantee = 'pg_database_owner'::regrole)
+UNION ALL
+-- A member of pg_monitor may read what status needs and no user's row can reach. The rest it gets through functions.
+SELECT 'GRANT USAGE ON SCHEMA waybill TO pg_monitor'
+FROM pg_namespace
+WHERE nspname = 'waybill' AND pg_has_role(nspowner, 'USAGE') AND NOT pg_is_in_recovery()
+  AND NOT has_schema_privilege('pg_monitor', oid, 'USAGE')
+UNION ALL
+SELECT format('GRANT SELECT ON %s TO pg_monitor', oid::regclass)
+FROM pg_class
+WHERE relnamespace = to_regnamespace('waybill') AND pg_has_role(relowner, 'USAGE') AND NOT pg_is_in_recovery()
+  AND relname IN ('format', 'identity', 'link', 'reader', 'handover', 'topic')
+  AND NOT has_table_privilege('pg_monitor', oid, 'SELECT')

@@ -21,6 +21,7 @@ const (
 	UndefinedTable        = "42P01"
 	ObjectInUse           = "55006"
 	LockNotAvailable      = "55P03"
+	QueryCanceled         = "57014"
 	WrongShard            = "WB001" // a write to a range that the shard does not own
 
 	invalidAuthorization = "28000"

@@ -10,7 +10,10 @@ CREATE UNLOGGED TABLE waybill.job_status (
   reason text NOT NULL,
   backlog bigint NOT NULL,
   since timestamptz NOT NULL,
-  seen_at timestamptz NOT NULL
+  seen_at timestamptz NOT NULL,
+  progress jsonb,
+  working boolean NOT NULL DEFAULT false,
+  notes jsonb NOT NULL DEFAULT '{}' -- unlike the rest, they outlast their owner
 );
 
 -- A command's question to a job's owner. It lapses with the session that asked.

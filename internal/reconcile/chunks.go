@@ -24,7 +24,7 @@ func (w *worker) copyChunks(ctx context.Context, chunks []chunk, task progress.T
 		default:
 			rows, err := w.copyRows(ctx, next.pair, next.condition(), task.Add)
 			if err != nil {
-				return 0, &TableError{next.Table, err, "copy", w.job.lane()}
+				return 0, w.job.copyFailure(ctx, next, err)
 			}
 			copied += rows
 		}
@@ -63,7 +63,7 @@ func (w *worker) copyInOneGo(ctx context.Context, chunks []chunk) (copied int64,
 		failed, err = len(replies[0].Results), replies[0].Err
 	}
 	if err != nil {
-		return 0, &TableError{chunks[min(failed, len(chunks)-1)].Table, err, "copy", w.job.lane()}
+		return 0, w.job.copyFailure(ctx, chunks[min(failed, len(chunks)-1)], err)
 	}
 	for _, result := range replies[0].Results {
 		copied += result.Tag.RowsAffected()

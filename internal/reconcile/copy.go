@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -89,10 +90,34 @@ func (j Job) copy(ctx context.Context, c *copier, scopes []Scope) (Copied, error
 	if err != nil {
 		return Copied{}, fmt.Errorf("plan the copy (%s): %w", j.lane(), err)
 	}
-	task := progress.Start(ctx, "copying "+j.lane(), rows, progress.Rows)
+	task := j.Gauge.Start(ctx, progress.Copying, j.lane(), len(pairs), rows)
 	defer task.Done()
-	err = share(ctx, first, tasks, func(ctx context.Context, w *worker, chunks []chunk) error { return c.commit(ctx, w, chunks, task) })
+	left := chunksLeft(tasks)
+	task.Finish(len(pairs)-len(left), 0)
+	err = share(ctx, first, tasks, func(ctx context.Context, w *worker, chunks []chunk) error {
+		if err := c.commit(ctx, w, chunks, task); err != nil {
+			return err
+		}
+		for _, done := range chunks {
+			if left[done.pair].Add(-1) == 0 {
+				task.Finish(1, 0)
+			}
+		}
+		return nil
+	})
 	return Copied{Rows: c.rows.Load(), Resumed: c.resumed, Horizon: c.horizon}, err
+}
+
+// chunksLeft counts the chunks of each table that has any.
+func chunksLeft(tasks [][]chunk) map[*pair]*atomic.Int64 {
+	left := map[*pair]*atomic.Int64{}
+	for _, next := range slices.Concat(tasks...) {
+		if left[next.pair] == nil {
+			left[next.pair] = new(atomic.Int64)
+		}
+		left[next.pair].Add(1)
+	}
+	return left
 }
 
 // ForgetCopy removes the record of a copy that is finished or abandoned.

@@ -15,17 +15,17 @@ import (
 // only the rows that differ, each table's in one transaction. After an error, the
 // Outcome counts the tables that were committed.
 func (j Job) Equalize(ctx context.Context, scopes []Scope) (Outcome, error) {
-	return j.reconcile(ctx, "reconciling", scopes, "")
+	return j.reconcile(ctx, progress.Reconciling, scopes, "")
 }
 
 // Recover is Equalize for a target that already has every change below the
 // horizon. It hashes only the keys of older rows, which finds the deletes. Small
 // and keyless tables go by digest, as all do if the horizon is 0 or out of reach.
 func (j Job) Recover(ctx context.Context, scopes []Scope, horizon change.XID) (Outcome, error) {
-	return j.reconcile(ctx, "recovering", scopes, sinceSQL(horizon, j.Source.Snapshot.Snapshot))
+	return j.reconcile(ctx, progress.Recovering, scopes, sinceSQL(horizon, j.Source.Snapshot.Snapshot))
 }
 
-func (j Job) reconcile(ctx context.Context, activity string, scopes []Scope, since string) (Outcome, error) {
+func (j Job) reconcile(ctx context.Context, activity progress.Activity, scopes []Scope, since string) (Outcome, error) {
 	if len(scopes) == 0 {
 		return Outcome{}, nil
 	}
@@ -34,13 +34,13 @@ func (j Job) reconcile(ctx context.Context, activity string, scopes []Scope, sin
 		return Outcome{}, err
 	}
 	defer first.close()
-	task := progress.Start(ctx, activity+" "+j.lane(), estimatedRows(pairs), progress.Rows)
+	task := j.Gauge.Start(ctx, activity, j.lane(), len(pairs), estimatedRows(pairs))
 	defer task.Done()
 
 	var mu sync.Mutex
 	var total Outcome
 	err = share(ctx, first, batches(pairs), func(ctx context.Context, w *worker, batch []*pair) error {
-		defer task.Add(estimatedRows(batch))
+		defer task.Finish(len(batch), estimatedRows(batch))
 		unsettled, err := w.dropEqual(ctx, batch)
 		for _, p := range unsettled {
 			outcome, err := w.repair(ctx, p, func() (Outcome, error) { return w.reconcileTable(ctx, p, since) })

@@ -13,6 +13,7 @@ import (
 
 	"waybill/internal/history"
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 	"waybill/internal/rows"
 )
 
@@ -77,7 +78,8 @@ func (s Scope) from(on *session) string {
 type Job struct {
 	Source, Target Side
 	Origin         pg.Origin
-	Saver          *history.Saver // keeps the rows that are overwritten or deleted; nil keeps none
+	Saver          *history.Saver  // keeps the rows that are overwritten or deleted; nil keeps none
+	Gauge          *progress.Gauge // nil if no status shows the work
 
 	// Workers is the number of connections to each side; 0 picks one. With 1,
 	// the servers start no parallel workers either.

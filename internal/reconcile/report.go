@@ -156,6 +156,14 @@ func (r *Report) WriteText(w io.Writer) error {
 	return err
 }
 
+// Which names one of the table's rows, as in (id)=(7).
+func (t TableReport) Which(row RowDifference) string {
+	if len(t.KeyColumns) == 0 {
+		return row.Row
+	}
+	return "(" + strings.Join(t.KeyColumns, ", ") + ")=(" + strings.Join(row.Key, ", ") + ")"
+}
+
 func (t TableReport) lines() []string {
 	where := t.From + " -> " + t.To
 	if t.From == "" {
@@ -163,10 +171,7 @@ func (t TableReport) lines() []string {
 	}
 	lines := []string{fmt.Sprintf("table %s (%s): %d missing, %d extra, %d changed", t.Table, where, t.Missing, t.Extra, t.Changed)}
 	for _, row := range t.Rows {
-		which := row.Row
-		if len(t.KeyColumns) > 0 {
-			which = "(" + strings.Join(t.KeyColumns, ", ") + ")=(" + strings.Join(row.Key, ", ") + ")"
-		}
+		which := t.Which(row)
 		if len(row.Columns) > 0 {
 			which += " in " + strings.Join(row.Columns, ", ")
 		}

@@ -49,7 +49,7 @@ func (f *follower) start(ctx context.Context) error {
 func (m *mover) job(snapshot pg.Export) reconcile.Job {
 	return reconcile.Job{
 		Source: reconcile.Side{Endpoint: m.from.Endpoint, Snapshot: snapshot}, Target: reconcile.Side{Endpoint: m.to.Endpoint},
-		Origin: pg.OriginMove, Guard: m.owner.leases[m.to.Name].GuardSQL(),
+		Origin: pg.OriginMove, Guard: m.owner.leases[m.to.Name].GuardSQL(), Gauge: m.owner.leases[m.to.Name].Gauge(),
 	}
 }
 

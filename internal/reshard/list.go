@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 	"waybill/internal/site"
 )
 
@@ -91,4 +94,20 @@ func (l Listing) Moves() []MoveStatus {
 		}
 	}
 	return moves
+}
+
+// MoveProgress is how far a moving range's copy has come. It is nil unless some process is running the move.
+func MoveProgress(ctx context.Context, s site.Site, p *site.Placed, r site.Range) (figures *progress.Figures, err error) {
+	m, err := newMover(s, p, r, r.Move.From, r.Move.To)
+	if err != nil {
+		return nil, err
+	}
+	err = m.to.Briefly(ctx, func(conn *pgx.Conn) error {
+		report, err := m.owner.job.Status(ctx, conn)
+		if report.Alive() {
+			figures = report.Progress
+		}
+		return err
+	})
+	return figures, err
 }

@@ -33,15 +33,18 @@ var standbySQL string
 //go:embed send.sql
 var sendFunctionsSQL string
 
+//go:embed monitor.sql
+var monitorSQL string
+
 // jobStep removes what package job does for every kind of job.
 const jobStep = "DROP TABLE waybill.topic_request; DROP FUNCTION waybill.hold_topic; ALTER TABLE waybill.topic_state DROP owner"
 
-var steps = []string{schemaSQL, messageIDsSQL, seatStep, jobStep, objectsSQL, standbySQL, sendFunctionsSQL}
+var steps = []string{schemaSQL, messageIDsSQL, seatStep, jobStep, objectsSQL, standbySQL, sendFunctionsSQL, monitorSQL}
 
 var component = pg.Component{Name: "timers", Steps: steps, Drop: `
 DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
 DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id;
-DROP FUNCTION IF EXISTS waybill.hold_topic, waybill.earlier_send;
+DROP FUNCTION IF EXISTS waybill.hold_topic, waybill.earlier_send, waybill.monitor_topic;
 DROP TABLE IF EXISTS waybill.topic_object, waybill.topic_inbox;
 DROP TABLE IF EXISTS waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
   waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"waybill/internal/unknown"
 )
 
 // State sums a topic up.
@@ -28,6 +30,7 @@ type Status struct {
 	Name     string   `json:"name"`
 	Site     string   `json:"site"`
 	State    State    `json:"state"`
+	Healthy  bool     `json:"healthy"` // it is delivering, and no subscription is failing or has dead letters
 	Reason   string   `json:"reason,omitempty"`
 	Problems []string `json:"problems,omitempty"` // Reason is the first
 	Owner    string   `json:"owner,omitempty"`
@@ -44,6 +47,15 @@ type Status struct {
 	Subscriptions []SubscriptionStatus `json:"subscriptions"`
 }
 
+// MarshalJSON gives null for what could not be read.
+func (s Status) MarshalJSON() ([]byte, error) {
+	type plain Status
+	if s.State != Unavailable {
+		return unknown.Marshal(plain(s))
+	}
+	return unknown.Marshal(plain(s), "ledgers", "first_ledger", "ledger_bytes", "damaged_ledgers", "outbox_rows", "retained_wal_bytes", "subscriptions")
+}
+
 // SubscriptionStatus describes a subscription. Each message is in exactly one of
 // DelayedMessages, DeadLetters, Delivered, Cancelled, Expired and Cleared.
 type SubscriptionStatus struct {
@@ -53,12 +65,23 @@ type SubscriptionStatus struct {
 	DelayedMessages int64 `json:"delayed_messages"`
 	Retrying        int64 `json:"retrying"` // the delayed messages that have failed before
 	DeadLetters     int64 `json:"dead_letters"`
+	Failing         bool  `json:"failing"` // its latest attempt failed, and will be made again
 	Counters
 
 	RetryCommand string `json:"-"` // sends the dead letters again
+	Hidden       bool   `json:"-"` // the role may not see the messages, so Retrying and Due are not known
 
 	// Due spreads DelayedMessages over time. The sum is exact, and the split an estimate.
 	Due []DueSpan `json:"due"`
+}
+
+// MarshalJSON gives null for what could not be read.
+func (s SubscriptionStatus) MarshalJSON() ([]byte, error) {
+	type plain SubscriptionStatus
+	if s.Hidden {
+		return unknown.Marshal(plain(s), "retrying")
+	}
+	return unknown.Marshal(plain(s))
 }
 
 // Counters are a subscription's stored figures.
@@ -114,6 +137,12 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 	}
 	status.describeLedgers(spec, v.catalog)
 	status.describeSubscriptions(v, time.Now())
+	if err == nil {
+		status.Store = v.shards[0].place(spec).address(spec)
+		status.Problems = append(status.Problems, v.unread...)
+	} else if errors.Is(err, errMayNotRead) {
+		status, err = readAsMonitor(ctx, spec)
+	}
 	switch {
 	case errors.Is(err, ErrNotSetUp):
 		status.State, status.Reason = NotSetUp, "run "+spec.command("setup")
@@ -122,8 +151,6 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 		status.State, status.Reason = Unavailable, err.Error()
 		return status, fmt.Errorf("topic %s: %w", spec.Name, err)
 	}
-	status.Store = v.shards[0].place(spec).address(spec)
-	status.Problems = append(status.Problems, v.unread...)
 	status.judge()
 	return status, nil
 }
@@ -164,7 +191,7 @@ func (s *Status) describeSubscriptions(v *survey, now time.Time) {
 
 func (s SubscriptionStatus) problems(spec Spec, stored totals, now time.Time) (problems []string) {
 	advice := "; see " + spec.command("list", s.Name)
-	if stored.FailedInARow >= failingAfter && s.Retrying+s.DeadLetters > 0 {
+	if stored.FailedInARow >= failingAfter && (s.Failing || s.DeadLetters > 0) {
 		problems = append(problems, fmt.Sprintf("the last %d attempts of subscription %s have failed: %s%s",
 			stored.FailedInARow, s.Name, s.LastError, advice))
 	}
@@ -187,6 +214,7 @@ func (s *Status) describeSubscription(v *survey, sub *subscriber, target string,
 		status.DeadLetters += count(a.dead)
 		status.Retrying += a.retrying()
 	}
+	status.Failing = sub.totals.FailedInARow > 0 && status.Retrying > 0
 	var waiting []int64 // the due times of the messages in the outboxes
 	for _, shard := range v.shards {
 		status.DelayedMessages += shard.unseen
@@ -245,5 +273,6 @@ func (s *Status) judge() {
 		s.State, s.Reason = Stopped, "no node is running it; messages wait until one does"
 	default:
 		s.State = Delivering
+		s.Healthy = !slices.ContainsFunc(s.Subscriptions, func(sub SubscriptionStatus) bool { return sub.Failing || sub.DeadLetters > 0 })
 	}
 }

@@ -1,6 +1,7 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -80,6 +81,10 @@ func (v *survey) readOthers(ctx context.Context, patience time.Duration) {
 func (v *survey) readShard(ctx context.Context, q pg.Querier, s *shardSurvey) (err error) {
 	if s.outbox, err = findOutbox(ctx, q, v.spec.Name); err != nil {
 		return err
+	}
+	var mayRead bool
+	if err := q.QueryRow(ctx, "SELECT has_table_privilege('waybill.outbox', 'SELECT')").Scan(&mayRead); err != nil || !mayRead {
+		return cmp.Or(err, errMayNotRead)
 	}
 	const ofKey = " AND ($1::text IS NULL OR key = $1)"
 	var row outboxRow

@@ -1,5 +1,5 @@
 import { h, svg } from "./dom.js";
-import { clock } from "./format.js";
+import { moment } from "./format.js";
 
 const width = 600, height = 100;
 
@@ -22,7 +22,7 @@ function runs(points) {
 export function chart(view, id, title, points, format, floor) {
   const drawn = runs(points);
   if (!drawn.length) {
-    return h("figure.chart", h("figcaption", h("h3", title)), h("div.plot.blank", "No samples yet"));
+    return h("figure.chart", h("figcaption", h("h3", title)), h("div.plot.blank", "Nothing to chart yet"));
   }
   const start = points[0].time, span = points.at(-1).time - start;
   const top = ceiling(Math.max(floor, ...points.map((point) => point.value ?? 0)));
@@ -32,14 +32,14 @@ export function chart(view, id, title, points, format, floor) {
 
   const pointed = view.pointer?.id === id && points.find((point) => point.time >= start + view.pointer.at * span);
   const shown = pointed || points.at(-1);
-  const reading = shown.value == null ? "unknown" : format(shown.value);
+  const reading = shown.value == null || (view.stale && !pointed) ? "unknown" : format(shown.value);
   return h("figure.chart",
-    h("figcaption", h("h3", title), h("span", pointed && h("span.muted", clock(shown.time), " "), h("b", reading))),
+    h("figcaption", h("h3", title), h("span", pointed && h("span.muted", moment(shown.time), " "), h("b", reading))),
     h("div.plot", { "data-chart": id },
       svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title}: ${reading}` },
         svg("path.grid", { d: `M0,0H${width}M0,${height / 2}H${width}M0,${height}H${width}` }),
         drawn.map((run) => [svg("path.area", { d: `${line(run)}V${height}H${x(run[0])}Z` }), svg("path.line", { d: line(run) })]),
         pointed && svg("path.cursor", { d: `M${x(pointed)},0V${height}` })),
       h("span.scale", format(top))),
-    h("div.axis", h("span", clock(start)), h("span", clock(start + span))));
+    h("div.axis", h("span", moment(start)), h("span", moment(start + span))));
 }

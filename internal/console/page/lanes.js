@@ -1,17 +1,23 @@
 import { svg } from "./dom.js";
-import { tone } from "./parts.js";
+import { shorten } from "./format.js";
+import { present, tone } from "./parts.js";
 
 const width = 420, box = { width: 118, height: 36, gap: 12 }, top = 26;
 
 export function laneState(lane) {
   if (!lane.available) return "unavailable";
+  if (lane.reconnecting) return "reconnecting";
   return lane.state === "streaming" && lane.differences?.length ? "differs" : lane.state;
 }
 
-const clip = (name, most) => ([...name].length > most ? [...name].slice(0, most - 1).join("") + "…" : name);
+// labels shortens names, and numbers those that would then read the same.
+function labels(names, most) {
+  const short = names.map((name) => shorten(name, most));
+  return short.map((label, i) => (short.indexOf(label) === short.lastIndexOf(label) ? label : `${shorten(names[i], most - 3)} #${i + 1}`));
+}
 
 // lanePicture draws both sites' shards, and a line for each lane in the colour of its state.
-export function lanePicture(link) {
+export function lanePicture(view, link) {
   const sides = ["from", "to"].map((end) => [...new Set(link.lanes.map((lane) => lane[end]))]);
   const step = box.height + box.gap;
   const rows = Math.max(2, ...sides.map((shards) => shards.length));
@@ -21,15 +27,15 @@ export function lanePicture(link) {
 
   const site = (side, name) => svg("g", { transform: `translate(${side ? right - 10 : 0})` },
     svg("rect.site", { width: box.width + 20, height, rx: 10 }),
-    svg("text.label", { x: 12, y: 21 }, clip(name, 17), svg("title", name)),
-    sides[side].map((shard) => svg("g", { transform: `translate(10 ${middle(side, shard) - box.height / 2})` },
+    svg("text.label", { x: 12, y: 21 }, labels([link.from, link.to], 17)[side], svg("title", name)),
+    sides[side].map((shard, i) => svg("g", { transform: `translate(10 ${middle(side, shard) - box.height / 2})` },
       svg("title", shard),
       svg("rect.shard", { width: box.width, height: box.height, rx: 7 }),
       svg("path.drum", { d: "M11,13a6,2.5 0 1 0 12,0a6,2.5 0 1 0 -12,0v10a6,2.5 0 0 0 12,0v-10M11,18a6,2.5 0 0 0 12,0" }),
-      svg("text", { x: 31, y: 22.5 }, clip(shard, 11)))));
+      svg("text", { x: 31, y: 22.5 }, labels(sides[side], 11)[i]))));
 
   const line = (lane) => {
-    const from = middle(0, lane.from), to = middle(1, lane.to), state = laneState(lane);
+    const from = middle(0, lane.from), to = middle(1, lane.to), state = present(view, laneState(lane));
     const d = `M${left},${from}C${width / 2},${from} ${width / 2 - 8},${to} ${right - 7},${to}`;
     const flowing = ["streaming", "differs", "copying", "recovering"].includes(state);
     return svg(`g.lane.${tone(state)}${flowing ? ".flowing" : ""}`,

@@ -1,22 +1,34 @@
 import { h, patch } from "./dom.js";
-import { clock, count, relative } from "./format.js";
+import { count, moment, relative } from "./format.js";
 import { groupCard } from "./groups.js";
 import { linkCard } from "./links.js";
-import { card, pill, table } from "./parts.js";
+import { badge, card, pill, table } from "./parts.js";
 import { siteCard } from "./ranges.js";
 import { topicCard } from "./topics.js";
 import { banner, verdict } from "./verdict.js";
 
-const refreshMillis = 2000, timeoutMillis = 15000;
+const statusMillis = 1500, restMillis = 3000, timeoutMillis = 10000;
 
-// The page is a function of this.
-const view = { status: null, history: {}, failure: null, open: new Set(), pointer: null };
+// A node that has been silent this long vouches for nothing.
+const staleMillis = 4000;
 
-function nodeCard({ node, generated_at }) {
+// The page is a function of this. now is the time on the node's clock.
+const view = { status: null, history: {}, extras: {}, failure: null, stale: false, now: 0, open: new Set(), pointer: null };
+
+let heardAt = clocks();
+
+// The wall clock can be set back, and the other may stand still while the machine sleeps.
+function clocks() {
+  return [Date.now(), performance.now()];
+}
+
+const since = (then) => Math.max(...clocks().map((time, i) => time - then[i]));
+
+function nodeCard({ node }) {
   const peers = node.nodes?.length ? `with etcd: ${node.nodes.join(", ")}` : null;
-  return card("node", node.name, [`started ${relative(node.started_at, generated_at)}`, peers].filter(Boolean).join(" · "), null,
-    table(["Job", "State", "Restarts"], node.jobs.map((job) => [
-      h("code", job.id), [pill(job.state), job.error && h("small", job.error)], count(job.restarts),
+  return card("node", node.name, [`started ${relative(node.started_at, view.now)}`, peers].filter(Boolean).join(" · "), null,
+    table(["Job", "State", "Restarts"], (node.jobs ?? []).map((job) => [
+      h("code", job.id), [pill(view, job.state), job.error && h("small", job.error)], count(job.restarts),
     ])));
 }
 
@@ -31,35 +43,57 @@ function cards(status) {
   return [all, nodeCard(status), absent.length > 0 && h("p.empty", `This node's file has no ${absent.join(" and no ")}.`)];
 }
 
+function silence({ status, failure, now }) {
+  return banner("bad", "This node is not answering", h("p", failure && `${failure}. `,
+    status && `Every state is unknown. The figures are from ${moment(status.generated_at)}, ${relative(status.generated_at, now)}. `,
+    "Trying again…"));
+}
+
 function render() {
-  const { status, failure } = view;
-  const top = failure
-    ? banner("bad", "This node is not answering", h("p", failure, ". ", status && `What follows is from ${clock(status.generated_at)}. `, "Trying again…"))
-    : verdict(status);
-  patch(document.getElementById("main"), [top, h(failure ? "div.stale" : "div", status && cards(status))]);
-  patch(document.getElementById("pulse"), [h("span.muted", status?.node.name), failure ? pill("unavailable", "offline") : pill("live")]);
-  const troubles = failure ? 1 : status.concerns.length;
+  const { status } = view;
+  view.stale = view.failure !== null || since(heardAt) > staleMillis;
+  if (!status && !view.stale) return;
+  view.now = status && Date.parse(status.generated_at) + since(heardAt);
+  patch(document.getElementById("main"), [view.stale ? silence(view) : verdict(view), h(view.stale ? "div.cards.stale" : "div.cards", status && cards(status))]);
+  patch(document.getElementById("pulse"), [h("span.muted", status?.node.name), view.stale ? badge("unavailable", "offline") : badge("live")]);
+  const troubles = view.stale ? "?" : status.concerns.length;
   document.title = troubles ? `(${troubles}) Waybill` : "Waybill";
 }
 
+// fetch refuses a URL with credentials, which a relative one would inherit.
+const address = (path) => new URL(path, location.origin + location.pathname).href;
+
+// A message's id can be too large for a number.
+const keepLargeIds = (key, value, context) => (key === "id" && Number.isInteger(value) && !Number.isSafeInteger(value) ? context?.source ?? value : value);
+
 async function get(path) {
-  // fetch refuses a URL with credentials, which a relative one would inherit.
-  const response = await fetch(new URL(path, location.origin + location.pathname), { signal: AbortSignal.timeout(timeoutMillis) });
+  const response = await fetch(address(path), { signal: AbortSignal.timeout(timeoutMillis) });
   if (!response.ok) throw new Error(`${response.status} ${(await response.text()).trim()}`);
-  return response.json();
+  return JSON.parse(await response.text(), keepLargeIds);
 }
 
-async function refresh() {
-  if (!document.hidden || !view.status) {
-    try {
-      view.status = await get("api/status");
-      view.history = await get("api/history");
-      view.failure = null;
-    } catch (error) {
-      view.failure = error.message;
-    }
-  }
-  setTimeout(refresh, refreshMillis);
+// poll returns a function that starts a request if one is due.
+function poll(path, everyMillis, use, fail) {
+  let askedAt = null, busy = false;
+  return async () => {
+    if (busy || (askedAt && since(askedAt) < everyMillis)) return;
+    [askedAt, busy] = [clocks(), true];
+    await get(path).then(use, fail);
+    busy = false;
+    render();
+  };
+}
+
+const pollStatus = poll("api/status", statusMillis,
+  (status) => ([view.status, view.failure, heardAt] = [status, null, clocks()]),
+  (error) => (view.failure = error.message));
+const pollHistory = poll("api/history", restMillis, (history) => (view.history = history), () => {});
+const pollExtras = poll("api/extras", restMillis, (extras) => (view.extras = extras), () => (view.extras = {}));
+
+// A tab in the background goes on asking for the status, since its title shows that.
+function tick() {
+  pollStatus();
+  if (!document.hidden) [pollHistory, pollExtras].forEach((start) => start());
   render();
 }
 
@@ -78,4 +112,10 @@ document.addEventListener("pointermove", (event) => {
   render();
 });
 
-refresh();
+document.addEventListener("visibilitychange", tick);
+
+// The page's policy lets a script's address come only from such a function.
+const ticker = { createScriptURL: () => address("tick.js") };
+new Worker((window.trustedTypes?.createPolicy("ticker", ticker) ?? ticker).createScriptURL("")).onmessage = tick;
+setInterval(tick, 1000); // should the worker not load
+tick();

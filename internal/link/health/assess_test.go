@@ -40,6 +40,11 @@ func TestHealthNeedsEvidence(t *testing.T) {
 		{"recovered since", func(f *laneFacts) { f.stored.Recoveries++ }, Unverified},
 		{"slot gone, unnoticed", func(f *laneFacts) { f.source.slot.Usable = false }, Unverified},
 		{"ten seconds behind", func(f *laneFacts) { f.stored.ShipTime = noon.Add(-10 * time.Second) }, Lagging},
+		{"blocked just now", func(f *laneFacts) { f.stored.Blocked = "it rejects a row" }, Lagging},
+		{"its node stopped just now", func(f *laneFacts) { f.report.Owned = false }, Lagging},
+		{"its node is frozen", func(f *laneFacts) { f.report.Age = 7 }, Lagging},
+		{"its node is reconnecting", func(f *laneFacts) { f.report.Owned, f.source.nodeRuns = false, true }, Lagging},
+		{"a topic's standby is stale", func(f *laneFacts) { f.report.Notes = map[string]string{state.TopicsNote: "no"} }, Lagging},
 		{"source away", func(f *laneFacts) { f.source.err = away }, Unavailable},
 		{"target away", func(f *laneFacts) { f.err = away }, Unavailable},
 		{"drifted since", func(f *laneFacts) { f.stored.RowsDrifted++ }, Diverged},
@@ -47,7 +52,7 @@ func TestHealthNeedsEvidence(t *testing.T) {
 	} {
 		lane := healthyLane(0)
 		c.alter(&lane)
-		got := assess(state.Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(0), lane}, false, time.Hour)
+		got := assess(state.Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(0), lane}, false, limits{MaxHealthyLag, time.Hour})
 		if got.Health != c.want || (got.Reason == "") != (c.want == Healthy) {
 			t.Errorf("%s: %s (%s), want %s", c.name, got.Health, got.Reason, c.want)
 		}
@@ -57,7 +62,7 @@ func TestHealthNeedsEvidence(t *testing.T) {
 func TestAnUnavailableSourceLeavesTheLagButNotTheSafeTime(t *testing.T) {
 	away := healthyLane(time.Hour)
 	away.source.err = errors.New("away")
-	got := assess(state.Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(time.Second), away}, false, time.Hour)
+	got := assess(state.Spec{File: "waybill.yaml", Name: "dr"}, []laneFacts{healthyLane(time.Second), away}, false, limits{MaxHealthyLag, time.Hour})
 	if *got.LagSeconds != 1 || !got.SafeTime.Equal(noon.Add(-time.Hour)) {
 		t.Errorf("status is %+v", got)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -28,6 +29,10 @@ type sourceFacts struct {
 	slot capture.Slot
 
 	undecided []string // columns that wait for a rule
+
+	slotUnknown bool  // the target is away, and the source has no one slot for it
+	serverLimit int64 // max_slot_wal_keep_size in bytes, or negative
+	nodeRuns    bool  // some node has a reader here, whether or not it has the lanes just now
 }
 
 // laneFacts is what status reads about one lane from its target.
@@ -40,15 +45,22 @@ type laneFacts struct {
 	report  job.Status
 	verdict *state.Verdict
 	alarm   string // something that the target lacks, since it refused it
+
+	unfollowed   schema.Problems
+	historyBytes int64 // of the whole target shard; only its first lane has them
+	hidden       bool  // the role may not see what could quote a row
 }
 
 // Of describes a link as it runs now.
-func Of(ctx context.Context, spec state.Spec) (status Status) {
+func Of(ctx context.Context, spec state.Spec) Status { return Within(ctx, spec, MaxHealthyLag) }
+
+// Within is Of with another limit on the lag.
+func Within(ctx context.Context, spec state.Spec, maxLag time.Duration) (status Status) {
 	// Most links run as they are written, so a shard that hangs need not be waited for twice.
 	guessCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	guess := task.Go(func() error {
-		status = AsWritten(guessCtx, spec)
+		status = asWritten(guessCtx, spec, maxLag)
 		return nil
 	})
 	d := state.Orient(ctx, spec)
@@ -56,7 +68,7 @@ func Of(ctx context.Context, spec state.Spec) (status Status) {
 		cancel()
 	}
 	if guess.Wait() != nil || d.Turned {
-		status = AsWritten(ctx, d.Spec)
+		status = asWritten(ctx, d.Spec, maxLag)
 	}
 	// What is left to do of a handover comes first.
 	switch {
@@ -74,11 +86,22 @@ func Of(ctx context.Context, spec state.Spec) (status Status) {
 	if status.Health != Diverged {
 		status.Health = Unavailable
 	}
+	status.SwitchoverObstacles = status.switchoverObstacles()
 	return status
 }
 
 // AsWritten describes the link from a Spec's source to its target, whatever handovers there are.
 func AsWritten(ctx context.Context, spec state.Spec) Status {
+	return asWritten(ctx, spec, MaxHealthyLag)
+}
+
+func asWritten(ctx context.Context, spec state.Spec, maxLag time.Duration) Status {
+	var stale []site.Stale
+	comparing := task.Go(func() error {
+		stale = staleShards(ctx, spec)
+		return nil
+	})
+
 	l, findErr := state.Find(ctx, spec)
 	if findErr != nil {
 		l = state.New(spec, state.Row{}, nil)
@@ -86,40 +109,23 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 	sources := make([]sourceFacts, len(spec.From.Shards))
 	reading := task.Go(func() error {
 		for i, err := range state.Glance(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) error {
-			return sources[i].read(ctx, conn, l, i)
+			return sources[i].read(ctx, conn, l, i, findErr != nil && !errors.Is(findErr, state.ErrNoLink))
 		}) {
 			sources[i].err = err
 		}
 		return nil
 	})
 
-	var stale []site.Stale
-	comparing := task.Go(func() error {
-		stale = staleShards(ctx, spec)
-		return nil
-	})
-
 	targets := len(l.To.Shards)
 	lanes := make([]laneFacts, len(sources)*targets)
-	problems := make([]schema.Problems, targets)
-	historyBytes := make([]int64, targets)
 	failures := slices.Repeat([]error{findErr}, targets)
 	if findErr == nil {
 		failures = state.Glance(ctx, l.To.Shards, func(ctx context.Context, target int, conn *pgx.Conn) error {
-			return pg.IfInstalled(ctx, conn, state.TargetTables, func() (err error) {
-				for source := range sources {
-					if err := lanes[source*targets+target].read(ctx, conn, l.Lane(source)); err != nil {
-						return err
-					}
-				}
-				if l.HistoryMS != 0 {
-					if historyBytes[target], err = history.Size(ctx, conn, []string{l.ID}); err != nil {
-						return err
-					}
-				}
-				problems[target], err = schema.NotFollowed(ctx, conn, l.ID, l.Ignored)
-				return err
-			})
+			into := make([]*laneFacts, len(sources))
+			for source := range sources {
+				into[source] = &lanes[source*targets+target]
+			}
+			return pg.IfInstalled(ctx, conn, state.TargetTables, func() error { return readTarget(ctx, conn, l, into) })
 		})
 	}
 	_, _ = reading.Wait(), comparing.Wait() // Glance reports for each shard
@@ -135,28 +141,32 @@ func AsWritten(ctx context.Context, spec state.Spec) Status {
 			f.verdict.Overlook(l.Ignored)
 			remarks = append(remarks, f.verdict.Remarks...)
 		}
-		f.alarm = problems[i%targets].Alarm
+		f.alarm = f.unfollowed.Alarm
 		if len(stale) > 0 {
 			f.alarm = stale[0].String()
 		}
-		unfollowed = slices.Concat(unfollowed, problems[i%targets].Lines, f.stored.Polled)
+		unfollowed = slices.Concat(unfollowed, f.unfollowed.Lines, f.stored.Polled)
 	}
 
-	status := assess(spec, lanes, l.Paused, l.VerifyInterval())
+	status := assess(spec, lanes, l.Paused, limits{maxLag, l.VerifyInterval()})
+	status.ReadAt, status.RetainedWALLimit = time.Now().UTC(), walLimit(spec, lanes, targets)
 	status.Name, status.From, status.To = cmp.Or(l.Label, l.From.Name+"-to-"+l.To.Name), l.From.Name, l.To.Name
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
 		unfollowed = append(unfollowed, source.undecided...)
 	}
-	status.HistorySeconds = l.HistoryKeep().Seconds()
-	for _, bytes := range historyBytes {
-		status.HistoryBytes += bytes
+	status.HistorySeconds, status.HistoryUnread = l.HistoryKeep().Seconds(), status.TargetUnread
+	for _, f := range lanes[:targets] {
+		status.HistoryBytes += f.historyBytes
+		status.HistoryUnread = status.HistoryUnread || f.hidden && l.HistoryMS != 0
 	}
+	status.partial = len(l.Ruled.Active()) > 0
 	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(unfollowed)))
 	status.Remarks, status.Ignored = pg.SortFindings(remarks), append(pg.IgnoreList{}, l.Ignored...)
 	if errors.Is(findErr, state.ErrNoLink) && status.Health != Unavailable {
 		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
 	}
+	status.SwitchoverObstacles = status.switchoverObstacles()
 	return status
 }
 
@@ -169,14 +179,74 @@ func staleShards(ctx context.Context, spec state.Spec) []site.Stale {
 	return append(from, to...)
 }
 
-func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Link, shard int) (err error) {
+// walLimit adds up how much WAL each source's slot may keep. It is nil if only a node's flags could tell.
+func walLimit(spec state.Spec, lanes []laneFacts, targets int) *int64 {
+	var total int64
+	for fromOneSource := range slices.Chunk(lanes, targets) {
+		var limit int64
+		for _, f := range fromOneSource {
+			noted, _ := strconv.ParseInt(f.report.Notes[state.WALLimitNote], 10, 64) // 0 if there is no note
+			limit = cmp.Or(limit, noted)
+		}
+		if limit == 0 && spec.File == "" {
+			return nil
+		}
+		limit = cmp.Or(limit, spec.MaxRetainedWAL, state.DefaultMaxRetainedWAL)
+		if source := fromOneSource[0].source; source.err == nil && source.serverLimit >= 0 {
+			limit = min(limit, source.serverLimit)
+		}
+		total += limit
+	}
+	return &total
+}
+
+// readTarget reads the lanes into one shard, one from each source.
+func readTarget(ctx context.Context, conn *pgx.Conn, l *state.Link, lanes []*laneFacts) error {
+	var mayRead bool
+	if err := conn.QueryRow(ctx, "SELECT has_table_privilege('waybill.lane', 'SELECT')").Scan(&mayRead); err != nil {
+		return err
+	}
+	if !mayRead {
+		for source, f := range lanes {
+			if err := f.readAsMonitor(ctx, conn, l.Lane(source), l.Ignored); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	unfollowed, err := schema.NotFollowed(ctx, conn, l.ID, l.Ignored)
+	if err != nil {
+		return err
+	}
+	if l.HistoryMS != 0 {
+		if lanes[0].historyBytes, err = history.Size(ctx, conn, []string{l.ID}); err != nil {
+			return err
+		}
+	}
+	for source, f := range lanes {
+		f.unfollowed = unfollowed
+		if err := f.read(ctx, conn, l.Lane(source)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Link, shard int, targetAway bool) (err error) {
 	var slot string
-	if l.Keys[shard] != "" {
+	key := l.Lane(shard)
+	if key.Source != "" {
 		slot = l.Slot(shard)
 	} else if readers, err := state.RegisteredFor(ctx, conn, l.Spec); err != nil {
 		return err
 	} else if len(readers) == 1 {
-		slot = readers[0].Slot // the target is away, which is when retained WAL matters most
+		// The target is away, which is when retained WAL matters most.
+		slot, key.Link = readers[0].Slot, readers[0].Link
+		if key.Source, err = pg.Identity(ctx, conn); err != nil {
+			return err
+		}
+	} else {
+		facts.slotUnknown = targetAway
 	}
 	if facts.slot, err = capture.ReadSlot(ctx, conn, slot); err != nil {
 		return err
@@ -184,7 +254,8 @@ func (facts *sourceFacts) read(ctx context.Context, conn *pgx.Conn, l *state.Lin
 	if facts.undecided, err = share.Undecided(ctx, conn, l.Ruled); err != nil {
 		return err
 	}
-	return conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&facts.now)
+	return conn.QueryRow(ctx, `SELECT clock_timestamp(), pg_size_bytes(current_setting('max_slot_wal_keep_size')),
+		EXISTS (SELECT `+pg.LockReaderAlive.HoldersSQL(key.Job().Key())+")").Scan(&facts.now, &facts.serverLimit, &facts.nodeRuns)
 }
 
 func (f *laneFacts) read(ctx context.Context, conn *pgx.Conn, key state.LaneKey) (err error) {

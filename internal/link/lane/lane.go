@@ -68,6 +68,7 @@ func (h *Handle) Job(snapshot pg.Export) reconcile.Job {
 		Target: reconcile.Side{Endpoint: h.Target},
 		Origin: h.Source.Origin(),
 		Guard:  h.Lease.GuardSQL(),
+		Gauge:  h.Lease.Gauge(),
 	}
 	if h.Source.Memory.Throttle != nil {
 		j.Throttle = h.Source.Memory.Admit

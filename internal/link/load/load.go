@@ -21,6 +21,7 @@ import (
 	"waybill/internal/link/lane"
 	"waybill/internal/link/share"
 	"waybill/internal/link/source"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -114,9 +115,24 @@ func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*lo
 			if err != nil {
 				ld.failed.Store(true)
 			}
-			return err
+			return noteOutcome(l, err)
 		})...)
 	})
+}
+
+// noteOutcome keeps a server's refusal in status through the attempts that follow, until one of them succeeds.
+func noteOutcome(l *lane.Lane, err error) error {
+	switch code := pg.Code(state.Lasting(err)); {
+	case err == nil:
+		l.Lease.Note(state.LoadNote, "")
+	case code != "" && code != pg.QueryCanceled:
+		if _, explained := errors.AsType[*pg.UserError](err); !explained {
+			err = fmt.Errorf("%w; mend that on %s, or change the row on %s, and the next attempt goes on from there",
+				err, l.Target.Name, l.Source.Endpoint.Name)
+		}
+		l.Lease.Note(state.LoadNote, err.Error())
+	}
+	return err
 }
 
 func (ld *loading) take(ctx context.Context, s *source.Shard) (err error) {

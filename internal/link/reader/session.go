@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -46,6 +47,11 @@ func (r *reader) runSession(ctx context.Context, s *source.Shard) (err error) {
 		s.Close()
 		lane.Close(err, lanes...)
 	}()
+	if !r.memory.ForCommand {
+		for _, l := range lanes {
+			l.Lease.Note(state.WALLimitNote, strconv.FormatInt(cmp.Or(r.spec.MaxRetainedWAL, state.DefaultMaxRetainedWAL), 10))
+		}
+	}
 	r.standingBy.Store(false)
 	r.session.Store(s)
 	defer r.session.Store(nil)

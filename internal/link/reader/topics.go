@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/task"
 )
@@ -14,18 +15,41 @@ const maxTopicsPause = time.Minute
 // followTopics has the standbys of the source's topics brought up to date: at once if thorough, and else in the background.
 func (u *upkeep) followTopics(ctx context.Context, thorough bool) (problem, err error) {
 	link := u.source.Link
-	if u.source.Index != 0 || u.feed.borrowed || !link.CarriesTopics(link.Row) {
+	if u.source.Index != 0 || u.feed.borrowed {
+		return nil, nil
+	}
+	if !link.CarriesTopics(link.Row) {
+		u.feed.noteTopics(ctx, nil)
 		return nil, nil
 	}
 	had := u.hasTopics // one more copy removes the standby of the last topic
-	if u.hasTopics, err = pg.HasOpenTopics(ctx, u.conn); err != nil || !u.hasTopics && !had {
+	if u.hasTopics, err = pg.HasOpenTopics(ctx, u.conn); err != nil {
 		return nil, err
 	}
-	if thorough && u.hasTopics {
-		return link.Topics.Copy(ctx, link.ID, link.From, link.To, nil), nil
+	switch {
+	case thorough && u.hasTopics:
+		problem = link.Topics.Copy(ctx, link.ID, link.From, link.To, nil)
+		u.feed.noteTopics(ctx, problem)
+	case u.hasTopics || had:
+		task.Signal(u.feed.topics)
+	default:
+		u.feed.noteTopics(ctx, nil)
 	}
-	task.Signal(u.feed.topics)
-	return nil, nil
+	return problem, nil
+}
+
+// noteTopics tells status how the last copy ended.
+func (f *feed) noteTopics(ctx context.Context, err error) {
+	if ctx.Err() != nil || state.Passing(err) {
+		return
+	}
+	var text string
+	if err != nil {
+		text = err.Error()
+	}
+	for _, h := range f.lanes() {
+		h.Lease.Note(state.TopicsNote, text)
+	}
 }
 
 // copyTopics has a goroutine of its own, since a copy waits for the lanes.
@@ -42,6 +66,7 @@ func (f *feed) copyTopics(ctx context.Context) error {
 			defer func(since time.Time) { waited += time.Since(since) }(time.Now())
 			return link.AwaitShipped(ctx)
 		})
+		f.noteTopics(ctx, err)
 		if err != nil && ctx.Err() == nil && err.Error() != logged {
 			logged = err.Error()
 			f.source.Log.Warn("could not bring the target's standby of a topic up to date", "error", err)

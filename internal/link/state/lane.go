@@ -24,6 +24,13 @@ const (
 	AwaitingMove = "awaiting a move" // a range is between two owners
 )
 
+// The subjects of the notes that a lane's owner leaves for status.
+const (
+	LoadNote     = "load"             // why the last attempt at a first copy or a recovery failed
+	TopicsNote   = "topics"           // why the standbys of the source's topics are out of date
+	WALLimitNote = "max_retained_wal" // of the node that last ran the lane, in bytes
+)
+
 // LaneKey names a lane within its target shard.
 type LaneKey struct{ Link, Source string }
 

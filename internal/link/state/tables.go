@@ -23,12 +23,14 @@ var (
 	targetSQL string
 	//go:embed target_2.sql
 	target2SQL string
+	//go:embed monitor.sql
+	monitorSQL string
 	//go:embed source.sql
 	sourceSQL string
 
 	// TargetTables is what a link keeps on each target shard.
-	TargetTables = pg.Component{Name: "link", Steps: []string{targetSQL, target2SQL}, Drop: `
-		DROP FUNCTION waybill.advance;
+	TargetTables = pg.Component{Name: "link", Steps: []string{targetSQL, target2SQL + monitorSQL}, Drop: `
+		DROP FUNCTION waybill.advance; DROP FUNCTION IF EXISTS waybill.monitor_lane;
 		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict`}
 
 	// SourceTables is what links keep on each source shard.

@@ -36,6 +36,8 @@ type Difference struct {
 
 	Fix    string    `json:"fix,omitempty"`
 	Ignore pg.Ignore `json:"ignore,omitzero"` // set only for a definition
+
+	Advice string `json:"advice,omitempty"` // added by status, since each reader may know the link by another file
 }
 
 // IsOf reports a difference in some kind of object, such as pg.KindIndex.

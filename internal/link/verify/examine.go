@@ -100,6 +100,7 @@ func (v verifier) run(ctx context.Context) (*reconcile.Report, error) {
 			What:  "no verdict on " + strings.Join(doubts[:min(5, len(doubts))], ", "),
 			Cause: "the source has changes that " + v.lane.Target.Name + " has not applied, and no node is applying them",
 			Next:  "run " + v.lane.Source.Link.Command("sync", "--once") + ", or start a node, and verify again",
+			Err:   errUnapplied,
 		}
 	}
 	return report, found.store(ctx, v.lane, v.options)
@@ -216,7 +217,7 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 	})
 	j := reconcile.Job{
 		Source: reconcile.Side{Endpoint: s.Endpoint, Snapshot: in.source}, Target: reconcile.Side{Endpoint: target, Snapshot: in.target},
-		Workers: v.workers,
+		Workers: v.workers, Gauge: v.lane.Lease.Gauge(),
 	}
 	unread, err := in.standing.Layout.EachReadable(leaves, target.Name, func(scopes []reconcile.Scope) error {
 		report, err := j.Compare(ctx, scopes, reconcile.CompareOptions{RowsOnly: v.options.RowsOnly, MaxKeys: listedKeys})

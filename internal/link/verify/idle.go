@@ -24,7 +24,10 @@ import (
 	"waybill/internal/site"
 )
 
-var errNodeAbout = errors.New("a node is about to claim the lane")
+var (
+	errNodeAbout = errors.New("a node is about to claim the lane")
+	errUnapplied = errors.New("the target has changes yet to apply")
+)
 
 // runIdle verifies a lane that no node owns. It owns the lane meanwhile, and applies nothing.
 // With yield set, it leaves the lane to a node that is only between two sessions.

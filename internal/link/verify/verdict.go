@@ -3,7 +3,6 @@ package verify
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -61,7 +60,7 @@ func summarise(target *pgconn.PgConn, report *reconcile.Report) []state.Differen
 	for _, t := range report.Tables {
 		d := state.Difference{Table: t.Table.String(), Missing: t.Missing, Extra: t.Extra, Changed: t.Changed}
 		for _, row := range t.Rows[:min(keysKept, len(t.Rows))] {
-			d.Keys = append(d.Keys, pg.Storable(target, strings.Join(row.Key, ", ")+row.Row))
+			d.Keys = append(d.Keys, pg.Storable(target, t.Which(row)))
 		}
 		differences = append(differences, d)
 	}

@@ -28,7 +28,14 @@ import (
 func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*reconcile.Report, error) {
 	l, err := state.FindCurrent(ctx, spec)
 	if errors.Is(err, state.ErrNoLink) {
-		return runUnlinked(ctx, state.Orient(ctx, spec).Spec, options)
+		report, failure := runUnlinked(ctx, state.Orient(ctx, spec).Spec, options)
+		if failure == nil && report.Equal() {
+			return report, nil
+		}
+		// A node may have started the link meanwhile, and then the difference is only its first copy.
+		if l, err = state.FindCurrent(ctx, spec); err != nil {
+			return report, failure
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -128,16 +135,25 @@ func checkCovered(ctx context.Context, l *state.Link, asked schema.Selection) er
 // nodePatience is how long, in all, a command leaves a lane free for a node that is not using it.
 var nodePatience = 2 * job.Promptly.Last
 
+// startPatience is how long a node that was started together with the command may take to claim a lane.
+const startPatience = 3 * time.Second
+
 // askOrRun asks the lane's owner, or does the work itself if there is none.
 func askOrRun(ctx context.Context, l *state.Link, from, to int, options state.VerifyOptions) (*reconcile.Report, error) {
 	question := state.Question[state.VerifyOptions, *reconcile.Report]{Kind: state.Verify, Body: options}
 	for patience := nodePatience; ; {
-		report, err := runIdle(ctx, l, from, to, options, patience > 0 && !l.Paused)
-		if errors.Is(err, errNodeAbout) {
-			began := time.Now()
-			err = awaitOwner(ctx, l.To.Shards[to], l.Lane(from), patience)
-			patience -= time.Since(began)
+		yield := patience > 0 && !l.Paused
+		report, err := runIdle(ctx, l, from, to, options, yield)
+		began := time.Now()
+		switch {
+		case errors.Is(err, errNodeAbout):
+			_, err = awaitOwner(ctx, l.To.Shards[to], l.Lane(from), patience)
+		case errors.Is(err, errUnapplied) && yield:
+			if owned, _ := awaitOwner(ctx, l.To.Shards[to], l.Lane(from), startPatience); owned { // or else err stands
+				err = nil
+			}
 		}
+		patience -= time.Since(began)
 		if report != nil || err != nil && !errors.Is(err, job.ErrOwned) {
 			return report, err
 		}
@@ -148,14 +164,15 @@ func askOrRun(ctx context.Context, l *state.Link, from, to int, options state.Ve
 }
 
 // awaitOwner waits until a lane has an owner, or for as long as patience lasts.
-func awaitOwner(ctx context.Context, target pg.Endpoint, key state.LaneKey, patience time.Duration) error {
+func awaitOwner(ctx context.Context, target pg.Endpoint, key state.LaneKey, patience time.Duration) (owned bool, err error) {
 	deadline := time.Now().Add(patience)
-	return target.With(ctx, func(conn *pgx.Conn) (err error) {
-		for owned := false; !owned && err == nil && time.Now().Before(deadline); {
+	err = target.With(ctx, func(conn *pgx.Conn) (err error) {
+		for !owned && err == nil && time.Now().Before(deadline) {
 			if err = pg.Sleep(ctx, 20*time.Millisecond); err == nil {
 				owned, err = key.Job().Owned(ctx, conn)
 			}
 		}
 		return err
 	})
+	return owned, err
 }
