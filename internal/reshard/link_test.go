@@ -16,6 +16,8 @@ import (
 	"waybill/internal/site"
 )
 
+// A link's first copy costs more than most of what is tested with it. So each test takes one link through several steps.
+
 // linked is a shop and a link from it to another site.
 type linked struct {
 	*shop
@@ -192,6 +194,19 @@ func TestTheNewOwnersLaneWaitsForTheOldOwnersClose(t *testing.T) {
 	pgtest.Eventually(t, func() error {
 		return errors.Join(site.PruneBarriers(t.Context(), conn), l.dbs["e1"].Try("SELECT 1 / (count(*) = 0)::int FROM waybill.barriers"))
 	})
+
+	t.Log("rows that the home lacks are reported until it has them")
+	l.dbs["e2"].Exec("INSERT INTO countries VALUES ('fi')")
+	l.await(func(s health.Status) bool { return s.Health == health.Diverged })
+	l.requireLeftBehind("countries")
+	report, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true})
+	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name != "public.countries" {
+		t.Fatal(report, err)
+	}
+	l.dbs["e1"].Exec("INSERT INTO countries VALUES ('fi'), ('se')")
+	l.once()
+	l.verify()
+	west.Expect("SELECT count(*) FROM countries", "4")
 }
 
 func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {
@@ -230,35 +245,52 @@ func TestOrderHoldsThroughOppositeMovesAndBack(t *testing.T) {
 				t.Fatalf("%+v", status)
 			}
 			l.arrivedInOrder()
-		})
-	}
-}
-
-func TestALinkCreatedInMidMove(t *testing.T) {
-	for _, last := range []string{verified, fenced} {
-		t.Run(last, func(t *testing.T) {
-			t.Parallel()
-			l := newShop(t, false).link("w1")
-			l.purchase(5, 105)
-			l.killedAt(last, 5, "e2")
-			l.read("e1", "e2")
-			if last == fenced { // no shard owns the range, so a copy would lack it
-				l.awaitBarrier("e1", "between two owners")
-			} else {
-				l.once()
-				l.verify()
+			if consistency == state.Atomic {
+				l.requireSkipTogether()
 			}
-			l.move(5, "e2")
-			l.purchase(5, 105)
-			l.settle()
 		})
 	}
 }
 
-func TestTheOldOwnersSlotIsLostBeforeItsClose(t *testing.T) {
+// requireSkipTogether has one target shard reject a transaction that the other would take.
+func (l *linked) requireSkipTogether() {
+	l.west["w2"].Exec("ALTER TABLE accounts ADD CHECK (balance <> -13)")
+	l.dbs[l.owner(50)].Exec("UPDATE accounts SET balance = -13")
+	l.await(func(s health.Status) bool { return s.State == health.Blocked })
+	_, err := link.Skip(l.patient(), l.spec)
+	pgtest.Must(l.t, err)
+	l.once()
+	for _, db := range l.west {
+		db.Expect("SELECT count(*) FROM accounts WHERE balance = -13", "0")
+	}
+}
+
+func TestALinkLoadsAroundAMove(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
-	l.once()
+	t.Log("a first copy waits while no shard owns the range")
+	l.purchase(5, 105)
+	l.killedAt(fenced, 5, "e2")
+	stop := l.read("e1", "e2")
+	l.awaitBarrier("e1", "between two owners")
+	l.move(5, "e2")
+	l.purchase(5, 105)
+	before := l.settle()
+	stop()
+
+	t.Log("the new owner's slot is lost, and it recovers first, so what the old owner's stream still holds is out of date")
+	l.purchase(5, 7)
+	l.move(5, "e1")
+	l.purchase(5)
+	l.loseSlot("e1")
+	stop = l.read("e1")
+	l.await(func(s health.Status) bool { return s.Recoveries == before.Recoveries+1 })
+	if status := l.settle(); status.RowsDiscarded-before.RowsDiscarded != 10 {
+		t.Fatalf("two purchases are ten changes: %+v", status)
+	}
+	stop()
+
+	t.Log("the old owner's slot is lost before its close")
 	l.purchase(5, 7)
 	l.move(5, "e2")
 	l.purchase(5)
@@ -266,53 +298,44 @@ func TestTheOldOwnersSlotIsLostBeforeItsClose(t *testing.T) {
 	l.awaitBarrier("e2", "e1 has not shipped")
 	l.loseSlot("e1")
 	l.read("e1")
-	if status := l.settle(); status.Recoveries != 2 {
+	if status := l.settle(); status.Recoveries != before.Recoveries+3 {
 		t.Fatalf("%+v", status)
 	}
 }
 
-func TestTheNewOwnersSlotIsLost(t *testing.T) {
+func TestVerdictsTruncatesAndDDLAroundAMove(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
-	l.once()
-	l.purchase(5, 7)
-	l.move(5, "e2")
-	l.purchase(5)
-	l.loseSlot("e2")
-	// The new owner recovers first, so what the old owner's stream still holds is out of date.
-	l.read("e2")
-	l.await(func(s health.Status) bool { return s.Recoveries == 1 })
-	l.read("e1")
-	if status := l.settle(); status.RowsDiscarded != 10 {
-		t.Fatalf("two purchases are ten changes: %+v", status)
-	}
-}
-
-func TestTruncateRemovesWhatItsSenderOwnedAtTheTime(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	l.once()
+	e1, e2 := l.dbs["e1"], l.dbs["e2"]
+	t.Log("a link is made while the range is on both shards")
 	pgtest.Must(t, Split(t.Context(), l.site, at(50)))
 	l.purchase(5, 55, 105)
-	l.dbs["e2"].Exec("TRUNCATE visits")
+	l.killedAt(verified, 55, "e2")
+	l.once()
+	l.verify()
+
+	t.Log("a range between owners gets no verdict, and a move outdates the last")
+	e2.Exec("TRUNCATE visits")
+	l.killedAt(fenced, 55, "e2")
+	l.once()
+	_, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{RowsOnly: true})
+	requireError(t, err, "between two owners")
 	l.move(55, "e2")
-	l.dbs["e1"].Exec("TRUNCATE visits")
+	e1.Exec("TRUNCATE visits")
 	if _, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true}); err == nil {
 		t.Fatal("a verdict on a move that the link has not passed")
 	}
-	l.settle()
-	l.west["w1"].Expect("SELECT customer FROM visits", "55")
-}
+	if status := l.settle(); status.Health == health.Healthy {
+		t.Fatalf("%+v", status)
+	}
+	l.west["w1"].Expect("SELECT customer FROM visits", "55") // each TRUNCATE removed what its sender owned at the time
 
-func TestDDLOnBothSidesOfABarrier(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	l.once()
+	t.Log("the same DDL comes before a close, and after its open")
 	const ddl = "ALTER TABLE countries RENAME code TO iso"
-	l.dbs["e1"].Exec(ddl)
+	e1.Exec(ddl)
 	l.purchase(5)
 	l.move(5, "e2")
-	l.dbs["e2"].Exec(ddl)
+	e2.Exec(ddl)
 	l.settle()
 	l.west["w1"].Expect("SELECT min(iso) FROM countries", "nz")
 }
@@ -336,28 +359,56 @@ func TestATargetRangeMovesUnderLoad(t *testing.T) {
 	t.Logf("recoveries: %d", l.settle().Recoveries) // none, unless the machine is too slow to hold the lanes
 }
 
-func TestATargetRangeMovesBetweenLanesAtDifferentPositions(t *testing.T) {
-	for _, behind := range []string{"w1", "w2"} {
-		t.Run(behind, func(t *testing.T) {
-			t.Parallel()
-			l := newShop(t, false).fromHome("w1", "w2")
-			stop := l.read("e1")
-			l.once()
-			blocker := l.west[behind].Session()
-			blocker.Exec("BEGIN; LOCK accounts IN SHARE MODE")
-			l.dbs["e1"].Exec("UPDATE accounts SET balance = 1; INSERT INTO orders SELECT generate_series(1, 20)")
-			l.west[map[string]string{"w1": "w2", "w2": "w1"}[behind]].Await("SELECT count(*) > 0 FROM orders", "t")
-			stop()
-			blocker.Exec("ROLLBACK")
-
-			_, err := Move(t.Context(), l.spec.To, Key{"customers", "min"}, "w2")
-			pgtest.Must(t, err)
-			if status := health.Of(t.Context(), l.spec); status.RecoveriesPending == 0 {
-				t.Fatalf("%+v", status)
-			}
-			l.settle()
-		})
+func TestLanesAtDifferentPositions(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).fromHome("w1", "w2")
+	e1, balance := l.dbs["e1"], 0
+	// stall leaves one lane stuck behind a lock, and the other ahead of it.
+	stall := func(behind, ahead string) (blocker *pgtest.DB) {
+		blocker = l.west[behind].Session()
+		blocker.Exec("BEGIN; LOCK accounts IN SHARE MODE")
+		balance++
+		e1.Exec(fmt.Sprint("UPDATE accounts SET balance = ", balance))
+		l.west[ahead].Await("SELECT max(balance) FROM accounts", fmt.Sprint(balance))
+		return blocker
 	}
+	moveToW2 := func(start string) {
+		_, err := Move(t.Context(), l.spec.To, Key{"customers", start}, "w2")
+		pgtest.Must(t, err)
+		if status := health.Of(t.Context(), l.spec); status.RecoveriesPending == 0 {
+			t.Fatalf("%+v", status)
+		}
+	}
+	stop := l.read("e1")
+	l.once()
+
+	t.Log("a stuck lane does not hold the others while a command waits")
+	blocker, w2 := stall("w1", "w2"), l.west["w2"]
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	ended := make(chan error, 1)
+	go func() { ended <- link.Once(ctx, l.spec) }()
+	w2.Await("SELECT count(*) > 0 FROM waybill.job_request WHERE asked_at < clock_timestamp() - interval '3 s'", "t") // it has reached the lanes
+	e1.Exec("UPDATE accounts SET note = 'late'")
+	w2.Await("SELECT max(note) FROM accounts", "late")
+	cancel()
+	<-ended
+
+	t.Log("a range moves to a shard that is ahead")
+	stop()
+	blocker.Exec("ROLLBACK")
+	const quarter = "0x4000000000000000"
+	pgtest.Must(t, Split(t.Context(), l.spec.To, Key{"customers", quarter}))
+	moveToW2("min")
+	stop = l.read("e1")
+	l.settle()
+
+	t.Log("and to one that is behind")
+	blocker = stall("w2", "w1")
+	stop()
+	blocker.Exec("ROLLBACK")
+	moveToW2(quarter)
+	l.settle()
 }
 
 func TestOntoNewShardsOfBothSites(t *testing.T) {

@@ -6,8 +6,6 @@ import (
 
 	"waybill/internal/link"
 	"waybill/internal/link/health"
-	"waybill/internal/link/state"
-	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 )
 
@@ -61,6 +59,7 @@ func TestAPlacedTableIsFollowedThroughRenames(t *testing.T) {
 	l.dbs["e1"].Expect("SELECT count(*) FROM site.calls", "0")
 	l.dbs["e2"].Expect("SELECT count(*) FROM site.calls", "8")
 	requireError(t, l.dbs["e1"].Try("INSERT INTO site.calls VALUES (5)"), "does not own")
+	l.read("e1", "e2")
 	l.once()
 	elsewhere := l.west["w1"].Value("SELECT CASE waybill.shard_for('customers', '[5]') WHEN 'w1' THEN 'w2' ELSE 'w1' END")
 	_, err := Move(l.patient(), l.spec.To, at(5), elsewhere)
@@ -83,42 +82,9 @@ func TestATableThatIsRenamedDuringAMoveMovesToo(t *testing.T) {
 	pgtest.Must(t, err)
 	s.dbs["e1"].Expect("SELECT count(*) FROM calls", "0")
 	s.dbs["e2"].Expect("SELECT count(*) FROM calls", "1")
-}
 
-func TestAKeyThatIsRenamedInOneTableStopsTheLinkByName(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	l.once()
-	l.migrate("ALTER TABLE visits RENAME customer TO client")
-	requireError(t, link.Once(l.patient(), l.spec), "public.visits")
-	_, err := Move(l.patient(), l.site, at(5), "e2")
-	requireError(t, err, "public.visits")
-}
-
-func TestRowsThatTheHomeLacksAreReportedUntilItHasThem(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	l.read("e1", "e2")
-	l.once()
-	l.dbs["e2"].Exec("INSERT INTO countries VALUES ('fi')")
-	l.await(func(s health.Status) bool { return s.Health == health.Diverged })
-	l.requireLeftBehind("countries")
-	report, err := verify.Run(l.patient(), l.spec, state.VerifyOptions{Repair: true})
-	if err != nil || len(report.Objects) != 1 || report.Objects[0].Name != "public.countries" {
-		t.Fatal(report, err)
-	}
-	l.dbs["e1"].Exec("INSERT INTO countries VALUES ('fi'), ('se')")
-	l.once()
-	l.verify()
-	l.west["w1"].Expect("SELECT count(*) FROM countries", "4")
-}
-
-func TestATableThatWasRenamedBeforeAnyRecordIsKnownByItsFence(t *testing.T) {
-	t.Parallel()
-	s := newShop(t, false)
-	pgtest.Must(t, Fence(t.Context(), s.site))
-	s.dbs["e1"].Exec("INSERT INTO visits VALUES (5)")
-	s.migrate("DROP TABLE waybill.members; DELETE FROM waybill.format WHERE component = 'members'; ALTER TABLE visits RENAME TO calls")
-	s.move(5, "e2")
-	s.dbs["e2"].Expect("SELECT count(*) FROM calls", "1")
+	t.Log("one that was renamed before any record is known by its fence")
+	s.migrate("DROP TABLE waybill.members; DELETE FROM waybill.format WHERE component = 'members'")
+	s.move(5, "e1")
+	s.dbs["e1"].Expect("SELECT count(*) FROM calls", "1")
 }

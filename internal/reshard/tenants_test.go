@@ -11,7 +11,6 @@ import (
 	"waybill/internal/link"
 	"waybill/internal/link/handover"
 	"waybill/internal/link/health"
-	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -187,7 +186,7 @@ func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
 	s.audit()
 }
 
-func TestAShardThatMissedAMoveIsDeposed(t *testing.T) {
+func TestALinkOutlastsAStaleShardAndAHalfDoneMigration(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
 	l.once()
@@ -206,44 +205,24 @@ func TestAShardThatMissedAMoveIsDeposed(t *testing.T) {
 	if status := health.Of(t.Context(), l.spec); status.Health != health.Diverged || !strings.Contains(status.Reason, "second owner") {
 		t.Fatalf("%+v", status)
 	}
+	l.read("e1", "e2")
 	l.settle()
 	if owners := l.writable(5); fmt.Sprint(owners) != "[e2]" {
 		t.Fatalf("%v take the range's writes", owners)
 	}
-}
 
-func TestALinkGoesOnAfterAMigrationOfOneShardIsRolledBack(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1")
-	l.read("e1", "e2")
-	l.once()
-	e1 := l.dbs["e1"]
+	t.Log("a migration runs on one shard, and is rolled back")
+	e2 := l.dbs["e2"]
 	for _, sql := range []string{"ALTER TABLE accounts ADD rank int", "ALTER TABLE accounts RENAME note TO memo", "ALTER TABLE visits DROP page"} {
-		e1.Exec(sql)
+		e2.Exec(sql)
 	}
-	requireWords(t, l.awaitBarrier("e1", "shard e1").Reason, "shard e2", "note")
-	e1.Exec("UPDATE accounts SET memo = 'during' WHERE customer = 5")
-	e1.Exec("ALTER TABLE visits ADD page text; ALTER TABLE accounts RENAME memo TO note; ALTER TABLE accounts DROP rank")
+	requireWords(t, l.awaitBarrier("e2", "shard e2").Reason, "shard e1", "note")
+	e2.Exec("UPDATE accounts SET memo = 'during' WHERE customer = 5")
+	e2.Exec("ALTER TABLE visits ADD page text; ALTER TABLE accounts RENAME memo TO note; ALTER TABLE accounts DROP rank")
 	l.purchase(5, 105)
 	l.settle()
 
-	e1.Exec("ALTER TABLE visits ADD rank int") // which makes no lane wait
-	e1.Exec("ALTER TABLE visits DROP rank")
+	e2.Exec("ALTER TABLE visits ADD rank int") // which makes no lane wait
+	e2.Exec("ALTER TABLE visits DROP rank")
 	l.settle()
-}
-
-func TestAtomicLanesSkipATransactionTogether(t *testing.T) {
-	t.Parallel()
-	l := newShop(t, false).link("w1", "w2")
-	l.spec.Consistency = state.Atomic
-	l.once()
-	l.west["w2"].Exec("ALTER TABLE accounts ADD CHECK (balance <> 13)")
-	l.dbs["e1"].Exec("UPDATE accounts SET balance = 13")
-	requireError(t, link.Once(l.patient(), l.spec), "rejects")
-	_, err := link.Skip(l.patient(), l.spec)
-	pgtest.Must(t, err)
-	l.once()
-	for _, db := range l.west {
-		db.Expect("SELECT max(balance) FROM accounts", "0")
-	}
 }
