@@ -290,6 +290,7 @@ func TestShardedSwitchover(t *testing.T) {
 	t.Parallel()
 	whole, left, right := pgtest.Source(t), pgtest.Target(t), pgtest.Target(t)
 	whole.Exec("CREATE TABLE entry (id int PRIMARY KEY, note text); INSERT INTO entry SELECT generate_series(1, 200)")
+	whole.Exec("CREATE TABLE plan (id int PRIMARY KEY); INSERT INTO plan VALUES (1)")
 	spec := Spec{Name: "split", DataDir: t.TempDir(), From: site.Plain(whole.Endpoint("whole")), To: site.Site{
 		Name: "halves", Shards: []pg.Endpoint{left.Endpoint("left"), right.Endpoint("right")},
 		Placements: []site.Placement{{
@@ -322,6 +323,17 @@ func TestShardedSwitchover(t *testing.T) {
 		}
 		for _, db := range writers {
 			db.Exec("UPDATE entry SET note = concat(note, 'x'); DELETE FROM entry WHERE id = (SELECT max(id) FROM entry)")
+		}
+		if round == 0 { // an every-shard table that changes on the home alone loses nothing, but is named
+			left.Exec("INSERT INTO plan VALUES (2)")
+			agree()
+			for _, differences := range []int{1, 0} {
+				report, err := verify.Run(patient(t), spec, state.VerifyOptions{RowsOnly: true})
+				if err != nil || len(report.Objects) != differences {
+					t.Fatalf("%+v, %v", report, err)
+				}
+				right.Exec("INSERT INTO plan VALUES (2) ON CONFLICT DO NOTHING")
+			}
 		}
 	}
 	agree()

@@ -120,8 +120,8 @@ func (e *Editor) enrol(ctx context.Context) error {
 
 // Close gives up the right.
 func (e *Editor) Close() {
-	for _, conn := range e.conns {
-		pg.Close(conn)
+	for name, conn := range e.conns {
+		e.site.Shards[e.site.Index(name)].Release(conn)
 	}
 }
 

@@ -83,7 +83,7 @@ func (ld *loading) beginAdoption(ctx context.Context, l *lane.Lane) error {
 	if err := l.ClaimUnstreamed(ctx); err != nil || len(acceptances(l)) > 0 {
 		return err
 	}
-	return holdIfDestructive(ctx, l, ld.Snapshot)
+	return ld.holdIfDestructive(ctx, l)
 }
 
 // complete follows a copy that was interrupted, or left out since the target had rows.

@@ -10,6 +10,7 @@ import (
 
 	"waybill/internal/cursor"
 	"waybill/internal/job"
+	"waybill/internal/keyspace"
 	"waybill/internal/link/lane"
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
@@ -31,21 +32,21 @@ func acceptances(l *lane.Lane) []resyncRequest {
 
 // holdIfDestructive stops a recovery, before it writes, if its source is a
 // stranger or it would remove much of the target. That may be the only copy left.
-func holdIfDestructive(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot) error {
+func (ld *loading) holdIfDestructive(ctx context.Context, l *lane.Lane) error {
 	s, stored := l.Source, l.Stored()
 	last := s.Memory.Weighed.Load()
 	if stored.Held != "" && last != nil && last.Server == s.Seat.Server && time.Since(last.At) < reweighEvery {
 		return l.Record(ctx, cursor.TooDestructive(stored.Held))
 	}
 	why := trust.Stranger(stored.Shipped(), stored.Seat, s.History, s.Seat)
-	toll, err := weigh(ctx, l, snapshot, why != "")
+	toll, err := ld.weigh(ctx, l, why != "")
 	if err != nil {
 		return fmt.Errorf("learn what a recovery would remove from %s: %w", l.Target.Name, err)
 	}
 	if why == "" && !trust.TooMany(toll.removed(), toll.held) {
 		return nil
 	}
-	toll.objects = l.Mirror.WouldDrop(snapshot.Catalog, stored.Forked)
+	toll.objects = l.Mirror.WouldDrop(ld.Catalog, stored.Forked)
 	s.Memory.Weighed.Store(&source.Weighing{Server: s.Seat.Server, At: time.Now()})
 	reason := fmt.Sprintf("the recovery of %s is held: %s, and it would remove %s", l.Target.Name, cmp.Or(why, stored.Recovery), toll)
 	return l.Record(ctx, cursor.TooDestructive(l.Storable(reason)))
@@ -93,12 +94,17 @@ func firstFew(items []string) string {
 
 // weigh counts rows on both sides. Those from before the horizon are on the
 // target and stay, which settles most recoveries. Otherwise, or if exact is set, it compares keys.
-func weigh(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, exact bool) (toll, error) {
-	j, layout, horizon, forked := l.Job(snapshot.Export), l.Layout(), l.Stored().Horizon, l.Stored().Forked
+func (ld *loading) weigh(ctx context.Context, l *lane.Lane, exact bool) (toll, error) {
+	// The rows of a range that has moved away stay on the target, for its new owner.
+	owned := map[string]keyspace.Set{}
+	for _, placed := range ld.ranges.Placements() {
+		owned[placed.Name] = placed.Owned(l.Source.Endpoint.Name)
+	}
+	j, layout, horizon, forked := l.Job(ld.Export), l.Layout().Holding(owned), l.Stored().Horizon, l.Stored().Forked
 	if forked {
 		horizon = 0
 	}
-	ours, theirs := l.Leaves(), snapshot.Catalog.Leaves()
+	ours, theirs := l.Leaves(), ld.Catalog.Leaves()
 	held := layout.Scopes(ours, l.Target.Name)
 	for i := range held {
 		held[i].Rule = nil
@@ -121,7 +127,7 @@ func weigh(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, exact b
 		kept, counted := onSource[next]
 		t.held += rows
 		switch {
-		case !survives && !forked && snapshot.Catalog.Lacks(leaf.OID):
+		case !survives && !forked && ld.Catalog.Lacks(leaf.OID):
 			t.tables[leaf.Name] = rows
 			atMost += rows
 		case counted && rows > kept.Old:

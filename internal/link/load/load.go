@@ -48,7 +48,7 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 			l.Lease.Report(string(cursor.Recovering), reason)
 		}
 		if reason != "" && len(accepted) == 0 {
-			if err := holdIfDestructive(ctx, l, ld.Snapshot); err != nil {
+			if err := ld.holdIfDestructive(ctx, l); err != nil {
 				return err
 			}
 		}

@@ -105,7 +105,7 @@ func SuccessorID(linkID string) string { return fmt.Sprintf("%.6x", sha256.Sum25
 func (h *Handover) Successor() Row {
 	row := h.Retired
 	row.ID, row.Sources, row.Paused, row.Dropping = SuccessorID(row.ID), nil, true, false
-	row.Adopts = false
+	row.Adopts, row.Reverses = false, true
 	return row
 }
 

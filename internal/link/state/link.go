@@ -27,6 +27,7 @@ type Row struct {
 	Ignored       pg.IgnoreList `json:"ignored"`
 	Ruled         rows.Rules    `json:"rules"`
 	Creates       bool          `json:"creates"`
+	Reverses      bool          `json:"reverses"` // a handover made it, so its source's shards were once alike
 	Adopts        bool          `json:"adopts"`
 	VerifyEveryMS int64         `json:"verify_every_ms"`
 	HistoryMS     int64         `json:"history_ms"` // negative once it has been turned off

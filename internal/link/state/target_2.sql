@@ -11,8 +11,8 @@ ALTER TABLE waybill.link ADD followed text[], ADD ignored text[];
 -- Whether the link keeps the target's roles in step, and which it has kept.
 ALTER TABLE waybill.link ADD creates boolean, ADD roles text[];
 
--- Whether a new lane may find rows on the target.
-ALTER TABLE waybill.link ADD adopts boolean;
+-- Whether a new lane may find rows on the target, and whether a handover made the link.
+ALTER TABLE waybill.link ADD adopts boolean, ADD reverses boolean;
 
 -- The tables of which the link carries only a part.
 ALTER TABLE waybill.link ADD rules jsonb;

@@ -60,8 +60,8 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 			})
 		}
 	}
-	left, err := homeLacks(ctx, s.Endpoint, s.Link.From.Home(), s.Layout.Unsupplied(leaves))
-	report.Objects = append(report.Objects, left...)
+	unequal, err := compareWithHome(ctx, s.Endpoint, s.Link.From.Home(), s.Layout.Unsupplied(leaves), s.Link.Reverses)
+	report.Objects = append(report.Objects, unequal.findings...)
 	return err
 }
 
@@ -71,33 +71,44 @@ func addUnshipped(ctx context.Context, s *source.Shard, side reconcile.Side, ran
 // unplacedPatience is how long a row may be on another shard before it is on the home.
 const unplacedPatience = time.Second
 
-// homeLacks names the tables in which a shard has rows that its site's home lacks.
-func homeLacks(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Leaf) ([]pg.Finding, error) {
+// unequal is the tables in which a shard differs from its site's home.
+type unequal struct {
+	findings []pg.Finding
+	behind   map[string]bool // those in which a write on the home would explain it
+}
+
+// compareWithHome names the tables in which a shard has rows that the home lacks. wereAlike says that a
+// link once filled both. Then the shard's copy is in use, and a row that only the home has is a difference too.
+func compareWithHome(ctx context.Context, shard, home pg.Endpoint, leaves []schema.Leaf, wereAlike bool) (unequal, error) {
+	found := unequal{behind: map[string]bool{}}
 	scopes, err := withRows(ctx, shard, leaves)
 	if err != nil || len(scopes) == 0 {
-		return nil, err
+		return found, err
 	}
 	options := reconcile.CompareOptions{RowsOnly: true, MaxKeys: 1, Patience: unplacedPatience}
 	report, err := reconcile.CompareUnlinked(ctx, shard, home, scopes, options)
 	if err != nil {
-		return nil, fmt.Errorf("compare the every-shard tables of %s with those of %s: %w", shard.Name, home.Name, err)
+		return found, fmt.Errorf("compare the every-shard tables of %s with those of %s: %w", shard.Name, home.Name, err)
 	}
-	var found []pg.Finding
-	add := func(table, rows string) {
-		found = append(found, pg.Finding{
+	add := func(table, how string) {
+		found.findings = append(found.findings, pg.Finding{
 			Kind: pg.KindTable, Name: table, Shard: shard.Name,
-			Detail: fmt.Sprintf("it is in no placement, so it is read from %s alone, which lacks %s; list it under a placement "+
-				"of the source, make it equal on every shard, or leave it out with exclude_tables", home.Name, rows),
+			Detail: fmt.Sprintf("it is in no placement, so it is read from %s alone, which %s; list it under a placement or reference "+
+				"of the source, make it equal on every shard, or leave it out with exclude_tables", home.Name, how),
 		})
 	}
 	for _, t := range report.Tables {
-		if rows := t.Missing + t.Changed; rows > 0 {
-			add(t.Table.String(), fmt.Sprintf("%d of its rows", rows))
+		switch rows := t.Missing + t.Changed; {
+		case wereAlike && t.Missing == 0:
+			found.behind[t.Table.String()] = true
+			add(t.Table.String(), fmt.Sprintf("differs in %d rows", t.Differences()))
+		case rows > 0:
+			add(t.Table.String(), fmt.Sprintf("lacks %d of its rows", rows))
 		}
 	}
 	for _, o := range report.Objects {
 		if o.Kind == pg.KindTable {
-			add(o.Name, "the table")
+			add(o.Name, "lacks the table")
 		}
 	}
 	return found, nil
@@ -125,13 +136,17 @@ func withRows(ctx context.Context, shard pg.Endpoint, leaves []schema.Leaf) (sco
 // Unsupplied watches a shard's tables that the home supplies. It is safe for concurrent use.
 type Unsupplied struct {
 	cleared sync.Map // the tables that had nothing left behind, and have not changed since
+	written sync.Map // those that the stream has had a change to
 }
 
 // Changed says that the stream has a change to one of them.
-func (u *Unsupplied) Changed(table change.OID) { u.cleared.Delete(table) }
+func (u *Unsupplied) Changed(table change.OID) {
+	u.written.Store(table, true)
+	u.cleared.Delete(table)
+}
 
 // Check compares those that have changed, and puts what it finds in the lanes'
-// verdicts. problem is the first finding, or the reason that there is none.
+// verdicts. problem is the first finding that is no mere lag behind the home, or the reason that there is none.
 func (u *Unsupplied) Check(ctx context.Context, lanes []*lane.Handle) (problem, err error) {
 	s, began := lanes[0].Source, time.Now()
 	// A table is marked before it is compared, so that a change during the comparison counts.
@@ -142,25 +157,26 @@ func (u *Unsupplied) Check(ctx context.Context, lanes []*lane.Handle) (problem, 
 	if len(leaves) == 0 {
 		return nil, nil
 	}
-	found, failure := homeLacks(ctx, s.Endpoint, s.Link.From.Home(), leaves)
+	found, failure := compareWithHome(ctx, s.Endpoint, s.Link.From.Home(), leaves, s.Link.Reverses)
 	var compared schema.Selection
 	for _, leaf := range leaves {
 		compared.Tables = append(compared.Tables, leaf.Name.SQL())
-		if failure != nil || slices.ContainsFunc(found, func(o pg.Finding) bool { return o.Name == leaf.Name.String() }) {
-			u.Changed(leaf.OID)
+		at := slices.IndexFunc(found.findings, func(o pg.Finding) bool { return o.Name == leaf.Name.String() })
+		if failure != nil || at >= 0 {
+			u.cleared.Delete(leaf.OID)
+		}
+		if _, written := u.written.Load(leaf.OID); problem == nil && at >= 0 && (written || !found.behind[leaf.Name.String()]) {
+			problem = errors.New(found.findings[at].String())
 		}
 	}
 	if failure != nil { // the home may be down, which must not stop this shard's rows
 		return failure, context.Cause(ctx)
 	}
 	for _, h := range lanes {
-		f := &finding{report: &reconcile.Report{Objects: found}, leaves: leaves, takenAt: began, standing: h.Standing()}
+		f := &finding{report: &reconcile.Report{Objects: found.findings}, leaves: leaves, takenAt: began, standing: h.Standing()}
 		if err := state.Lasting(f.store(ctx, h, state.VerifyOptions{Only: compared})); err != nil {
 			return nil, err
 		}
 	}
-	if len(found) > 0 {
-		return errors.New(found[0].String()), nil
-	}
-	return nil, nil
+	return problem, nil
 }

@@ -107,11 +107,11 @@ func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	left, err := homeLacks(ctx, u.source, u.spec.From.Home(), u.layout.Unsupplied(u.leaves))
+	left, err := compareWithHome(ctx, u.source, u.spec.From.Home(), u.layout.Unsupplied(u.leaves), false)
 	if err != nil {
 		return nil, err
 	}
-	report.Objects = append(report.Objects, left...)
+	report.Objects = append(report.Objects, left.findings...)
 	if err := addStrays(ctx, u.layout, reconcile.Side{Endpoint: u.target}, u.leaves, report); err != nil {
 		return nil, err
 	}
