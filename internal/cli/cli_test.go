@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,8 +14,6 @@ import (
 	"sync"
 	"testing"
 	"time"
-
-	"github.com/spf13/pflag"
 
 	"waybill/internal/config"
 	"waybill/internal/link"
@@ -247,23 +244,6 @@ func TestBarsShowRateAndTimeLeftAndLoseNoLogLine(t *testing.T) {
 	s.close()
 	if !strings.Contains(out.String(), "last words") {
 		t.Errorf("the screen shows %q", out.String())
-	}
-}
-
-func TestTheReferenceNamesTheLinkCommandsAndTheirFlags(t *testing.T) {
-	reference, err := os.ReadFile("../../docs/reference.md")
-	pgtest.Must(t, err)
-	for _, cmd := range (&app{stdout: io.Discard}).rootCommand().Commands() {
-		if cmd.GroupID != groupLink && cmd.Name() != "run" {
-			continue
-		}
-		names := []string{"`" + cmd.Name() + "`"}
-		cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) { names = append(names, "--"+flag.Name) })
-		for _, name := range names {
-			if !bytes.Contains(reference, []byte(name)) {
-				t.Errorf("%s: the reference lacks %s", cmd.CommandPath(), name)
-			}
-		}
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
 	"waybill/internal/lifecycle"
@@ -70,7 +71,7 @@ func writeVerified(w io.Writer, v lifecycle.Verified) {
 	} else if v.Deep {
 		verdict = "all intact"
 	}
-	fmt.Fprintf(w, "Group %s has %d files, with %d rows in %s: %s.\n", v.Group, v.Files, v.Rows, byteSize(v.Bytes), verdict)
+	fmt.Fprintf(w, "Group %s has %s, with %d rows in %s: %s.\n", v.Group, english.Plural(v.Files, "file", ""), v.Rows, byteSize(v.Bytes), verdict)
 }
 
 func (a *app) lifecycleSQLCommand() *cobra.Command {
