@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -47,9 +48,11 @@ var kinds = []kind{
 	{"move a target range", (*world).moveTargetRange},
 	{"change the schema", (*world).changeSchema},
 	{"lose a node's disk", (*world).loseDisk},
-	{"switch the topic over", (*world).switchTopic},
+	{"switch two links over", (*world).switchLinks},
 	{"fail the topic over", (*world).failTopicOver},
 	{"damage a row", (*world).damageRow},
+	{"damage a definition", (*world).damageDefinition},
+	{"erase a reading", (*world).eraseReading},
 }
 
 // operator is the victim of the faults that are a person's commands, who runs one at a time.
@@ -246,12 +249,20 @@ func (w *world) changeSchema() fault {
 	}
 }
 
-// damageRow spoils a row that the source never changes. A recovery may happen to mend it, but while
-// the damage stands no verification may pass, and after one has failed the link may not be healthy.
 func (w *world) damageRow() fault {
+	return w.damage("UPDATE currency SET name = 'spoiled' WHERE code = 'EUR'", "SELECT name = 'spoiled' FROM currency WHERE code = 'EUR'")
+}
+
+func (w *world) damageDefinition() fault {
+	return w.damage("ALTER TABLE currency ALTER name SET DEFAULT 'spoiled'",
+		"SELECT atthasdef FROM pg_attribute WHERE attrelid = 'currency'::regclass AND attname = 'name'")
+}
+
+// damage spoils something on the target that the source never changes. A recovery may happen to mend it, but
+// while the damage stands no verification may pass, and after one has failed the link may not be healthy.
+func (w *world) damage(spoil, isSpoiled string) fault {
 	db := w.west[w.random.IntN(len(w.west))]
-	const spoil = "UPDATE currency SET name = 'spoiled' WHERE code = 'EUR'"
-	stands := func() bool { return db.Value("SELECT name FROM currency WHERE code = 'EUR'") == "spoiled" }
+	stands := func() bool { return db.Value(isSpoiled) == "t" }
 	return fault{
 		victim: operator,
 		inject: func() { _ = db.Try(spoil) }, // its server may be down; finish tries again
@@ -273,6 +284,30 @@ func (w *world) damageRow() fault {
 				}
 			}
 			w.insist("verify", "--repair")
+			if stands() {
+				w.t.Fatal("verify --repair passed, and left the damage")
+			}
+		},
+	}
+}
+
+// eraseReading takes a reading of the newest day, which may be on its way to the warm stage.
+func (w *world) eraseReading() fault {
+	nth := w.random.IntN(readingsPerDay)
+	var command []string
+	var first *harness.Process
+	return fault{
+		victim: operator,
+		inject: func() {
+			n := w.archive.days*readingsPerDay - nth
+			w.archive.erased = append(w.archive.erased, strconv.Itoa(n))
+			command = []string{"lifecycle", "erase", "readings", "--where", fmt.Sprint("n = ", n), "--apply"}
+			first = w.waybill.Start(command...)
+		},
+		finish: func() {
+			if first.Wait().Status != 0 {
+				w.insist(command...)
+			}
 		},
 	}
 }

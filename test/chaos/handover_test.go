@@ -22,13 +22,13 @@ func (w *world) loseDisk() fault {
 	return f
 }
 
-// switchTopic hands the topic's link over to its other side.
-func (w *world) switchTopic() fault {
+// switchLinks hands the topic's link over to its other side, and the shop's link with it.
+func (w *world) switchLinks() fault {
 	return w.handOver(func() []string {
 		if w.mail.writer == 1 {
-			return []string{"switchover", "post", "--back"}
+			return []string{"switchover", "--back"}
 		}
-		return []string{"switchover", "post"}
+		return []string{"switchover"}
 	})
 }
 
@@ -45,13 +45,13 @@ func (w *world) handOver(choose func() []string) fault {
 		victim: operator,
 		inject: func() {
 			command = choose()
-			first = w.waybill.Start(command...)
+			first = w.pairs.Start(command...)
 		},
 		finish: func() {
 			if first.Wait().Status != 0 {
-				w.insist(command...)
+				w.insistWith(w.pairs, command...)
 			}
-			w.insist("wait", "post", "--timeout", "30s")
+			w.insistWith(w.pairs, "wait", "--timeout", "30s")
 			w.mail.writer = 1 - w.mail.writer
 			w.mail.sides[w.mail.writer].Await("SELECT standby_for IS NULL FROM waybill.topic", "t")
 			w.mail.sides[1-w.mail.writer].Await("SELECT standby_for IS NULL FROM waybill.topic", "f")

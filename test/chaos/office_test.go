@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -26,6 +27,7 @@ const readingsPerDay = 2000
 type archive struct {
 	hot, warm *pgtest.DB
 	days      int
+	erased    []string // the readings' numbers
 }
 
 func newArchive(hot, warm *pgtest.DB) *archive {
@@ -41,10 +43,11 @@ func (a *archive) addDay() {
 	a.days++
 }
 
-// audit waits for the hot stage to empty. By then every reading must be in the warm one, once.
+// audit waits for the hot stage to empty. By then every reading must be in the warm one once, unless it was erased.
 func (a *archive) audit() {
 	a.hot.Await("SELECT count(*) FROM reading", "0")
-	a.warm.Expect("SELECT count(*), count(DISTINCT n), max(n) FROM reading", fmt.Sprintf("%d|%[1]d|%[1]d", a.days*readingsPerDay))
+	kept := fmt.Sprintf("SELECT n FROM generate_series(1, %d) n WHERE n <> ALL ('{%s}')", a.days*readingsPerDay, strings.Join(a.erased, ","))
+	a.warm.Expect(fmt.Sprintf("(SELECT n FROM reading EXCEPT ALL %s) UNION ALL (%[1]s EXCEPT SELECT n FROM reading)", kept), "")
 }
 
 // mail sends delayed messages, each in a transaction with a row that records it.
@@ -60,7 +63,7 @@ type mail struct {
 }
 
 func newMail(t *testing.T, front, back *pgtest.DB) *mail {
-	front.Exec("CREATE TABLE letter (n int PRIMARY KEY)")
+	front.Exec("CREATE TABLE letter (n int PRIMARY KEY, enclosure oid)")
 	m := &mail{sides: [2]*pgtest.DB{front, back}, delivered: map[string]string{}}
 	m.receiver = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var letter struct {
@@ -90,14 +93,15 @@ func newMail(t *testing.T, front, back *pgtest.DB) *mail {
 	return m
 }
 
-// sender sends one letter each time it is called, and takes every fifth back before it commits.
+// sender sends one letter each time it is called, some with a large object, and takes every fifth back before it commits.
 // It stays with one side for as long as that takes its letters.
 func (m *mail) sender() func() {
 	db, other, n := m.sides[0].Session(), m.sides[1].Session(), 0
 	return func() {
 		n++
 		sql := fmt.Sprintf(`SET TRANSACTION READ WRITE; -- the session may have begun behind a fence
-			WITH recorded AS (INSERT INTO letter VALUES (%d) RETURNING n, now() + n %% 20 * interval '100 ms' AS due)
+			WITH recorded AS (INSERT INTO letter VALUES (%d, CASE WHEN %[1]d %% 16 = 0 THEN lo_from_bytea(0, 'with letter %[1]d') END)
+			  RETURNING n, now() + n %% 20 * interval '100 ms' AS due)
 			SELECT waybill.send('letters', to_jsonb(recorded), deliver_at => due) FROM recorded`, n)
 		if n%5 == 0 {
 			sql += "; SELECT 1 / 0"
@@ -112,6 +116,9 @@ func (m *mail) sender() func() {
 
 // audit wants every letter that the writer has delivered. Repeats are allowed, and so are letters that a failover left behind.
 func (m *mail) audit(t *testing.T) {
+	for _, sql := range []string{"TABLE letter", "SELECT oid, lo_get(oid) FROM pg_largeobject_metadata"} {
+		pgtest.SameLines(t, m.sides[m.writer].Query(sql), m.sides[1-m.writer].Query(sql))
+	}
 	committed := m.sides[m.writer].Query("SELECT n FROM letter")
 	pgtest.Eventually(t, func() error {
 		m.mu.Lock()

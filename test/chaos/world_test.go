@@ -33,12 +33,14 @@ type world struct {
 	hosts      []*host // the first two hold one source shard each
 	east, west []*pgtest.DB
 	waybill    *harness.Waybill
+	pairs      *harness.Waybill // reads pairs.yaml
 	nodes      [2]*harness.Process
 
 	writing sync.RWMutex // an audit holds it to pause the workloads
 	bank    *bank
 	archive *archive
 	mail    *mail
+	shop    *shop
 }
 
 func routeTo(t *testing.T, port int) *proxy.Proxy {
@@ -71,11 +73,16 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	office, attic := database("OFFICE", w.hosts[2]), database("ATTIC", w.hosts[3])
 	w.bank, w.archive = newBank(w), newArchive(office, attic)
 	w.mail = newMail(t, database("FRONT", w.hosts[2]), database("BACK", w.hosts[3]))
+	w.shop = newShop(database("TILL", w.hosts[2]), database("SAFE", w.hosts[3]))
 
 	config, err := os.ReadFile("testdata/waybill.yaml")
 	pgtest.Must(t, err)
 	w.waybill = harness.Config(t, string(config))
 	w.waybill.Env = append(env, "HOOK="+w.mail.route.Via(w.mail.receiver.URL+"/"), "CONSISTENCY="+*consistency)
+	pairs, err := os.ReadFile("testdata/pairs.yaml")
+	pgtest.Must(t, err)
+	w.pairs = harness.Config(t, string(pairs))
+	w.pairs.Env = w.waybill.Env
 	w.waybill.Must("topic", "setup")
 	w.waybill.Must("range", "setup", "east")
 	w.waybill.Must("sync", "--once")
@@ -87,6 +94,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	w.repeat(2*time.Second, w.bank.clerk())
 	w.repeat(100*time.Millisecond, w.bank.watchOrder())
 	w.repeat(50*time.Millisecond, w.mail.sender())
+	w.repeat(50*time.Millisecond, w.shop.seller())
 	return w
 }
 
@@ -107,8 +115,13 @@ func (w *world) repeat(pause time.Duration, step func()) {
 // insist runs a command until it succeeds, as an operator would while the system mends itself.
 func (w *world) insist(args ...string) {
 	w.t.Helper()
+	w.insistWith(w.waybill, args...)
+}
+
+func (w *world) insistWith(waybill *harness.Waybill, args ...string) {
+	w.t.Helper()
 	pgtest.Eventually(w.t, func() error {
-		if result := w.waybill.Run(args...); result.Status != 0 {
+		if result := waybill.Run(args...); result.Status != 0 {
 			time.Sleep(300 * time.Millisecond)
 			return fmt.Errorf("waybill %q exited %d:\n%s", args, result.Status, result.Output())
 		}
@@ -125,6 +138,7 @@ func (w *world) audit() {
 	w.bank.audit()
 	w.archive.audit()
 	w.mail.audit(w.t)
+	w.shop.audit(w.t)
 	if w.t.Failed() {
 		w.t.FailNow()
 	}

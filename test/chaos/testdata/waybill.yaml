@@ -20,10 +20,13 @@ sites:
   attic: ${ATTIC}
   front: ${FRONT}
   back: ${BACK}
+  till: ${TILL}
+  safe: ${SAFE}
 
 links:
   bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, consistency: "${CONSISTENCY}"}
   post: {from: front, to: back}
+  shop: {from: till, to: safe}
 
 groups:
   readings:
