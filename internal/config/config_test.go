@@ -34,9 +34,9 @@ func TestTheSampleReadsTheSameHoweverItIsSaved(t *testing.T) {
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)
 	pgtest.Must(t, err)
 	const want = "/etc/waybill/data 127.0.0.1:7480 [http://127.0.0.1:2379] [{dr " +
-		"{east [e2 (east-1:5432/shop) e1 (east-2:5432/shop)] [{readings [public.readings] [] [{k1 false} {k2 true}] map[e1:[100 50] e2:[]]} " +
-		"{customers [public.accounts public.orders] [customer_id] [] map[]}] [] /etc/waybill/waybill.yaml} " +
-		"{west [west (west:5432/shop)] [] [] /etc/waybill/waybill.yaml} " +
+		"{east [e2 (east-1:5432/shop) e1 (east-2:5432/shop)] [{readings [public.readings] [] [{k1 false} {k2 true}] map[] map[e1:[100 50] e2:[]]} " +
+		"{customers [public.accounts public.orders] [customer_id] [] map[] map[]}] []  [] /etc/waybill/waybill.yaml /etc/waybill/data} " +
+		"{west [west (west:5432/shop)] [] []  [] /etc/waybill/waybill.yaml /etc/waybill/data} " +
 		"[public.*] atomic 8589934592 67108864 5000 36h0m0s true}]"
 	t.Setenv("PGPORT", "5432")
 	for name, text := range map[string]string{
