@@ -117,21 +117,12 @@ func appendBinaryRow(out []byte, values []change.Value, columns []int) []byte {
 	return out
 }
 
-var copyEscapes = [256]byte{'\\': '\\', '\n': 'n', '\r': 'r', '\t': 't'}
-
 func appendTextRow(out []byte, values []change.Value, columns []int) []byte {
 	for _, at := range columns {
 		if values[at].Kind == change.Null {
 			out = append(out, `\N`...)
 		}
-		for _, c := range values[at].Data {
-			if escape := copyEscapes[c]; escape != 0 {
-				out = append(out, '\\', escape)
-			} else {
-				out = append(out, c)
-			}
-		}
-		out = append(out, '\t')
+		out = append(pg.AppendCopyText(out, values[at].Data), '\t')
 	}
 	out[len(out)-1] = '\n'
 	return out

@@ -92,6 +92,7 @@ type page struct {
 	changes, summary    []byte
 	count               int
 	terms               []term
+	has                 []uint64 // a bit for each term
 	first, last         change.Txn
 	firstTime, lastTime time.Time // commit times need not be in the order of the log
 }
@@ -99,6 +100,13 @@ type page struct {
 func (p *page) empty() bool { return len(p.changes) == 0 }
 
 func (p *page) full() bool { return p.count >= pageChanges || len(p.changes) >= pageBytes }
+
+func (p *page) addTerm(word term) {
+	if mask := uint64(1) << (word % 64); p.has[word/64]&mask == 0 {
+		p.has[word/64] |= mask
+		p.terms = append(p.terms, word)
+	}
+}
 
 func (p *page) enter(txn change.Txn) {
 	switch {
@@ -113,7 +121,7 @@ func (p *page) enter(txn change.Txn) {
 	}
 	p.last = txn
 	p.changes = appendTxn(append(p.changes, beginTag), txn)
-	p.terms = append(p.terms, xidTerm(txn.XID))
+	p.addTerm(xidTerm(txn.XID))
 }
 
 func (p *page) addChange(txn change.Txn, op change.Op, shape int64, before, after change.Tuple) {
@@ -137,7 +145,7 @@ func (p *page) addSummary(txn change.Txn, tallies []Tally) {
 	}
 	p.summary = out
 	if Large(tallies) {
-		p.terms = append(p.terms, largeTerm)
+		p.addTerm(largeTerm)
 	}
 }
 

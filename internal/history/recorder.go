@@ -14,8 +14,11 @@ import (
 	"waybill/internal/change"
 )
 
-// spillBytes is how much of its pages a Recorder holds before it writes them ahead of their batch.
-const spillBytes = 8 << 20
+// These bound a Recorder's memory.
+const (
+	maxSteps   = 1 << 16 // in one batch
+	spillBytes = 8 << 20 // of pages, past which it writes them ahead of their batch
+)
 
 // Recorder keeps the rows of a lane's source transactions, before and after each change. It hears of
 // every change that goes into a batch, and Seal must come before that batch is written: until then the
@@ -35,6 +38,7 @@ type Recorder struct {
 
 	txn     change.Txn
 	entry   *entry // of txn; nil until that has done something
+	ended   entry  // the last that was summarized, whose slices the next can use
 	steps   []step
 	batched map[change.OID]*batched
 	window  int // how many rows to read from the target at once
@@ -93,7 +97,10 @@ type batched struct {
 }
 
 func newRecorder(conn *pgx.Conn, lane Lane) *Recorder {
-	return &Recorder{conn: conn, lane: lane, mentioned: map[int64]bool{}, batched: map[change.OID]*batched{}, window: firstWindow}
+	return &Recorder{
+		conn: conn, lane: lane, mentioned: map[int64]bool{}, batched: map[change.OID]*batched{}, window: firstWindow,
+		page: page{has: make([]uint64, largeTerm/64+1)},
+	}
 }
 
 // Start begins a source transaction.
@@ -102,7 +109,7 @@ func (r *Recorder) Start(txn change.Txn) { r.txn, r.entry = txn, nil }
 // End ends it.
 func (r *Recorder) End() {
 	if r.entry != nil {
-		r.steps = append(r.steps, step{entry: r.entry})
+		r.queue(step{entry: r.entry})
 	}
 	r.txn, r.entry = change.Txn{}, nil
 }
@@ -117,10 +124,10 @@ func (r *Recorder) current() *entry {
 // Miss counts a change that the lane does not apply.
 func (r *Recorder) Miss(t *Table) { r.current().tally(t).Missed++ }
 
-// Admits reports whether t's changes can join the batch. They cannot if it has that table in another shape.
+// Admits reports whether t's changes can join the batch. They cannot if it is full, or has that table in another shape.
 func (r *Recorder) Admits(t *Table) bool {
 	earlier := r.batched[t.oid]
-	return earlier == nil || earlier.shape == t.id
+	return len(r.steps) < maxSteps && (earlier == nil || earlier.shape == t.id)
 }
 
 // Add takes an insert, an update or a delete. It does no I/O.
@@ -134,6 +141,13 @@ func (r *Recorder) Add(t *Table, c change.Change) {
 		s.old.row = c.Old
 	case t.key != nil:
 		s.old = r.follow(t, c)
+	}
+	r.queue(s)
+}
+
+func (r *Recorder) queue(s step) {
+	if len(r.steps) == cap(r.steps) {
+		r.steps = slices.Grow(r.steps, len(r.steps)) // append alone grows a long slice by a quarter
 	}
 	r.steps = append(r.steps, s)
 }
@@ -205,7 +219,8 @@ func (r *Recorder) Seal(ctx context.Context) ([]Statement, error) {
 		steps = steps[len(found):]
 	}
 	r.closePage()
-	r.steps = nil
+	clear(r.steps)
+	r.steps = r.steps[:0]
 	clear(r.batched)
 	return slices.Clip(r.ready), nil
 }
@@ -221,6 +236,9 @@ func (r *Recorder) record(s step, stored change.Tuple) {
 		return
 	}
 	r.mention(t) // before DDL can give its name to another
+	if s.entry.tallies == nil {
+		s.entry.tallies, s.entry.tables, r.ended = r.ended.tallies[:0], r.ended.tables[:0], entry{}
+	}
 	tally, before := s.entry.tally(t), s.old.row
 	switch {
 	case s.old.origin == nil:
@@ -246,7 +264,7 @@ func (r *Recorder) record(s step, stored change.Tuple) {
 	}
 	for _, row := range [...][]change.Value{r.before, r.after} {
 		if t.key != nil && len(row) > 0 {
-			r.page.terms = append(r.page.terms, keyTerm(row, t.key))
+			r.page.addTerm(keyTerm(row, t.key))
 		}
 	}
 	if r.page.addChange(s.entry.txn, s.op, t.id, before, s.new); r.page.full() {
@@ -264,9 +282,11 @@ func (r *Recorder) mention(t *Table) {
 func (r *Recorder) summarize(e *entry) {
 	for _, t := range e.tables {
 		r.mention(t)
-		r.page.terms = append(r.page.terms, t.terms[:]...)
+		r.page.addTerm(t.terms[0])
+		r.page.addTerm(t.terms[1])
 	}
 	r.page.addSummary(e.txn, e.tallies)
+	r.ended = *e
 }
 
 func (r *Recorder) closePage() {
@@ -274,9 +294,9 @@ func (r *Recorder) closePage() {
 	if p.empty() {
 		return
 	}
-	slices.Sort(p.terms)
 	terms := []byte{'{'}
-	for _, word := range slices.Compact(p.terms) {
+	for _, word := range p.terms {
+		p.has[word/64] = 0
 		terms = append(strconv.AppendInt(terms, int64(word), 10), ',')
 	}
 	terms[len(terms)-1] = '}'
@@ -291,7 +311,7 @@ func (r *Recorder) closePage() {
 		[]string{strconv.FormatInt(r.pages, 10), p.first.LSN.String(), p.last.LSN.String(),
 			timeText(p.firstTime), timeText(p.lastTime), string(terms), summary, changes},
 	})
-	*p = page{changes: p.changes[:0], summary: p.summary[:0], terms: p.terms[:0]}
+	*p = page{changes: p.changes[:0], summary: p.summary[:0], terms: p.terms[:0], has: p.has}
 	if cap(p.changes) > 4*pageBytes {
 		p.changes = nil
 	}

@@ -94,6 +94,9 @@ func (r *Recorder) resume(ctx context.Context, shipped time.Time) error {
 
 // Suspend notes that a lane goes on without history. What it has kept still expires.
 func Suspend(ctx context.Context, conn *pgx.Conn, link, lane string, shipped time.Time) error {
+	if shipped.IsZero() { // as just after a recovery
+		shipped = time.Now()
+	}
 	err := pg.IfInstalled(ctx, conn, Component, func() error {
 		_, err := conn.Exec(ctx, "UPDATE waybill.history_part SET latest = false, closes_at = least(closes_at, $3) WHERE link = $1 AND lane = $2 AND latest",
 			pg.Once, link, lane, shipped)

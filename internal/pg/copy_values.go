@@ -61,3 +61,17 @@ func writeValues(out io.Writer, each func(func([][]byte) error) error) error {
 	}
 	return buffer.Flush()
 }
+
+var copyEscapes = [256]byte{'\\': '\\', '\n': 'n', '\r': 'r', '\t': 't'}
+
+// AppendCopyText appends a value as COPY's text format has it.
+func AppendCopyText(out, value []byte) []byte {
+	for _, c := range value {
+		if escape := copyEscapes[c]; escape != 0 {
+			out = append(out, '\\', escape)
+		} else {
+			out = append(out, c)
+		}
+	}
+	return out
+}

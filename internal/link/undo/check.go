@@ -215,20 +215,28 @@ func (s *shard) addUniqueRule(index uniqueIndex) {
 	if index.Predicate != "" && !canCompute {
 		return
 	}
-	var values, equal []string
+	var values, equal, plain []string
 	for i, part := range index.Parts {
 		actual := "(" + part.Expression + ")"
 		if at := st.comparable(part.Column); at >= 0 {
 			actual = stored("t", st.columns[at])
+			plain = append(plain, fmt.Sprintf("%s %s s.b%d", actual, part.Equals, at))
 		} else if part.Column != "" || !canCompute {
 			return
 		}
 		values = append(values, fmt.Sprintf("%s AS k%d", part.Expression, i))
 		equal = append(equal, fmt.Sprintf("%s %s put.k%d", actual, part.Equals, i))
 	}
+	reason := "another row has its value in " + index.Name + " now"
+	if index.Predicate == "" && len(plain) == len(index.Parts) {
+		s.rules = append(s.rules, rule{stage: st, reason: reason, condition: fmt.Sprintf(
+			"s.puts AND EXISTS (SELECT FROM ONLY %s t WHERE %s AND %s)", st.Name.SQL(), strings.Join(plain, " AND "), st.stays("t"))})
+		return
+	}
+	// Expressions name the table's columns, so the stage must go by those names.
 	named := st.list(nil, true, func(i int, c *pg.Column) string { return fmt.Sprintf("b%d AS %s", i, pg.Ident(c.Name)) })
 	predicate := cmp.Or(index.Predicate, "true")
-	s.rules = append(s.rules, rule{stage: st, reason: "another row has its value in " + index.Name + " now", condition: fmt.Sprintf(
+	s.rules = append(s.rules, rule{stage: st, reason: reason, condition: fmt.Sprintf(
 		`s.n IN (SELECT put.n FROM (SELECT "waybill line" AS n, %s FROM (SELECT n AS "waybill line", %s FROM %s WHERE puts) r WHERE %s) put
 		WHERE EXISTS (SELECT FROM ONLY %s t WHERE %s AND %[4]s AND %[7]s))`,
 		strings.Join(values, ", "), named, st.name, predicate, st.Name.SQL(), strings.Join(equal, " AND "), st.stays("t"))})

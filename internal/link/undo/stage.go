@@ -27,7 +27,9 @@ type stage struct {
 	shard *shard
 	name  string
 
-	lines   []byte // that have yet to be sent
+	// These have yet to be sent. A line that only puts a row back, which is the commonest, leaves out the rest.
+	lines, shortLines []byte
+
 	count   int64
 	created bool
 
@@ -84,8 +86,6 @@ func (s *shard) stageOf(t *table) *stage {
 	return s.stages[t]
 }
 
-var copyEscapes = [256]byte{'\\': '\\', '\n': 'n', '\r': 'r', '\t': 't'}
-
 // add appends a line in COPY's text form, and returns its size.
 func (st *stage) add(before, after []change.Value, split bool) int {
 	switch st.count++; {
@@ -96,31 +96,35 @@ func (st *stage) add(before, after []change.Value, split bool) int {
 	default:
 		st.updates++
 	}
-	out := append(strconv.AppendInt(st.lines, st.count, 10), '\t')
-	out = strconv.AppendInt(out, int64(st.layout(before, after)), 10)
-	for _, flag := range [...]bool{after != nil, before != nil, split} {
-		out = append(out, '\t', strconv.FormatBool(flag)[0])
+	short := after == nil && !split
+	lines := &st.lines
+	if short {
+		lines = &st.shortLines
 	}
-	out = append(out, "\t\\N"...)
-	for _, row := range [...][]change.Value{before, after} {
-		for i := range st.columns {
-			out = append(out, '\t')
-			if row == nil || row[i].Kind != change.Text {
-				out = append(out, `\N`...)
-				continue
-			}
-			for _, c := range row[i].Data {
-				if escape := copyEscapes[c]; escape != 0 {
-					out = append(out, '\\', escape)
-				} else {
-					out = append(out, c)
-				}
-			}
+	out := append(strconv.AppendInt(*lines, st.count, 10), '\t')
+	out = strconv.AppendInt(out, int64(st.layout(before, after)), 10)
+	out = st.appendRow(out, before)
+	if !short {
+		out = st.appendRow(out, after)
+		for _, flag := range [...]bool{after != nil, before != nil, split} {
+			out = append(out, '\t', strconv.FormatBool(flag)[0])
 		}
 	}
-	size := len(out) + 1 - len(st.lines)
-	st.lines = append(out, '\n')
+	size := len(out) + 1 - len(*lines)
+	*lines = append(out, '\n')
 	return size
+}
+
+func (st *stage) appendRow(out []byte, row []change.Value) []byte {
+	for i := range st.columns {
+		out = append(out, '\t')
+		if row == nil || row[i].Kind != change.Text {
+			out = append(out, `\N`...)
+		} else {
+			out = pg.AppendCopyText(out, row[i].Data)
+		}
+	}
+	return out
 }
 
 func (u *undoing) flush(ctx context.Context) error {
@@ -136,7 +140,7 @@ func (u *undoing) flush(ctx context.Context) error {
 }
 
 func (st *stage) flush(ctx context.Context) error {
-	if len(st.lines) == 0 {
+	if len(st.lines)+len(st.shortLines) == 0 {
 		return nil
 	}
 	if !st.created {
@@ -145,14 +149,28 @@ func (st *stage) flush(ctx context.Context) error {
 		}
 		st.created = true
 	}
-	_, err := st.shard.conn.PgConn().CopyFrom(ctx, bytes.NewReader(st.lines), "COPY "+st.name+" FROM STDIN")
-	st.lines = nil
+	var before, after string
+	for i := range st.columns {
+		before, after = before+", b"+strconv.Itoa(i), after+", a"+strconv.Itoa(i)
+	}
+	if err := st.copyIn(ctx, &st.shortLines, before); err != nil {
+		return err
+	}
+	return st.copyIn(ctx, &st.lines, before+after+", takes, puts, split")
+}
+
+func (st *stage) copyIn(ctx context.Context, lines *[]byte, columns string) error {
+	if len(*lines) == 0 {
+		return nil
+	}
+	_, err := st.shard.conn.PgConn().CopyFrom(ctx, bytes.NewReader(*lines), "COPY "+st.name+" (n, layout"+columns+") FROM STDIN")
+	*lines = nil
 	return err
 }
 
 // createSQL uses no domain, whose checks are the table owner's code. That role may have to read the stage, and no other session can.
 func (st *stage) createSQL() string {
-	definitions := []string{"n int8, layout int2, takes bool, puts bool, split bool, place tid"}
+	definitions := []string{"n int8, layout int2, takes bool DEFAULT false, puts bool DEFAULT true, split bool DEFAULT false, place tid"}
 	for _, side := range []string{"b", "a"} {
 		for i, c := range st.columns {
 			definitions = append(definitions, fmt.Sprintf("%s%d %s", side, i, stagedType(c)))

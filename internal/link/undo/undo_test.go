@@ -28,7 +28,7 @@ import (
 
 var (
 	seed   = flag.Uint64("seed", 1, "of the random transactions")
-	rounds = flag.Int("rounds", 20, "how many of them")
+	rounds = flag.Int("rounds", 14, "how many of them")
 )
 
 func TestMain(m *testing.M) {

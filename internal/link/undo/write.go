@@ -114,9 +114,14 @@ func (s *shard) rowsTaken(ctx context.Context) (rows int64, err error) {
 func (st *stage) writeSQL(prefix string, anew bool) (steps []string) {
 	table, after := st.via().Table().SQL(), "true"
 	add := func(sql string) {
-		name := prefix + "_" + strconv.Itoa(len(steps))
-		steps = append(steps, fmt.Sprintf("%s AS (%s AND %s RETURNING 1)", name, sql, after))
-		after += fmt.Sprintf(" AND (SELECT count(*) FROM %s) >= 0", name)
+		name, returning := prefix+"_"+strconv.Itoa(len(steps)), " RETURNING 1"
+		if strings.HasPrefix(sql, "INSERT") { // which nothing need follow
+			returning = ""
+		}
+		steps = append(steps, fmt.Sprintf("%s AS (%s AND %s%s)", name, sql, after, returning))
+		if returning != "" {
+			after += fmt.Sprintf(" AND (SELECT count(*) FROM %s) >= 0", name)
+		}
 	}
 	inPlace, assignments := st.updateSQL()
 	if anew || assignments == "" {
