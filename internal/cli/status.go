@@ -199,7 +199,7 @@ func writeLanes(w io.Writer, s health.Status) {
 		if !lane.Available {
 			state += ", unavailable"
 		}
-		if !strings.Contains(s.Reason, lane.Reason) {
+		if !strings.Contains(s.Reason, strings.TrimPrefix(lane.Reason, "reconnecting: ")) {
 			state += ": " + lane.Reason
 		}
 		if owner == "" {

@@ -3,10 +3,8 @@ package console
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 
-	"waybill/internal/history"
 	"waybill/internal/link"
 	"waybill/internal/link/undo"
 	"waybill/internal/reshard"
@@ -119,7 +117,5 @@ func readLarge(ctx context.Context, spec link.Spec) Large {
 	if errors.Is(err, undo.ErrNotKept) {
 		return Large{}
 	}
-	// The time before the history began is no gap in it.
-	gapped := slices.ContainsFunc(listing.Gaps, func(gap history.Gap) bool { return gap.Since != nil })
-	return Large{listing.Transactions, listing.More, gapped || len(listing.Warnings) > 0, errorText(err)}
+	return Large{listing.Transactions, listing.More, len(listing.Gaps)+len(listing.Warnings) > 0, errorText(err)}
 }

@@ -2,6 +2,7 @@ package progress
 
 import (
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -28,7 +29,22 @@ type Figures struct {
 	SecondsLeft *float64 `json:"seconds_left"` // nil before any row, and past the estimate
 }
 
-// Sum adds up work that goes on side by side. Either may be nil.
+// Share corrects the estimates of a copy that takes only one of so many shares of each table's rows.
+func (f Figures) Share(shares int) *Figures {
+	if f.Activity != Copying || f.TablesDone == f.TablesTotal {
+		return &f
+	}
+	whole := f.RowsTotal
+	f.RowsTotal = max(f.RowsDone, whole/int64(shares))
+	if f.SecondsLeft == nil || f.RowsTotal == f.RowsDone {
+		f.SecondsLeft = nil
+	} else {
+		f.SecondsLeft = new(math.Ceil(*f.SecondsLeft * float64(f.RowsTotal-f.RowsDone) / float64(whole-f.RowsDone)))
+	}
+	return &f
+}
+
+// Sum adds up work on shares of the same tables, which goes on side by side. Either may be nil.
 func Sum(a, b *Figures) *Figures {
 	if a == nil {
 		return b
@@ -37,7 +53,7 @@ func Sum(a, b *Figures) *Figures {
 		return a
 	}
 	sum := &Figures{
-		Activity: a.Activity, TablesDone: a.TablesDone + b.TablesDone, TablesTotal: a.TablesTotal + b.TablesTotal,
+		Activity: a.Activity, TablesDone: min(a.TablesDone, b.TablesDone), TablesTotal: max(a.TablesTotal, b.TablesTotal),
 		RowsDone: a.RowsDone + b.RowsDone, RowsTotal: a.RowsTotal + b.RowsTotal,
 	}
 	for _, part := range []*Figures{a, b} {

@@ -20,6 +20,9 @@ func TestAGaugeEstimatesOnlyWhatItCan(t *testing.T) {
 		if both := Sum(quarter, unstarted); both.RowsTotal != 200 || both.SecondsLeft != nil {
 			t.Errorf("beside work that has no estimate: %+v", both)
 		}
+		if half := quarter.Share(2); half.RowsTotal != 50 || *half.SecondsLeft != 11 {
+			t.Errorf("as one of two shares: %+v", half)
+		}
 		work.Add(100)
 		if past, _ := g.Read(); past.RowsTotal != 125 || past.SecondsLeft != nil {
 			t.Errorf("past the estimate: %+v", past)

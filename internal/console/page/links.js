@@ -85,7 +85,7 @@ function laneTable(view, link) {
   return h("div.block.lane-list",
     lanes.length > 0 && table(["Lane", "State", "Owner", "Cursor", "In queue", "Last shipped"], lanes.map((lane) => [
       h("b", `${lane.from} → ${lane.to}`),
-      [pill(view, laneState(lane)), lane.reason && !link.reason?.includes(lane.reason) && h("small", lane.reason)],
+      [pill(view, laneState(lane)), lane.reason && !link.reason?.includes(lane.reason.replace(/^reconnecting: /, "")) && h("small", lane.reason)],
       lane.owner || "–", known(lane.cursor, (cursor) => h("code", cursor)), known(view.stale ? null : lane.in_queue, count),
       lane.last_ship_time ? ago(view, lane.last_ship_time) : "–",
     ])),

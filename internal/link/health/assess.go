@@ -152,8 +152,8 @@ func (f *laneFacts) status(spec state.Spec, paused bool) Lane {
 	if lane.Available {
 		lane.InQueue = f.report.Backlog
 	}
-	if f.report.Working || lane.State == Copying || lane.State == Recovering {
-		lane.Progress = f.report.Progress
+	if f.report.Progress != nil && (f.report.Working || lane.State == Copying || lane.State == Recovering) {
+		lane.Progress = f.report.Progress.Share(len(spec.To.Shards))
 	}
 	return lane
 }
