@@ -200,13 +200,16 @@ type uniqueIndex struct {
 	Table                 change.OID
 	Name, Predicate       string
 	Deferrable, Exclusion bool
+	NullsEqual            bool `json:"nulls_equal"`
 	Parts                 []struct{ Column, Expression, Equals string }
 }
 
 // addUniqueRule leaves to the write whatever it cannot foresee.
 func (s *shard) addUniqueRule(index uniqueIndex) {
 	st := s.stagesOf(index.Table)[0]
-	s.needsTriggers = s.needsTriggers || index.Deferrable // a trigger checks such a constraint
+	if index.Deferrable && st.puts() {
+		s.addDeferrableRule(st, index)
+	}
 	if index.Exclusion || !st.puts() {
 		return
 	}
@@ -240,6 +243,25 @@ func (s *shard) addUniqueRule(index uniqueIndex) {
 		`s.n IN (SELECT put.n FROM (SELECT "waybill line" AS n, %s FROM (SELECT n AS "waybill line", %s FROM %s WHERE puts) r WHERE %s) put
 		WHERE EXISTS (SELECT FROM ONLY %s t WHERE %s AND %[4]s AND %[7]s))`,
 		strings.Join(values, ", "), named, st.name, predicate, st.Name.SQL(), strings.Join(equal, " AND "), st.stays("t"))})
+}
+
+// addDeferrableRule completes the rule of a constraint that a trigger keeps, and so replica mode does not:
+// no other session may add a row meanwhile, and no two lines may put the same value.
+func (s *shard) addDeferrableRule(st *stage, index uniqueIndex) {
+	conditions := []string{"later.puts AND later.n > s.n"}
+	for _, part := range index.Parts {
+		at := st.comparable(part.Column)
+		s.needsTriggers = s.needsTriggers || !st.alwaysKnown(at)
+		conditions = append(conditions, fmt.Sprintf("later.b%d %s s.b%[1]d", at, part.Equals))
+	}
+	if s.needsTriggers = s.needsTriggers || index.Exclusion || index.NullsEqual; s.needsTriggers {
+		return
+	}
+	s.rules = append(s.rules, rule{
+		stage: st, reason: "another of these rows has its value in " + index.Name,
+		condition: fmt.Sprintf("s.puts AND EXISTS (SELECT FROM %s later WHERE %s)", st.name, strings.Join(conditions, " AND ")),
+		lock:      "LOCK ONLY " + st.Name.SQL() + " IN SHARE ROW EXCLUSIVE MODE",
+	})
 }
 
 type foreignKey struct {

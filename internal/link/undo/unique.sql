@@ -1,6 +1,6 @@
 -- The unique and exclusion indexes of some tables. A part is a column, or an expression over bare column names.
 SELECT json_build_object('table', i.indrelid::int8, 'name', c.relname, 'deferrable', NOT i.indimmediate, 'exclusion', i.indisexclusion,
-  'predicate', pg_get_expr(i.indpred, i.indrelid),
+  'nulls_equal', to_jsonb(i) -> 'indnullsnotdistinct', 'predicate', pg_get_expr(i.indpred, i.indrelid),
   'parts', (SELECT json_agg(json_build_object('column', a.attname, 'expression', pg_get_indexdef(i.indexrelid, k + 1, false),
       'equals', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)) ORDER BY k)
     FROM generate_series(0, i.indnkeyatts - 1) k

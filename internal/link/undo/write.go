@@ -18,8 +18,8 @@ import (
 
 const exclusionViolation = "23P01"
 
-var errCascade = errors.New("a foreign key's action would change rows that the undo must leave alone; " +
-	"connect as a role that may set session_replication_role, or take the rows back by hand")
+var errCascade = errors.New("a foreign key's action would change rows that the undo must leave alone, so nothing was changed; " +
+	"undo fewer transactions at once, or on a source of one shard use a role that may set session_replication_role")
 
 // write does all but commit. Its transaction has no marker, so links ship it like an application's.
 func (s *shard) write(ctx context.Context, txns []*transaction) error {
