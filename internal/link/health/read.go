@@ -119,7 +119,7 @@ func asWritten(ctx context.Context, spec state.Spec, maxLag time.Duration) Statu
 	targets := len(l.To.Shards)
 	lanes := make([]laneFacts, len(sources)*targets)
 	failures := slices.Repeat([]error{findErr}, targets)
-	if each, ok := findErr.(interface{ Unwrap() []error }); ok && len(each.Unwrap()) == targets { //nolint:errorlint // this very value
+	if each, ok := findErr.(interface{ Unwrap() []error }); ok && len(each.Unwrap()) == targets {
 		failures = each.Unwrap() // no shard answered, and each has its own reason
 	}
 	if findErr == nil {
