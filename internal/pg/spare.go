@@ -144,7 +144,7 @@ func (s *socket) isQuiet() bool {
 	err = raw.Control(func(fd uintptr) {
 		_, _, peekErr = syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
 	})
-	return err == nil && peekErr == syscall.EAGAIN //nolint:errorlint // the system call's own
+	return err == nil && peekErr == syscall.EAGAIN
 }
 
 // CloseSpares ends the sessions that are being kept, so that no server logs a lost connection when the process exits.
