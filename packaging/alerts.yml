@@ -46,7 +46,7 @@ groups:
         annotations:
           summary: "Link {{ $labels.link }} has been unverified for 6 hours. Run waybill verify."
       - alert: WaybillLinkRetainsWAL
-        expr: max by (link) (waybill_link_retained_wal_bytes / waybill_link_retained_wal_limit_bytes) > 0.5
+        expr: max by (link) (waybill_link_retained_wal_percent) > 50
         for: 10m
         labels: {severity: warning}
         annotations:

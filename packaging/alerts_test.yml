@@ -44,10 +44,8 @@ tests:
   - name: retained WAL goes by each link's own limit, and a diverged link can be unavailable too
     interval: 1m
     input_series:
-      - {series: 'waybill_link_retained_wal_bytes{link="small"}', values: 600x20}
-      - {series: 'waybill_link_retained_wal_limit_bytes{link="small"}', values: 1000x20}
-      - {series: 'waybill_link_retained_wal_bytes{link="large"}', values: 600x20}
-      - {series: 'waybill_link_retained_wal_limit_bytes{link="large"}', values: 9000x20}
+      - {series: 'waybill_link_retained_wal_percent{link="small"}', values: 60x20}
+      - {series: 'waybill_link_retained_wal_percent{link="large"}', values: 7x20}
       - {series: 'waybill_link_health{link="small", health="unavailable"}', values: 0x20}
       - {series: 'waybill_lane_available{link="small", from="e", to="w"}', values: 0x20}
     alert_rule_test:

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -48,22 +50,29 @@ func TestCheckCoversAFileAndShowsAMonitorNoRow(t *testing.T) {
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	source.Exec(`CREATE TABLE a (id text PRIMARY KEY, n int); INSERT INTO a VALUES ('s3cret', 1);
 		CREATE TABLE b AS TABLE a; CREATE TABLE c AS TABLE a; CREATE TABLE events (at timestamptz) PARTITION BY RANGE (at);
-		CREATE TABLE events_0 PARTITION OF events FOR VALUES FROM ('2020-06-01 00:00Z') TO ('2020-06-02 00:00Z')`)
+		CREATE TABLE events_0 PARTITION OF events FOR VALUES FROM ('2020-06-01 00:00Z') TO ('2020-06-02 00:00Z');
+		INSERT INTO events VALUES ('2020-06-01 12:00Z'); CREATE UNLOGGED TABLE scratch (id int PRIMARY KEY)`)
+	cold := filepath.Join(t.TempDir(), "cold")
 	role := "monitor_of_" + source.Name
 	for _, db := range []*pgtest.DB{source, target} {
 		db.Exec("CREATE ROLE " + role + " LOGIN IN ROLE pg_monitor")
 	}
 	const file = `{listen: off, sites: {east: %q, west: %q}, links: {dr: {from: east, to: west}},
 groups: {log: {catalog: stream, tables: [public.events],
-  stages: [{name: hot, site: east, segment: 1d, ttl: 7d}, {name: cold, store: ./cold, segment: 30d}]}},
+  stages: [{name: hot, site: east, segment: 1d, ttl: 7d}, {name: cold, store: %q, segment: 30d}]}},
 topics: {mail: {site: east, store: database, subscriptions: {mailer: {webhook: %q}}}}}`
-	w := harness.Config(t, fmt.Sprintf(file, source.URL(), target.URL(), hook.URL))
-	monitor := harness.Config(t, fmt.Sprintf(file, source.URLAs(role), target.URLAs(role), hook.URL))
+	w := harness.Config(t, fmt.Sprintf(file, source.URL(), target.URL(), cold, hook.URL))
+	monitor := harness.Config(t, fmt.Sprintf(file, source.URLAs(role), target.URLAs(role), cold, hook.URL))
 	w.Must("lifecycle", "run")
 	requireText(t, w.Expect(1, "status", "--check").Stdout, "Not healthy: link dr, topic mail")
 	node := w.Start("run")
 	awaitCheck(t, w, 0, "Healthy: 1 link, 1 group, 1 topic")
-	awaitCheck(t, monitor, 0, "Healthy: 1 link, 1 group, 1 topic")
+	if shown := awaitCheck(t, monitor, 0, "Healthy: 1 link, 1 group, 1 topic"); strings.Contains(shown, "follow") {
+		t.Errorf("an unlogged table is no cause for a warning: %s", shown)
+	}
+	pgtest.Must(t, os.Rename(cold, cold+".lost"))
+	awaitCheck(t, monitor, 1, "missing or damaged")
+	pgtest.Must(t, os.Rename(cold+".lost", cold))
 	requireText(t, w.Expect(1, "status", "--check", "--max-lag", "1ms").Stdout, "behind")
 
 	w.Must("pause")

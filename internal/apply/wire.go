@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"io"
 	"sync/atomic"
 	"time"
 
@@ -31,8 +32,9 @@ const (
 //
 // After an error the server skips to the Sync, so nothing later takes effect.
 type wire struct {
-	conn *pgconn.PgConn
-	out  []byte
+	conn   *pgconn.PgConn
+	socket io.Writer
+	out    []byte
 
 	// A long pipeline's replies are read while it is still being sent. If they
 	// were not, both sides could block on full socket buffers.
@@ -134,7 +136,7 @@ func (w *wire) write() {
 	if w.writeErr != nil {
 		return
 	}
-	if _, w.writeErr = pg.Direct(w.conn).Write(w.out); w.writeErr != nil {
+	if _, w.writeErr = w.socket.Write(w.out); w.writeErr != nil {
 		w.hangUp()
 	}
 }

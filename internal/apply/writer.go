@@ -49,6 +49,7 @@ type Writer struct {
 func NewWriter(ctx context.Context, conn *pgx.Conn) (*Writer, error) {
 	w := &Writer{conn: conn.PgConn(), cautious: map[change.OID]int{}}
 	w.pipeline.wire.conn = w.conn
+	w.pipeline.wire.socket = pg.Direct(w.conn)
 	w.pipeline.cache.wire = &w.pipeline.wire
 	w.pipeline.cache.byShape = map[shape]*list.Element{}
 	if err := conn.QueryRow(ctx, "SELECT current_setting('session_replication_role') = 'replica'", pg.Once).Scan(&w.replica); err != nil {

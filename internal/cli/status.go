@@ -139,6 +139,9 @@ func writeLinkStatus(w io.Writer, s health.Status) {
 	for _, object := range s.NotFollowed {
 		add("not followed", object)
 	}
+	for _, table := range s.NotStreamed {
+		add("note", table)
+	}
 	for _, remark := range s.Remarks {
 		add("stops a switchover", remark.String())
 	}

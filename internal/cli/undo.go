@@ -115,7 +115,7 @@ func writeUndo(w io.Writer, r *undo.Result, options undo.Options) {
 	what, rows := oneLine(strings.Join(r.Transactions, ", ")), english.Plural(int(r.Rows), "row", "")
 	switch {
 	case r.Applied && r.ConflictCount > 0:
-		fmt.Fprintf(w, "Took back only part of %s: %s written, and the conflicts left as they are.\n", what, rows)
+		fmt.Fprintf(w, "Took back only part of %s, because of those conflicts: %s written.\n", what, rows)
 	case r.Applied && !r.Complete:
 		fmt.Fprintf(w, "Took back what the history knows of %s: %s written.\n", what, rows)
 	case r.Applied:

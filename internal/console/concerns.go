@@ -91,6 +91,9 @@ func groupFindings(g lifecycle.Status) (findings []finding) {
 	if len(g.Faults) > 0 {
 		findings = append(findings, critical("has %s missing or damaged: %s", english.Plural(len(g.Faults), "file", ""), g.Faults[0]))
 	}
+	if g.Overdue {
+		findings = append(findings, warning("has missed a scheduled run, so nothing ages; start a node with waybill run"))
+	}
 	if len(g.Errors) > 0 {
 		findings = append(findings, warning("had %s in its last run: %s", english.Plural(len(g.Errors), "error", ""), g.Errors[0]))
 	} else if g.SegmentsRetained > 0 {

@@ -65,6 +65,9 @@ func exportLink(m series, l health.Status) {
 	if l.RetainedWALLimit != nil {
 		m.gauge("retained_wal_limit_bytes", "The most WAL that the link's slots may hold.", *l.RetainedWALLimit)
 	}
+	if l.FullestSlot != nil {
+		m.gauge("retained_wal_percent", "How much of its limit the fullest of the link's slots holds.", *l.FullestSlot)
+	}
 	if !l.HistoryUnread && l.HistorySeconds > 0 {
 		m.gauge("history_bytes", "The space that old rows take on the target.", l.HistoryBytes)
 	}
@@ -117,7 +120,9 @@ func exportLane(m series, lane health.Lane) {
 	for _, d := range lane.Differences {
 		rows += d.Missing + d.Extra + d.Changed
 	}
-	m.gauge("differing_rows", "Rows that the last verification found different and nothing has repaired.", rows)
+	if lane.VerifiedAt != nil || rows > 0 {
+		m.gauge("differing_rows", "Rows that the last verification found different and nothing has repaired.", rows)
+	}
 }
 
 func exportSite(m series, s Site) {
@@ -144,7 +149,7 @@ func exportSite(m series, s Site) {
 }
 
 func exportGroup(m series, g lifecycle.Status) {
-	m.flag("healthy", "1 if every stage can be read, the last pass had no error, and no file is missing or damaged.", g.Healthy)
+	m.flag("healthy", "1 if every stage can be read, no pass is overdue, the last had no error, and no file is missing or damaged.", g.Healthy)
 	m.flag("available", "1 if the group and all of its stages can be read.", g.Error == "" && !g.StageUnread())
 	if g.Error != "" {
 		return
@@ -153,7 +158,9 @@ func exportGroup(m series, g lifecycle.Status) {
 	m.timestamp("last_run", "When the last pass ran.", g.LastRun)
 	m.timestamp("next_run", "When the next pass is scheduled.", g.NextRun)
 	m.gauge("last_run_errors", "Errors of the last pass.", int64(len(g.Errors)))
-	m.gauge("faulty_files", "Cold and archive files that are missing or damaged.", int64(len(g.Faults)))
+	if g.FaultsKnown() {
+		m.gauge("faulty_files", "Cold and archive files that are missing or damaged.", int64(len(g.Faults)))
+	}
 	m.gauge("segments_retained", "Segments that the last pass had to leave.", int64(g.SegmentsRetained))
 	m.gauge("series_gap_rows", "Rows that the last pass left because their series is not in the index.", g.SeriesGapRows)
 	m.gauge("holds", "Holds that keep restored rows from ageing out.", int64(len(g.Holds)))

@@ -27,6 +27,7 @@ type Shelf struct {
 type Part struct {
 	Name, Link, Lane, Source string
 	Keep                     time.Duration
+	Omissions                []string
 }
 
 // Shape is a table as it was when some changes were recorded, and what has become of it.
@@ -67,7 +68,7 @@ func (s *Shelf) open(ctx context.Context) (err error) {
 	if _, err := s.conn.Exec(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL cursor_tuple_fraction = 0.01"); err != nil {
 		return err
 	}
-	rows, _ := s.conn.Query(ctx, `SELECT name, link, lane, source, keep FROM waybill.history_part
+	rows, _ := s.conn.Query(ctx, `SELECT name, link, lane, source, keep, omissions FROM waybill.history_part
 		WHERE link = ANY ($1) AND paged AND to_regclass(format('waybill.%I', name)) IS NOT NULL`, s.links) // CollectRows reports the error
 	if s.parts, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Part]); err != nil || len(s.parts) == 0 {
 		return err

@@ -44,6 +44,7 @@ type Lane struct {
 	Link, Key string
 	Source    string // the source shard's name in the ids of its transactions
 	Keep      time.Duration
+	Omissions []string // what the link does not carry, in words
 }
 
 func (l Lane) keepText() string { return fmt.Sprintf("%d milliseconds", l.Keep.Milliseconds()) }
@@ -73,9 +74,10 @@ func Open(ctx context.Context, conn *pgx.Conn, lane Lane, shipped time.Time) (*R
 func (r *Recorder) resume(ctx context.Context, shipped time.Time) error {
 	var left float64
 	err := r.conn.QueryRow(ctx, `WITH kept AS (UPDATE waybill.history_part SET keep = $3::interval WHERE link = $1 AND lane = $2 AND keep <> $3::interval)
-		SELECT name, CASE WHEN keep = $3::interval AND source = $4 THEN extract(epoch FROM closes_at - now()) ELSE 0 END
+		SELECT name, CASE WHEN keep = $3::interval AND source = $4 AND omissions = coalesce($5::text[], '{}')
+			THEN extract(epoch FROM closes_at - now()) ELSE 0 END
 		FROM waybill.history_part WHERE link = $1 AND lane = $2 AND latest`,
-		pg.Once, r.lane.Link, r.lane.Key, r.lane.keepText(), r.lane.Source).Scan(&r.part, &left)
+		pg.Once, r.lane.Link, r.lane.Key, r.lane.keepText(), r.lane.Source, r.lane.Omissions).Scan(&r.part, &left)
 	r.closesAt = time.Now().Add(time.Duration(left * float64(time.Second)))
 	switch {
 	case !errors.Is(err, pgx.ErrNoRows):
@@ -147,8 +149,9 @@ func (r *Recorder) startPart(ctx context.Context) error {
 // register enters a new table in the list of parts. It expires with the present part's pages.
 func (r *Recorder) register(ctx context.Context, name string, paged bool) error {
 	_, err := r.conn.Exec(ctx, `WITH added AS (INSERT INTO waybill.history_part
-		VALUES ($1, $2, $3, $4, $5, $5, clock_timestamp() + make_interval(secs => $6), $7::interval)) SELECT waybill.history_seal($1)`, pg.Once,
-		name, r.lane.Link, r.lane.Key, r.lane.Source, paged, max(0, time.Until(r.closesAt).Seconds()), r.lane.keepText())
+		VALUES ($1, $2, $3, $4, $5, $5, clock_timestamp() + make_interval(secs => $6), $7::interval, coalesce($8::text[], '{}')))
+		SELECT waybill.history_seal($1)`, pg.Once,
+		name, r.lane.Link, r.lane.Key, r.lane.Source, paged, max(0, time.Until(r.closesAt).Seconds()), r.lane.keepText(), r.lane.Omissions)
 	return err
 }
 
@@ -160,18 +163,21 @@ func (r *Recorder) Protect(ctx context.Context) error {
 }
 
 // Purge is for a column that the target must no longer have. Pages mix tables, so it empties
-// each of the link's parts that has any of its values, and leaves a gap up to an instant.
-func (r *Recorder) Purge(ctx context.Context, loss Loss, until time.Time) error {
+// each part that has any of its values, and leaves a gap up to an instant.
+func Purge(ctx context.Context, conn *pgx.Conn, loss Loss, until time.Time) error {
+	if version, err := pg.Version(ctx, conn, Component); err != nil || version == 0 {
+		return err
+	}
 	reason := "a rule began to omit " + pg.Qualified(loss.Table.String(), loss.Column) + ", so earlier history was erased"
 	var names []string
-	err := r.conn.QueryRow(ctx, `WITH parts AS (SELECT * FROM waybill.history_part p WHERE link = $1 AND to_regclass(format('waybill.%I', name)) IS NOT NULL
-			AND EXISTS (SELECT FROM waybill.history_shape s JOIN pg_attribute a ON a.attrelid = s.rel AND a.attname = $3
-				WHERE s.part = p.name AND s.rel = to_regclass($2) AND (a.attnum = ANY (s.numbers) OR $3 = ANY (s.columns)))),
+	err := conn.QueryRow(ctx, `WITH parts AS (SELECT * FROM waybill.history_part p WHERE to_regclass(format('waybill.%I', name)) IS NOT NULL
+			AND EXISTS (SELECT FROM waybill.history_shape s JOIN pg_attribute a ON a.attrelid = s.rel AND a.attname = $2
+				WHERE s.part = p.name AND s.rel = to_regclass($1) AND (a.attnum = ANY (s.numbers) OR $2 = ANY (s.columns)))),
 		gaps AS (INSERT INTO waybill.history_gap (link, source, until, reason, expires_at)
-			SELECT link, source, $4, $5, now() + max(keep) FROM parts GROUP BY link, source)
-		SELECT ARRAY(SELECT format('waybill.%I', name) FROM parts)`, r.lane.Link, loss.Table.SQL(), loss.Column, until, reason).Scan(&names)
+			SELECT link, source, $3, $4, now() + max(keep) FROM parts GROUP BY link, source)
+		SELECT ARRAY(SELECT format('waybill.%I', name) FROM parts)`, loss.Table.SQL(), loss.Column, until, reason).Scan(&names)
 	if err == nil && len(names) > 0 {
-		_, err = r.conn.Exec(ctx, "TRUNCATE "+strings.Join(names, ", "))
+		_, err = conn.Exec(ctx, "TRUNCATE "+strings.Join(names, ", "))
 	}
 	if err != nil {
 		return fmt.Errorf("erase the history of a column that is omitted: %w", err)
@@ -179,10 +185,12 @@ func (r *Recorder) Purge(ctx context.Context, loss Loss, until time.Time) error 
 	return nil
 }
 
-// Expire drops whatever any link has kept in a database for long enough. A part that is being read is left for the next call.
-func Expire(ctx context.Context, conn *pgx.Conn) error {
+// Tend drops whatever any link has kept in a database for long enough, and protects the rest.
+// A part that is being read is left for the next call.
+func Tend(ctx context.Context, conn *pgx.Conn) error {
 	// A lane's latest part outlives its time only while the lane is stopped. Its entry stays, to show that nothing was missed.
-	due, err := pg.Stored[string](ctx, conn, Component, `WITH gaps AS (DELETE FROM waybill.history_gap WHERE expires_at < now())
+	due, err := pg.Stored[string](ctx, conn, Component, `WITH gaps AS (DELETE FROM waybill.history_gap g WHERE expires_at < now() AND NOT EXISTS (
+			SELECT FROM waybill.history_part p WHERE p.link = g.link AND g.until + 2 * p.keep > now()))
 		SELECT name FROM waybill.history_part WHERE closes_at + keep < now() AND to_regclass(format('waybill.%I', name)) IS NOT NULL
 		UNION SELECT name FROM waybill.history_part WHERE closes_at + keep < now() AND NOT latest`)
 	for _, name := range due {
@@ -190,7 +198,17 @@ func Expire(ctx context.Context, conn *pgx.Conn) error {
 			return fmt.Errorf("drop history that has expired: %w", err)
 		}
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	// Tables can gain row security while no lane records: after a switchover, or with history off.
+	return pg.IfInstalled(ctx, conn, Component, func() error {
+		_, err := conn.Exec(ctx, pg.ShortLocksSQL+"; SELECT waybill.history_protect(ARRAY(SELECT name FROM waybill.history_part), NULL)")
+		if pg.Locked(err) {
+			return nil
+		}
+		return err
+	})
 }
 
 func dropPartSQL(name, forget string) string {

@@ -7,7 +7,8 @@ CREATE TABLE waybill.history_part (
   paged boolean NOT NULL,         -- it holds pages; any other holds rows that DDL destroyed
   latest boolean NOT NULL,        -- it has every transaction since it began
   closes_at timestamptz NOT NULL,
-  keep interval NOT NULL
+  keep interval NOT NULL,
+  omissions text[] NOT NULL       -- what the link did not carry at the time, in words
 );
 
 -- The tables that a part mentions, as they were then. A dump renumbers tables

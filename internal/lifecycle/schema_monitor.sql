@@ -5,7 +5,10 @@ BEGIN
   RETURN coalesce((
     SELECT jsonb_build_object('last_run', last_report -> 'generated_at', 'summary', last_report -> 'summary',
       'errors', jsonb_array_length(nullif(last_report -> 'errors', 'null')),
-      'damaged', (SELECT count(*) FROM waybill.lifecycle_files WHERE group_name = wanted AND damage <> ''))
+      'files', (
+        SELECT jsonb_agg(jsonb_build_object('archived', archived, 'root', location, 'subdir', subdir, 'bytes', bytes, 'damaged', damage <> '',
+          'digest', encode(sha256(convert_to(key, 'UTF8')), 'hex'))) -- the key of an archive's file names its subject
+        FROM waybill.lifecycle_files WHERE group_name = wanted))
     FROM waybill.lifecycle_groups WHERE name = wanted), '{}');
 END $$;
 

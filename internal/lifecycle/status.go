@@ -33,12 +33,23 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	if err != nil {
 		status.Error = err.Error()
 	}
-	status.Healthy = err == nil && len(status.Errors) == 0 && len(status.Faults) == 0 && !status.StageUnread()
+	status.Healthy = err == nil && !status.Overdue && len(status.Errors) == 0 && len(status.Faults) == 0 && !status.StageUnread()
 	return status, err
 }
 
 // stagePatience bounds the wait for a later stage to answer, so that one that hangs cannot hide the rest.
 const stagePatience = 10 * time.Second
+
+// shareOfTime gives a store half of the time that the caller has left, so that one that hangs leaves some for the rest.
+func shareOfTime(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, bounded := ctx.Deadline(); bounded {
+		return context.WithTimeout(ctx, time.Until(deadline)/2)
+	}
+	return context.WithCancel(ctx)
+}
+
+// overdueAfter is how long past its time a scheduled run may be, before the group is not healthy.
+const overdueAfter = time.Hour
 
 func (s *session) describe(ctx context.Context, status *Status) error {
 	if err := s.describeRuns(ctx, status); err != nil {
@@ -66,6 +77,8 @@ func (st *stage) describe() StageStatus {
 }
 
 func (s *session) archiveFaults(ctx context.Context) (faults []string) {
+	ctx, cancel := shareOfTime(ctx)
+	defer cancel()
 	archives, err := s.archives(ctx)
 	for i := 0; i < len(archives) && err == nil; i++ {
 		var files []file
@@ -95,23 +108,24 @@ func (s *session) describeSchedule(ctx context.Context, status *Status) error {
 	if err != nil {
 		return err
 	}
+	status.Running, err = groupJob(s.Name).Owned(ctx, s.home().control)
 	if schedule != nil {
 		status.NextRun = new(schedule.Next(s.now).UTC())
+		status.Overdue = !status.Running && status.LastRun != nil && s.now.Sub(schedule.Next(*status.LastRun)) > overdueAfter
 	}
-	status.Running, err = groupJob(s.Name).Owned(ctx, s.home().control)
 	return err
 }
 
 func (s *session) describeRuns(ctx context.Context, status *Status) (err error) {
-	if err := s.describeSchedule(ctx, status); err != nil {
-		return err
-	}
 	if s.report, err = storedReport(ctx, s.home().control, s.Name); err != nil {
 		return err
 	}
 	if last := s.report; last != nil {
 		status.LastRun, status.Errors = &last.GeneratedAt, last.Errors
 		status.SeriesGapRows, status.SegmentsRetained = last.Summary.SeriesGapRows, last.Summary.SegmentsRetained
+	}
+	if err := s.describeSchedule(ctx, status); err != nil {
+		return err
 	}
 	err = s.readHolds(ctx)
 	for _, h := range s.holds {
@@ -131,6 +145,9 @@ type stageView struct {
 
 func (v stageView) read(ctx context.Context) error {
 	if v.stage.index > 0 {
+		var stop context.CancelFunc
+		ctx, stop = shareOfTime(ctx)
+		defer stop()
 		limited, cancel := context.WithTimeout(ctx, stagePatience)
 		defer cancel()
 		if err := v.connect(limited, v.stage); err != nil {

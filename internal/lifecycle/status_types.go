@@ -15,9 +15,10 @@ type Status struct {
 	Running  bool       `json:"running"`
 	LastRun  *time.Time `json:"last_run,omitempty"`
 	NextRun  *time.Time `json:"next_run,omitempty"`
+	Overdue  bool       `json:"overdue"`         // a scheduled run has not taken place
 	Errors   []string   `json:"errors"`          // of the last run
 	Faults   []string   `json:"faults"`          // the files that are missing or damaged now
-	Healthy  bool       `json:"healthy"`         // there are neither, and every stage can be read
+	Healthy  bool       `json:"healthy"`         // none of those three, and every stage can be read
 	Error    string     `json:"error,omitempty"` // why the group could not be read
 	Hidden   bool       `json:"-"`               // the role may not see its segments, holds and totals
 
@@ -45,6 +46,9 @@ func (s Status) TotalsKnown() bool {
 	return s.Error == "" && !s.Hidden && !slices.ContainsFunc(s.Stages, func(st StageStatus) bool { return st.Error != "" && !st.Cold })
 }
 
+// FaultsKnown is false if none is listed, but a stage that may have some could not be read.
+func (s Status) FaultsKnown() bool { return s.Error == "" && (len(s.Faults) > 0 || !s.StageUnread()) }
+
 // MarshalJSON gives null for what could not be read.
 func (s Status) MarshalJSON() ([]byte, error) {
 	type plain Status
@@ -53,7 +57,10 @@ func (s Status) MarshalJSON() ([]byte, error) {
 		unread = append(unread, "rows_moved", "segments_deleted", "orphan_rows", "orphans")
 	}
 	if s.Error != "" {
-		unread = append(unread, "running", "errors", "faults", "series_gap_rows", "segments_retained", "stages")
+		unread = append(unread, "running", "overdue", "errors", "series_gap_rows", "segments_retained", "stages")
+	}
+	if !s.FaultsKnown() {
+		unread = append(unread, "faults")
 	}
 	if s.Error != "" || s.Hidden {
 		unread = append(unread, "holds")

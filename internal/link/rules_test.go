@@ -25,7 +25,7 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 		ALTER TABLE customers ADD badge serial;
 		INSERT INTO orders SELECT (ARRAY['EU', 'us'])[1 + id % 2], id, id, bio FROM customers`)
 	spec := Spec{Name: "europe", From: site.Plain(source.Endpoint("east")), To: site.Plain(target.Endpoint("berlin")), DataDir: t.TempDir()}
-	customers := rows.Rule{Schema: "public", Table: "customers", Where: "tenant IN (7, 9)", Omit: []string{"ssn", "badge"}}
+	customers := rows.Rule{Schema: "public", Table: "customers", Where: "tenant IN (7, 9) AND ssn LIKE 's%'", Omit: []string{"ssn", "badge"}}
 	orders := rows.Rule{Schema: "public", Table: "orders", Where: "lower(region) = 'eu'"}
 	requireRefusal := func(err error, want string) {
 		t.Helper()
@@ -38,6 +38,7 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 		"multiple commands":   {Where: "true); DROP TABLE orders; SELECT (1"},
 		"identifies its rows": {Omit: []string{"id"}},
 		"no column":           {Omit: []string{"snn"}},
+		"could quote":         {Where: "ssn::bigint > 0", Omit: []string{"ssn"}},
 	} {
 		bad.Schema, bad.Table = "public", "customers"
 		spec.Rules = rows.Rules{bad}
@@ -82,6 +83,14 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 	requireRefusal(err, "only part")
 	_, err = handover.Failover(patient(t), spec, 0)
 	requireRefusal(err, "only part")
+
+	unruled := spec
+	unruled.Rules = nil
+	bare, err := state.Find(t.Context(), unruled)
+	pgtest.Must(t, err)
+	pgtest.Must(t, bare.Store(t.Context(), target.Connect())) // all that a sync does while the source is down
+	_, err = handover.Failover(patient(t), unruled, 0)
+	requireRefusal(err, "a rule was removed")
 
 	customers.Where, customers.Omit, customers.Keep = "tenant < 3", []string{"bio", "badge"}, []string{"phone"}
 	agree("id, tenant, ssn, phone")

@@ -122,13 +122,22 @@ func (m *mover) separateIDs(ctx context.Context) error {
 
 // written tells the tables that a link writes to a site, and not an application.
 func written(ctx context.Context, s site.Site) (test func(pg.Name) bool, err error) {
-	var links []state.Row
-	err = s.Home().Briefly(ctx, func(conn *pgx.Conn) (err error) {
-		links, err = state.ReadRows(ctx, conn)
+	var copying []state.Row // which may yet bring any table that their patterns cover
+	var carried []pg.Name
+	err = s.Home().Briefly(ctx, func(conn *pgx.Conn) error {
+		links, err := state.ReadRows(ctx, conn)
+		for i := 0; i < len(links) && err == nil; i++ {
+			var roots []pg.Name
+			roots, err = schema.MirroredRoots(ctx, conn, links[i].ID)
+			if carried = append(carried, roots...); roots == nil {
+				copying = append(copying, links[i])
+			}
+		}
 		return err
 	})
 	return func(table pg.Name) bool {
-		return slices.ContainsFunc(links, func(l state.Row) bool { return l.Covers(schema.Leaf{Name: table, Root: table}) })
+		return slices.Contains(carried, table) ||
+			slices.ContainsFunc(copying, func(l state.Row) bool { return l.Covers(schema.Leaf{Name: table, Root: table}) })
 	}, err
 }
 

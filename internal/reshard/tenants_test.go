@@ -143,8 +143,9 @@ func TestAnApplicationIsPlannedSplitAndRebalanced(t *testing.T) {
 	}
 
 	c.Exec(`SET LOCAL session_replication_role = replica; DELETE FROM plans WHERE id = 1; ALTER TABLE posts ADD title text;
+		ALTER TABLE users DISABLE TRIGGER waybill_range_insert;
 		ALTER SEQUENCE users_id_seq INCREMENT 1; INSERT INTO tenants VALUES (` + a.Value("SELECT min(id) FROM tenants") + ", 2)")
-	requireWords(t, s.differences(), "public.plans", "title", "users_id_seq", "wrong shard", "tenants_plan_fkey")
+	requireWords(t, s.differences(), "public.plans", "title", "users_id_seq", "wrong shard", "tenants_plan_fkey", "not fenced")
 }
 
 func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
@@ -186,14 +187,58 @@ func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
 	s.audit()
 }
 
+// standby keeps all that a shard's standby would have of the map and the fence, and returns its promotion.
+func standby(db *pgtest.DB) (promote func()) {
+	db.Exec("CREATE TABLE waybill.earlier AS TABLE waybill.shard_map")
+	fence := db.Query("SELECT replace(pg_get_triggerdef(oid), 'CREATE', 'CREATE OR REPLACE') FROM pg_trigger WHERE tgname ~ '^waybill_range_' AND tgparentid = 0")
+	return func() {
+		db.Exec("UPDATE waybill.shard_map SET (version, document) = (SELECT version, document FROM waybill.earlier);" + strings.Join(fence, ";"))
+	}
+}
+
+func TestAShardThatMissedARangesRowsIsNotOpenedForThem(t *testing.T) {
+	t.Parallel()
+	s, ctx := newShop(t, false), t.Context()
+	pgtest.Must(t, Fence(ctx, s.site))
+	requireOwners := func(customer int, want string) {
+		t.Helper()
+		if owners := fmt.Sprint(s.writable(customer)); owners != want {
+			t.Fatalf("%s take the writes of customer %d, and %s should", owners, customer, want)
+		}
+	}
+	promote := standby(s.dbs["e1"])
+	for customer, to := range map[int]string{7: "e2", 107: "e1"} {
+		_, err := move(ctx, s.site, at(customer), to, func(string) error { return nil })
+		pgtest.Must(t, err)
+	}
+	promote()
+	pgtest.Must(t, s.site.Depose(ctx))
+	requireOwners(7, "[e2]")
+	requireOwners(107, "[]")
+	requireError(t, Fence(ctx, s.site), "may lack its rows")
+	requireOwners(107, "[]")
+
+	pgtest.Must(t, s.site.AcceptShards(ctx))
+	pgtest.Must(t, Fence(ctx, s.site))
+	requireOwners(107, "[e1]")
+}
+
+func TestALinkFromElsewhereDoesNotMakeASiteItsTarget(t *testing.T) {
+	t.Parallel()
+	s, catalog := newShop(t, false), pgtest.Source(t)
+	s.site.IDs = ""
+	catalog.Exec("CREATE TABLE products (id int PRIMARY KEY)")
+	home := site.Plain(s.site.Home())
+	pgtest.Must(t, link.Once(t.Context(), link.Spec{From: site.Plain(catalog.Endpoint("catalog")), To: home, DataDir: t.TempDir()}))
+	_, err := move(t.Context(), s.site, at(7), "e2", func(string) error { return nil })
+	requireError(t, err, "orders_id_seq")
+}
+
 func TestALinkOutlastsAStaleShardAndAHalfDoneMigration(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")
 	l.once()
-	e1 := l.dbs["e1"]
-	// All that a standby would have: the map, and the fence.
-	e1.Exec("CREATE TABLE waybill.earlier AS TABLE waybill.shard_map")
-	fence := e1.Query("SELECT replace(pg_get_triggerdef(oid), 'CREATE', 'CREATE OR REPLACE') FROM pg_trigger WHERE tgrelid = 'visits'::regclass")
+	promote := standby(l.dbs["e1"])
 	l.killedAt(fenced, 5, "e2")
 	pgtest.Must(t, Abort(t.Context(), l.site, at(5))) // the link passes a close and an open of one shard
 	l.purchase(5)
@@ -201,7 +246,7 @@ func TestALinkOutlastsAStaleShardAndAHalfDoneMigration(t *testing.T) {
 	if status := l.settle(); status.Recoveries > 0 {
 		t.Fatalf("%+v", status)
 	}
-	e1.Exec("UPDATE waybill.shard_map SET (version, document) = (SELECT version, document FROM waybill.earlier);" + strings.Join(fence, ";"))
+	promote()
 	if status := health.Of(t.Context(), l.spec); status.Health != health.Diverged || !strings.Contains(status.Reason, "second owner") {
 		t.Fatalf("%+v", status)
 	}

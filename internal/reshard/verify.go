@@ -117,9 +117,7 @@ func (v *verification) copyOfMap(ctx context.Context, shard pg.Endpoint, conn *p
 	}
 	for _, table := range open {
 		if !v.fed && !moving {
-			v.Remarks = append(v.Remarks, pg.Finding{
-				Kind: pg.KindTable, Name: table.String(), Shard: shard.Name, Detail: "is not fenced as the map says", Fix: v.setup(),
-			})
+			v.add(pg.KindTable, table.String(), shard.Name, "is not fenced as the map says", v.setup())
 		}
 	}
 	return v.foreignKeys(ctx, shard, conn, own)

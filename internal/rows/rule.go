@@ -109,7 +109,7 @@ func (rules Rules) Replacing(earlier Rules) (next Rules) {
 		next = append(next, r)
 	}
 	for _, old := range earlier {
-		if old.Known != nil && rules.For(old.Schema, old.Table) == nil {
+		if rules.For(old.Schema, old.Table) == nil {
 			next = append(next, Rule{Schema: old.Schema, Table: old.Table, Known: old.Known, Subject: old.Subject})
 		}
 	}

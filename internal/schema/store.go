@@ -55,6 +55,24 @@ func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) 
 	return err
 }
 
+// MirroredRoots lists the tables and partition trees that a link has made on a target. It is nil while there are none.
+func MirroredRoots(ctx context.Context, q pg.Querier, link string) (roots []pg.Name, err error) {
+	err = pg.IfInstalled(ctx, q, mirrorComponent, func() error {
+		heads, err := loadHeads(ctx, q, link)
+		if err != nil || len(heads) == 0 {
+			return err
+		}
+		if err := loadObjects(ctx, q, link, heads[0]); err != nil { // every source shard has the same tables
+			return err
+		}
+		for _, leaf := range heads[0].Leaves() {
+			roots = append(roots, leaf.Root)
+		}
+		return nil
+	})
+	return roots, err
+}
+
 const objectsPerStatement = 5000
 
 func save(ctx context.Context, q pg.Querier, link string, s *plan.State, rows []plan.Row) error {

@@ -33,7 +33,10 @@ func (s Site) AcceptShards(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return e.storeSeats(ctx, seatings, rand.Text())
+	if err := e.storeSeats(ctx, seatings, rand.Text()); err != nil {
+		return err
+	}
+	return e.Publish(ctx)
 }
 
 // requireOneSite refuses shards of which only some may be copies, and records where they all are.

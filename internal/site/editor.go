@@ -39,7 +39,10 @@ func (s Site) Edit(ctx context.Context, enlist ...Enlist) (*Editor, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := e.requireOneSite(ctx); err != nil {
+	if err = e.requireRows(); err == nil {
+		err = e.requireOneSite(ctx)
+	}
+	if err != nil {
 		e.Close()
 		return nil, err
 	}

@@ -20,18 +20,18 @@ import (
 // Stale is a shard that has missed a move.
 type Stale struct {
 	Shard  string
-	Claims bool // it takes writes to the range, which is another's; otherwise it lacks a range that was moved to it
-	Range  string
+	Claims string // a range whose writes it takes, though it is another's
+	Lacks  string // a range that was moved to it, of which it may not have the rows
 
-	newer   *Map
-	related bool // newer is not that of a staging copy of the site, which has gone its own way
+	own, newer *Map
+	related    bool // newer is not that of a staging copy of the site, which has gone its own way
 }
 
 func (s Stale) String() string {
-	if s.Claims {
-		return fmt.Sprintf("shard %s has missed a move, and is a second owner of %s", s.Shard, s.Range)
+	if s.Claims != "" {
+		return fmt.Sprintf("shard %s has missed a move, and is a second owner of %s", s.Shard, s.Claims)
 	}
-	return fmt.Sprintf("shard %s has missed the move that gave it %s, and may lack its rows", s.Shard, s.Range)
+	return fmt.Sprintf("shard %s has missed the move that gave it %s, and may lack its rows", s.Shard, s.Lacks)
 }
 
 // witness is one shard's copy of the map, which is empty if it has none.
@@ -85,10 +85,11 @@ func (s Site) Stale(ctx context.Context) ([]Stale, error) {
 }
 
 // missed compares a shard's own copy with another. It is nil if they agree on what the shard owns, or m is no older.
-func (m *Map) missed(newer *Map, shard string) (found *Stale) {
+func (m *Map) missed(newer *Map, shard string) *Stale {
 	if m.version >= newer.version {
 		return nil
 	}
+	stale := &Stale{Shard: shard, own: m, newer: newer}
 	for _, then := range m.placements {
 		now := newer.Named(then.Name)
 		if now == nil {
@@ -96,25 +97,69 @@ func (m *Map) missed(newer *Map, shard string) (found *Stale) {
 		}
 		held := then.Owned(shard)
 		for _, r := range now.Ranges {
-			stale := &Stale{Shard: shard, Range: fmt.Sprintf("range %s of %s", now.Key.FormatInterval(r.Interval), now.Name), newer: newer}
+			name := fmt.Sprintf("range %s of %s", now.Key.FormatInterval(r.Interval), now.Name)
 			switch had := keyspace.Intersect(held, r.Set()); {
 			case !r.OwnedBy(shard) && len(had) > 0:
-				stale.Claims = true
-				return stale
+				stale.Claims = name
 			case r.OwnedBy(shard) && !slices.Equal(had, r.Set()):
-				found = stale
+				stale.Lacks = name
 			}
 		}
 	}
-	return found
+	if stale.Claims == "" && stale.Lacks == "" {
+		return nil
+	}
+	return stale
 }
 
-// Depose gives each second owner the newer map, and fences it. Its rows of the range stay, since it may have taken writes.
+// deposing is the map that takes from a shard what it claims, and gives it nothing that it lacks.
+// If it lacks a range, the map stays older than the newest, so that the shard still shows as stale.
+func (s Stale) deposing() *Map {
+	if s.Lacks == "" {
+		return s.newer
+	}
+	m := &Map{version: s.own.version + 1} // the claim and the lack each took a version
+	for _, now := range s.newer.placements {
+		placed := &Placed{Name: now.Name, Key: now.storedKey()}
+		for _, r := range now.Ranges {
+			if then := s.own.Named(now.Name); then != nil && r.OwnedBy(s.Shard) {
+				placed.Ranges = append(placed.Ranges, then.within(r.Interval)...)
+			} else {
+				placed.Ranges = append(placed.Ranges, r)
+			}
+		}
+		m.placements = append(m.placements, placed)
+	}
+	return m
+}
+
+// within is the ranges that meet an interval, cut to fit it.
+func (p *Placed) within(bounds keyspace.Interval) []Range {
+	ranges := slices.Clone(p.Ranges[p.Find(bounds.Start):])
+	ranges = slices.DeleteFunc(ranges, func(r Range) bool { return bounds.End != "" && r.Start >= bounds.End })
+	ranges[0].Start, ranges[len(ranges)-1].End = bounds.Start, bounds.End
+	return ranges
+}
+
+// requireRows keeps an editor from handing a range to a shard that has missed its rows.
+func (e *Editor) requireRows() error {
+	for _, shard := range e.site.ShardNames() {
+		if stale := e.copies[shard].missed(e.latest, shard); stale != nil && stale.Lacks != "" {
+			return &pg.UserError{
+				What: Stale{Shard: shard, Lacks: stale.Lacks}.String(),
+				Next: "restore them, or accept their loss, and then run " + e.site.Command("range", "setup", e.site.Name, "--moved"),
+			}
+		}
+	}
+	return nil
+}
+
+// Depose takes the range from each second owner, and fences it. Its rows of the range stay, since it may have taken writes.
 func (s Site) Depose(ctx context.Context) error {
 	found, err := s.Stale(ctx)
 	for _, stale := range found {
 		switch {
-		case !stale.Claims:
+		case stale.Claims == "":
 		case stale.related:
 			slog.Warn(stale.String()+"; fencing it", "next", s.Command("range", "verify", s.Name))
 			err = errors.Join(err, s.depose(ctx, stale))
@@ -138,7 +183,7 @@ func (s Site) depose(ctx context.Context, stale Stale) error {
 			if _, err := tx.Exec(ctx, durableSQL); err != nil {
 				return err
 			}
-			if err := Store(ctx, tx, stale.Shard, stale.newer); err != nil {
+			if err := Store(ctx, tx, stale.Shard, stale.deposing()); err != nil {
 				return err
 			}
 			m, err := ReadMap(ctx, tx, s)
@@ -169,7 +214,7 @@ func (s Site) RequireOwner(ctx context.Context, shard string, own *Map, rival st
 	if err != nil {
 		return fmt.Errorf("shard %s claims keys that were moved to %s, which must say who owns them: %w", shard, rival, err)
 	}
-	if stale := own.missed(theirs.Map, shard); stale != nil && stale.Claims {
+	if stale := own.missed(theirs.Map, shard); stale != nil && stale.Claims != "" {
 		return errors.New(stale.String())
 	}
 	return nil

@@ -95,6 +95,9 @@ func (c *catalog) queueChanges(batch *pgx.Batch, topic int) {
 }
 
 func (s *subscriber) queueChanges(batch *pgx.Batch, topic int) {
+	if s.changed && s.totals.FailedInARow > 0 && !s.hasFailures() {
+		s.totals.FailedInARow = 0 // they were cancelled or cleared, and a monitor cannot see that
+	}
 	if s.changed {
 		batch.Queue(`INSERT INTO waybill.topic_subscription VALUES ($1, $2, $3)
 			ON CONFLICT (topic, name) DO UPDATE SET totals = excluded.totals`, topic, s.name, s.totals)
@@ -120,6 +123,16 @@ func (s *subscriber) queueChanges(batch *pgx.Batch, topic int) {
 	s.changed = false
 	clear(s.changedAccounts)
 	s.queueFailures(batch, topic)
+}
+
+// hasFailures reports a dead letter, or a message that waits for another attempt.
+func (s *subscriber) hasFailures() bool {
+	for _, a := range s.accounts {
+		if !a.dead.IsEmpty() || a.retrying() > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // queueFailures rests in proportion to what it writes, so that a receiver's

@@ -86,7 +86,10 @@ func readAsMonitor(ctx context.Context, spec Spec) (Status, error) {
 			Name: sub.Name, Target: sub.Target.String(), DelayedMessages: stored.Pending + status.OutboxRows, DeadLetters: stored.Dead,
 			Counters: stored.Counters, RetryCommand: spec.command("retry", sub.Name), Hidden: true,
 		}
-		shown.LastError, shown.Failing = "the error is hidden from this role", stored.FailedInARow > 0 && stored.Pending > 0
+		shown.Failing = stored.FailedInARow > 0 && stored.Pending > 0
+		if stored.FailedAttempts > 0 {
+			shown.LastError = "the error is hidden from this role"
+		}
 		status.Subscriptions = append(status.Subscriptions, shown)
 		if status.Owner != "" {
 			status.Problems = append(status.Problems, shown.problems(spec, stored.totals, time.Now())...)

@@ -53,6 +53,7 @@ var kinds = []kind{
 	{"damage a row", (*world).damageRow},
 	{"damage a definition", (*world).damageDefinition},
 	{"erase a reading", (*world).eraseReading},
+	{"undo a mistake", (*world).undoMistake},
 }
 
 // operator is the victim of the faults that are a person's commands, who runs one at a time.

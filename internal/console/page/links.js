@@ -17,6 +17,7 @@ export function linkCard(view, link) {
     link.reason && notice(critical ? "bad" : "warn", link.reason),
     link.known_at && notice("idle", `A target is not answering. What it stores is shown as of ${moment(link.known_at)}, `, ago(view, link.known_at), "."),
     (link.not_followed ?? []).map((object) => notice("warn", "Not followed: ", object)),
+    (link.not_streamed ?? []).map((table) => notice("idle", table)),
     link.progress && progressBar(view, link.progress),
     h("div.overview", lanePicture(view, link), figures(view, link)),
     h("div.charts",

@@ -13,6 +13,7 @@ import (
 	"waybill/internal/cursor"
 	"waybill/internal/fault"
 	"waybill/internal/link/health"
+	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/sequence"
@@ -119,6 +120,12 @@ func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*st
 				return &pg.UserError{
 					What: "the first copy from " + from + " is not complete, so rows and indexes are missing",
 					Next: "to use the target as it is, run " + d.Command("drop"),
+				}
+			}
+			if share.AssignsRule(stored.Placed) || len(l.Ruled) > 0 && len(stored.Stale) > 0 {
+				return &pg.UserError{
+					What: "the target has only part of a table, since a rule was removed and its other rows have yet to come from " + from,
+					Next: "finish " + d.Command("sync", "--once") + "; or, to use the target as it is, run " + d.Command("drop"),
 				}
 			}
 			if stored.Recovery != "" && stored.Held == "" || len(stored.Stale) > 0 {

@@ -132,7 +132,7 @@ func asWritten(ctx context.Context, spec state.Spec, maxLag time.Duration) Statu
 		})
 	}
 	_, _ = reading.Wait(), comparing.Wait() // Glance reports for each shard
-	var unfollowed []string
+	var unfollowed, polled []string
 	var remarks []pg.Finding
 	for i := range lanes {
 		f := &lanes[i]
@@ -148,11 +148,12 @@ func asWritten(ctx context.Context, spec state.Spec, maxLag time.Duration) Statu
 		if len(stale) > 0 {
 			f.alarm = stale[0].String()
 		}
-		unfollowed = slices.Concat(unfollowed, f.unfollowed.Lines, f.stored.Polled)
+		unfollowed, polled = append(unfollowed, f.unfollowed.Lines...), append(polled, f.stored.Polled...)
 	}
 
 	status := assess(spec, lanes, l.Paused, limits{maxLag, l.VerifyInterval()})
-	status.ReadAt, status.RetainedWALLimit = time.Now().UTC(), walLimit(spec, lanes, targets)
+	status.ReadAt = time.Now().UTC()
+	status.RetainedWALLimit, status.FullestSlot = walLimit(spec, lanes, targets)
 	status.Name, status.From, status.To = cmp.Or(l.Label, l.From.Name+"-to-"+l.To.Name), l.From.Name, l.To.Name
 	for _, source := range sources {
 		status.RetainedWALBytes += source.slot.Retained
@@ -165,6 +166,7 @@ func asWritten(ctx context.Context, spec state.Spec, maxLag time.Duration) Statu
 	}
 	status.partial = len(l.Ruled.Active()) > 0
 	status.NotFollowed = slices.Compact(slices.Sorted(slices.Values(unfollowed)))
+	status.NotStreamed = slices.Compact(slices.Sorted(slices.Values(polled)))
 	status.Remarks, status.Ignored = pg.SortFindings(remarks), append(pg.IgnoreList{}, l.Ignored...)
 	if errors.Is(findErr, state.ErrNoLink) && status.Health != Unavailable {
 		status.Health, status.Reason = Unverified, "no link joins these databases yet; start one with "+spec.Command("sync")
@@ -182,9 +184,10 @@ func staleShards(ctx context.Context, spec state.Spec) []site.Stale {
 	return append(from, to...)
 }
 
-// walLimit adds up how much WAL each source's slot may keep. It is nil if only a node's flags could tell.
-func walLimit(spec state.Spec, lanes []laneFacts, targets int) *int64 {
-	var total int64
+// walLimit adds up how much WAL each source's slot may keep, and says how many percent the fullest that answers has.
+// Both are nil if only a node's flags could tell.
+func walLimit(spec state.Spec, lanes []laneFacts, targets int) (total, fullest *int64) {
+	total = new(int64)
 	for fromOneSource := range slices.Chunk(lanes, targets) {
 		var limit int64
 		for _, f := range fromOneSource {
@@ -192,15 +195,20 @@ func walLimit(spec state.Spec, lanes []laneFacts, targets int) *int64 {
 			limit = cmp.Or(limit, noted)
 		}
 		if limit == 0 && spec.File == "" {
-			return nil
+			return nil, nil
 		}
 		limit = cmp.Or(limit, spec.MaxRetainedWAL, state.DefaultMaxRetainedWAL)
-		if source := fromOneSource[0].source; source.err == nil && source.serverLimit >= 0 {
+		source := fromOneSource[0].source
+		if source.err == nil && source.serverLimit >= 0 {
 			limit = min(limit, source.serverLimit)
 		}
-		total += limit
+		*total += limit
+		percent := 100 * source.slot.Retained / max(1, limit)
+		if source.err == nil && !source.slotUnknown && (fullest == nil || percent > *fullest) {
+			fullest = &percent
+		}
 	}
-	return &total
+	return total, fullest
 }
 
 // readTarget reads the lanes into one shard, one from each source.

@@ -27,7 +27,7 @@ func (s Status) Recalling(last Status) Status {
 	}
 	s.KnownAt, s.TargetUnread = &last.ReadAt, false
 	s.Totals, s.SafeTime, s.VerifiedAt = last.Totals, last.SafeTime, last.VerifiedAt
-	s.NotFollowed, s.Remarks, s.Ignored = last.NotFollowed, last.Remarks, last.Ignored
+	s.NotFollowed, s.NotStreamed, s.Remarks, s.Ignored = last.NotFollowed, last.NotStreamed, last.Remarks, last.Ignored
 	s.HistorySeconds, s.HistoryBytes, s.HistoryUnread = last.HistorySeconds, last.HistoryBytes, last.HistoryUnread
 	s.RetainedWALLimit = cmp.Or(last.RetainedWALLimit, s.RetainedWALLimit)
 	s.Lanes = slices.Clone(s.Lanes)

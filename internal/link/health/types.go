@@ -59,13 +59,15 @@ type Status struct {
 
 	RetainedWALBytes int64  `json:"retained_wal_bytes"`
 	RetainedWALLimit *int64 `json:"retained_wal_limit_bytes"`
+	FullestSlot      *int64 `json:"retained_wal_percent"` // of its own limit
 	Totals
 
 	HistorySeconds float64 `json:"history_seconds"` // how long the target keeps old rows; 0 if it keeps none
 	HistoryBytes   int64   `json:"history_bytes"`   // on the target
 
 	NotFollowed []string      `json:"not_followed,omitempty"`
-	Remarks     []pg.Finding  `json:"remarks,omitempty"` // what the last verification named, and only a switchover minds
+	NotStreamed []string      `json:"not_streamed,omitempty"` // tables that are compared from time to time instead
+	Remarks     []pg.Finding  `json:"remarks,omitempty"`      // what the last verification named, and only a switchover minds
 	Ignored     pg.IgnoreList `json:"ignored"`
 	Lanes       []Lane        `json:"lanes"`
 

@@ -10,15 +10,19 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/history"
 	"waybill/internal/link/source"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 )
 
-// A lane that keeps no history has no recorder, and nothing in this file does anything for it.
+// A lane that keeps no history has no recorder, and this file only purges what it once kept.
 
 func (l *Lane) openHistory(ctx context.Context) (err error) {
 	s := l.Source
 	l.alignedAt = l.Stored().ShipTime
+	if s.Link.HistoryMS != 0 {
+		l.Mirror.BeforeLoss = l.keep
+	}
 	if s.Link.HistoryMS < 0 {
 		return history.Suspend(ctx, l.Conn, s.Key.Link, s.Key.Source, l.Stored().Last.Time)
 	}
@@ -30,7 +34,7 @@ func (l *Lane) openHistory(ctx context.Context) (err error) {
 	if s.Link.Name == "" {
 		name = s.Key.Source[:8]
 	}
-	own := history.Lane{Link: s.Key.Link, Key: s.Key.Source, Source: name, Keep: s.Link.HistoryKeep()}
+	own := history.Lane{Link: s.Key.Link, Key: s.Key.Source, Source: name, Keep: s.Link.HistoryKeep(), Omissions: omissions(s.Link.Row)}
 	if l.recorder, err = history.Open(ctx, l.Conn, own, l.Stored().Last.Time); err != nil {
 		return err
 	}
@@ -38,8 +42,19 @@ func (l *Lane) openHistory(ctx context.Context) (err error) {
 		_, err := l.writer.Write(ctx, l.head(), nil)
 		return err
 	}
-	l.Mirror.BeforeLoss = l.keep
 	return nil
+}
+
+func omissions(link state.Row) (list []string) {
+	for _, rule := range link.Ruled.Active() {
+		if rule.Where != "" {
+			list = append(list, "a rule left out some rows of "+pg.Name{Schema: rule.Schema, Name: rule.Table}.String())
+		}
+	}
+	if len(link.Included)+len(link.Excluded) > 0 {
+		list = append(list, "the link left some tables out")
+	}
+	return list
 }
 
 // records reports whether the lane keeps a table's history. One that is on every target shard has it on the first.
@@ -49,16 +64,13 @@ func (l *Lane) records(leaf schema.Leaf) bool {
 
 // keep sets aside the values that DDL is about to destroy, unless this change of schema has done so already.
 func (l *Lane) keep(ctx context.Context, loss schema.Loss) error {
-	if l.recorder == nil {
-		return nil
-	}
 	leaves := l.Leaves()
 	at := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == loss.Table })
-	if at >= 0 && !l.records(leaves[at]) {
-		return nil
-	}
 	if at >= 0 && loss.Column != "" && !l.Source.Layout.Rule(leaves[at]).Carries(loss.Column) {
-		return l.recorder.Purge(ctx, history.Loss(loss), l.Stored().Last.Time)
+		return history.Purge(ctx, l.Conn, history.Loss(loss), l.Stored().Last.Time)
+	}
+	if l.recorder == nil || at >= 0 && !l.records(leaves[at]) {
+		return nil
 	}
 	if l.kept[loss] || loss.Column != "" && l.kept[schema.Loss{Table: loss.Table}] {
 		return nil

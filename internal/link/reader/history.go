@@ -22,9 +22,9 @@ func (u *upkeep) expireHistory(ctx context.Context, now bool) {
 		return
 	}
 	u.expiredAt = time.Now()
-	err := history.Expire(ctx, u.conn)
+	err := history.Tend(ctx, u.conn)
 	for _, h := range u.feed.lanes() {
-		err = errors.Join(err, h.Target.Briefly(ctx, func(conn *pgx.Conn) error { return history.Expire(ctx, conn) }))
+		err = errors.Join(err, h.Target.Briefly(ctx, func(conn *pgx.Conn) error { return history.Tend(ctx, conn) }))
 	}
 	if err != nil && ctx.Err() == nil {
 		u.source.Log.Warn("could not drop history that has expired", "error", err)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -54,9 +55,10 @@ func learn(ctx context.Context, conn *pgx.Conn, r *rows.Rule, all rows.Rules, pl
 	if err != nil {
 		return err
 	}
-	var inherits bool
-	err = conn.QueryRow(ctx, `SELECT `+subjectSQL+`, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent))
-		FROM pg_class c WHERE oid = $1`, table.OID).Scan(&r.Subject, &inherits)
+	var inherits, extensions bool
+	err = conn.QueryRow(ctx, `SELECT `+subjectSQL+`, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)),
+		EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (1259, c.oid, 'e'))
+		FROM pg_class c WHERE oid = $1`, table.OID).Scan(&r.Subject, &inherits, &extensions)
 	switch {
 	case err != nil:
 		return err
@@ -64,6 +66,8 @@ func learn(ctx context.Context, conn *pgx.Conn, r *rows.Rule, all rows.Rules, pl
 		return refuseRule(r, "it is a partition", "give the rule to "+table.Root.String())
 	case inherits:
 		return refuseRule(r, "the table inherits or is inherited from", "leave the tables out with exclude_tables instead")
+	case extensions:
+		return refuseRule(r, "the table belongs to an extension, whose rows are carried whole", "remove the rule")
 	}
 	if err := learnColumns(ctx, conn, r, table, all); err != nil {
 		return err
@@ -119,6 +123,8 @@ func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.T
 			r.Known = append(r.Known, column.Name)
 		}
 	}
+	// A later column may take the name of one that is gone, and nobody has decided on it.
+	r.Known = slices.DeleteFunc(slices.Clone(r.Known), func(name string) bool { return table.Column(name) == nil })
 	if !slices.ContainsFunc(table.Columns, func(c pg.Column) bool { return !c.Generated && r.Carries(c.Name) }) {
 		return refuseRule(r, "it omits every column", "leave the table out with exclude_tables instead")
 	}
@@ -132,6 +138,11 @@ func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.T
 	}
 	return err
 }
+
+// mayQuoteSQL reports an index's predicate whose errors may show a value. A link's errors are stored on its target.
+const mayQuoteSQL = `indpred::text ~ '\{(COERCEVIAIO|COERCETODOMAIN|ARRAYCOERCE|JSON|XML)' OR EXISTS (
+	SELECT FROM regexp_matches(indpred::text, ':(op)?funcid (\d+)', 'g') call JOIN pg_proc p ON p.oid = call[2]::oid
+	WHERE NOT p.proleakproof AND (call[1] IS NULL OR p.oid >= 16384))`
 
 // learnCondition has the server read Where as the predicate of an index, on a temporary table that it then
 // takes back. So it is one boolean expression over the row alone, which gives the same answer at any time.
@@ -161,15 +172,20 @@ func learnCondition(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg
 	if _, err := tx.Exec(ctx, "SET LOCAL search_path = pg_catalog, pg_temp"); err != nil {
 		return err
 	}
-	err = tx.QueryRow(ctx, `SELECT pg_get_expr(indpred, indrelid), (
+	var mayQuote bool
+	err = tx.QueryRow(ctx, `SELECT pg_get_expr(indpred, indrelid), `+mayQuoteSQL+`, (
 			SELECT json_agg(json_build_object('name', attname, 'collate', 'COLLATE ' || nullif(attcollation, 0)::regcollation) ORDER BY attnum)
 			FROM pg_attribute WHERE attrelid = indrelid AND attnum IN (
 				SELECT refobjsubid FROM pg_depend WHERE (classid, objid, refobjid) = (1259, indexrelid, indrelid)))
 		FROM pg_index WHERE indrelid = $1::text::regclass AND indpred IS NOT NULL
-		UNION ALL SELECT 'true', NULL LIMIT 1`, probe).Scan(&r.Condition, &r.Reads)
+		UNION ALL SELECT 'true', false, NULL LIMIT 1`, probe).Scan(&r.Condition, &mayQuote, &r.Reads)
 	for _, operand := range r.Reads {
 		if table.Column(operand.Name).Generated {
 			return refuseRule(r, "where reads the generated column "+pg.Ident(operand.Name), "use the columns that it is computed from")
+		}
+		if mayQuote && !r.Carries(operand.Name) {
+			return refuseRule(r, "an error of a cast or a function in where could quote the omitted column "+pg.Ident(operand.Name)+" to the target",
+				"use only built-in operators in where, or carry the column")
 		}
 	}
 	return err
@@ -210,7 +226,19 @@ func (l Layout) Rule(leaf schema.Leaf) *rows.Rule {
 }
 
 // RuleKey is where Assignments has a table's rule.
-func RuleKey(leaf schema.Leaf) string { return "rule of " + leaf.Root.SQL() }
+func RuleKey(leaf schema.Leaf) string { return ruleKeyPrefix + leaf.Root.SQL() }
+
+const ruleKeyPrefix = "rule of "
+
+// AssignsRule reports whether some Assignments were made under a rule.
+func AssignsRule(assigned map[string]string) bool {
+	for key := range assigned {
+		if strings.HasPrefix(key, ruleKeyPrefix) {
+			return true
+		}
+	}
+	return false
+}
 
 // Undecided names the source's columns that are left out only because no rule has decided on them.
 func Undecided(ctx context.Context, q pg.Querier, rules rows.Rules) (lines []string, err error) {

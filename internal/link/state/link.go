@@ -161,6 +161,9 @@ func (l *Link) LearnRules(ctx context.Context) error {
 	return err
 }
 
+// StoredSources is the source's shards as the target last saw them, whatever is at their addresses now.
+func (l *Link) StoredSources() []Peer { return l.stored.Sources }
+
 // RefusePartial fails for a link whose target lacks rows or columns, by the rules that it has or is about to have.
 func (l *Link) RefusePartial() error {
 	rules := slices.Concat(l.stored.Ruled, l.Rules).Active()

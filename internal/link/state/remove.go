@@ -101,7 +101,10 @@ func (r Row) erase(ctx context.Context, conn *pgx.Conn) error {
 		if others, err := ReadRows(ctx, conn); err != nil || len(others) > 0 {
 			return err
 		}
-		return pg.Remove(ctx, conn, reconcile.Component, unstreamed.Component, TargetTables)
+		if err := pg.Remove(ctx, conn, reconcile.Component, unstreamed.Component, TargetTables); err != nil {
+			return err
+		}
+		return forgetUndone(ctx, conn)
 	})
 }
 
@@ -156,5 +159,23 @@ func removeReader(ctx context.Context, conn *pgx.Conn, linkID string) error {
 	if err := schema.Uninstall(ctx, conn); err != nil {
 		return err
 	}
-	return pg.Remove(ctx, conn, SourceTables, UndoTables)
+	if err := pg.Remove(ctx, conn, SourceTables); err != nil {
+		return err
+	}
+	return forgetUndone(ctx, conn)
+}
+
+// forgetUndone waits until the database is on neither side of a link, since history outlives a handover.
+func forgetUndone(ctx context.Context, conn *pgx.Conn) error {
+	return pg.IfInstalled(ctx, conn, UndoTables, func() error {
+		inbound, err := ReadRows(ctx, conn)
+		if err != nil || len(inbound) > 0 {
+			return err
+		}
+		outbound, err := readRegistrations(ctx, conn)
+		if err != nil || len(outbound) > 0 {
+			return err
+		}
+		return pg.Remove(ctx, conn, UndoTables)
+	})
 }

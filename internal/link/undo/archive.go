@@ -26,8 +26,10 @@ import (
 type archive struct {
 	way     state.Direction
 	row     state.Row
+	read    []state.Peer // the databases that the link has read; nil if a handover has yet to make the link
 	shelves []*shelf
 	gaps    []history.Gap // of all shelves, newest first
+	undone  []undone      // by the target, while it was the writer
 }
 
 // shelf is one shard's history.
@@ -36,6 +38,7 @@ type shelf struct {
 	shard          pg.Endpoint
 	site           site.Site
 	gaps           []history.Gap
+	undone         []undone
 	away           error
 }
 
@@ -46,7 +49,7 @@ func openArchive(ctx context.Context, spec state.Spec) (*archive, error) {
 	switch {
 	case err == nil:
 		l.KeepSelection()
-		a.row = l.Row
+		a.row, a.read = l.Row, l.StoredSources()
 	case a.way.Last == nil:
 		return nil, err
 	default:
@@ -74,6 +77,9 @@ func openArchive(ctx context.Context, spec state.Spec) (*archive, error) {
 			return nil, fmt.Errorf("%s: %w", s.shard, s.away)
 		}
 		a.gaps = append(a.gaps, s.gaps...)
+		if a.way.Last != nil && i < len(a.way.To.Shards) {
+			a.undone = append(a.undone, s.undone...)
+		}
 	}
 	slices.SortStableFunc(a.gaps, func(a, b history.Gap) int { return b.Until.Compare(a.Until) })
 	return a, nil
@@ -87,7 +93,10 @@ func (s *shelf) open(ctx context.Context, links []string) error {
 	if err != nil {
 		return err
 	}
-	opened, err := history.OpenShelf(ctx, conn, links)
+	var opened *history.Shelf
+	if s.undone, err = readUndone(ctx, conn); err == nil {
+		opened, err = history.OpenShelf(ctx, conn, links)
+	}
 	if err == nil {
 		s.gaps, err = opened.Gaps(ctx)
 	}

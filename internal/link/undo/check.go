@@ -46,7 +46,7 @@ func (s *shard) check(ctx context.Context, u *undoing) error {
 			return err
 		}
 	}
-	repeated, err := s.hasUndone(ctx, u.txns)
+	repeated, err := s.hasUndone(ctx, u)
 	if err != nil {
 		return err
 	}
@@ -55,7 +55,7 @@ func (s *shard) check(ctx context.Context, u *undoing) error {
 			err = st.locate(ctx, u.result)
 		}
 		if err == nil && repeated && st.keyless { // nothing else would tell its rows from their twins
-			_, err = st.reject(ctx, u.result, "NOT takes", "the transaction has been taken back already")
+			_, err = st.reject(ctx, u.result, "true", "the transaction has been taken back already")
 		}
 		if err != nil {
 			return err
@@ -69,7 +69,7 @@ func (st *stage) locate(ctx context.Context, r *Result) error {
 	for n, layout := range st.layouts {
 		sql := st.locateSQL(n, layout)
 		added := st.list(layout, false, func(i int, c *pg.Column) string {
-			return fmt.Sprintf("a%d = t.%s::%s, b%[1]d = t.%[2]s::%[3]s", i, pg.Ident(c.Name), stagedType(c))
+			return fmt.Sprintf("a%d = %s, b%[1]d = %[2]s", i, asStaged("t", c))
 		})
 		if added != "" {
 			sql += fmt.Sprintf("; UPDATE %s s SET %s FROM ONLY %s t WHERE t.ctid = s.place AND s.layout = %d", st.name, added, st.Name.SQL(), n)
@@ -78,8 +78,29 @@ func (st *stage) locate(ctx context.Context, r *Result) error {
 			return fmt.Errorf("find the rows of %s: %w", st.Name, err)
 		}
 	}
-	_, err := st.reject(ctx, r, "takes AND place IS NULL", changedSince)
-	return err
+	if _, err := st.reject(ctx, r, "takes AND place IS NULL", changedSince); err != nil {
+		return err
+	}
+	return st.spareUnrecordedValues(ctx, r)
+}
+
+// spareUnrecordedValues keeps a row that the undo would delete if a column that history lacks may have been
+// written since: it has another value than the one that ADD COLUMN gave every row.
+func (st *stage) spareUnrecordedValues(ctx context.Context, r *Result) error {
+	for n, layout := range st.layouts {
+		written := st.list(layout, false, func(i int, c *pg.Column) string {
+			return fmt.Sprintf(`CASE WHEN num_nulls(a%d) = 0 THEN format('%%s', a%[1]d) END IS DISTINCT FROM
+				(SELECT (attmissingval::text::text[])[1] FROM pg_attribute WHERE attrelid = %d AND attname = %s)`, i, st.OID, pg.Literal(c.Name))
+		})
+		if written == "" {
+			continue
+		}
+		condition := fmt.Sprintf("NOT puts AND layout = %d AND true IN (%s)", n, written)
+		if _, err := st.reject(ctx, r, condition, "the row has a value in a column that history lacks, which may have been written since"); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // locateSQL compares rows by their text, which every type has, and which tells 1.0 from 1.00.

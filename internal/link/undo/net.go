@@ -89,7 +89,7 @@ func (s *keySet) has(t *table, row []change.Value) bool {
 func (u *undoing) repeatedKeys(ctx context.Context) (*keySet, error) {
 	repeated := &keySet{seed: maphash.MakeSeed(), hashes: map[uint64]bool{}}
 	onlyDeletes := len(u.txns) == 1
-	for _, tally := range u.tallies() {
+	for _, tally := range tallies(u.txns) {
 		onlyDeletes = onlyDeletes && tally.Inserted+tally.Updated == 0
 	}
 	if onlyDeletes {

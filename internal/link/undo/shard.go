@@ -35,9 +35,16 @@ type shard struct {
 	silenced      []string // statements that enable what has been disabled
 }
 
-func (s *shard) begin(ctx context.Context, writes bool) (err error) {
+func (s *shard) begin(ctx context.Context, writes bool, read []state.Peer) (err error) {
 	if s.conn, err = s.Connect(ctx); err != nil {
 		return err
+	}
+	identity, err := pg.Identity(ctx, s.conn)
+	if err != nil {
+		return err
+	}
+	if read != nil && !slices.ContainsFunc(read, func(p state.Peer) bool { return p.Identity == identity }) {
+		return &pg.UserError{What: "it is not the database that the history came from", Next: "check the source's address"}
 	}
 	begin := beginSQL
 	if s.writes = writes; writes {
@@ -132,18 +139,25 @@ type undone struct {
 	XID        uint32    `json:"xid"`
 	CommitTime time.Time `json:"commit_time"`
 	By         uint32    `json:"by_xid"`
+	At         time.Time `json:"undone_at"`
 }
 
-// hasUndone reports that the shard has taken one of the transactions back, by an undo that still stands.
-func (s *shard) hasUndone(ctx context.Context, txns []*transaction) (bool, error) {
-	records, err := pg.Stored[undone](ctx, s.tx, state.UndoTables, "SELECT to_jsonb(u) FROM waybill.undone u ORDER BY undone_at DESC")
+func readUndone(ctx context.Context, q pg.Querier) ([]undone, error) {
+	return pg.Stored[undone](ctx, q, state.UndoTables, "SELECT to_jsonb(u) FROM waybill.undone u")
+}
+
+// hasUndone reports that one of the transactions was taken back, on the shard or by a former writer, by an undo that still stands.
+func (s *shard) hasUndone(ctx context.Context, u *undoing) (bool, error) {
+	records, err := readUndone(ctx, s.tx)
+	records = append(records, u.archive.undone...)
+	slices.SortFunc(records, func(a, b undone) int { return b.At.Compare(a.At) })
 	takenBack := map[uint32]bool{}
 	for _, record := range records {
 		if takenBack[record.By] {
 			continue
 		}
 		takenBack[record.XID] = true
-		if slices.ContainsFunc(txns, func(t *transaction) bool { return t.XID == record.XID && t.Time.Equal(record.CommitTime) }) {
+		if slices.ContainsFunc(u.txns, func(t *transaction) bool { return t.XID == record.XID && t.Time.Equal(record.CommitTime) }) {
 			return true, nil
 		}
 	}

@@ -189,6 +189,14 @@ func stagedType(c *pg.Column) string {
 	return c.Type
 }
 
+// asStaged is a column of the table, under an alias, in its staged type. It calls no cast, which may be the owner's code.
+func asStaged(alias string, c *pg.Column) string {
+	if c.CheckedInput {
+		return fmt.Sprintf("CASE WHEN num_nulls(%s.%s) = 0 THEN format('%%s', %[1]s.%[2]s) END", alias, pg.Ident(c.Name))
+	}
+	return stored(alias, c)
+}
+
 // stored is a column of the table, under an alias, in a type that its operators take.
 func stored(alias string, c *pg.Column) string {
 	if c.TypeOID == c.BaseOID {

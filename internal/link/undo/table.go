@@ -49,14 +49,14 @@ func (m *mapping) row(buffer, recorded []change.Value) []change.Value {
 // mapTables finds the source's table for each one that the transactions changed.
 func (u *undoing) mapTables(ctx context.Context) error {
 	var names []pg.Name
-	for piece, tally := range u.tallies() {
+	for piece, tally := range tallies(u.txns) {
 		names = append(names, piece.Shelf.Shape(tally).Name)
 	}
 	present, err := pg.LoadTables(ctx, u.shards[0].tx, names...)
 	if err != nil {
 		return err
 	}
-	for piece, tally := range u.tallies() {
+	for piece, tally := range tallies(u.txns) {
 		shape := piece.Shelf.Shape(tally)
 		if reason := obstacle(tally, shape, present[shape.Name]); reason != "" {
 			u.result.conflict(Conflict{Table: shape.Name, Reason: reason})
@@ -85,7 +85,7 @@ func (u *undoing) admitRule(m *mapping, tally history.Tally) {
 			continue
 		}
 		if tally.Deleted > 0 {
-			u.result.conflict(Conflict{Table: m.Root, Reason: "a rule omits column " + pg.Ident(column.Name) + ", so the rows would come back with its default"})
+			u.doubt(m.table, "a rule omits column "+pg.Ident(column.Name)+", so the rows would come back with its default")
 		}
 		if tally.Updated > 0 {
 			u.result.warn("a rule omits column %s, so any changes to it stay", pg.Qualified(m.Root.String(), column.Name))
@@ -93,9 +93,9 @@ func (u *undoing) admitRule(m *mapping, tally history.Tally) {
 	}
 }
 
-func (u *undoing) tallies() iter.Seq2[history.Transaction, history.Tally] {
+func tallies(txns []*transaction) iter.Seq2[history.Transaction, history.Tally] {
 	return func(yield func(history.Transaction, history.Tally) bool) {
-		for _, t := range u.txns {
+		for _, t := range txns {
 			for _, piece := range t.pieces {
 				for _, tally := range piece.Tallies {
 					if !yield(piece, tally) {

@@ -94,7 +94,7 @@ func Run(ctx context.Context, spec state.Spec, ids []string, options Options) (*
 	if u.txns, err = a.named(ctx, ids); err != nil {
 		return nil, err
 	}
-	for _, step := range []func(context.Context) error{u.admitLimits, u.connect, u.mapTables, u.stage, u.check, u.write} {
+	for _, step := range []func(context.Context) error{u.admitLimits, u.connect, u.mapTables, u.admitDoubts, u.stage, u.check, u.write} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}
@@ -128,6 +128,9 @@ func (u *undoing) admitLimits(ctx context.Context) error {
 		for _, reason := range holes {
 			r.conflict(Conflict{Reason: reason})
 		}
+		for _, omission := range t.Omissions {
+			r.warn("%s, so any changes there stay", omission)
+		}
 		for _, gap := range a.gaps {
 			if gap.Tables != nil && gap.Kept == "" && gap.Covers(t.Source, t.Time) {
 				r.warn("%s did not stream at the time, so any changes there stay", strings.Join(gap.Tables, ", "))
@@ -143,14 +146,6 @@ func (u *undoing) admitLimits(ctx context.Context) error {
 			r.Gaps = append(r.Gaps, gap)
 		}
 	}
-	for _, rule := range a.row.Ruled.Active() {
-		if rule.Where != "" {
-			r.warn("a rule leaves out some rows of %s, so any changes to those stay", pg.Name{Schema: rule.Schema, Name: rule.Table})
-		}
-	}
-	if len(a.row.Included)+len(a.row.Excluded) > 0 {
-		r.warn("the link leaves some tables out, so any changes there stay")
-	}
 	return nil
 }
 
@@ -159,7 +154,7 @@ func (u *undoing) connect(ctx context.Context) (err error) {
 	for _, endpoint := range source.Shards {
 		s := &shard{Endpoint: endpoint, stages: map[*table]*stage{}}
 		u.shards = append(u.shards, s)
-		if err := s.begin(ctx, u.Apply); err != nil {
+		if err := s.begin(ctx, u.Apply, u.archive.read); err != nil {
 			return fmt.Errorf("%s: %w", endpoint, err)
 		}
 	}
@@ -254,7 +249,8 @@ func (u *undoing) write(ctx context.Context) error {
 	})
 	if err != nil && done != nil {
 		return &pg.UserError{
-			What: "the undo has committed only on " + strings.Join(done, ", "), Next: "run it again with --skip-conflicts", Err: err,
+			What: "the undo has committed only on " + strings.Join(done, ", "), Err: err,
+			Next: "history lists that part as new transactions; undo those, and then run this again",
 		}
 	}
 	r.Applied = err == nil

@@ -283,7 +283,16 @@ func TestGapsSwitchoverAndExpiry(t *testing.T) {
 	_, err := verify.Run(p.ctx, p.spec, state.VerifyOptions{RowsOnly: true})
 	pgtest.Must(t, err)
 
+	p.source.Exec("INSERT INTO audit VALUES ('once')")
+	cleared := p.commit("DELETE FROM audit")
+	p.sync()
+	p.undo(cleared)
+	p.sync()
+
 	p.switchOver()
+	if r := p.run(undo.Options{Apply: true}, cleared); r.Applied {
+		t.Errorf("the new writer took a transaction back again: %+v", r)
+	}
 	late := commit(p.target, "west", "DELETE FROM payment WHERE id BETWEEN 30 AND 39")
 	p.sync()
 	p.undo(early, late)
@@ -349,4 +358,36 @@ func TestEachRowGoesToItsShard(t *testing.T) {
 	p.undo(id)
 	pgtest.SameLines(t, first, p.target.Query(all))
 	pgtest.SameLines(t, other, second.Query(all))
+}
+
+func TestAnUndoDoubtsWhatHistoryCannotShow(t *testing.T) {
+	p := newPair(t, shop+"CREATE TABLE aside (id int PRIMARY KEY)")
+	p.spec.ExcludeTables = []string{"public.aside"}
+	p.sync()
+	partly := p.commit("INSERT INTO aside VALUES (1); UPDATE customer SET name = 'oops' WHERE id = 1")
+	p.sync()
+	p.spec.ExcludeTables = nil
+	p.sync()
+	if r := p.run(undo.Options{}, partly); r.Complete || !strings.Contains(fmt.Sprint(r.Warnings), "left some tables out") {
+		t.Errorf("a table was left out at the time, and the plan is %+v", r)
+	}
+
+	p.source.Exec("INSERT INTO audit VALUES ('twin')")
+	twin := p.commit("INSERT INTO audit VALUES ('twin')")
+	paid := p.commit("INSERT INTO payment VALUES (9001, 1, 1), (9002, 1, 1)")
+	p.source.Exec("ALTER TABLE payment ADD note text DEFAULT 'none', ADD receipt int; UPDATE payment SET receipt = 7 WHERE id = 9002")
+	p.sync()
+	p.undo(twin)
+	p.refused(twin, "taken back already")
+	p.refused(paid, "(id)=(9002) the row has a value")
+
+	cents := p.commit("DELETE FROM payment WHERE id = 1")
+	p.source.Exec("ALTER TABLE payment ALTER amount TYPE numeric USING amount / 100")
+	p.sync()
+	p.refused(cents, "would not be converted")
+
+	p.source.Exec("UPDATE waybill.identity SET id = gen_random_uuid()")
+	if _, err := undo.Run(p.ctx, p.spec, []string{cents}, undo.Options{Apply: true}); err == nil || !strings.Contains(err.Error(), "not the database") {
+		t.Errorf("an undo on a stranger: %v", err)
+	}
 }

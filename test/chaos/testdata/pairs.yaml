@@ -7,4 +7,4 @@ sites:
 
 links:
   post: {from: front, to: back}
-  shop: {from: till, to: safe}
+  shop: {from: till, to: safe, history: 1h}

@@ -24,9 +24,9 @@ sites:
   safe: ${SAFE}
 
 links:
-  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, consistency: "${CONSISTENCY}"}
+  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, history: 1m, consistency: "${CONSISTENCY}"}
   post: {from: front, to: back}
-  shop: {from: till, to: safe}
+  shop: {from: till, to: safe, history: 1h}
 
 groups:
   readings:
