@@ -24,20 +24,16 @@ func TestCases(t *testing.T) {
 	if err != nil || len(abouts) == 0 {
 		t.Fatal("found no cases:", err)
 	}
-	from := pgtest.SourceInstall(t)
-	for _, to := range slices.Compact([]localpg.Install{from, pgtest.TargetInstall(t)}) {
-		t.Run(fmt.Sprintf("%d to %d", from.Major, to.Major), func(t *testing.T) {
-			source, target := pgtest.NewServer(t, from), pgtest.NewServer(t, to)
-			for _, about := range abouts {
-				dir := filepath.Dir(about)
-				t.Run(filepath.Base(dir), func(t *testing.T) {
-					t.Parallel()
-					regression{t, dir}.run(source, target)
-				})
-			}
-			recordVersions(t, from, to)
+	from, to := pgtest.SourceInstall(t), pgtest.TargetInstall(t)
+	source, target := pgtest.NewServer(t, from), pgtest.NewServer(t, to)
+	for _, about := range abouts {
+		dir := filepath.Dir(about)
+		t.Run(filepath.Base(dir), func(t *testing.T) {
+			t.Parallel()
+			regression{t, dir}.run(source, target)
 		})
 	}
+	recordVersions(t, from, to)
 }
 
 // recordVersions lets make test say which pairs it ran.

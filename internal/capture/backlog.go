@@ -22,7 +22,9 @@ const (
 	minBacklogBytes = 16 << 20
 
 	// A call returns nothing until it ends, so chunks are what overlaps reading with applying.
-	chunkBytes = 64 << 20
+	// Bytes alone would mislead: WAL that is mostly page images decodes ten times as fast.
+	chunkBytes    = 64 << 20
+	chunkMessages = 300_000
 
 	// A call stores its whole result on the source's disk. Large transactions,
 	// and WAL that an open one makes every call read again, go to the walsender.
@@ -132,8 +134,8 @@ func (r *reading) readChunk(ctx context.Context, at place) (place, error) {
 	for i, option := range options {
 		options[i] = pg.Literal(option)
 	}
-	sql := fmt.Sprintf("COPY (SELECT data FROM pg_logical_slot_get_binary_changes('%s', '%s', NULL, %s)) TO STDOUT (FORMAT binary)",
-		r.copied, upto, strings.Join(options, ", "))
+	sql := fmt.Sprintf("COPY (SELECT data FROM pg_logical_slot_get_binary_changes('%s', '%s', %d, %s)) TO STDOUT (FORMAT binary)",
+		r.copied, upto, chunkMessages, strings.Join(options, ", "))
 	rows := &copyRows{reading: r}
 	_, err := r.conn.CopyTo(ctx, rows, sql)
 	r.decoder.reset()

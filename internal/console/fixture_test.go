@@ -50,7 +50,8 @@ func healthyLink() health.Status {
 	now := time.Now()
 	l := health.Status{Name: "dr", From: "east", To: "west", State: health.Streaming, Health: health.Healthy,
 		LagSeconds: new(0.02), SafeTime: &now, VerifiedAt: &now, ReadAt: now,
-		RetainedWALBytes: 81920, RetainedWALLimit: new(int64(8 << 30)), Totals: health.Totals{Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}}
+		RetainedWALBytes: 81920, RetainedWALLimit: new(int64(8 << 30)), FullestSlot: new(int64(0)),
+		Totals: health.Totals{Recoveries: 1, RowsRecovered: 2012, RowsApplied: 1_204_311}}
 	for _, from := range []string{"e1", "e2"} {
 		for _, to := range []string{"w1", "w2", "w3"} {
 			l.Lanes = append(l.Lanes, health.Lane{From: from, To: to, State: health.Streaming, Available: true,

@@ -3,6 +3,7 @@ package load
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,6 +18,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/task"
 	"waybill/internal/trust"
 )
 
@@ -109,12 +111,13 @@ func (ld *loading) weigh(ctx context.Context, l *lane.Lane, exact bool) (toll, e
 	for i := range held {
 		held[i].Rule = nil
 	}
-	onTarget, err := reconcile.Count(ctx, j.Target, held, 0)
-	if err != nil {
-		return toll{}, err
-	}
+	var onTarget map[pg.Name]reconcile.Tally
+	counting := task.Go(func() (err error) {
+		onTarget, err = reconcile.Count(ctx, j.Target, held, 0)
+		return err
+	})
 	onSource, err := reconcile.Count(ctx, j.Source, layout.Scopes(theirs, l.Target.Name), horizon)
-	if err != nil {
+	if err := errors.Join(counting.Wait(), err); err != nil {
 		return toll{}, err
 	}
 	successorOf := successors(ours, theirs, forked)
