@@ -12,10 +12,10 @@ import (
 	"waybill/test/harness"
 )
 
-// Each of these guides opens with a worked example, on the empty databases $SOURCE and $TARGET.
+// Each of these guides opens with a worked example, on the empty databases $SOURCE, $TARGET and $TARGET_2.
 func TestTheGuidesExamplesPrintWhatTheyShow(t *testing.T) {
 	t.Parallel()
-	for _, guide := range []string{"replication", "check", "verification", "schema-changes", "rules", "lifecycle", "timers"} {
+	for _, guide := range []string{"replication", "check", "verification", "schema-changes", "undo", "sharding", "rules", "lifecycle", "timers"} {
 		t.Run(guide, func(t *testing.T) {
 			text, err := os.ReadFile("../docs/" + guide + ".md")
 			pgtest.Must(t, err)
@@ -31,6 +31,10 @@ var codeBlock = regexp.MustCompile("(?s)```(\\w+)\n(.*?)```")
 func followExample(t *testing.T, text string) {
 	source, target, dir := pgtest.Source(t), pgtest.Target(t), t.TempDir()
 	path := strings.Join([]string{filepath.Dir(harness.Binary), filepath.Dir(pgtest.TargetInstall(t).Path("psql")), os.Getenv("PATH")}, ":")
+	env := append(os.Environ(), "PATH="+path, "SOURCE="+source.URL(), "TARGET="+target.URL())
+	if strings.Contains(text, "TARGET_2") {
+		env = append(env, "TARGET_2="+pgtest.Target(t).URL())
+	}
 	typed := 0
 	for _, block := range codeBlock.FindAllStringSubmatch(text, -1) {
 		switch language, body := block[1], block[2]; language {
@@ -42,7 +46,7 @@ func followExample(t *testing.T, text string) {
 			for _, exchange := range strings.Split("\n"+body, "\n$ ")[1:] {
 				command, shown, _ := strings.Cut(exchange, "\n")
 				shell := exec.Command("sh", "-c", command)
-				shell.Dir, shell.Env = dir, append(os.Environ(), "PATH="+path, "SOURCE="+source.URL(), "TARGET="+target.URL())
+				shell.Dir, shell.Env = dir, env
 				result := harness.Start(t, shell).Wait()
 				if result.Status > 1 || !resembling(shown).MatchString(squeezed(result.Stdout)) {
 					t.Fatalf("%s exited %d, and printed:\n%s\nThe guide shows:\n%s", command, result.Status, result.Output(), shown)
@@ -57,7 +61,7 @@ func followExample(t *testing.T, text string) {
 }
 
 // varying is what differs from run to run: addresses, ids, times and sizes.
-var varying = regexp.MustCompile(`\S+:\d+/\w+|\d{16}|\d{4}-\d\d-\d\dT\S+|[\d.]+ KiB`)
+var varying = regexp.MustCompile(`\S+:\d+/\w+|\d{16}|east/\d+|\d{4}-\d\d-\d\d[T ]\d\S+|[\d.]+ KiB`)
 
 func squeezed(text string) string {
 	return strings.Join(strings.Fields(varying.ReplaceAllString(text, "?")), " ")

@@ -43,6 +43,15 @@ func TestManyRowGroupsReadBack(t *testing.T) {
 		if groups := len(f.file.RowGroups()); groups < 2 || f.Columns[4].Form != decimalForm || f.Columns[4].Exact == "" || f.Columns[5].Exact != "" {
 			t.Errorf("%d row groups of %+v", groups, f.Columns)
 		}
+		return nil
+	}))
+	unpack(t, db, x, store, "file")
+}
+
+// unpack requires that a file holds the rows of the table source.
+func unpack(t *testing.T, db *pgtest.DB, x Export, store blob.Store, key string) {
+	t.Helper()
+	pgtest.Must(t, With(t.Context(), store, key, func(f *File) error {
 		values, err := f.Unpack(t.Context(), x.Conn, pg.Name{Schema: "public", Name: "unpacked"})
 		var list []string
 		for _, c := range x.Columns {
@@ -103,4 +112,17 @@ func TestALaterVersionIsRefused(t *testing.T) {
 	if _, err := parseHeader(`{"version": 3, "columns": 7}`); err == nil || !strings.Contains(err.Error(), "upgrade Waybill") {
 		t.Errorf("got %v", err)
 	}
+}
+
+// testdata/v2.parquet was written from this table by version 2 of the format, and must always open.
+const version2Table = `CREATE TABLE source (i int, amount numeric, at timestamptz, tags text[], doc jsonb);
+	INSERT INTO source VALUES (1, 1.50, '2020-06-01 12:00Z', '{a,NULL}', '{"k": 1}'), (2, 'NaN', 'infinity', NULL, NULL), (3, 1e-40, NULL, '{}', '7')`
+
+func TestAVersion2FileOpensWhole(t *testing.T) {
+	db := pgtest.Source(t)
+	db.Exec(version2Table)
+	x, _ := export(t, db)
+	store, err := blob.Open(t.Context(), "testdata")
+	pgtest.Must(t, err)
+	unpack(t, db, x, store, "v2.parquet")
 }

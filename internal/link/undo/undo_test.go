@@ -391,3 +391,14 @@ func TestAnUndoDoubtsWhatHistoryCannotShow(t *testing.T) {
 		t.Errorf("an undo on a stranger: %v", err)
 	}
 }
+
+func TestHistoryOfVersionOneIsTakenBack(t *testing.T) {
+	p := newPair(t, "CREATE TABLE item (id int PRIMARY KEY, name text)")
+	p.sync()
+	p.target.Exec(read(t, "testdata/history_v1.sql"))
+	if versions := p.list(undo.Query{Key: history.Key{"id": "2"}}).Versions; len(versions) != 2 {
+		t.Errorf("the row's versions are %+v", versions)
+	}
+	p.undo("east/1401357", "east/1401358")
+	p.source.Expect("TABLE item ORDER BY id", "1|one\n2|NULL")
+}
