@@ -127,7 +127,9 @@ func (b *bank) audit() {
 			WHERE (version, balance) <> (n, total)`, "")
 	}
 	const rates = "SELECT string_agg(c::text, ' ' ORDER BY code) FROM currency c"
-	b.east[1].Await(rates, b.east[0].Value(rates))
+	if b.east[1].Value("SELECT count(*) FROM account") != "0" { // a shard without a range keeps no copy
+		b.east[1].Await(rates, b.east[0].Value(rates))
+	}
 	for _, db := range slices.Concat(b.east, b.west) {
 		db.Expect("SELECT branch, id FROM entry UNION SELECT branch, id FROM statement EXCEPT SELECT branch, id FROM account", "")
 	}
