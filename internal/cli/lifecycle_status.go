@@ -80,6 +80,9 @@ func describeRuns(status lifecycle.Status) string {
 	} else if status.LastRun != nil {
 		text = "last run " + status.LastRun.Format(time.RFC3339)
 	}
+	if status.Overdue {
+		return text + "; it has missed a scheduled run, so start a node"
+	}
 	if status.NextRun != nil {
 		text += ", next due " + status.NextRun.Format(time.RFC3339)
 	}

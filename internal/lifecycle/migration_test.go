@@ -247,6 +247,19 @@ func TestServeRunsOnItsScheduleAndMakesUpAMissedRun(t *testing.T) {
 	serveUntil("@yearly", "1")
 }
 
+func TestAGroupThatMissesItsScheduleIsNotHealthy(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.Schedule = "@daily"
+	w.run()
+	for _, overdue := range []bool{false, true} {
+		status, err := GetStatus(t.Context(), w.Spec)
+		pgtest.Must(t, err)
+		equal(t, "overdue and healthy", []bool{status.Overdue, status.Healthy}, []bool{overdue, !overdue})
+		w.hot.Exec("UPDATE waybill.lifecycle_groups SET last_report = jsonb_set(last_report, '{generated_at}', '\"2020-06-01T00:00:00Z\"')")
+	}
+}
+
 func TestPremakeLeavesPgPartmansTablesAlone(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1)

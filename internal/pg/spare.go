@@ -17,7 +17,8 @@ import (
 // So one that has done its work is kept for a moment, for the command's next step.
 
 const (
-	spareFor = time.Second // too short to get in the way of DROP DATABASE
+	// spareFor outlasts the pause between a node's chores, and is too short to get in the way of DROP DATABASE.
+	spareFor = 1500 * time.Millisecond
 
 	// oldestSpare keeps a session's age, and what it has read of its role, close to a new one's.
 	oldestSpare = 3 * time.Second

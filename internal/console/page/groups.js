@@ -8,6 +8,7 @@ function groupState(group) {
   if (group.stages?.some((stage) => stage.error)) return "unavailable";
   if (group.faults?.length) return "damaged";
   if (group.errors?.length) return "had errors";
+  if (group.overdue) return "overdue";
   if (group.segments_retained > 0) return "retained";
   return group.running ? "moving" : "idle";
 }
