@@ -37,6 +37,37 @@ func Count(ctx context.Context, side Side, scopes []Scope, horizon change.XID) (
 	return tallies, nil
 }
 
+// Shared is, for each large scope with a key, a number of the target's rows whose keys the source surely has too.
+// It costs a third of a comparison, and falls short where the keys differ much.
+func (j Job) Shared(ctx context.Context, scopes []Scope) (map[pg.Name]int64, error) {
+	w, pairs, err := j.start(ctx, scopes, false)
+	if err != nil {
+		return nil, err
+	}
+	defer w.close()
+	shared := map[pg.Name]int64{}
+	for _, p := range pairs {
+		if _, comparable := p.schemaDifferences(j); !comparable || len(p.key) == 0 || p.small() {
+			continue
+		}
+		err := w.holding(ctx, []*pair{p}, func() error {
+			sketches, err := w.sketchKeys(ctx, p.grid(max(p.source.rows, p.target.rows)), "false")
+			var rows int64
+			for i := 0; i < len(sketches.source) && err == nil; i++ {
+				if source, target := sketches.source[i], sketches.target[i]; unmatchedSlots(source, target) != allSlots {
+					rows += min(source.Rows, target.Rows)
+				}
+			}
+			shared[p.Table] = rows
+			return err
+		})
+		if err != nil {
+			return nil, fmt.Errorf("compare the keys of %s: %w", p.Table, err)
+		}
+	}
+	return shared, nil
+}
+
 func (s *session) count(ctx context.Context, scopes []Scope, old string, into map[pg.Name]Tally) error {
 	statements := make([]string, len(scopes))
 	names := make([]pg.Name, len(scopes))

@@ -42,20 +42,7 @@ type keySketch struct {
 // every key that one side lacks only if their differences account for it.
 func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (filters []filter, surplus uint64, err error) {
 	g := p.grid(max(p.source.rows, p.target.rows))
-	sketches, err := onBoth(ctx, w, func(ctx context.Context, s *session) ([]keySketch, error) {
-		recent, column := "0", ", "+pg.Ident(p.key[0].Name)
-		if s == w.source {
-			recent, column = "bit_or(1::int8 << (waybill_hash & 63)::int4) FILTER (WHERE waybill_recent)", column+", "+since+" AS waybill_recent"
-		}
-		// OFFSET 0 has the key hashed once, rather than for each aggregate.
-		keys := "SELECT " + p.keyHash(s) + " AS waybill_hash" + column + p.from(s) + " OFFSET 0"
-		sql := fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
-		sketches := make([]keySketch, g.buckets)
-		return sketches, s.scan(ctx, sql, func(values [][]byte) error {
-			sketches[wrapped(values[0])] = keySketch{parseDigest(values[1], values[2]), wrapped(values[3]), wrapped(values[4])}
-			return nil
-		})
-	})
+	sketches, err := w.sketchKeys(ctx, g, since)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -66,6 +53,24 @@ func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (fi
 		surplus += target.Sum - source.Sum
 	}
 	return found.filters(), surplus, nil
+}
+
+// sketchKeys reads each side's keys once. since picks the source's recent rows.
+func (w *worker) sketchKeys(ctx context.Context, g grid, since string) (sides[[]keySketch], error) {
+	return onBoth(ctx, w, func(ctx context.Context, s *session) ([]keySketch, error) {
+		recent, column := "0", ", "+pg.Ident(g.key[0].Name)
+		if s == w.source {
+			recent, column = "bit_or(1::int8 << (waybill_hash & 63)::int4) FILTER (WHERE waybill_recent)", column+", "+since+" AS waybill_recent"
+		}
+		// OFFSET 0 has the key hashed once, rather than for each aggregate.
+		keys := "SELECT " + g.keyHash(s) + " AS waybill_hash" + column + g.from(s) + " OFFSET 0"
+		sql := fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
+		sketches := make([]keySketch, g.buckets)
+		return sketches, s.scan(ctx, sql, func(values [][]byte) error {
+			sketches[wrapped(values[0])] = keySketch{parseDigest(values[1], values[2]), wrapped(values[3]), wrapped(values[4])}
+			return nil
+		})
+	})
 }
 
 // unmatchedSlots are where a bucket may hold keys that one side lacks. When there

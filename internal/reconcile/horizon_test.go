@@ -82,3 +82,19 @@ func TestSinceSQLRefusesHorizonsOutOfReach(t *testing.T) {
 		}
 	}
 }
+
+func TestSharedCountsNoKeyThatTheSourceLacks(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, accounts)
+	for _, c := range []struct {
+		sql         string
+		least, most int64
+	}{{gap, 4000, 5700}, {"UPDATE account SET id = -id", 0, 0}} {
+		r.source.Exec(c.sql)
+		shared, err := r.now().Shared(t.Context(), r.scopes())
+		pgtest.Must(t, err)
+		if rows := shared[r.scopes()[0].Table]; rows < c.least || rows > c.most {
+			t.Errorf("after %s, it counts %d", c.sql, rows)
+		}
+	}
+}

@@ -95,7 +95,8 @@ func firstFew(items []string) string {
 }
 
 // weigh counts rows on both sides. Those from before the horizon are on the
-// target and stay, which settles most recoveries. Otherwise, or if exact is set, it compares keys.
+// target and stay, which settles most recoveries. A summary of the keys settles most adoptions.
+// Otherwise, or if exact is set, it compares the rows.
 func (ld *loading) weigh(ctx context.Context, l *lane.Lane, exact bool) (toll, error) {
 	// The rows of a range that has moved away stay on the target, for its new owner.
 	owned := map[string]keyspace.Set{}
@@ -145,6 +146,14 @@ func (ld *loading) weigh(ctx context.Context, l *lane.Lane, exact bool) (toll, e
 		return t, nil
 	}
 	_, err = layout.EachReadable(doubtful, l.Target.Name, func(scopes []reconcile.Scope) error {
+		shared, err := j.Shared(ctx, scopes)
+		stillAtMost := atMost
+		for name, rows := range shared {
+			stillAtMost -= max(0, rows-onSource[name].Old)
+		}
+		if err != nil || !exact && !trust.TooMany(stillAtMost, t.held) {
+			return err
+		}
 		report, err := j.Compare(ctx, scopes, reconcile.CompareOptions{RowsOnly: true, MaxKeys: 1})
 		if err != nil {
 			return err
