@@ -8,7 +8,8 @@ SELECT c.oid, n.nspname, c.relname, s.seqincrement, s.seqmin, s.seqmax, s.seqcyc
     LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
     WHERE t.oid = ANY (owner.attrelid || ARRAY(
       SELECT f.adrelid FROM pg_depend u JOIN pg_attrdef f ON f.oid = u.objid
-      WHERE u.refclassid = 1259 AND u.refobjid = c.oid AND u.classid = 2604))),
+      -- The cast keeps the planner from an index that starts with classid, which it picks before the catalogs are analyzed.
+      WHERE u.refclassid = 1259 AND u.refobjid = c.oid AND u.classid::int8 = 2604))),
   CASE WHEN owner.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype)
     THEN format('SELECT %s(%I) FROM %s WHERE %2$I BETWEEN %4$s AND %5$s',
       CASE WHEN s.seqincrement > 0 THEN 'max' ELSE 'min' END, owner.attname, owner.attrelid::regclass, s.seqmin, s.seqmax)

@@ -51,7 +51,8 @@ CROSS JOIN LATERAL (
     'generation', CASE WHEN x.deptype = 'i' THEN CASE a.attidentity WHEN 'a' THEN 'ALWAYS' ELSE 'BY DEFAULT' END END,
     'owned_by', CASE x.deptype WHEN 'a' THEN owning.key END,
     'used_by', (SELECT string_agg(DISTINCT '1259.' || f.adrelid || '.0', ' ') FROM pg_depend u JOIN pg_attrdef f ON f.oid = u.objid
-      WHERE u.refclassid = 1259 AND u.refobjid = c.oid AND u.classid = 2604)]
+      -- The cast keeps the planner from an index that starts with classid, which it picks before the catalogs are analyzed.
+      WHERE u.refclassid = 1259 AND u.refobjid = c.oid AND u.classid::int8 = 2604)]
   FROM pg_sequence s
   LEFT JOIN pg_depend x ON x.classid = 1259 AND x.objid = s.seqrelid AND x.refclassid = 1259 AND x.deptype IN ('a', 'i')
   LEFT JOIN pg_attribute a ON a.attrelid = x.refobjid AND a.attnum = x.refobjsubid

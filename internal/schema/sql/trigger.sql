@@ -30,10 +30,10 @@ BEGIN
     TABLE tree
     UNION
     SELECT coalesce(k.conrelid, d.objid) FROM tree
-    JOIN pg_depend d ON d.refclassid = 1259 AND d.refobjid = tree.id AND d.classid IN (1259, 2606)
+    JOIN pg_depend d ON d.refclassid = 1259 AND d.refobjid = tree.id AND d.classid::int8 IN (1259, 2606)
     LEFT JOIN pg_constraint k ON d.classid = 2606 AND k.oid = d.objid
     UNION -- the tables of a composite type
-    SELECT d.objid FROM pg_class c JOIN pg_depend d ON d.refclassid = 1247 AND d.refobjid = c.reltype AND d.classid = 1259
+    SELECT d.objid FROM pg_class c JOIN pg_depend d ON d.refclassid = 1247 AND d.refobjid = c.reltype AND d.classid::int8 = 1259
     WHERE c.oid = ANY (named) AND c.relkind = 'c');
 END $$;
 
