@@ -29,6 +29,9 @@ func demoIn(t *testing.T) (*harness.Process, func()) {
 func TestDemo(t *testing.T) {
 	t.Parallel()
 	demo, requireClean := demoIn(t)
+	for _, scene := range []string{"== 2.", "== 4.", "== 6.", "== 7."} { // each wait has its own patience
+		demo.AwaitOutput(scene)
+	}
 	if result := demo.Wait(); result.Status != 0 {
 		t.Fatal(result.Output())
 	}
