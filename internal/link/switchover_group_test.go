@@ -67,7 +67,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 
 	t.Log("one link cannot drain in time")
 	exec, session := application(t, b.target)
-	logged := a.source.Value("SELECT count(*) FROM waybill.ddl_log")
+	logged := a.source.Value("SELECT coalesce(array_agg(id), '{}') FROM waybill.ddl_log") // the node may prune them
 	options.Timeout = 1500 * time.Millisecond
 	stall := after(t, "prepared", func() error {
 		exec("BEGIN; LOCK audit")
@@ -75,7 +75,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 	})
 	failsWith(t, attempt(stall, "pause abort", false), session)
 	exec("COMMIT")
-	a.source.Expect("SELECT count(*) FROM waybill.ddl_log", logged) // the fence's triggers are no change of schema
+	a.source.Expect("SELECT event FROM waybill.ddl_log WHERE id <> ALL ('"+logged+"')", "") // the fence's triggers are no change of schema
 	options.Timeout = 0
 
 	t.Log("a kill just after the decision, which only the first link has")
