@@ -92,7 +92,7 @@ func TestTLSWithSCRAMAndNoPasswordAnywhere(t *testing.T) {
 	}
 	pgtest.Equal(t, source, target)
 	for _, db := range []*pgtest.DB{source, target} {
-		db.Expect("SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE usename = 'keeper'", "t")
+		db.Await("SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE usename = 'keeper'", "t")
 		seen.WriteString(db.Value(`SELECT query_to_xml(format('TABLE waybill.%I', tablename), true, true, '') FROM pg_tables WHERE schemaname = 'waybill'`))
 	}
 	seen.WriteString(node.Stop().Output())

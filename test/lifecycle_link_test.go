@@ -27,7 +27,8 @@ groups:
 func TestAnAdoptedTableAgesOnTheSideThatTakesTheWrites(t *testing.T) {
 	t.Parallel()
 	east, west, attic := pgtest.Source(t), pgtest.Source(t), pgtest.Target(t)
-	const rowsAged = "INSERT INTO log (at, n) SELECT current_date - d, n / 2 FROM unnest('{%s}'::int[]) d, generate_series(0, 9) n"
+	today := "date '" + east.Value("SELECT current_date") + "'"
+	rowsAged := "INSERT INTO log (at, n) SELECT " + today + " - d, n / 2 FROM unnest('{%s}'::int[]) d, generate_series(0, 9) n"
 	east.Exec("CREATE TABLE log (at timestamptz NOT NULL, n int); CREATE VIEW latest AS SELECT max(at) FROM log;" + fmt.Sprintf(rowsAged, "0,5,40"))
 	w := harness.Config(t, fmt.Sprintf(linkedGroupFile, east.URL(), west.URL(), attic.URL()))
 	const all = "SELECT l::text FROM log l"
@@ -55,7 +56,7 @@ func TestAnAdoptedTableAgesOnTheSideThatTakesTheWrites(t *testing.T) {
 	w.Must("switchover", "dr", "--back")
 	w.Must("lifecycle", "release", "--hold", "1")
 	east.Exec(fmt.Sprintf(rowsAged, "5"))
-	want = append(want, east.Query(all+" WHERE at < current_date")...)
+	want = append(want, east.Query(all+" WHERE at < "+today)...)
 	w.Must("lifecycle", "run")
 	w.Must("sync", "--once")
 	west.Expect("SELECT count(*) FROM log", "10")

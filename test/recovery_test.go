@@ -304,7 +304,7 @@ func TestAQueueThatOverflowsCatchesUpFromWAL(t *testing.T) {
 	for round := range rounds {
 		source.Exec(fmt.Sprintf("UPDATE stock SET n = %d, note = '%s' WHERE id <= %d", round, strings.Repeat("y", 1000), rows))
 	}
-	if queued := w.AwaitStatus(func(s health.Status) bool { return *s.LagSeconds > 3 }).Lanes[0].InQueue; queued > rounds*rows/4 {
+	if queued := w.AwaitStatus(func(s health.Status) bool { return s.LagSeconds != nil && *s.LagSeconds > 3 }).Lanes[0].InQueue; queued > rounds*rows/4 {
 		t.Fatalf("%d changes are queued", queued)
 	}
 	holder.Exec("COMMIT")

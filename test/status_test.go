@@ -73,7 +73,12 @@ topics: {mail: {site: east, store: database, subscriptions: {mailer: {webhook: %
 	pgtest.Must(t, os.Rename(cold, cold+".lost"))
 	awaitCheck(t, monitor, 1, "missing or damaged")
 	pgtest.Must(t, os.Rename(cold+".lost", cold))
-	requireText(t, w.Expect(1, "status", "--check", "--max-lag", "1ms").Stdout, "behind")
+	pgtest.Eventually(t, func() error { // a heartbeat between the looks at the two sides makes the lag zero
+		if result := w.Run("status", "--check", "--max-lag", "1ms"); result.Status != 1 || !strings.Contains(result.Stdout, "behind") {
+			return fmt.Errorf("it exited %d: %s", result.Status, result.Output())
+		}
+		return nil
+	})
 
 	w.Must("pause")
 	requireText(t, w.Expect(1, "status", "--check", "dr").Stdout, "paused")

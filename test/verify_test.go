@@ -17,6 +17,7 @@ func TestVerifyUnderLoad(t *testing.T) {
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	harness.InitPgbench(t, source)
 	source.Exec("CREATE TABLE quiet (id int PRIMARY KEY, v text); INSERT INTO quiet SELECT i, i FROM generate_series(1, 9) i")
+	source.Exec("INSERT INTO pgbench_accounts VALUES (424242, 1, 0, '')")
 	w := harness.Link(t, source.URL(), target.URL())
 	w.Must("sync", "--once")
 	w.Start("sync")
@@ -27,10 +28,10 @@ func TestVerifyUnderLoad(t *testing.T) {
 	}
 	w.Must("verify")
 
-	// The load may update this account, but never its bid.
-	const damage = "UPDATE pgbench_accounts SET bid = 7 WHERE aid = 54321"
+	// This account is beyond the keys that the load updates.
+	const damage = "UPDATE pgbench_accounts SET bid = 7 WHERE aid = 424242"
 	target.Exec(damage)
-	requireText(t, w.Expect(1, "verify").Stdout, "public.pgbench_accounts", "0 missing, 0 extra, 1 changed", "(aid)=(54321) in bid")
+	requireText(t, w.Expect(1, "verify").Stdout, "public.pgbench_accounts", "0 missing, 0 extra, 1 changed", "(aid)=(424242) in bid")
 
 	target.Exec(`DELETE FROM quiet WHERE id = 1; UPDATE quiet SET v = 'mine' WHERE id = 2; INSERT INTO quiet VALUES (10, 'stray');
 		INSERT INTO pgbench_history (delta) VALUES (0), (0);

@@ -69,7 +69,7 @@ func troubled() sources {
 	diverged.Lanes[1].Differences = []state.Difference{{Table: markup, Missing: 1, Changed: 2, Keys: []string{"(id)=(7)", "(id)=(" + markup + ")"}},
 		{Table: "public.orders", Detail: "column: column note is extra", Advice: "to mend it, run ALTER TABLE public.orders DROP COLUMN note on the target"}}
 	diverged.Progress = &progress.Figures{Activity: progress.Verifying, TablesDone: 3, TablesTotal: 12, RowsDone: 1234, RowsTotal: 5000, SecondsLeft: new(90.0)}
-	diverged.KnownAt = new(now.Add(-5 * time.Minute))
+	diverged.KnownAt = new(now.Add(-5 * time.Hour))
 	diverged.HistorySeconds, diverged.HistoryBytes = 7*86400, 5<<20
 	diverged.SwitchoverObstacles, diverged.Lanes[5].Verified = []string{"the link is diverged"}, false
 	diverged.Lanes[5].State, diverged.Lanes[5].VerifiedAt, diverged.Lanes[5].Reason = health.Waiting, nil, "waits for e1 to close epoch 3"

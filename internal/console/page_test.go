@@ -112,7 +112,7 @@ func TestThePageShowsWhereAndWhy(t *testing.T) {
 	b.awaitText("#group-logs", "cannot connect to attic")
 	b.awaitText("#topic-reminders", "mailer", "5M", "failing", "18014398509481985", "order-7", "503 Service Unavailable", "1 of 2")
 	b.awaitText("#link-dr", "3 of 12 tables", "1,234 of about 5,000 rows", "90 s left", "limit 8 GiB", "DROP COLUMN note", "Not ready")
-	b.awaitText("#link-dr", "What it stores is shown as of 2", "5 min ago")
+	b.awaitText("#link-dr", "What it stores is shown as of 2", "5 h ago")
 	b.awaitText("#link-dr .large", "e1/7731", "public.payment: 16,049 deleted", "There are more")
 	b.awaitText("#link-away", "Rows appliedunknown", "Retained WALunknown", "attic…urt-a", "attic…urt-b")
 	b.awaitText("#group-metrics", "Cold files2", "86,400")

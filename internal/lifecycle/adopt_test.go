@@ -64,7 +64,7 @@ func TestAPlainTableIsAdoptedWhileItIsWritten(t *testing.T) {
 	close(done)
 	pgtest.Must(t, writing.Wait())
 	pgtest.Must(t, err)
-	w.hot.Exec("INSERT INTO samples (ts, host) VALUES (now() + interval '3 days', 'b'), (now() + interval '3 years', 'b')")
+	w.hot.Exec("INSERT INTO samples (ts, host) VALUES (now() + interval '2 days', 'b'), (now() + interval '3 years', 'b')")
 	written += 2
 	w.hot.Expect("SELECT total(), count(DISTINCT id), count(DISTINCT n), count(DISTINCT tableoid) FROM samples", fmt.Sprintf("%d|%[1]d|%[1]d|3", 5000+written))
 	w.hot.Expect("SELECT count(*), (SELECT reloptions FROM pg_class WHERE relname = 'recent'), obj_description('samples'::regclass) FROM recent",
@@ -78,9 +78,10 @@ func TestAPlainTableIsAdoptedWhileItIsWritten(t *testing.T) {
 	w.hot.Expect("SELECT has_column_privilege('pg_monitor', 'samples', 'value', 'SELECT'), has_any_column_privilege('pg_monitor', 'samples_adopted', 'SELECT')", "f|f")
 
 	want := rowsOf(w.hots, "samples")
+	yesterday := w.hot.Value("SELECT date_trunc('day', now() - interval '1 day')")
 	w.run()
 	pgtest.SameLines(t, want, rowsOf(append(w.hots, w.warm), "samples"))
-	w.hot.Expect("SELECT min(ts) >= date_trunc('day', now() - interval '1 day'), (SELECT count(*) FROM audit) FROM samples", fmt.Sprint("t|", written))
+	w.hot.Expect("SELECT min(ts) >= '"+yesterday+"', (SELECT count(*) FROM audit) FROM samples", fmt.Sprint("t|", written))
 
 	// Another test's open transaction can keep VACUUM from freeing anything, so the rows are packed again until it has ended.
 	s := newSession(w.Spec, false)

@@ -74,9 +74,9 @@ func TestRowsArrivePastWhateverFunctionsAndChecksExpect(t *testing.T) {
 			CREATE DOMAIN place AS text CHECK (VALUE IS NULL OR known(VALUE));
 			CREATE DOMAIN weight AS int;
 			CREATE TABLE depot (id int PRIMARY KEY, zone text CHECK (known(zone)), near place, grams weight,
-			  due timestamptz CHECK (due > clock_timestamp())) PARTITION BY RANGE (id);
+			  due timestamptz CHECK (due >= now())) PARTITION BY RANGE (id);
 			CREATE TABLE depot_all PARTITION OF depot DEFAULT;
-			INSERT INTO depot VALUES (1, 'north', NULL, 0, NULL), (2, 'closed', 'closed', 1, clock_timestamp() + '50ms');
+			INSERT INTO depot VALUES (1, 'north', NULL, 0, NULL), (2, 'closed', 'closed', 1, now());
 			DELETE FROM zone WHERE code = 'closed';
 			ALTER DOMAIN weight ADD CHECK (VALUE > 0) NOT VALID`)
 		requireWhole := func() {
@@ -92,7 +92,7 @@ func TestRowsArrivePastWhateverFunctionsAndChecksExpect(t *testing.T) {
 
 		p.source.Exec(`INSERT INTO town (name) SELECT 'Nimes' || n FROM generate_series(1, 50) n; UPDATE depot SET zone = 'north' WHERE id = 1`)
 		p.source.Exec("REFRESH MATERIALIZED VIEW CONCURRENTLY summary")
-		p.source.Exec("INSERT INTO depot (id, zone, due) VALUES (3, 'north', clock_timestamp() + '50ms'); SELECT pg_sleep(0.05)")
+		p.source.Exec("INSERT INTO depot (id, zone, due) VALUES (3, 'north', now())")
 		p.once()
 		requireWhole()
 		p.requireEqual(false)

@@ -28,7 +28,7 @@ func TestWaitEndsWhenTheLinkIsDropped(t *testing.T) {
 	ended := make(chan error, 1)
 	go func() { ended <- Wait(patient(t), p.spec) }()
 	p.target.Await("SELECT count(*) FROM waybill.job_request WHERE answer IS NULL", "1")
-	p.target.Exec("DROP SCHEMA waybill CASCADE")
+	p.target.Exec("BEGIN; LOCK waybill.job_request; DROP SCHEMA waybill CASCADE; COMMIT") // in the order of the asker's locks
 	if err := <-ended; !errors.Is(err, state.ErrDropped) {
 		t.Fatal(err)
 	}

@@ -104,9 +104,15 @@ func TestFailoverFencesASourceThatAnswers(t *testing.T) {
 	if err := p.trySwitch(killedAt(t, "prepared")); !errors.Is(err, fault.ErrKilled) {
 		t.Fatal(err)
 	}
-	result, err := handover.Failover(patient(t), p.spec, 0)
-	if err != nil || !result.Fenced || !fenced(p.source) {
-		t.Fatalf("got %s, error %v", asJSON(result), err)
+	pgtest.Eventually(t, func() error { // each run tries the fence for only three seconds
+		result, err := handover.Failover(patient(t), p.spec, 0)
+		if pgtest.Must(t, err); !result.Fenced {
+			return errors.New("got " + asJSON(result))
+		}
+		return nil
+	})
+	if !fenced(p.source) {
+		t.Fatal("the old source takes writes")
 	}
 	p.target.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
 	p.dropLeavesNothing()

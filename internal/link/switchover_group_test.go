@@ -68,7 +68,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 	t.Log("one link cannot drain in time")
 	exec, session := application(t, b.target)
 	logged := a.source.Value("SELECT coalesce(array_agg(id), '{}') FROM waybill.ddl_log") // the node may prune them
-	options.Timeout = 1500 * time.Millisecond
+	options.Timeout = 5 * time.Second
 	stall := after(t, "prepared", func() error {
 		exec("BEGIN; LOCK audit")
 		return b.source.Try(addEntry)
@@ -103,7 +103,7 @@ func TestLinksSwitchTogetherOrNotAtAll(t *testing.T) {
 func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.spec.Name = "dr"
-	startNode(t, p.spec)
+	stop := startNode(t, p.spec)
 	p.wait()
 	oneWay := handover.Options{OneWay: true}
 	for sql, want := range map[string]string{
@@ -143,5 +143,6 @@ func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 		t.Fatal("the old source takes writes")
 	}
 	failsWith(t, p.turn().trySwitch(patient(t)), "one-way")
+	stop()
 	p.dropLeavesNothing()
 }

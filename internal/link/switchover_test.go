@@ -205,7 +205,8 @@ func TestSwitchoverWhileANodeClearsTheOldSource(t *testing.T) {
 	switched := make(chan error)
 	go func() {
 		err := p.trySwitch(after(t, "started", func() error {
-			return node.Try(`SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
+			return node.Try(`SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots WHERE database = current_database() AND active;
+				SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
 				BEGIN; SET LOCAL session_replication_role = replica; DELETE FROM waybill.format WHERE component = 'reader';` + state.SourceTables.Drop)
 		}))
 		switched <- err
@@ -242,6 +243,7 @@ func TestSwitchoverRefusalsLeaveTheSourceOpen(t *testing.T) {
 	p.target.Exec("UPDATE entry SET note = 'damaged' WHERE id = 1")
 	_, err := verify.Run(patient(t), p.spec, state.VerifyOptions{})
 	pgtest.Must(t, err)
+	pgtest.Must(t, Once(patient(t), p.spec))
 	refused("diverged")
 	pgtest.Must(t, Once(patient(t), p.spec))
 	_, err = verify.Run(patient(t), p.spec, state.VerifyOptions{Repair: true})

@@ -47,7 +47,8 @@ func TestLargeObjectsAreCarriedVerifiedAndRepaired(t *testing.T) {
 		}
 		p.requireSame(largeObjectsSQL)
 
-		p.source.Exec("SELECT lo_put(1020, 0, 'last')")
+		p.once() // with no node, a switchover wants a recent sync
+	p.source.Exec("SELECT lo_put(1020, 0, 'last')")
 		_, err := handover.Switchover(patient(t), handover.Options{}, p.spec)
 		pgtest.Must(t, err)
 		p.target.Expect("SELECT lo_get(1020) = 'last'", "t")

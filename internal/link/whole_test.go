@@ -37,6 +37,7 @@ func TestADifferentDefinitionIsFoundMendedOrIgnored(t *testing.T) {
 	}
 	p.requireSame("SELECT conname FROM pg_constraint WHERE conrelid = 'customer'::regclass AND contype = 'u'")
 
+	p.once() // with no node, a switchover wants a recent sync
 	failsWith(t, p.trySwitch(patient(t)), "index:public.mine")
 	p.spec.Ignore = pg.IgnoreList{{Kind: pg.KindIndex, Pattern: "public.mine"}}
 	p.once()

@@ -27,6 +27,7 @@ func TestACopyHasAnIdentityOfItsOwn(t *testing.T) {
 	original := pgtest.Open(t, server, "postgres")
 	id := identityOf(t, original, true)
 
+	pg.CloseSpares() // a template may have no sessions
 	pgtest.Must(t, pgtest.Open(t, server, "template1").Try("CREATE DATABASE staging TEMPLATE postgres"))
 	dump := filepath.Join(server.Dir, "dump")
 	pgtest.Must(t, server.Run(t.Context(), "pg_dump", "-Fc", "-f", dump, original.URL()))

@@ -87,7 +87,11 @@ func TestTheServerTakesBackOnlyTheLocksOfAFrozenProcess(t *testing.T) {
 	if err == nil {
 		t.Error("a transaction that lost its lock committed")
 	}
-	copying.Exec("TRUNCATE t")
+	application, err := pgx.Connect(ctx, copying.URL()+"&lock_timeout=30s") // the watch would take a session of pgtest's for Waybill's
+	pgtest.Must(t, err)
+	defer pg.Close(application)
+	_, err = application.Exec(ctx, "TRUNCATE t")
+	pgtest.Must(t, err)
 	if waited := time.Since(began); waited > 30*time.Second {
 		t.Errorf("the application waited for %s", waited)
 	}

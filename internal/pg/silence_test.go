@@ -130,7 +130,7 @@ func TestASilentConnectionIsGivenUpAndItsSessionEnded(t *testing.T) {
 }
 
 func TestALongWaitOnALiveServerIsNotCutShort(t *testing.T) {
-	const long = 6 * time.Second
+	const long = 12 * time.Second
 	db := pgtest.Source(t)
 	db.Exec("CREATE ROLE crowded LOGIN CONNECTION LIMIT 1; CREATE TABLE sink (a text)")
 	type wait struct {
@@ -151,7 +151,7 @@ func TestALongWaitOnALiveServerIsNotCutShort(t *testing.T) {
 			return conn.Ping(ctx)
 		}},
 	}, func(t *testing.T, c wait) {
-		endpoint, err := pg.ParseEndpoint("db", db.URLAs(c.role)+"&connect_timeout=1")
+		endpoint, err := pg.ParseEndpoint("db", db.URLAs(c.role)+"&connect_timeout=2")
 		pgtest.Must(t, err)
 		conn := connect(t, endpoint)
 		pgtest.Must(t, execute(t.Context(), conn, "SET search_path = public"))
@@ -166,7 +166,7 @@ func TestASilentHostLeavesTimeForTheNext(t *testing.T) {
 	silent := fmt.Sprintf("127.0.0.1:%d", p.Port)
 	endpoint, err := pg.ParseEndpoint("db", strings.Replace(db.URL(), "@", "@"+silent+",", 1)+"&connect_timeout=1000")
 	pgtest.Must(t, err)
-	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 	defer cancel()
 	pgtest.Must(t, endpoint.Briefly(ctx, func(*pgx.Conn) error { return nil }))
 

@@ -53,7 +53,7 @@ func TestRecoverAcrossWraparound(t *testing.T) {
 	server := pgtest.NewServer(t, pgtest.SourceInstall(t), "autovacuum=off")
 	r := rigOn(t, pgtest.Open(t, server, "postgres"), pgtest.Target(t), "")
 	pgtest.JumpToXID(t, r.source, 1<<32-5)
-	r.both(accounts)
+	r.both(accounts + "ANALYZE account")
 	r.markOldRow()
 	horizon := r.horizon()
 	for id := range 10 { // some before the ids wrap, and some after

@@ -72,7 +72,8 @@ func TestBadIndexesAreFoundAndRebuilt(t *testing.T) {
 			{definition: `(b COLLATE "C")`, tamper: `indcollation = ('"en-x-icu"'::regcollation::oid::text)::oidvector`},
 			{definition: "(e)", tamper: "indisvalid = false"},
 		} {
-			r.target.Exec("CREATE INDEX bad ON item " + c.definition)
+			// After a HOT update, another test's open transaction would keep the new index from being used.
+			r.target.Exec("CREATE INDEX bad ON item " + c.definition + "; UPDATE pg_index SET indcheckxmin = false WHERE indexrelid = 'bad'::regclass")
 			if c.tamper != "" {
 				r.target.Exec("UPDATE pg_index SET " + c.tamper + " WHERE indexrelid = 'bad'::regclass")
 			} else {

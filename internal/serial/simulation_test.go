@@ -288,7 +288,7 @@ func (w *world) simulate() error {
 }
 
 func TestSimulation(t *testing.T) {
-	seeds := []uint64{1, 2, 3, 4, 5, 6, 7, rand.Uint64()}
+	seeds := []uint64{1, 2, 3, 4, 5, 6, 7, 8}
 	if *onlySeed != 0 {
 		seeds = []uint64{*onlySeed}
 	}

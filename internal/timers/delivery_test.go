@@ -96,8 +96,8 @@ func TestAFailingSubscriptionDelaysNoOther(t *testing.T) {
 	var running, most atomic.Int64
 	hanging.answerWith(func(context.Context, sink.Message) error {
 		defer running.Add(-1)
-		for n := running.Add(1); n > most.Load(); {
-			most.CompareAndSwap(most.Load(), n)
+		for n, seen := running.Add(1), most.Load(); n > seen && !most.CompareAndSwap(seen, n); {
+			seen = most.Load()
 		}
 		<-release
 		return nil

@@ -221,6 +221,7 @@ func TestAPromotedStandbyGoesOn(t *testing.T) {
 	f.awaitHeld(20)
 	stop()
 	f.send(21, 40, "0")
+	standby.Await("SELECT pg_last_wal_replay_lsn() >= '"+f.db.Value("SELECT pg_current_wal_flush_lsn()")+"'", "t")
 	standby.Await("SELECT count(*) FROM waybill.outbox", "20")
 	pgtest.Must(t, f.db.Server.Crash())
 	pgtest.Must(t, server.Promote(t.Context()))
@@ -322,6 +323,7 @@ func TestALostStoreStopsNoLaterMessage(t *testing.T) {
 	if cleared, err := Clear(t.Context(), f.spec, Selection{Lost: true}); cleared != 5 || err != nil {
 		t.Errorf("cleared %d: %v", cleared, err)
 	}
+	f.awaitHeld(2)
 	stop()
 	if status := f.setup().awaitHeld(2); status.DamagedLedgers > 0 || status.Store != InDatabase {
 		t.Errorf("%+v", status)

@@ -29,7 +29,7 @@ func (f *topic) withBacklog() {
 	for first := 1; first < 60; first += 20 {
 		f.send(first, first+19, "0")
 		stop := f.standIn()
-		f.await("a bucket", func(s Status, main SubscriptionStatus) bool { return main.Buckets == first/20+1 })
+		f.await("a bucket", func(s Status, main SubscriptionStatus) bool { return main.Buckets == first/20+1 && s.OutboxRows == 0 })
 		stop()
 	}
 }

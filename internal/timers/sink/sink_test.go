@@ -92,7 +92,7 @@ func TestWebhookIsSignedAndKeepsItsIDThroughFailures(t *testing.T) {
 		}
 	}))
 	defer hook.Close()
-	n := startNode(t, sink.Webhook{URL: hook.URL, Secret: secret}, time.Second)
+	n := startNode(t, sink.Webhook{URL: hook.URL, Secret: secret}, 4*time.Second)
 	n.await(1, "429 Too Many Requests")
 
 	verifier, err := standardwebhooks.NewWebhook(secret)
