@@ -192,3 +192,6 @@ func sameValues(old, new []change.Value, columns []int) bool {
 	}
 	return true
 }
+
+// Fits reports that every change has fitted its table. If one has not, writing the batch fails.
+func (b *Batch) Fits() bool { return b.err == nil }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -26,16 +27,22 @@ const (
 	cancelPatience = 2 * time.Second
 )
 
-// wire sends a pipeline of extended-protocol messages, ended by one Sync. It
+// wire sends pipelines of extended-protocol messages, each ended by one Sync. It
 // stands in for pgconn.Pipeline, which cannot carry a COPY and so would cost a
 // round trip for every table.
 //
-// After an error the server skips to the Sync, so nothing later takes effect.
+// After an error the server skips to the Sync, so nothing later in that pipeline takes effect.
 type wire struct {
 	conn   *pgconn.PgConn
 	socket io.Writer
 	out    []byte
 
+	trips   []*trip      // yet to be awaited, oldest first. While there are any, conn belongs to their readers.
+	unwatch func() error // ends the watch on their context, and returns its cause if that closed the connection
+}
+
+// trip is one pipeline.
+type trip struct {
 	// A long pipeline's replies are read while it is still being sent. If they
 	// were not, both sides could block on full socket buffers.
 	reading  *task.Task  // nil if no reader was started
@@ -60,30 +67,88 @@ type reply struct {
 // exchange sends what build appends, and waits for all the replies. If ctx ends
 // first, the running statement is cancelled and the connection is closed.
 func (w *wire) exchange(ctx context.Context, build func()) (replies, error) {
+	t, err := w.prepare(ctx, build)
+	if err != nil {
+		return replies{}, err
+	}
+	if t.reading == nil && len(w.out) <= inlineBytes {
+		w.write()
+		_ = w.read(t) // await reports it
+	} else {
+		w.dispatch()
+	}
+	return w.await()
+}
+
+// send is exchange, but leaves the replies to await. All trips that are out together must have one context.
+func (w *wire) send(ctx context.Context, build func()) error {
+	_, err := w.prepare(ctx, build)
+	if err == nil {
+		w.dispatch()
+	}
+	return err
+}
+
+// prepare starts a trip, and leaves the last of its messages in w.out.
+func (w *wire) prepare(ctx context.Context, build func()) (*trip, error) {
 	if ctx.Err() != nil {
-		return replies{}, context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
-	if w.conn.IsClosed() {
-		return replies{}, pgconn.ErrConnClosed
+	if len(w.trips) == 0 {
+		if w.conn.IsClosed() {
+			return nil, pgconn.ErrConnClosed
+		}
+		w.watch(ctx)
 	}
+	t := &trip{}
+	w.trips, w.out = append(w.trips, t), w.out[:0]
+	build()
+	if t.doomed.Load() {
+		w.out = w.out[:0]
+	}
+	w.end(w.begin('S'))
+	return t, nil
+}
+
+func (w *wire) dispatch() {
+	w.startReading()
+	w.write()
+	if cap(w.out) > keptBytes {
+		w.out = nil
+	}
+}
+
+// await waits for the replies to the oldest trip.
+func (w *wire) await() (replies, error) {
+	t := w.trips[0]
+	if t.reading != nil {
+		<-t.reading.Done()
+	}
+	r := t.replies
+	if t.writeErr != nil && pg.Code(r.lost) == "" {
+		r.lost = lostError(t.writeErr)
+	}
+	if w.trips = slices.Delete(w.trips, 0, 1); len(w.trips) == 0 {
+		if cause := w.unwatch(); cause != nil && (r.lost != nil || r.failure != nil) {
+			return r, cause
+		}
+	}
+	return r, r.lost
+}
+
+func (w *wire) watch(ctx context.Context) {
 	abandoned := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		defer close(abandoned)
 		w.abandon(ctx)
 	})
-	w.out, w.reading, w.writeErr, w.replies = w.out[:0], nil, nil, replies{}
-	w.doomed.Store(false)
-
-	build()
-	w.finish()
-
-	if !stop() {
-		<-abandoned
-		if w.replies.lost != nil || w.replies.failure != nil {
-			return w.replies, context.Cause(ctx)
+	w.unwatch = func() error {
+		if stop() {
+			return nil
 		}
+		<-abandoned
+		return context.Cause(ctx)
 	}
-	return w.replies, w.replies.lost
 }
 
 // abandon cancels first, or a statement that waits for a lock would keep its own.
@@ -99,26 +164,8 @@ func (w *wire) hangUp() {
 	_ = w.conn.Conn().Close() // it may be closed already
 }
 
-func (w *wire) finish() {
-	if w.doomed.Load() {
-		w.out = w.out[:0]
-	}
-	w.end(w.begin('S'))
-	if w.reading == nil && len(w.out) <= inlineBytes {
-		w.write()
-		_ = w.read()
-	} else {
-		w.startReading()
-		w.write()
-		<-w.reading.Done()
-	}
-	if w.writeErr != nil && pg.Code(w.replies.lost) == "" {
-		w.replies.lost = lostError(w.writeErr)
-	}
-	if cap(w.out) > keptBytes {
-		w.out = nil
-	}
-}
+// sending is the trip that is being written.
+func (w *wire) sending() *trip { return w.trips[len(w.trips)-1] }
 
 // flush sends what has gathered, if it is much. It is called between messages.
 func (w *wire) flush() {
@@ -126,43 +173,55 @@ func (w *wire) flush() {
 		return
 	}
 	w.startReading()
-	if !w.doomed.Load() {
+	if !w.sending().doomed.Load() {
 		w.write()
 	}
 	w.out = w.out[:0]
 }
 
 func (w *wire) write() {
-	if w.writeErr != nil {
+	t := w.sending()
+	if t.writeErr != nil {
 		return
 	}
-	if _, w.writeErr = w.socket.Write(w.out); w.writeErr != nil {
+	if _, t.writeErr = w.socket.Write(w.out); t.writeErr != nil {
 		w.hangUp()
 	}
 }
 
+// startReading gives the trip that is being written a reader, which takes its turn after the last one's.
 func (w *wire) startReading() {
-	if w.reading != nil {
+	t := w.sending()
+	if t.reading != nil {
 		return
 	}
-	w.reading = task.Go(w.read)
+	var earlier *task.Task
+	if n := len(w.trips); n > 1 {
+		earlier = w.trips[n-2].reading
+	}
+	t.reading = task.Go(func() error {
+		if earlier != nil {
+			<-earlier.Done()
+		}
+		return w.read(t)
+	})
 }
 
-// read gathers the replies. It leaves its error among them too.
-func (w *wire) read() error {
-	err := task.Guard(w.readReplies)
+// read gathers a trip's replies. It leaves its error among them too.
+func (w *wire) read(t *trip) error {
+	err := task.Guard(func() error { return w.readReplies(t) })
 	if err != nil {
-		w.replies.lost = lostError(err)
-		w.doomed.Store(true)
+		t.replies.lost = lostError(err)
+		t.doomed.Store(true)
 		w.hangUp()
 	}
 	return err
 }
 
-func (w *wire) readReplies() error {
-	r := &w.replies
+func (w *wire) readReplies(t *trip) error {
+	r := &t.replies
 	for {
-		message, err := w.conn.ReceiveMessage(context.Background()) // exchange watches the context
+		message, err := w.conn.ReceiveMessage(context.Background()) // the wire watches the context
 		if err != nil {
 			return err
 		}
@@ -179,7 +238,7 @@ func (w *wire) readReplies() error {
 			}
 		case *pgproto3.ErrorResponse:
 			r.failure = pgconn.ErrorResponseToPgError(m)
-			w.doomed.Store(true)
+			t.doomed.Store(true)
 		case *pgproto3.ReadyForQuery:
 			return nil
 		}

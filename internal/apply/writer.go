@@ -31,7 +31,7 @@ type Statement struct {
 }
 
 // Writer writes batches through one connection, which the caller may use
-// between calls. It is not for concurrent use.
+// between calls, unless a batch is in flight. It is not for concurrent use.
 //
 // After any error but ErrDrift the transaction is lost, and the caller must call
 // Rollback. If a call's context ends, the connection is closed.
@@ -99,6 +99,9 @@ func (w *Writer) Finish(ctx context.Context, tail []Statement, end string) error
 
 // Rollback ends the transaction, if there is one.
 func (w *Writer) Rollback(ctx context.Context) error {
+	if w.InFlight() > 0 {
+		return errInFlight
+	}
 	if w.conn.TxStatus() == idle {
 		return nil
 	}
@@ -116,6 +119,7 @@ type job struct {
 	head, tail []Statement
 	batch      *Batch
 	commit     bool
+	follows    bool // a batch that is in flight
 
 	from     int          // the first run still to write
 	resuming bool         // its attempt failed, and must be undone
@@ -156,6 +160,9 @@ func (w *Writer) write(ctx context.Context, j job) (missed []miss, err error) {
 
 func (w *Writer) exchange(ctx context.Context, build func()) (replies, error) {
 	p := &w.pipeline
+	if w.InFlight() > 0 {
+		return replies{}, errInFlight
+	}
 	replies, err := p.wire.exchange(ctx, func() {
 		p.steps = p.steps[:0]
 		p.cache.open()
@@ -175,7 +182,7 @@ func (w *Writer) send(j *job) {
 		p.sendOnce("ROLLBACK TO SAVEPOINT waybill_fold", step{})
 		p.send("RELEASE SAVEPOINT waybill_fold")
 		p.planner = "" // as it was at the savepoint
-	} else if w.conn.TxStatus() == idle {
+	} else if j.follows || w.conn.TxStatus() == idle {
 		p.send("BEGIN")
 		p.sendAll(j.head)
 	}

@@ -3,6 +3,7 @@ package cursor
 import (
 	"cmp"
 	"maps"
+	"slices"
 	"time"
 
 	"waybill/internal/change"
@@ -118,8 +119,12 @@ type Reconciled []change.OID
 
 func (e Reconciled) step(m *Machine) Action {
 	r := m.record()
+	damaged := slices.DeleteFunc(slices.Clone(e), func(table change.OID) bool { return !r.IsDamaged(table) })
 	r.Stale, r.Drift = nil, nil
 	r.markStale(e...)
+	for _, table := range damaged {
+		m.Step(Drifted{Table: table})
+	}
 	m.stuck = ""
 	return Proceed
 }

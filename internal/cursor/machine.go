@@ -55,6 +55,7 @@ type Machine struct {
 	now       Stored
 	committed Stored
 	unsaved   Unsaved
+	sent      []sending        // the commits between those two that have yet to be answered, oldest first
 	loaded    *change.Snapshot // now.Snapshot, parsed
 
 	evidence  trust.Evidence
@@ -68,6 +69,12 @@ type Machine struct {
 
 // Unsaved says which parts of Stored the next commit must write.
 type Unsaved struct{ Position, Record, Published bool }
+
+// sending is a commit that is on its way to the target.
+type sending struct {
+	stored  Stored
+	unsaved Unsaved
+}
 
 // Start resumes from what the target holds.
 func Start(stored Stored) (*Machine, error) {
@@ -86,7 +93,17 @@ func (m *Machine) Step(e Event) Action { return e.step(m) }
 // Stored is what the next commit will store. The caller must not change it, nor keep the pointer.
 func (m *Machine) Stored() *Stored { return &m.now }
 
-// Unsaved says how Stored differs from the target.
+// Saved is what the target is known to hold. The caller must not change it, nor keep the pointer.
+func (m *Machine) Saved() *Stored { return &m.committed }
+
+// MaySendAhead reports that the lane may go on before its next commit is answered.
+// Then no transaction's start, end or heartbeat can make it roll back.
+func (m *Machine) MaySendAhead() bool {
+	now, _ := m.State()
+	return now == Streaming && m.committed.IsolateUntil == 0 && !m.listening && m.loaded == nil
+}
+
+// Unsaved says how Stored differs from the target, once what was sent has arrived.
 func (m *Machine) Unsaved() Unsaved { return m.unsaved }
 
 // Confirmable is how far the slot may move once the last commit is durable, or 0 if that is in doubt.
@@ -138,6 +155,36 @@ type Committed struct{}
 
 func (Committed) step(m *Machine) Action {
 	m.committed, m.unsaved = m.now, Unsaved{}
+	return Proceed
+}
+
+// Sent says that what was unsaved is on its way. Until Acknowledged or Returned has followed, the lane
+// must send no event that stores or rolls back.
+type Sent struct{}
+
+func (Sent) step(m *Machine) Action {
+	m.sent, m.unsaved = append(m.sent, sending{m.now, m.unsaved}), Unsaved{}
+	return Proceed
+}
+
+// Acknowledged says that the target has taken the oldest commit that was sent.
+type Acknowledged struct{}
+
+func (Acknowledged) step(m *Machine) Action {
+	m.committed, m.sent = m.sent[0].stored, m.sent[1:]
+	return Proceed
+}
+
+// Returned says that it has refused that one, and so all that followed. They are unsaved again.
+type Returned struct{}
+
+func (Returned) step(m *Machine) Action {
+	for _, s := range m.sent {
+		m.unsaved.Position = m.unsaved.Position || s.unsaved.Position
+		m.unsaved.Record = m.unsaved.Record || s.unsaved.Record
+		m.unsaved.Published = m.unsaved.Published || s.unsaved.Published
+	}
+	m.sent = nil
 	return Proceed
 }
 

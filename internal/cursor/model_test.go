@@ -27,6 +27,7 @@ type world struct {
 	// The lane, which is nil while no process owns it.
 	m       *Machine
 	batch   []string // rows in its open transaction
+	flights []flight // sent, and yet to be answered
 	next    int      // in the log
 	skip    bool     // a user has asked to skip
 	gateway serial.Verdict
@@ -37,6 +38,12 @@ type txn struct {
 	row     string // "" for a heartbeat or a barrier
 	beat    string
 	barrier bool
+}
+
+// flight is a batch that was sent ahead. The target has it already, unless it or an earlier one was refused.
+type flight struct {
+	rows             []string
+	durable, refused bool
 }
 
 type contents struct {
@@ -79,7 +86,7 @@ func (w *world) sourceRows() (rows []string) {
 	return rows
 }
 
-func (w *world) kill() { w.m, w.batch = nil, nil }
+func (w *world) kill() { w.m, w.batch, w.flights = nil, nil, nil }
 
 func (w *world) crashTarget() {
 	w.kill()
@@ -99,15 +106,51 @@ func (w *world) restore(n int) {
 
 // commit stores the batch with the cursor. The slot follows only a durable one.
 func (w *world) commit(durably bool) {
-	durably = durably || w.m.Unsaved().Record
-	for _, row := range w.batch {
+	w.settle()
+	w.send(durably, false)
+	w.land()
+}
+
+// send is the first half of commit.
+func (w *world) send(durably, refused bool) {
+	unsaved := w.m.Unsaved()
+	refused = refused || slices.ContainsFunc(w.flights, func(f flight) bool { return f.refused })
+	f := flight{rows: w.batch, durable: durably || unsaved.Record, refused: refused}
+	w.batch, w.flights = nil, append(w.flights, f)
+	w.m.Step(Sent{})
+	if refused {
+		return
+	}
+	for _, row := range f.rows {
 		w.target.rows[row]++
 	}
-	w.batch, w.target.stored = nil, *w.m.Stored()
-	w.m.Step(Committed{})
-	if durably {
+	if w.target.stored.Position = w.m.Stored().Position; unsaved.Record {
+		w.target.stored = *w.m.Stored()
+	}
+	if f.durable {
 		w.durable = w.target.clone()
-		w.slot = max(w.slot, w.m.Confirmable())
+	}
+}
+
+// land takes the answer to the oldest flight. Those that were refused join the batch again.
+func (w *world) land() {
+	if f := w.flights[0]; !f.refused {
+		w.m.Step(Acknowledged{})
+		if w.flights = w.flights[1:]; f.durable {
+			w.slot = max(w.slot, w.m.Confirmable())
+		}
+		return
+	}
+	w.m.Step(Returned{})
+	for _, f := range w.flights {
+		w.batch = append(w.batch, f.rows...)
+	}
+	w.flights = nil
+}
+
+func (w *world) settle() {
+	for len(w.flights) > 0 {
+		w.land()
 	}
 }
 
@@ -115,6 +158,9 @@ func (w *world) commit(durably bool) {
 func (w *world) do(e Event) Action {
 	action := w.m.Step(e)
 	if action == Store || action == Restart || action == Halt {
+		if len(w.flights) > 0 {
+			panic(fmt.Sprintf("%T asks for a rollback while a batch is in flight", e))
+		}
 		w.batch = nil
 		w.commit(true)
 	}
@@ -193,10 +239,12 @@ func (w *world) deliver() Action {
 		action = w.do(Beat{ID: t.beat, Snapshot: snapshotAt(w.next + 1)})
 	case treatment == Cover:
 	case t.barrier:
+		w.settle()
 		action = w.do(MetBarrier{Kind: serial.Open, Decision: serial.Decision{Verdict: w.gateway, Reason: "its last owner is behind"}})
 	case treatment == SetAside:
 		w.saved[t.row], w.skip, ended.SetAside = true, false, 1
 	case w.poisoned[t.row]:
+		w.settle()
 		return w.do(Rejected{At: t.LSN, Reason: "the target rejects " + t.row})
 	case !w.m.Stored().IsStale(1):
 		w.batch, ended.Applied = append(w.batch, t.row), 1

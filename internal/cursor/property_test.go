@@ -50,7 +50,15 @@ func (w *world) work(t *rapid.T) {
 	default:
 		w.write(fmt.Sprint("row ", w.clock))
 	}
-	if w.m != nil && !w.m.Stored().NeedsLoad() && rapid.Bool().Draw(t, "commit") {
+	if w.m == nil || w.m.Stored().NeedsLoad() {
+		return
+	}
+	switch next := rapid.SampledFrom([]string{"commit", "send", "send", "land", "go on"}).Draw(t, "next"); {
+	case next == "send" && w.m.MaySendAhead():
+		w.send(rapid.Bool().Draw(t, "durably"), rapid.IntRange(0, 3).Draw(t, "fate") == 0)
+	case next == "land" && len(w.flights) > 0:
+		w.land()
+	case next != "go on":
 		w.commit(rapid.Bool().Draw(t, "durably"))
 	}
 }

@@ -105,6 +105,12 @@ func (r *Record) IsStale(table change.OID) bool {
 	return found
 }
 
+// IsDamaged reports a table that has drifted as a whole. It may hold rows that someone else wrote.
+func (r *Record) IsDamaged(table change.OID) bool {
+	keys, drifted := r.Drift[table]
+	return drifted && keys == nil
+}
+
 func (r *Record) markStale(tables ...change.OID) {
 	r.Stale = slices.Compact(slices.Sorted(slices.Values(slices.Concat(r.Stale, tables))))
 }

@@ -65,11 +65,11 @@ func (j Job) Lock(ctx context.Context, conn pg.Querier) error {
 		if err != nil || locked {
 			return err
 		}
-		// A holder that has only just connected has had no time to report.
+		// A holder that has only just got the lock has had no time to report.
 		var silent bool
 		err = conn.QueryRow(ctx, `SELECT coalesce(bool_and(clock_timestamp() - $2::interval > greatest(
 				(SELECT seen_at FROM waybill.job_status WHERE job = $1),
-				(SELECT backend_start FROM pg_stat_activity a WHERE a.pid = pg_locks.pid))), false) `+
+				(SELECT state_change FROM pg_stat_activity a WHERE a.pid = pg_locks.pid))), false) `+
 			pg.LockJobOwner.HoldersSQL(j.Key()), j.Name, Silence).Scan(&silent)
 		if err != nil && !pg.Missing(err) {
 			return err

@@ -69,10 +69,16 @@ func (s *session) faultyMarks(ctx context.Context, files []fileMark) ([]fileMark
 			sizes[fmt.Sprintf("%x", sha256.Sum256([]byte(found.Key)))] = found.Bytes
 		}
 	}
-	again, err := s.glimpse(ctx) // a run may have replaced some just now
-	return slices.DeleteFunc(files, func(f fileMark) bool {
-		return !f.Damaged && sizes[f.Digest] == f.Bytes || !slices.Contains(again.Files, f)
-	}), err
+	faulty := slices.DeleteFunc(files, func(f fileMark) bool { return !f.Damaged && sizes[f.Digest] == f.Bytes })
+	if len(faulty) == 0 {
+		return nil, nil
+	}
+	again, err := s.glimpse(ctx) // a run may have replaced them just now
+	still := map[fileMark]bool{}
+	for _, f := range again.Files {
+		still[f] = true
+	}
+	return slices.DeleteFunc(faulty, func(f fileMark) bool { return !still[f] }), err
 }
 
 // listBeside lists the shelf that should have a file.

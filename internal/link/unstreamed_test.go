@@ -48,7 +48,7 @@ func TestLargeObjectsAreCarriedVerifiedAndRepaired(t *testing.T) {
 		p.requireSame(largeObjectsSQL)
 
 		p.once() // with no node, a switchover wants a recent sync
-	p.source.Exec("SELECT lo_put(1020, 0, 'last')")
+		p.source.Exec("SELECT lo_put(1020, 0, 'last')")
 		_, err := handover.Switchover(patient(t), handover.Options{}, p.spec)
 		pgtest.Must(t, err)
 		p.target.Expect("SELECT lo_get(1020) = 'last'", "t")

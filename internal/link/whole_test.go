@@ -108,21 +108,3 @@ func TestCheckNamesEveryTableThatMayNotTakeTheRows(t *testing.T) {
 	pgtest.Must(t, Once(patient(t), p.spec))
 	p.requireSame("SELECT id, n FROM wide")
 }
-
-func TestOtherTablesStreamWhileALargeOneIsLoaded(t *testing.T) {
-	p := newPair(t, "CREATE TABLE tick (n int PRIMARY KEY)")
-	p.once()
-	p.source.Exec("CREATE TABLE big AS SELECT g AS id, repeat('x', 900) AS pad FROM generate_series(1, 6000) g; ALTER TABLE big ADD PRIMARY KEY (id)")
-	var preloaded bool
-	ctx := after(t, "preloaded", func() error {
-		preloaded = true
-		p.source.Exec("UPDATE big SET pad = 'late' WHERE id = 1; DELETE FROM big WHERE id = 2; INSERT INTO tick VALUES (1)")
-		p.target.Await("SELECT count(*) FROM tick", "1")
-		return nil
-	})
-	pgtest.Must(t, Once(ctx, p.spec))
-	if !preloaded {
-		t.Error("the table was loaded with the lane held")
-	}
-	pgtest.Equal(t, p.source, p.target)
-}

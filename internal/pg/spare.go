@@ -18,10 +18,10 @@ import (
 
 const (
 	// spareFor outlasts the pause between a node's chores, and is too short to get in the way of DROP DATABASE.
-	spareFor = 1500 * time.Millisecond
+	spareFor = 3 * time.Second
 
-	// oldestSpare keeps a session's age, and what it has read of its role, close to a new one's.
-	oldestSpare = 3 * time.Second
+	// oldestSpare bounds how out of date a session can be about its role, and about the server that its address means.
+	oldestSpare = 30 * time.Second
 )
 
 // resetSQL undoes all that work can leave on a session, except its prepared statements.

@@ -8,12 +8,14 @@ import (
 	"sync"
 	"testing"
 
+	"waybill/internal/fault"
 	"waybill/internal/link"
 	"waybill/internal/link/health"
 	"waybill/internal/link/state"
 	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 // A link's first copy costs more than most of what is tested with it. So each test takes one link through several steps.
@@ -432,4 +434,40 @@ func TestOntoNewShardsOfBothSites(t *testing.T) {
 	l.purchase(1, 2, 3, 4, 105)
 	l.settle()
 	l.west["w1"].Expect("SELECT count(*) FROM accounts", "0")
+}
+
+func TestARangeChangesLanesOnlyAfterALargeTableIsLoaded(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.dbs["e1"].Exec("INSERT INTO visits SELECT n % 100, repeat('x', 900) FROM generate_series(1, 6000) n")
+	l.once()
+	publication := l.dbs["e1"].Value("SELECT pubname FROM pg_publication")
+	l.dbs["e1"].Exec("ALTER PUBLICATION " + publication + " DROP TABLE visits; UPDATE visits SET page = 'unsent' WHERE customer = 7")
+	loading, goOn := make(chan struct{}), make(chan struct{})
+	pause := sync.OnceFunc(func() { close(loading); <-goOn })
+	ctx, stop := context.WithCancel(fault.With(l.patient(), func(step string) error {
+		if step == "preloading" {
+			pause()
+		}
+		return nil
+	}))
+	reading := task.Go(func() error { return link.Run(ctx, l.spec) })
+	resume := sync.OnceFunc(func() { close(goOn) })
+	defer func() { resume(); stop(); _ = reading.Wait() }() // only ever its context's error
+	select {
+	case <-loading:
+	case <-reading.Done():
+		t.Fatal("the table was loaded with the lane held")
+	}
+	l.dbs["e1"].Exec("UPDATE accounts SET balance = 5 WHERE customer = 7")
+	l.west["w1"].Await("SELECT balance FROM accounts WHERE customer = 7", "5")
+
+	l.move(7, "e2")
+	l.dbs["e2"].Exec("UPDATE visits SET page = 'on its new shard' WHERE customer = 7")
+	l.awaitBarrier("e1", "a large table must be loaded")
+	resume()
+	pgtest.Must(t, link.Wait(l.patient(), l.spec))
+	stop()
+	<-reading.Done()
+	l.settle()
 }

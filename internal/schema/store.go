@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/jackc/pgx/v5"
 
@@ -55,19 +56,34 @@ func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) 
 	return err
 }
 
-// MirroredRoots lists the tables and partition trees that a link has made on a target. It is nil while there are none.
+// knownRoots spares a node, which asks every second, from reading a whole mirror that has not changed.
+var knownRoots sync.Map // of *revisedRoots, by link
+
+type revisedRoots struct {
+	revision int64
+	roots    []pg.Name
+}
+
+// MirroredRoots lists the tables and partition trees that a link has made on a target.
+// It is nil while there are none. The caller must not change it.
 func MirroredRoots(ctx context.Context, q pg.Querier, link string) (roots []pg.Name, err error) {
 	err = pg.IfInstalled(ctx, q, mirrorComponent, func() error {
 		heads, err := loadHeads(ctx, q, link)
 		if err != nil || len(heads) == 0 {
 			return err
 		}
-		if err := loadObjects(ctx, q, link, heads[0]); err != nil { // every source shard has the same tables
+		head := heads[0] // every source shard has the same tables
+		if known, ok := knownRoots.Load(link); ok && known.(*revisedRoots).revision == head.Revision {
+			roots = known.(*revisedRoots).roots
+			return nil
+		}
+		if err := loadObjects(ctx, q, link, head); err != nil {
 			return err
 		}
-		for _, leaf := range heads[0].Leaves() {
+		for _, leaf := range head.Leaves() {
 			roots = append(roots, leaf.Root)
 		}
+		knownRoots.Store(link, &revisedRoots{head.Revision, roots})
 		return nil
 	})
 	return roots, err

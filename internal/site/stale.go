@@ -97,12 +97,12 @@ func (m *Map) missed(newer *Map, shard string) *Stale {
 		}
 		held := then.Owned(shard)
 		for _, r := range now.Ranges {
-			name := fmt.Sprintf("range %s of %s", now.Key.FormatInterval(r.Interval), now.Name)
+			name := func() string { return fmt.Sprintf("range %s of %s", now.Key.FormatInterval(r.Interval), now.Name) }
 			switch had := keyspace.Intersect(held, r.Set()); {
 			case !r.OwnedBy(shard) && len(had) > 0:
-				stale.Claims = name
+				stale.Claims = name()
 			case r.OwnedBy(shard) && !slices.Equal(had, r.Set()):
-				stale.Lacks = name
+				stale.Lacks = name()
 			}
 		}
 	}

@@ -35,6 +35,9 @@ func (w *Worker) cross(ctx context.Context, e entry) error {
 		if err := b.begin(ctx, e.txn); err != nil || !isNew(b) {
 			return err
 		}
+		if err := b.lane.outlastPreload(ctx); err != nil {
+			return err
+		}
 		return awaitBarrier(ctx, b.lane, *e.barrier)
 	})
 	if err != nil {

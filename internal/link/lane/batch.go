@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"waybill/internal/apply"
 	"waybill/internal/change"
@@ -21,7 +22,11 @@ const OpStale change.Op = 's'
 
 // batcher turns a lane's entries into transactions on its target.
 type batcher struct {
-	lane *Lane
+	lane  *Lane
+	queue *queue
+
+	flights  []*flight // oldest first
+	distance distance
 
 	treatment cursor.Action // of the present transaction
 	ending    cursor.Ended  // what there is to tell of it so far
@@ -111,7 +116,7 @@ func (b *batcher) add(ctx context.Context, c change.Change) error {
 
 func (b *batcher) addRow(ctx context.Context, c change.Change) error {
 	l := b.lane
-	bound, err := l.bind(ctx, c.Relation)
+	bound, err := b.bind(ctx, c.Relation)
 	if err != nil {
 		return err
 	}
@@ -131,7 +136,7 @@ func (b *batcher) addRow(ctx context.Context, c change.Change) error {
 		b.ending.Discarded++
 	case side == rows.Unknown, bound.table == nil:
 		bound.table = nil
-		l.Preload.noteSkipped(c.Relation.OID)
+		l.Preload.noteSkipped(c, side == rows.Inside)
 		if !l.Stored().IsStale(c.Relation.OID) {
 			l.Note(cursor.Staled{c.Relation.OID})
 			clear(l.tables) // other descriptions of the same table
@@ -186,7 +191,9 @@ func (b *batcher) open() *apply.Batch {
 	return b.batch
 }
 
-func (b *batcher) inTransaction() bool { return b.lane.Conn.PgConn().TxStatus() != 'I' }
+func (b *batcher) inTransaction() bool {
+	return len(b.flights) == 0 && b.lane.Conn.PgConn().TxStatus() != 'I'
+}
 
 // writing reports that the batch changes users' rows or schema, or gives up a transaction.
 func (b *batcher) writing() bool { return b.batch != nil || b.inTransaction() || b.skip != nil }
@@ -208,14 +215,23 @@ func (b *batcher) flush(ctx context.Context) error {
 // write sends the rows so far, and leaves the transaction open.
 func (b *batcher) write(ctx context.Context) error {
 	l := b.lane
+	if err := b.settle(ctx); err != nil {
+		return err
+	}
 	if _, err := b.seal(ctx); err != nil {
 		return err
 	}
-	drift, err := l.writer.Write(ctx, l.head(), b.open())
+	err := l.write(ctx, l.head(), b.open())
 	b.batch = nil
 	if err == nil && l.recorder != nil {
 		err = l.recorder.Store(ctx)
 	}
+	return err
+}
+
+// write notes the rows that the batch finds missing.
+func (l *Lane) write(ctx context.Context, head []apply.Statement, batch *apply.Batch) error {
+	drift, err := l.writer.Write(ctx, head, batch)
 	for _, d := range drift {
 		l.Source.Log.Warn("the target lacks rows that the source changed; they will be copied again",
 			"to", l.Target.Name, "table", d.Table, "rows", d.Rows)
@@ -229,10 +245,14 @@ func (b *batcher) write(ctx context.Context) error {
 
 func (b *batcher) commit(ctx context.Context) error {
 	l := b.lane
+	if err := b.settle(ctx); err != nil {
+		return err
+	}
 	if !l.machine.Unsaved().Position && !b.inTransaction() {
 		return nil
 	}
 	pages, err := b.seal(ctx)
+	sentAt := time.Now()
 	switch {
 	case err != nil:
 	case b.inTransaction():
@@ -250,6 +270,7 @@ func (b *batcher) commit(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("apply to %s: %w", l.Target.Name, err)
 	}
+	b.distance.measure(sentAt)
 	b.committed()
 	return nil
 }

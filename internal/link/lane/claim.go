@@ -81,7 +81,7 @@ func (l *Lane) open(ctx context.Context) error {
 	if l.machine, err = cursor.Start(stored); err != nil {
 		return err
 	}
-	l.share()
+	l.share(l.Stored())
 	if _, err := l.Conn.Exec(ctx, "SET synchronous_commit = off"); err != nil {
 		return err
 	}
@@ -133,6 +133,10 @@ func Close(reason error, lanes ...*Lane) {
 	for _, l := range lanes {
 		l.closing.Do(func() {
 			l.watch.end()
+			if l.Lease == nil && errors.Is(reason, job.ErrOwned) {
+				l.Target.Release(l.Conn) // a process that stands by asks again in a moment
+				return
+			}
 			if l.Lease != nil {
 				l.Lease.Release(last, text)
 			}

@@ -24,9 +24,13 @@ type binding struct {
 	history *history.Table // nil unless the lane records the table
 }
 
-func (l *Lane) bind(ctx context.Context, rel *change.Relation) (*binding, error) {
+func (b *batcher) bind(ctx context.Context, rel *change.Relation) (*binding, error) {
+	l := b.lane
 	if bound, known := l.tables[rel]; known {
 		return bound, nil
+	}
+	if err := b.settle(ctx); err != nil {
+		return nil, err
 	}
 	bound := &binding{}
 	leaf, known := l.Mirror.Table(rel.OID)

@@ -84,7 +84,8 @@ type Lane struct {
 	Conn   *pgx.Conn // holds the owner's lock
 	Mirror *schema.Mirror
 
-	Preload *Preload // nil unless one is under way
+	Preload  *Preload          // nil unless one is under way
+	repaired reconcile.Outcome // at sync points, for the verification that asked
 
 	machine *cursor.Machine
 	writer  *apply.Writer
@@ -111,6 +112,9 @@ func (l *Lane) Stored() *cursor.Stored { return l.machine.Stored() }
 
 // State is the lane's state, with its reason.
 func (l *Lane) State() (cursor.State, string) { return l.machine.State() }
+
+// Streams reports that a Worker has the lane.
+func (l *Lane) Streams() bool { return l.stream != nil }
 
 // Layout is the session's, with the source's ranges as of the lane's cursor.
 func (l *Lane) Layout() share.Layout { return l.Source.Layout.Holding(l.ranges.live) }
@@ -185,26 +189,39 @@ func (l *Lane) tail() []apply.Statement {
 
 var durably = apply.Statement{SQL: job.Durably}
 
-// committed follows each commit of a tail.
-func (l *Lane) committed() {
-	changed := l.machine.Unsaved().Record
-	l.Note(cursor.Committed{})
-	if !l.undurable {
+// receipt is what a commit means for others, once the target has taken it.
+type receipt struct{ durable, changesRecord bool }
+
+// sent follows the sending of each tail.
+func (l *Lane) sent() receipt {
+	r := receipt{durable: !l.undurable, changesRecord: l.machine.Unsaved().Record}
+	l.Note(cursor.Sent{})
+	if r.durable {
 		l.durableAt = time.Now()
-		if at := l.machine.Confirmable(); l.stream != nil && at != 0 {
-			l.Source.Pins.Move(l.Index, l.stream.Unseen.Bound(at), l.Stored().Landmark)
-		}
 	}
-	if changed {
+	return r
+}
+
+// acknowledged follows the commit of the oldest tail that was sent.
+func (l *Lane) acknowledged(r receipt) {
+	l.Note(cursor.Acknowledged{})
+	saved := l.machine.Saved()
+	if at := l.machine.Confirmable(); r.durable && l.stream != nil && at != 0 {
+		l.Source.Pins.Move(l.Index, l.stream.Unseen.Bound(at), saved.Landmark)
+	}
+	if r.changesRecord {
 		owed := l.Standing().Owes()
-		l.share()
-		if l.stream != nil && !owed && l.Stored().Owes() {
+		l.share(saved)
+		if l.stream != nil && !owed && saved.Owes() {
 			l.stream.Owing()
 		}
 	}
 }
 
-func (l *Lane) share() { l.standing.Store(&Standing{*l.Stored(), l.Layout()}) }
+// committed follows a commit that the lane has waited for.
+func (l *Lane) committed() { l.acknowledged(l.sent()) }
+
+func (l *Lane) share(stored *cursor.Stored) { l.standing.Store(&Standing{*stored, l.Layout()}) }
 
 // Report shows the lane's state in status.
 func (l *Lane) Report() {
@@ -219,14 +236,21 @@ func (l *Lane) Report() {
 func (l *Lane) Storable(message string) string { return pg.Storable(l.Conn.PgConn(), message) }
 
 // Saving runs work with a job that first saves each row that it overwrites or deletes.
-func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job) (reconcile.Outcome, error)) (reconcile.Outcome, error) {
-	j := l.Job(snapshot)
-	j.Saver = history.NewSaver(l.Source.Link.DataDir, label)
-	outcome, err := work(j)
-	l.logSaved(outcome, j.Saver)
-	l.savedIn = j.Saver.Path()
+func (l *Lane) Saving(snapshot pg.Export, label string, work func(reconcile.Job) (reconcile.Outcome, error)) (outcome reconcile.Outcome, err error) {
+	outcome, l.savedIn, err = l.SavingAside(snapshot, label, work)
 	l.Note(cursor.Counted{RowsSaved: outcome.Saved})
-	return outcome, errors.Join(err, j.Saver.Close())
+	return outcome, err
+}
+
+// SavingAside is Saving for another goroutine than the lane's, which leaves the counting to the caller.
+func (h *Handle) SavingAside(snapshot pg.Export, label string, work func(reconcile.Job) (reconcile.Outcome, error),
+) (outcome reconcile.Outcome, file string, err error) {
+	j := h.Job(snapshot)
+	j.Saver = history.NewSaver(h.Source.Link.DataDir, label)
+	outcome, err = work(j)
+	h.logSaved(outcome, j.Saver)
+	file = j.Saver.Path()
+	return outcome, file, errors.Join(err, j.Saver.Close())
 }
 
 func (h *Handle) logSaved(outcome reconcile.Outcome, saver *history.Saver) {

@@ -40,6 +40,13 @@ type entry struct {
 	barrier *serial.Barrier // set if the transaction opens or closes an epoch
 }
 
+func size(entries []entry) (bytes int) {
+	for i := range entries {
+		bytes += entries[i].bytes
+	}
+	return bytes
+}
+
 // queue carries entries in commit order, and is bounded in bytes. What a
 // worker has taken counts until it is done.
 type queue struct {
@@ -96,10 +103,12 @@ func (q *queue) wake() {
 	}
 }
 
-// take waits for entries, and returns up to a batch of them.
-func (q *queue) take(ctx context.Context, tick <-chan time.Time, maxChanges int) ([]entry, error) {
+// take waits for entries, and returns up to a batch of them; or none, if answered is closed first.
+func (q *queue) take(ctx context.Context, tick <-chan time.Time, answered <-chan struct{}, maxChanges int) ([]entry, error) {
 	for {
 		select {
+		case <-answered:
+			return nil, nil
 		case <-q.ready:
 		case <-tick:
 		case <-ctx.Done():

@@ -75,7 +75,7 @@ func (l *Lane) ReadRanges(ctx context.Context) error {
 	if len(leaves) > 0 {
 		l.Note(cursor.Placed(now))
 	}
-	l.share()
+	l.share(l.Stored())
 	return nil
 }
 

@@ -23,6 +23,9 @@ func (b *batcher) addMessage(ctx context.Context, c change.Change) error {
 		return err
 	}
 	if b.inbox == nil {
+		if err := b.settle(ctx); err != nil {
+			return err
+		}
 		name := pg.Name{Schema: insert.Relation.Schema, Name: insert.Relation.Name}
 		tables, err := pg.LoadTables(ctx, l.Conn, name)
 		if err != nil {

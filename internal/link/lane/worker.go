@@ -47,7 +47,7 @@ func NewWorker(lanes []*Lane, stream *Stream) *Worker {
 	for _, l := range lanes {
 		l.stream = stream
 		l.Lease.ReportBacklog(w.queue.backlog)
-		w.Handles, w.batchers = append(w.Handles, l.Handle), append(w.batchers, &batcher{lane: l})
+		w.Handles, w.batchers = append(w.Handles, l.Handle), append(w.batchers, &batcher{lane: l, queue: w.queue})
 		w.Inlet.serve(l.Index, l.Stored().Last.LSN)
 	}
 	return w
@@ -63,6 +63,8 @@ func (w *Worker) Attached() bool {
 func (w *Worker) Run(ctx context.Context) (err error) {
 	defer close(w.ended)
 	defer w.queue.drop()
+	first := w.batchers[0] // only a lane that commits alone sends batches ahead
+	defer first.lane.writer.Abandon()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(w.queue.overflowed, func() { cancel(ErrOverflow) })()
@@ -85,9 +87,12 @@ func (w *Worker) Run(ctx context.Context) (err error) {
 	defer tick.Stop()
 	for err == nil {
 		var entries []entry
-		if entries, err = w.queue.take(ctx, tick.C, maxChanges); err == nil {
+		if first.awaitTurn() {
+			entries, err = w.queue.take(ctx, tick.C, first.lane.writer.Answered(), maxChanges)
+		}
+		if err == nil {
 			err = w.apply(ctx, entries)
-			w.queue.done(entries)
+			first.free(entries)
 		}
 	}
 	return cmp.Or(context.Cause(ctx), err)
@@ -105,13 +110,19 @@ func (b *batcher) start(ctx context.Context) error {
 
 // apply commits entries as one batch, unless one of them ends a batch or they stop short of a commit.
 func (w *Worker) apply(ctx context.Context, entries []entry) error {
+	if err := w.each(ctx, (*batcher).collect); err != nil {
+		return err
+	}
 	for _, e := range entries {
 		if err := w.accept(ctx, e); err != nil {
 			return err
 		}
 	}
-	if w.midTxn {
+	switch {
+	case w.midTxn:
 		return w.each(ctx, (*batcher).flush)
+	case len(w.batchers) == 1 && w.batchers[0].maySendAhead(size(entries)):
+		return w.each(ctx, (*batcher).sendAhead)
 	}
 	return w.commit(ctx)
 }

@@ -64,10 +64,9 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 	stored, now := *l.Stored(), snapshot.Published
 	owed := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool {
 		_, polled := now.Polled[leaf.OID]
-		keys, drifted := stored.Drift[leaf.OID]
 		// A new entry in the publication means that the table's changes went unsent for a time.
 		republished := now.Membership[leaf.OID] != stored.Published[leaf.OID]
-		whole := republished || stored.IsStale(leaf.OID) || polled && poll || drifted && keys == nil
+		whole := republished || stored.IsStale(leaf.OID) || polled && poll || stored.IsDamaged(leaf.OID)
 		return !whole
 	})
 	if snapshot.Catalog == nil && len(owed)+len(stored.Drift) == 0 && len(now.Membership) == len(stored.Published) {
@@ -82,7 +81,11 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 	if err != nil {
 		return false, err
 	}
-	if err := r.recover(ctx, owed, 0); err != nil {
+	damaged, others := byDamage(l, owed)
+	if err := r.recover(ctx, others, 0); err != nil {
+		return false, err
+	}
+	if err := r.repair(ctx, snapshot, damaged); err != nil {
 		return false, err
 	}
 	for table, keys := range stored.Drift {

@@ -146,13 +146,15 @@ func (ld *loading) weigh(ctx context.Context, l *lane.Lane, exact bool) (toll, e
 		return t, nil
 	}
 	_, err = layout.EachReadable(doubtful, l.Target.Name, func(scopes []reconcile.Scope) error {
-		shared, err := j.Shared(ctx, scopes)
-		stillAtMost := atMost
-		for name, rows := range shared {
-			stillAtMost -= max(0, rows-onSource[name].Old)
-		}
-		if err != nil || !exact && !trust.TooMany(stillAtMost, t.held) {
-			return err
+		if !exact {
+			shared, err := j.Shared(ctx, scopes)
+			stillAtMost := atMost
+			for name, rows := range shared {
+				stillAtMost -= max(0, rows-onSource[name].Old)
+			}
+			if err != nil || !trust.TooMany(stillAtMost, t.held) {
+				return err
+			}
 		}
 		report, err := j.Compare(ctx, scopes, reconcile.CompareOptions{RowsOnly: true, MaxKeys: 1})
 		if err != nil {

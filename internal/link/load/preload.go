@@ -8,44 +8,74 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/change"
+	"waybill/internal/cursor"
 	"waybill/internal/fault"
 	"waybill/internal/link/lane"
 	"waybill/internal/link/source"
 	"waybill/internal/pg"
+	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
 
 // A lane that is held applies nothing. So a large table is first loaded with the lane
 // streaming, and the next sync point adds only what has changed in it meanwhile.
 
-// largeTable takes about as long to load as one more sync point takes to make.
-const largeTable = 4 << 20
+const (
+	// largeTable takes about as long to load as one more sync point takes to make.
+	largeTable = 4 << 20
 
-// postpone takes the large tables out of those that are owed, and leaves them to a Preload.
-func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed []schema.Leaf) (rest []schema.Leaf, large []change.OID, err error) {
+	// hugeTable takes about a second to read, which mending even one of its rows does.
+	hugeTable = 256 << 20
+)
+
+// larger lists the tables that are streamed, and have more than some bytes on the source.
+func larger(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, published cursor.Membership, bytes int64) (large []change.OID, err error) {
 	var streamed []change.OID
-	for _, leaf := range owed {
-		if snapshot.Published.Membership[leaf.OID] != 0 {
+	for _, leaf := range leaves {
+		if published[leaf.OID] != 0 && l.Layout().Supplied(leaf) != nil {
 			streamed = append(streamed, leaf.OID)
 		}
 	}
-	if len(streamed) == 0 || !l.Source.Layout.Plain() { // or a move could change the lane's share meanwhile
-		return owed, nil, nil
+	if len(streamed) == 0 {
+		return nil, nil
 	}
 	err = l.Source.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error {
 		return pg.ReadAndUnlock(ctx, conn, func() error {
 			return conn.QueryRow(ctx, "SELECT ARRAY(SELECT id FROM unnest($1::oid[]) id WHERE pg_table_size(id) > $2)",
-				pg.Once, streamed, largeTable).Scan(&large)
+				pg.Once, streamed, bytes).Scan(&large)
 		})
 	})
 	if err != nil && !pg.Locked(err) {
-		return nil, nil, fmt.Errorf("measure the tables to load: %w", err)
+		return nil, fmt.Errorf("measure the tables to load: %w", err)
 	}
-	if len(large) == 0 {
-		return owed, nil, nil
+	return large, nil
+}
+
+// PostponeRepair leaves a table that differs to the next sync point, if repairing it now would hold up a stream for long.
+// fewKeys says that the rows which differ are all known. The lane's next commit stores the debt.
+func PostponeRepair(ctx context.Context, l *lane.Lane, leaf schema.Leaf, fewKeys bool) (postponed bool, err error) {
+	if !l.Streams() {
+		return false, nil
+	}
+	limit := int64(largeTable)
+	if fewKeys {
+		limit = hugeTable
+	}
+	large, err := larger(ctx, l, []schema.Leaf{leaf}, l.Stored().Published, limit)
+	if len(large) > 0 {
+		l.Note(cursor.Drifted{Table: leaf.OID})
+	}
+	return len(large) > 0, err
+}
+
+// postpone takes the large tables out of those that are owed, and leaves them to a Preload.
+func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed []schema.Leaf) (rest []schema.Leaf, large []change.OID, err error) {
+	if large, err = larger(ctx, l, owed, snapshot.Published.Membership, largeTable); len(large) == 0 {
+		return owed, nil, err
 	}
 	l.Preload = &lane.Preload{
-		Fingerprint: snapshot.Fingerprint, Published: snapshot.Published.Membership, Horizon: snapshot.Xmin, Changed: map[change.OID]bool{},
+		Fingerprint: snapshot.Fingerprint, Published: snapshot.Published.Membership, Horizon: snapshot.Xmin,
+		Changed: map[change.OID]bool{}, Ended: make(chan struct{}),
 	}
 	for _, table := range large {
 		l.Preload.Changed[table] = false
@@ -53,40 +83,77 @@ func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed
 	return slices.DeleteFunc(owed, func(leaf schema.Leaf) bool { return slices.Contains(large, leaf.OID) }), large, nil
 }
 
+// byDamage separates the tables whose rows must be saved before they are overwritten.
+func byDamage(l *lane.Lane, leaves []schema.Leaf) (damaged, others []schema.Leaf) {
+	for _, leaf := range leaves {
+		if l.Stored().IsDamaged(leaf.OID) {
+			damaged = append(damaged, leaf)
+		} else {
+			others = append(others, leaf)
+		}
+	}
+	return damaged, others
+}
+
 // Preloader returns the work that Align has left for after the lane's release, or nil.
 // If that fails, the next Align does the whole of it, and reports the trouble.
 func Preloader(l *lane.Lane, snapshot *source.Snapshot) func(context.Context) {
-	preload, job := l.Preload, l.Job(snapshot.Export)
+	preload, h := l.Preload, l.Handle
 	if preload == nil {
 		return nil
 	}
-	leaves := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool {
+	damaged, others := byDamage(l, slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool {
 		_, loading := preload.Changed[leaf.OID]
 		return !loading
-	})
-	scopes := l.Layout().Scopes(leaves, l.Target.Name)
+	}))
+	toRepair, toLoad := l.Layout().Scopes(damaged, l.Target.Name), l.Layout().Scopes(others, l.Target.Name)
 	return func(ctx context.Context) {
-		_, err := job.Equalize(ctx, scopes)
-		if err == nil {
-			err = fault.At(ctx, "preloaded")
+		defer close(preload.Ended)
+		if fault.At(ctx, "preloading") != nil {
+			return
 		}
-		preload.Done.Store(err == nil)
+		_, err := h.Job(snapshot.Export).Equalize(ctx, toLoad)
+		if err == nil {
+			preload.Repaired, _, err = h.SavingAside(snapshot.Export, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
+				return j.Equalize(ctx, toRepair)
+			})
+		}
+		preload.Loaded = err == nil && fault.At(ctx, "preloaded") == nil
 	}
 }
 
 // finishPreload reconciles the tables that a Preload has loaded, and returns the others.
 func (r *reconciler) finishPreload(ctx context.Context, preload *lane.Preload, snapshot *source.Snapshot, owed []schema.Leaf) ([]schema.Leaf, error) {
-	if !preload.Done.Load() || preload.Fingerprint != snapshot.Fingerprint { // DDL can change rows under their old xmin
+	r.lane.CountRepair(preload.Repaired)
+	if !preload.Loaded || preload.Fingerprint != snapshot.Fingerprint { // DDL can change rows under their old xmin
 		return owed, nil
 	}
 	var changed, others []schema.Leaf
+	var tables []change.OID
 	for _, leaf := range owed {
 		switch skipped, loaded := preload.Changed[leaf.OID]; {
 		case !loaded || preload.Published[leaf.OID] != snapshot.Published.Membership[leaf.OID]:
 			others = append(others, leaf)
 		case skipped:
-			changed = append(changed, leaf)
+			changed, tables = append(changed, leaf), append(tables, leaf.OID)
 		}
 	}
+	if replayed, err := r.lane.Replay(ctx, preload, tables); err != nil || replayed {
+		return others, err
+	}
 	return others, r.recover(ctx, changed, preload.Horizon)
+}
+
+// repair is recover by digest for damaged tables. It saves what it overwrites.
+func (r *reconciler) repair(ctx context.Context, snapshot *source.Snapshot, damaged []schema.Leaf) error {
+	saving := &reconciler{lane: r.lane}
+	outcome, _, err := r.lane.SavingAside(snapshot.Export, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
+		saving.job = j
+		err := saving.recover(ctx, damaged, 0)
+		return saving.outcome, err
+	})
+	r.lane.CountRepair(outcome)
+	r.outcome.Add(outcome)
+	r.unread = append(r.unread, saving.unread...)
+	return err
 }

@@ -39,8 +39,8 @@ func (ld *loading) recover(ctx context.Context, l *lane.Lane) (outcome reconcile
 	return outcome, match(ctx, l, ld.Snapshot)
 }
 
-// equalize is the work of a recovery. After a fork, if a person had to accept it, or if the link keeps
-// history, it first saves whatever it overwrites.
+// equalize is the work of a recovery. After a fork, if a person had to accept it, if a table has drifted, or if the
+// link keeps history, it first saves whatever it overwrites.
 func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcome, error) {
 	if l.Stored().Forked || len(acceptances(l)) > 0 {
 		if err := l.ClaimUnstreamed(ctx); err != nil {
@@ -53,7 +53,7 @@ func (ld *loading) equalize(ctx context.Context, l *lane.Lane) (reconcile.Outcom
 		return ld.rebase(ctx, l)
 	case len(acceptances(l)) > 0:
 		return l.Saving(ld.Export, "resync", converge)
-	case l.KeepsHistory():
+	case l.KeepsHistory(), len(l.Stored().Drift) > 0:
 		return l.Saving(ld.Export, "recovery", converge)
 	}
 	return converge(l.Job(ld.Export))

@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype/zeronull"
 
 	"waybill/internal/apply"
+	"waybill/internal/change"
 	"waybill/internal/cursor"
 	"waybill/internal/job"
 	"waybill/internal/pg"
@@ -88,6 +89,15 @@ func (k LaneKey) Advance(epoch int64, p cursor.Position) apply.Statement {
 		k.Link, k.Source, strconv.FormatInt(epoch, 10), p.Last.LSN.String(), strconv.FormatUint(uint64(p.Last.XID), 10),
 		timeText(p.Last.Time), timeText(p.ShipTime), strconv.FormatInt(p.RowsApplied, 10), p.Decision,
 	}}
+}
+
+// Continues fails unless the cursor stands at a transaction.
+func (k LaneKey) Continues(last change.Txn) apply.Statement {
+	return apply.Statement{
+		SQL: `SELECT waybill.require_epoch(EXISTS (
+			SELECT FROM waybill.cursor WHERE link = $1 AND source = $2 AND lsn = $3::pg_lsn AND xid = $4::int8))`,
+		Args: []string{k.Link, k.Source, last.LSN.String(), strconv.FormatUint(uint64(last.XID), 10)},
+	}
 }
 
 func timeText(t time.Time) string {

@@ -89,8 +89,9 @@ func (st *stage) locate(ctx context.Context, r *Result) error {
 func (st *stage) spareUnrecordedValues(ctx context.Context, r *Result) error {
 	for n, layout := range st.layouts {
 		written := st.list(layout, false, func(i int, c *pg.Column) string {
-			return fmt.Sprintf(`CASE WHEN num_nulls(a%d) = 0 THEN format('%%s', a%[1]d) END IS DISTINCT FROM
-				(SELECT (attmissingval::text::text[])[1] FROM pg_attribute WHERE attrelid = %d AND attname = %s)`, i, st.OID, pg.Literal(c.Name))
+			return fmt.Sprintf(`%s IS DISTINCT FROM
+				(SELECT (attmissingval::text::text[])[1] FROM pg_attribute WHERE attrelid = %d AND attname = %s)`,
+				asText("a"+strconv.Itoa(i)), st.OID, pg.Literal(c.Name))
 		})
 		if written == "" {
 			continue

@@ -192,9 +192,14 @@ func stagedType(c *pg.Column) string {
 // asStaged is a column of the table, under an alias, in its staged type. It calls no cast, which may be the owner's code.
 func asStaged(alias string, c *pg.Column) string {
 	if c.CheckedInput {
-		return fmt.Sprintf("CASE WHEN num_nulls(%s.%s) = 0 THEN format('%%s', %[1]s.%[2]s) END", alias, pg.Ident(c.Name))
+		return asText(alias + "." + pg.Ident(c.Name))
 	}
 	return stored(alias, c)
+}
+
+// asText is a value as its type's output function writes it, or NULL.
+func asText(value string) string {
+	return fmt.Sprintf("CASE WHEN num_nulls(%s) = 0 THEN format('%%s', %[1]s) END", value)
 }
 
 // stored is a column of the table, under an alias, in a type that its operators take.

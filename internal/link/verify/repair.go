@@ -9,6 +9,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/link/lane"
+	"waybill/internal/link/load"
 	"waybill/internal/link/share"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
@@ -19,19 +20,7 @@ import (
 // repair mends what was found: rows first, since a unique index cannot be built over duplicates.
 func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile.Outcome, err error) {
 	if len(found.report.Tables) > 0 {
-		err = v.still.hold(ctx, func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) (err error) {
-			certain := slices.DeleteFunc(slices.Clone(found.leaves), func(leaf schema.Leaf) bool { return doubtful(leaf.OID) })
-			outcome, err = l.Saving(source, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
-				var total reconcile.Outcome
-				err := l.Mending(ctx, func() error {
-					done, err := mendRows(ctx, j, l.Layout(), found.report, certain)
-					total.Add(done)
-					return err
-				})
-				return total, err
-			})
-			return errors.Join(err, l.Store(ctx))
-		})
+		outcome, err = v.repairRows(ctx, found)
 	}
 	if err == nil && found.unstreamedDiffer {
 		var done reconcile.Outcome
@@ -52,6 +41,62 @@ func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile
 	return outcome, mendObjects(ctx, s.Endpoint, v.lane.Target, s.Link.Selection(), found.report)
 }
 
+// repairRows holds the lane only for the tables that are soon mended. It waits for the others while the lane streams.
+func (v verifier) repairRows(ctx context.Context, found *finding) (outcome reconcile.Outcome, err error) {
+	var owed bool
+	err = v.still.hold(ctx, func(l *lane.Lane, source pg.Export, doubtful func(change.OID) bool) error {
+		certain := slices.DeleteFunc(slices.Clone(found.leaves), func(leaf schema.Leaf) bool { return doubtful(leaf.OID) })
+		quick, err := postponeLarge(ctx, l, found.report, certain)
+		if err != nil {
+			return err
+		}
+		owed = len(quick) < len(certain)
+		l.TakeRepaired() // that was no work of this repair's
+		outcome, err = l.Saving(source, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
+			var total reconcile.Outcome
+			err := l.Mending(ctx, func() error {
+				done, err := mendRows(ctx, j, l.Layout(), found.report, quick)
+				total.Add(done)
+				return err
+			})
+			return total, err
+		})
+		return errors.Join(err, l.Store(ctx))
+	})
+	if err != nil || !owed {
+		return outcome, err
+	}
+	// The sync point that this needs is what repairs them.
+	err = v.still.hold(ctx, func(l *lane.Lane, _ pg.Export, _ func(change.OID) bool) error {
+		outcome.Add(l.TakeRepaired())
+		return nil
+	})
+	return outcome, err
+}
+
+// postponeLarge returns the leaves that it has not left to the next sync point.
+func postponeLarge(ctx context.Context, l *lane.Lane, report *reconcile.Report, leaves []schema.Leaf) ([]schema.Leaf, error) {
+	leaves = slices.Clone(leaves)
+	for _, t := range report.Tables {
+		i := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == t.Table })
+		if i < 0 || listsStrays(t) {
+			continue
+		}
+		postponed, err := load.PostponeRepair(ctx, l, leaves[i], t.Complete())
+		if err != nil {
+			return nil, err
+		}
+		if postponed {
+			leaves = slices.Delete(leaves, i, i+1)
+		}
+	}
+	return leaves, nil
+}
+
+func listsStrays(t reconcile.TableReport) bool {
+	return len(t.Rows) > 0 && t.Rows[0].Kind == reconcile.Misplaced
+}
+
 func mendRows(ctx context.Context, j reconcile.Job, layout share.Layout, report *reconcile.Report, leaves []schema.Leaf) (outcome reconcile.Outcome, err error) {
 	target := j.Target.Endpoint.Name
 	for _, t := range report.Tables {
@@ -61,7 +106,7 @@ func mendRows(ctx context.Context, j reconcile.Job, layout share.Layout, report 
 		}
 		var done reconcile.Outcome
 		switch leaf := leaves[i : i+1]; {
-		case len(t.Rows) > 0 && t.Rows[0].Kind == reconcile.Misplaced:
+		case listsStrays(t):
 			done, err = j.RemoveStrays(ctx, layout.Strays(leaf, target)[0])
 		case t.Complete():
 			keys := make([][]string, len(t.Rows))

@@ -1,0 +1,92 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"waybill/internal/fault"
+	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
+	"waybill/internal/pgtest"
+	"waybill/internal/reconcile"
+)
+
+const (
+	tickTable = "CREATE TABLE tick (n serial PRIMARY KEY);"
+	bigTable  = "CREATE TABLE big AS SELECT g AS id, repeat('x', 900) AS pad FROM generate_series(1, 6000) g; ALTER TABLE big ADD PRIMARY KEY (id);"
+)
+
+// whileLoading returns a context in which the first load of a large table meets a write, and lasts until the stream has shipped a tick.
+func (p *pair) whileLoading(write string) context.Context {
+	var met bool
+	p.t.Cleanup(func() {
+		if !met {
+			p.t.Error("the table was loaded with the lane held")
+		}
+	})
+	return after(p.t, "preloaded", func() error {
+		if !met {
+			met = true
+			p.source.Exec(write)
+			p.target.Await("SELECT max(n) FROM tick", p.source.Value("INSERT INTO tick DEFAULT VALUES RETURNING n"))
+		}
+		return nil
+	})
+}
+
+func TestOtherTablesStreamWhileALargeOneIsLoaded(t *testing.T) {
+	t.Parallel()
+	for name, write := range map[string]string{
+		"changes are replayed": "UPDATE big SET pad = 'late' WHERE id = 1; DELETE FROM big WHERE id = 2; UPDATE big SET id = 2 WHERE id = 3",
+		"too many to keep":     "UPDATE big SET pad = repeat(id::text, 2000); DELETE FROM big WHERE id = 2",
+		"truncated":            "UPDATE big SET pad = 'late' WHERE id = 1; TRUNCATE big; INSERT INTO big VALUES (7, 'after')",
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := newPair(t, tickTable)
+			p.once()
+			p.source.Exec(bigTable)
+			pgtest.Must(t, Once(p.whileLoading(write), p.spec))
+			pgtest.Equal(t, p.source, p.target)
+		})
+	}
+}
+
+// repairWith repairs through a node that runs in ctx, and gives up if that ends.
+func (p *pair) repairWith(ctx context.Context) (*reconcile.Report, error) {
+	ctx, stop := context.WithCancel(ctx)
+	node := make(chan error)
+	go func() { node <- Run(ctx, p.spec) }()
+	defer func() { stop(); <-node }()
+	pgtest.Must(p.t, Wait(ctx, p.spec))
+	return verify.Run(ctx, p.spec, state.VerifyOptions{Repair: true})
+}
+
+func TestOtherTablesStreamWhileALargeOneIsRepaired(t *testing.T) {
+	p := newPair(t, tickTable+bigTable)
+	p.once()
+	p.target.Exec("UPDATE big SET pad = 'mine' WHERE id > 5000")
+	report, err := p.repairWith(p.whileLoading("UPDATE big SET pad = 'late' WHERE id IN (1, 6000)"))
+	if want := (reconcile.Outcome{Updated: 1000, Saved: 1000}); err != nil || !report.Equal() || report.Repaired != want {
+		t.Fatalf("got %s, error %v", asJSON(report), err)
+	}
+	pgtest.Equal(t, p.source, p.target)
+
+	t.Log("a repair that is cut short still saves what it overwrites")
+	p.target.Exec("UPDATE big SET pad = 'mine too' WHERE id > 5000")
+	ctx, kill := context.WithCancelCause(patient(t))
+	_, err = p.repairWith(fault.With(ctx, func(step string) error {
+		if step == "preloading" {
+			kill(fault.ErrKilled)
+		}
+		return nil
+	}))
+	if !errors.Is(context.Cause(ctx), fault.ErrKilled) {
+		t.Fatal(err)
+	}
+	p.once()
+	if saved := savedRows(t, p.spec.DataDir); strings.Count(saved, `"mine"`) != 1000 || strings.Count(saved, `"mine too"`) != 1000 {
+		t.Errorf("saved %d rows", strings.Count(saved, "\n"))
+	}
+}
