@@ -18,6 +18,9 @@ const (
 
 	// maxListedRows bounds one listing, and with it the server's temporary files.
 	maxListedRows = 8 << 20
+
+	// narrowing is about the share of a table's reconcile that finding its suspects takes.
+	narrowing = 0.6
 )
 
 // grid divides a scope into buckets, and each bucket into slots, by hashes of the
@@ -104,13 +107,11 @@ func (w *worker) narrowByDigest(ctx context.Context, p *pair, rows int64) ([]fil
 		return []filter{everyRow}, nil
 	}
 	g := p.grid(rows)
-	digests, err := onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
-		digests := make([]Digest, g.buckets)
-		sql := "SELECT " + g.bucketSQL(p.keyHash(s)) + ", " + s.digest(p.columns) + p.from(s) + " GROUP BY 1"
-		return digests, s.scan(ctx, sql, func(values [][]byte) error {
-			digests[wrapped(values[0])] = parseDigest(values[1], values[2])
-			return nil
-		})
+	digests := sides[[]Digest]{make([]Digest, g.buckets), make([]Digest, g.buckets)}
+	err := w.sweep(ctx, p, narrowing, func(s *session, from string) string {
+		return "SELECT " + g.bucketSQL(p.keyHash(s)) + ", " + s.digest(p.columns) + from + " GROUP BY 1"
+	}, func(s *session, values [][]byte) {
+		(*digests.of(s))[wrapped(values[0])].add(parseDigest(values[1], values[2]))
 	})
 	if err != nil {
 		return nil, err

@@ -96,10 +96,10 @@ func (j Job) compare(ctx context.Context, scopes []Scope, options CompareOptions
 
 // eachUnequal digests every pair, and calls visit, with the table still held, for each that differs.
 func (w *worker) eachUnequal(ctx context.Context, pairs []*pair, found *findings, visit func(context.Context, *worker, *pair, []filter) error) error {
-	task := w.job.Gauge.Start(ctx, progress.Verifying, w.job.lane(), len(pairs), estimatedRows(pairs))
+	task := w.job.show(ctx, progress.Verifying, pairs)
 	defer task.Done()
 	return share(ctx, w, batches(pairs), func(ctx context.Context, w *worker, batch []*pair) error {
-		defer task.Finish(len(batch), estimatedRows(batch))
+		defer func() { task.Finish(len(batch), estimatedRows(batch)) }()
 		return w.holding(ctx, batch, func() error {
 			digests, err := w.digests(ctx, batch)
 			if err != nil {

@@ -34,13 +34,13 @@ func (j Job) reconcile(ctx context.Context, activity progress.Activity, scopes [
 		return Outcome{}, err
 	}
 	defer first.close()
-	task := j.Gauge.Start(ctx, activity, j.lane(), len(pairs), estimatedRows(pairs))
+	task := j.show(ctx, activity, pairs)
 	defer task.Done()
 
 	var mu sync.Mutex
 	var total Outcome
 	err = share(ctx, first, batches(pairs), func(ctx context.Context, w *worker, batch []*pair) error {
-		defer task.Finish(len(batch), estimatedRows(batch))
+		defer func() { task.Finish(len(batch), estimatedRows(batch)) }()
 		unsettled, err := w.dropEqual(ctx, batch)
 		for _, p := range unsettled {
 			outcome, err := w.repair(ctx, p, func() (Outcome, error) { return w.reconcileTable(ctx, p, since) })

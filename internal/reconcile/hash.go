@@ -124,6 +124,8 @@ type Digest struct {
 	Sum  uint64 // of the rows' hashes, modulo 2^64
 }
 
+func (d *Digest) add(other Digest) { d.Rows, d.Sum = d.Rows+other.Rows, d.Sum+other.Sum }
+
 // digest is the select list that parseDigest reads.
 func (h hasher) digest(columns []pg.Column) string { return "count(*), sum(" + h.row(columns) + ")" }
 

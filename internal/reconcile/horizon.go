@@ -57,19 +57,20 @@ func (w *worker) narrowByHorizon(ctx context.Context, p *pair, since string) (fi
 
 // sketchKeys reads each side's keys once. since picks the source's recent rows.
 func (w *worker) sketchKeys(ctx context.Context, g grid, since string) (sides[[]keySketch], error) {
-	return onBoth(ctx, w, func(ctx context.Context, s *session) ([]keySketch, error) {
+	sketches := sides[[]keySketch]{make([]keySketch, g.buckets), make([]keySketch, g.buckets)}
+	return sketches, w.sweep(ctx, g.pair, narrowing, func(s *session, from string) string {
 		recent, column := "0", ", "+pg.Ident(g.key[0].Name)
 		if s == w.source {
 			recent, column = "bit_or(1::int8 << (waybill_hash & 63)::int4) FILTER (WHERE waybill_recent)", column+", "+since+" AS waybill_recent"
 		}
 		// OFFSET 0 has the key hashed once, rather than for each aggregate.
-		keys := "SELECT " + g.keyHash(s) + " AS waybill_hash" + column + g.from(s) + " OFFSET 0"
-		sql := fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
-		sketches := make([]keySketch, g.buckets)
-		return sketches, s.scan(ctx, sql, func(values [][]byte) error {
-			sketches[wrapped(values[0])] = keySketch{parseDigest(values[1], values[2]), wrapped(values[3]), wrapped(values[4])}
-			return nil
-		})
+		keys := "SELECT " + g.keyHash(s) + " AS waybill_hash" + column + from + " OFFSET 0"
+		return fmt.Sprintf("SELECT %s, count(*), sum(waybill_hash), bit_xor(waybill_hash), %s FROM (%s) keys GROUP BY 1", g.bucketSQL("waybill_hash"), recent, keys)
+	}, func(s *session, values [][]byte) {
+		sketch := &(*sketches.of(s))[wrapped(values[0])]
+		sketch.add(parseDigest(values[1], values[2]))
+		sketch.xor ^= wrapped(values[3])
+		sketch.recent |= wrapped(values[4])
 	})
 }
 

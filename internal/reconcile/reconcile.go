@@ -91,6 +91,8 @@ type Job struct {
 	// Guard is SQL that runs in every write transaction, after the marker. It
 	// raises an error if this process no longer owns the job.
 	Guard string
+
+	rangePages int64 // in place of leastRangePages, for tests
 }
 
 func (j Job) throttle(ctx context.Context, rows int) error {

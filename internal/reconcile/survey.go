@@ -11,6 +11,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 )
 
 //go:embed survey.sql
@@ -101,6 +102,9 @@ type pair struct {
 	columns []pg.Column
 	key     []pg.Column // among columns; none if neither side has a key there
 	equals  []string    // the key's operators
+
+	progress progress.Task // nil if nothing shows the work on it
+	counted  int64         // the rows that progress has heard of
 }
 
 func newPair(scope Scope, source, target *table) *pair {

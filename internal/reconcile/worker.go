@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 	"waybill/internal/task"
 )
 
@@ -165,15 +166,34 @@ func batches(pairs []*pair) [][]*pair {
 	return slices.AppendSeq(all, slices.Chunk(pairs, batchTables))
 }
 
+// estimatedRows leaves out those that progress has counted.
 func estimatedRows(pairs []*pair) (rows int64) {
 	for _, p := range pairs {
-		rows += p.source.rows
+		rows += p.source.rows - p.counted
 	}
 	return rows
 }
 
-// digests digests each pair on both sides at once, in one round trip.
+// show starts the progress of some work on pairs. The caller must Finish each of them, and call Done.
+func (j Job) show(ctx context.Context, activity progress.Activity, pairs []*pair) *progress.Tables {
+	task := j.Gauge.Start(ctx, activity, j.lane(), len(pairs), estimatedRows(pairs))
+	for _, p := range pairs {
+		p.progress = task
+	}
+	return task
+}
+
+// digests digests a batch on both sides at once. Its small tables take one round trip.
 func (w *worker) digests(ctx context.Context, pairs []*pair) (sides[[]Digest], error) {
+	if p := pairs[0]; !p.small() {
+		digests := sides[[]Digest]{make([]Digest, 1), make([]Digest, 1)}
+		err := w.sweep(ctx, p, 1, func(s *session, from string) string { return "SELECT " + s.digest(p.columns) + from },
+			func(s *session, values [][]byte) { (*digests.of(s))[0].add(parseDigest(values[0], values[1])) })
+		if err != nil {
+			return digests, fmt.Errorf("digest table %s (%s): %w", p.Table, w.job.lane(), err)
+		}
+		return digests, nil
+	}
 	return onBoth(ctx, w, func(ctx context.Context, s *session) ([]Digest, error) {
 		statements := make([]string, len(pairs))
 		for i, p := range pairs {
