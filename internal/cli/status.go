@@ -108,6 +108,9 @@ func writeLinkStatus(w io.Writer, s health.Status) {
 	if s.Reason != "" {
 		add("reason", s.Reason)
 	}
+	if s.KnownAt != nil {
+		add("as of", moment(s.KnownAt, "")+", for what a target that is away has stored")
+	}
 	if s.Progress != nil {
 		add(string(s.Progress.Activity), describeProgress(s.Progress))
 	}

@@ -107,7 +107,7 @@ func (w *watcher) close() {
 func (w *watcher) remember(c *cached[health.Status]) {
 	known := health.Status{TargetUnread: true}
 	c.onRead = func(status health.Status) {
-		if !status.TargetUnread {
+		if !status.TargetUnread && status.KnownAt == nil {
 			known = status
 		}
 		w.history.add(time.Now(), status)

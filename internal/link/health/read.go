@@ -70,6 +70,7 @@ func Within(ctx context.Context, spec state.Spec, maxLag time.Duration) (status 
 	if guess.Wait() != nil || d.Turned {
 		status = asWritten(ctx, d.Spec, maxLag)
 	}
+	status = status.withMemo(ctx, d.Spec)
 	// What is left to do of a handover comes first.
 	switch {
 	case d.Last != nil && d.Last.CutShort():

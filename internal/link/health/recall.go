@@ -22,9 +22,16 @@ func (s Status) Unanswered(reason string) Status {
 // Recalling fills in what a target that is away has stored, from the last status for which all of them answered.
 // A difference does not go away with the database that has it.
 func (s Status) Recalling(last Status) Status {
-	if !s.TargetUnread || last.TargetUnread || s.From != last.From || len(s.Lanes) != len(last.Lanes) {
+	if last.TargetUnread || s.From != last.From || len(s.Lanes) != len(last.Lanes) {
 		return s
 	}
+	if s.asRead != nil && last.ReadAt.After(*s.KnownAt) {
+		s = *s.asRead
+	}
+	if !s.TargetUnread {
+		return s
+	}
+	s.asRead = new(s)
 	s.KnownAt, s.TargetUnread = &last.ReadAt, false
 	s.Totals, s.SafeTime, s.VerifiedAt = last.Totals, last.SafeTime, last.VerifiedAt
 	s.NotFollowed, s.NotStreamed, s.Remarks, s.Ignored = last.NotFollowed, last.NotStreamed, last.Remarks, last.Ignored

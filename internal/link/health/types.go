@@ -78,7 +78,8 @@ type Status struct {
 	TargetUnread  bool `json:"-"` // so Totals and HistorySeconds are not known
 	HistoryUnread bool `json:"-"` // so HistoryBytes is not known
 
-	partial bool // rules leave out some rows or columns
+	partial bool    // rules leave out some rows or columns
+	asRead  *Status // before Recalling filled it in
 }
 
 // Totals are what a link's targets have counted.

@@ -10,6 +10,7 @@ import (
 
 	"waybill/internal/cursor"
 	"waybill/internal/job"
+	"waybill/internal/link/health"
 	"waybill/internal/link/lane"
 	"waybill/internal/link/load"
 	"waybill/internal/link/source"
@@ -23,13 +24,16 @@ const (
 
 	// After drift or a failed verification, the next one in the background waits this long.
 	reverifyAfter = time.Minute
+
+	rememberEvery = time.Minute
 )
 
 // runErrands does a feed's long jobs, one at a time: the verifications and
 // resyncs that commands ask for, and the verifications that fall due.
 func (f *feed) runErrands(ctx context.Context) error {
 	schedules := make([]schedule, len(f.source.Link.To.Shards))
-	for {
+	attends := !f.source.Memory.ForCommand && !f.borrowed
+	for remembered := time.Now(); ; {
 		for _, h := range f.lanes() {
 			err := serve(ctx, f, h, state.Resync, func(options state.ResyncOptions) (reconcile.Outcome, error) { return f.resync(ctx, h, options) })
 			if err != nil {
@@ -39,9 +43,13 @@ func (f *feed) runErrands(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			if !f.source.Memory.ForCommand && !f.borrowed {
+			if attends {
 				f.verifyIfDue(ctx, h, &schedules[h.Index])
 			}
+		}
+		if attends && f.source.Index == 0 && time.Since(remembered) > rememberEvery {
+			remembered = time.Now()
+			health.Remember(ctx, f.source.Link)
 		}
 		if err := doze(ctx, f.errands, errandPoll); err != nil {
 			return err
@@ -145,6 +153,7 @@ func (f *feed) verifyIfDue(ctx context.Context, h *lane.Handle, s *schedule) {
 	case !report.Equal():
 		log.Error("the target differs from its source; run "+link.Command("verify")+" for the keys, and add --repair to mend them",
 			"to", h.Target.Name, "tables", len(report.Tables), "other_objects", len(report.Objects))
+		health.Remember(ctx, link)
 	default:
 		log.Info("verified", "to", h.Target.Name, "rows", report.RowsCompared, "repaired", report.Repaired.Rows())
 	}

@@ -2,6 +2,7 @@ package state
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -20,6 +21,8 @@ type Registration struct {
 	Slot        string     `json:"slot"`
 	Publication change.OID `json:"publication,string"` // the one that the slot was made after
 	Targets     []Peer     `json:"targets"`
+
+	Memo json.RawMessage `json:"memo"` // of what the targets store, for status while they are away
 }
 
 func readRegistrations(ctx context.Context, q pg.Querier) ([]Registration, error) {
@@ -33,6 +36,15 @@ func ReadRegistration(ctx context.Context, q pg.Querier, linkID string) (Registr
 		return all[at], err
 	}
 	return Registration{}, err
+}
+
+// StoreMemo puts a memo in a link's entry. Members of pg_monitor can read it.
+func StoreMemo(ctx context.Context, conn *pgx.Conn, linkID string, memo json.RawMessage) error {
+	return pg.WithShortLocks(ctx, conn, "note the link's status", func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, "SET LOCAL synchronous_commit = off; UPDATE waybill.reader SET memo = "+pg.Literal(string(memo))+
+			" WHERE link = "+pg.Literal(linkID))
+		return err
+	})
 }
 
 // RegisteredFor lists a source's readers that ship to the Spec's target, going by addresses alone.

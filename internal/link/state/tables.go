@@ -34,7 +34,10 @@ var (
 		DROP TABLE waybill.link, waybill.cursor, waybill.lane, waybill.global_horizon, waybill.reached, waybill.verdict`}
 
 	// SourceTables is what links keep on each source shard.
-	SourceTables = pg.Component{Name: "reader", Steps: []string{sourceSQL}, Drop: "DROP TABLE waybill.reader, waybill.heartbeat"}
+	SourceTables = pg.Component{
+		Name: "reader", Steps: []string{sourceSQL, "ALTER TABLE waybill.reader ADD memo jsonb"},
+		Drop: "DROP TABLE waybill.reader, waybill.heartbeat",
+	}
 
 	// UndoTables is where a source shard lists the transactions that it has taken back, each with the one that did so.
 	UndoTables = pg.Component{Name: "undo", Drop: "DROP TABLE waybill.undone", Steps: []string{`CREATE TABLE waybill.undone (

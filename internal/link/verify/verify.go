@@ -15,6 +15,7 @@ import (
 
 	"waybill/internal/job"
 	"waybill/internal/keyspace"
+	"waybill/internal/link/health"
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
@@ -69,6 +70,9 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 		report.Repaired.Add(repaired)
 		repaired = report.Repaired
 		if after, err := owners(ctx, l.Spec); err != nil || slices.EqualFunc(before, after, slices.Equal) {
+			if options.Repair || !report.Equal() {
+				health.Remember(ctx, l)
+			}
 			return report, err
 		}
 	}
