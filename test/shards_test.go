@@ -142,7 +142,9 @@ func TestTwoShardsToThree(t *testing.T) {
 	}
 	w1.Exec("INSERT INTO readings VALUES (101, 5)") // and this one is now on two shards
 	requireText(t, s.Expect(1, "verify", "--json").Stdout, `"key":["100","81"]`, `"key":["101","81"]`, `"key":["101","5"]`, "misplaced")
-	applied := s.AwaitStatus(func(status health.Status) bool { return status.Health == health.Diverged && status.LagSeconds != nil && *status.LagSeconds < 2 }).RowsApplied
+	applied := s.AwaitStatus(func(status health.Status) bool {
+		return status.Health == health.Diverged && status.LagSeconds != nil && *status.LagSeconds < 2
+	}).RowsApplied
 	const untouched = "SELECT xmin FROM readings WHERE (k1, k2) = (101, 1)"
 	before := w3.Value(untouched)
 	s.Must("verify", "--repair")

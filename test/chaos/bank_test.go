@@ -40,6 +40,7 @@ const transfer = `WITH changed AS (
 
 type bank struct {
 	*world
+	claims       claims
 	transfers    atomic.Int64
 	acknowledged sync.Map    // of entries, as "id|version|amount"
 	forked       atomic.Bool // since the last audit a promotion may have undone commits that nobody was told of
@@ -49,7 +50,9 @@ func newBank(w *world) *bank {
 	for i, db := range w.east {
 		db.Exec(fmt.Sprintf(bankSchema, accountsPerBranch, i*branches/2, (i+1)*branches/2))
 	}
-	return &bank{world: w}
+	b := &bank{world: w}
+	b.claims.bank = b
+	return b
 }
 
 func sessions(shards []*pgtest.DB) (own []*pgtest.DB) {
@@ -74,6 +77,7 @@ func (b *bank) teller() func() {
 		b.transfers.Add(1)
 		for _, entry := range entries {
 			b.acknowledged.Store(entry, true)
+			b.claims.acknowledge(entry)
 		}
 	}
 }

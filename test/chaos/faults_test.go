@@ -270,7 +270,7 @@ func (w *world) damage(spoil, isSpoiled string) fault {
 		finish: func() {
 			db.Exec(spoil)
 			pgtest.Eventually(w.t, func() error {
-				result := w.waybill.Run("verify")
+				result := w.waybill.Run("verify", "bank")
 				if result.Status == 0 && stands() {
 					w.t.Fatal("verify passed a damaged target")
 				}
@@ -284,7 +284,7 @@ func (w *world) damage(spoil, isSpoiled string) fault {
 					w.t.Fatal("the link is healthy after a verification found damage")
 				}
 			}
-			w.insist("verify", "--repair")
+			w.insist("verify", "bank", "--repair")
 			if stands() {
 				w.t.Fatal("verify --repair passed, and left the damage")
 			}

@@ -93,6 +93,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	w.repeat(10*time.Millisecond, w.bank.teller())
 	w.repeat(2*time.Second, w.bank.clerk())
 	w.repeat(100*time.Millisecond, w.bank.watchOrder())
+	w.repeat(50*time.Millisecond, w.bank.claims.watchStatus())
 	w.repeat(50*time.Millisecond, w.mail.sender())
 	w.repeat(50*time.Millisecond, w.shop.seller())
 	return w
@@ -131,7 +132,7 @@ func (w *world) insistWith(waybill *harness.Waybill, args ...string) {
 
 // audit first wants the link to catch up under load, and then compares at rest. It repairs nothing.
 func (w *world) audit() {
-	w.insist("wait", "--timeout", "30s")
+	w.bank.claims.wait()
 	w.writing.Lock()
 	defer w.writing.Unlock()
 	w.insist("wait", "--timeout", "30s")
@@ -149,6 +150,10 @@ func (w *world) finalAudit() {
 	status := w.waybill.AwaitStatus(func(s health.Status) bool { return s.Health == health.Healthy })
 	w.t.Logf("%d transfers, %d readings and %d messages; %d recoveries wrote %d rows",
 		w.bank.transfers.Load(), w.archive.days*readingsPerDay, w.mail.sent.Load(), status.Recoveries, status.RowsRecovered)
+	claims := &w.bank.claims
+	if w.t.Logf("%d safe times were checked, %d of them healthy", claims.safeTimes.Load(), claims.healthy.Load()); claims.safeTimes.Load() == 0 {
+		w.t.Error("no status was checked")
+	}
 }
 
 // explain logs what a person needs in order to look into a failure.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -54,6 +55,14 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 
 // Output is everything that the process has printed so far.
 func (p *Process) Output() string { return p.stdout.String() + p.stderr.String() }
+
+// TakeLines removes the whole lines from what the process has printed on standard output, and returns them.
+func (p *Process) TakeLines() []string {
+	p.stdout.mu.Lock()
+	defer p.stdout.mu.Unlock()
+	whole := bytes.LastIndexByte(p.stdout.data.Bytes(), '\n') + 1
+	return slices.Collect(strings.Lines(string(p.stdout.data.Next(whole))))
+}
 
 // AwaitOutput waits until the process has printed text.
 func (p *Process) AwaitOutput(text string) {
