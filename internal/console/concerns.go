@@ -91,6 +91,9 @@ func groupFindings(g lifecycle.Status) (findings []finding) {
 	if len(g.Faults) > 0 {
 		findings = append(findings, critical("has %s missing or damaged: %s", english.Plural(len(g.Faults), "file", ""), g.Faults[0]))
 	}
+	if g.LastRun == nil {
+		findings = append(findings, warning("has yet to finish a run; wait for its schedule, or start one with waybill lifecycle run"))
+	}
 	if g.Overdue {
 		findings = append(findings, warning("has missed a scheduled run, so nothing ages; start a node with waybill run"))
 	}

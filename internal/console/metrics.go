@@ -149,7 +149,7 @@ func exportSite(m series, s Site) {
 }
 
 func exportGroup(m series, g lifecycle.Status) {
-	m.flag("healthy", "1 if every stage can be read, no pass is overdue, the last had no error, and no file is missing or damaged.", g.Healthy)
+	m.flag("healthy", "1 if every stage can be read, a pass has run and none is overdue, the last had no error, and no file is missing or damaged.", g.Healthy)
 	m.flag("available", "1 if the group and all of its stages can be read.", g.Error == "" && !g.StageUnread())
 	if g.Error != "" {
 		return

@@ -3,6 +3,7 @@ package cursor
 import (
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -282,6 +283,9 @@ func (w *world) breach() string {
 		if n > 1 {
 			return row + " was applied twice"
 		}
+	}
+	if w.m != nil && len(w.flights) == 0 && !w.m.Unsaved().Record && !reflect.DeepEqual(w.m.Stored().Record, stored.Record) {
+		return "the target lacks a change of the record, and no commit will bring it"
 	}
 	forked := !slices.ContainsFunc(w.log, func(t txn) bool { return t.beat != "" && t.beat == stored.Heartbeat }) ||
 		stored.Last.XID != 0 && !slices.ContainsFunc(w.log, func(t txn) bool { return t.Same(stored.Last) })

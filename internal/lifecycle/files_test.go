@@ -1,11 +1,16 @@
 package lifecycle
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"waybill/internal/pgtest"
 )
@@ -178,4 +183,27 @@ func TestRowsThatHaveMovedAlreadyAreNotMovedAgain(t *testing.T) {
 	w.Options.AcceptSource = true
 	equal(t, "rows moved", w.run().Summary.RowsMoved, 24)
 	equal(t, "rows", w.inCold("SELECT count(*), count(DISTINCT s) FROM samples s"), "48|48")
+}
+
+func TestAStoreThatHangsLeavesTheOtherStagesReadable(t *testing.T) {
+	hung := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+	defer hung.Close()
+	t.Setenv("AWS_ENDPOINT_URL_S3", hung.URL)
+	t.Setenv("AWS_ACCESS_KEY_ID", "test")
+	t.Setenv("AWS_SECRET_ACCESS_KEY", "test")
+	t.Setenv("AWS_REGION", "us-east-1")
+	w := metrics(t, 1).withCold()
+	w.Stages[2].Store = "s3://cold/metrics"
+	ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
+	defer cancel()
+	status, err := GetStatus(ctx, w.Spec)
+	pgtest.Must(t, errors.Join(err, ctx.Err()))
+	var unread []string
+	for _, stage := range status.Stages {
+		if stage.Error != "" {
+			unread = append(unread, stage.Name)
+		}
+	}
+	equal(t, "the stages that cannot be read", unread, []string{"cold"})
+	equal(t, "faults", status.Faults, []string{})
 }

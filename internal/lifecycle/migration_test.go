@@ -251,6 +251,7 @@ func TestAGroupThatMissesItsScheduleIsNotHealthy(t *testing.T) {
 	t.Parallel()
 	w := metrics(t, 1)
 	w.Schedule = "@daily"
+	equal(t, "healthy before its first run", w.status().Healthy, false)
 	w.run()
 	for _, overdue := range []bool{false, true} {
 		status, err := GetStatus(t.Context(), w.Spec)

@@ -33,7 +33,8 @@ func GetStatus(ctx context.Context, spec Spec) (Status, error) {
 	if err != nil {
 		status.Error = err.Error()
 	}
-	status.Healthy = err == nil && !status.Overdue && len(status.Errors) == 0 && len(status.Faults) == 0 && !status.StageUnread()
+	ranWell := status.LastRun != nil && !status.Overdue && len(status.Errors) == 0
+	status.Healthy = err == nil && ranWell && len(status.Faults) == 0 && !status.StageUnread()
 	return status, err
 }
 

@@ -9,6 +9,7 @@ function groupState(group) {
   if (group.faults?.length) return "damaged";
   if (group.errors?.length) return "had errors";
   if (group.overdue) return "overdue";
+  if (!group.last_run && !group.running) return "never run";
   if (group.segments_retained > 0) return "retained";
   return group.running ? "moving" : "idle";
 }

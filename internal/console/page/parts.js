@@ -4,7 +4,7 @@ import { count, duration, moment, plural, relative } from "./format.js";
 const tones = {
   good: ["healthy", "streaming", "verified", "running", "live", "delivering", "intact"],
   busy: ["copying", "recovering", "waiting", "moving", "fenced", "cleaning", "held", "verifying", "reconciling"],
-  warn: ["lagging", "paused", "due", "retained", "impaired", "reconnecting", "failing", "dead letters", "had errors", "overdue"],
+  warn: ["lagging", "paused", "due", "retained", "impaired", "reconnecting", "failing", "dead letters", "had errors", "overdue", "never run"],
   bad: ["diverged", "unavailable", "blocked", "retrying", "differs", "stopped", "not set up", "damaged"],
 };
 
