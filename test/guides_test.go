@@ -15,7 +15,10 @@ import (
 // Each of these guides opens with a worked example, on the empty databases $SOURCE, $TARGET and $TARGET_2.
 func TestTheGuidesExamplesPrintWhatTheyShow(t *testing.T) {
 	t.Parallel()
-	for _, guide := range []string{"replication", "check", "verification", "schema-changes", "undo", "sharding", "rules", "lifecycle", "timers"} {
+	for _, guide := range []string{
+		"replication", "check", "verification", "schema-changes", "undo", "sharding", "rules", "lifecycle", "timers",
+		"runbooks", "operating", "connections",
+	} {
 		t.Run(guide, func(t *testing.T) {
 			text, err := os.ReadFile("../docs/" + guide + ".md")
 			pgtest.Must(t, err)
@@ -45,9 +48,17 @@ func followExample(t *testing.T, text string) {
 		case "console":
 			for _, exchange := range strings.Split("\n"+body, "\n$ ")[1:] {
 				command, shown, _ := strings.Cut(exchange, "\n")
+				command, inBackground := strings.CutSuffix(command, " &")
+				if inBackground {
+					command = "exec " + command // so that it ends with the test
+				}
 				shell := exec.Command("sh", "-c", command)
 				shell.Dir, shell.Env = dir, env
-				result := harness.Start(t, shell).Wait()
+				process := harness.Start(t, shell)
+				if inBackground {
+					continue
+				}
+				result := process.Wait()
 				if result.Status > 1 || !resembling(shown).MatchString(squeezed(result.Stdout)) {
 					t.Fatalf("%s exited %d, and printed:\n%s\nThe guide shows:\n%s", command, result.Status, result.Output(), shown)
 				}
@@ -61,7 +72,7 @@ func followExample(t *testing.T, text string) {
 }
 
 // varying is what differs from run to run: addresses, ids, times and sizes.
-var varying = regexp.MustCompile(`\S+:\d+/\w+|\d{16}|east/\d+|\d{4}-\d\d-\d\d[T ]\d\S+|[\d.]+ KiB`)
+var varying = regexp.MustCompile(`\S+:\d+/\w+|\d{16}|east/\d+|\d{4}-\d\d-\d\d[T ]\d\S+|[\d.]+ (KiB|s\.)`)
 
 func squeezed(text string) string {
 	return strings.Join(strings.Fields(varying.ReplaceAllString(text, "?")), " ")
