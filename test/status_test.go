@@ -166,10 +166,19 @@ func TestStatusRecallsADivergedTargetThatIsAway(t *testing.T) {
 	requireText(t, w.Must("status").Stdout, "as of", "it differed from its source in public.a", "1 missing")
 	source.Expect("SELECT count(*) FROM waybill.reader WHERE memo::text ~ 's3cret'", "0")
 
+	t.Log("a clean verification takes the difference back")
+	pgtest.Must(t, server.Start(t.Context()))
+	target.Session().Exec("INSERT INTO a VALUES ('s3cret')")
+	w.Must("verify")
+	pgtest.Must(t, server.Stop())
+	if s := w.Status(); s.Health != health.Unavailable || s.KnownAt == nil {
+		t.Errorf("status is %+v", s)
+	}
+
 	t.Log("a memo as its first version has it")
 	source.Exec(`UPDATE waybill.reader SET memo = '{"version": 1, "read_at": "2026-12-31T12:00:00Z", "diverged": false,
 		"totals": {"rows_applied": 7}, "safe_time": "2026-12-31T11:59:59Z", "verified_at": null, "history_seconds": 0, "history_bytes": 0,
-		"lanes": [{"cursor": "0/10", "rows_applied": 7, "last_ship_time": null, "verified_at": null, "differences": null}]}'`)
+		"lanes": [{"from": "source", "to": "target", "cursor": "0/10", "rows_applied": 7, "last_ship_time": null, "verified_at": null, "differences": null}]}'`)
 	if s := w.Status(); s.Health != health.Unavailable || s.RowsApplied != 7 || s.SafeTime == nil || s.Lanes[0].Cursor != 16 {
 		t.Errorf("status is %+v", s)
 	}

@@ -14,6 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -65,6 +66,16 @@ var unsafeInFileName = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
 func NewSaver(dataDir, label string) *Saver {
 	label = unsafeInFileName.ReplaceAllString(label, "_")
 	return &Saver{dataDir: dataDir, label: label[:min(len(label), 100)]}
+}
+
+// RequireRoomToSave fails if a Saver could not write to its file.
+func RequireRoomToSave(dataDir string) error {
+	probe := NewSaver(dataDir, "probe")
+	err := errors.Join(probe.Save(pg.Name{}, "", nil), probe.Close())
+	if probe.Path() != "" {
+		err = errors.Join(err, os.Remove(probe.Path()))
+	}
+	return err
 }
 
 // Path is the file's path, or "" if no row has been saved.

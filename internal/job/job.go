@@ -69,7 +69,7 @@ func (j Job) Lock(ctx context.Context, conn pg.Querier) error {
 		var silent bool
 		err = conn.QueryRow(ctx, `SELECT coalesce(bool_and(clock_timestamp() - $2::interval > greatest(
 				(SELECT seen_at FROM waybill.job_status WHERE job = $1),
-				(SELECT state_change FROM pg_stat_activity a WHERE a.pid = pg_locks.pid))), false) `+
+				(SELECT greatest(backend_start, state_change) FROM pg_stat_activity a WHERE a.pid = pg_locks.pid))), false) `+
 			pg.LockJobOwner.HoldersSQL(j.Key()), j.Name, Silence).Scan(&silent)
 		if err != nil && !pg.Missing(err) {
 			return err

@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"errors"
+	"os"
 	"strings"
 	"testing"
 
@@ -72,6 +73,15 @@ func TestOtherTablesStreamWhileALargeOneIsRepaired(t *testing.T) {
 		t.Fatalf("got %s, error %v", asJSON(report), err)
 	}
 	pgtest.Equal(t, p.source, p.target)
+
+	t.Log("a repair that could save nothing leaves the table streaming")
+	p.target.Exec("UPDATE big SET pad = 'mine' WHERE id > 5000")
+	dataDir := p.spec.DataDir
+	p.spec.DataDir = os.DevNull
+	_, err = p.repairWith(patient(t))
+	failsWith(t, err, os.DevNull)
+	p.target.Expect("SELECT drift, stale FROM waybill.lane WHERE drift <> 'null' OR cardinality(stale) > 0", "")
+	p.spec.DataDir = dataDir
 
 	t.Log("a repair that is cut short still saves what it overwrites")
 	p.target.Exec("UPDATE big SET pad = 'mine too' WHERE id > 5000")

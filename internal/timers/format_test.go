@@ -21,6 +21,10 @@ func TestVersion1RecordsStillOpen(t *testing.T) {
 	if got := fmt.Sprint(a.pending, a.dead, a.failures[3], a.revived); got != "{2,3,4,9} {1} {2 1000 } true" {
 		t.Error(got)
 	}
+	pgtest.Must(t, a.decodeCauses(fixture(t, "v1.causes")))
+	if cause := a.failures[3].cause; cause != "503" {
+		t.Errorf("the cause is %q", cause)
+	}
 	n, err := decodeNote(fixture(t, "v1.note"))
 	pgtest.Must(t, err)
 	if got := fmt.Sprint(n.Positions[1].Cursor, n.Positions[1].Taken, n.Replaces); got != "0/1A2B map[5:{7,18014398509481985}] [3]" {

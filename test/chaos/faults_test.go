@@ -180,7 +180,7 @@ func (w *world) slowRoute() fault {
 	return fault{
 		victim: "the route to " + h.name,
 		inject: func() { h.route.SetRoundTrip(delay) },
-		heal:   func() { h.route.SetRoundTrip(0) },
+		heal:   func() { h.route.SetRoundTrip(h.far) },
 	}
 }
 

@@ -24,6 +24,7 @@ type host struct {
 	name string
 	*localpg.Server
 	route *proxy.Proxy
+	far   time.Duration // the route's round trip, when no fault slows it
 }
 
 type world struct {
@@ -62,6 +63,9 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		h.route.CutSilentAfter = 25 * time.Second // nobody else ends the sessions of a process that was killed
 		w.hosts = append(w.hosts, h)
 	}
+	distant := w.hosts[len(w.hosts)-1] // so that lanes into it send their batches ahead
+	distant.far = 4 * time.Millisecond
+	distant.route.SetRoundTrip(distant.far)
 	var env []string
 	database := func(variable string, h *host) *pgtest.DB {
 		db := pgtest.NewDB(t, h.Server)

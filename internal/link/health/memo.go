@@ -33,6 +33,8 @@ type memo struct {
 }
 
 type laneMemo struct {
+	From         string             `json:"from"`
+	To           string             `json:"to"`
 	Cursor       change.LSN         `json:"cursor"`
 	RowsApplied  int64              `json:"rows_applied"`
 	LastShipTime *time.Time         `json:"last_ship_time"`
@@ -46,7 +48,10 @@ func memoOf(s Status) memo {
 		SafeTime: s.SafeTime, VerifiedAt: s.VerifiedAt, HistorySeconds: s.HistorySeconds, HistoryBytes: s.HistoryBytes,
 	}
 	for _, lane := range s.Lanes {
-		kept := laneMemo{Cursor: lane.Cursor, RowsApplied: lane.RowsApplied, LastShipTime: lane.LastShipTime, VerifiedAt: lane.VerifiedAt}
+		kept := laneMemo{
+			From: lane.From, To: lane.To, Cursor: lane.Cursor, RowsApplied: lane.RowsApplied,
+			LastShipTime: lane.LastShipTime, VerifiedAt: lane.VerifiedAt,
+		}
 		for _, d := range lane.Differences {
 			counts := state.Difference{Table: d.Table, Missing: d.Missing, Extra: d.Extra, Changed: d.Changed}
 			if d.Detail != "" {
@@ -62,7 +67,8 @@ func memoOf(s Status) memo {
 // status is as much of the last one as Recalling takes.
 func (m memo) status(now Status) Status {
 	last := Status{
-		From: now.From, Ignored: now.Ignored, NotFollowed: now.NotFollowed, ReadAt: m.ReadAt, Totals: m.Totals,
+		From: now.From, Ignored: now.Ignored, NotFollowed: now.NotFollowed, NotStreamed: now.NotStreamed, Remarks: now.Remarks,
+		ReadAt: m.ReadAt, Totals: m.Totals,
 		SafeTime: m.SafeTime, VerifiedAt: m.VerifiedAt, HistorySeconds: m.HistorySeconds, HistoryBytes: m.HistoryBytes,
 	}
 	var differing []string
@@ -100,12 +106,13 @@ func Remember(ctx context.Context, l *state.Link) {
 	}
 }
 
-// withMemo fills in what a target that is away has stored, if the source can tell.
-func (s Status) withMemo(ctx context.Context, spec state.Spec) Status {
-	if !s.TargetUnread || s.SourceUnread {
-		return s
-	}
-	var m memo
+// RemembersDifference reports a memo that a clean verification would outdate.
+func RemembersDifference(ctx context.Context, spec state.Spec) bool {
+	return readMemo(ctx, spec).Diverged
+}
+
+// readMemo returns the zero memo if there is none to be had.
+func readMemo(ctx context.Context, spec state.Spec) (m memo) {
 	failures := state.Glance(ctx, spec.From.Shards[:1], func(ctx context.Context, _ int, conn *pgx.Conn) error {
 		readers, err := state.RegisteredFor(ctx, conn, spec)
 		if err != nil || len(readers) != 1 || readers[0].Memo == nil {
@@ -114,6 +121,22 @@ func (s Status) withMemo(ctx context.Context, spec state.Spec) Status {
 		return json.Unmarshal(readers[0].Memo, &m)
 	})
 	if failures[0] != nil || m.Version != memoVersion {
+		return memo{}
+	}
+	return m
+}
+
+// withMemo fills in what a target that is away has stored, if the source can tell.
+func (s Status) withMemo(ctx context.Context, spec state.Spec) Status {
+	if !s.TargetUnread || s.SourceUnread {
+		return s
+	}
+	m := readMemo(ctx, spec)
+	// The one lane of a plain link has other names in a file than on the command line.
+	same := func(then laneMemo, now Lane) bool {
+		return len(s.Lanes) == 1 || then.From == now.From && then.To == now.To
+	}
+	if !slices.EqualFunc(m.Lanes, s.Lanes, same) {
 		return s
 	}
 	return s.Recalling(m.status(s))

@@ -70,25 +70,28 @@ func Within(ctx context.Context, spec state.Spec, maxLag time.Duration) (status 
 	if guess.Wait() != nil || d.Turned {
 		status = asWritten(ctx, d.Spec, maxLag)
 	}
-	status = status.withMemo(ctx, d.Spec)
-	// What is left to do of a handover comes first.
+	return status.amid(d).withMemo(ctx, d.Spec)
+}
+
+// amid puts first what is left to do of a handover.
+func (s Status) amid(d state.Direction) Status {
 	switch {
 	case d.Last != nil && d.Last.CutShort():
-		status.Reason = d.Unfinished().Error()
+		s.Reason = d.Unfinished().Error()
 	case d.Ended():
-		status.Reason = d.HandedOver().Error()
+		s.Reason = d.HandedOver().Error()
 	case d.Last != nil && d.Last.Phase != state.Joined:
-		status.Reason = "the old source has not rejoined since the failover; " + status.Reason
+		s.Reason = "the old source has not rejoined since the failover; " + s.Reason
 	case d.Fenced:
-		status.Reason = "the source is fenced by a switchover; if that was cut short, run it again"
+		s.Reason = "the source is fenced by a switchover; if that was cut short, run it again"
 	default:
-		return status
+		return s
 	}
-	if status.Health != Diverged {
-		status.Health = Unavailable
+	if s.Health != Diverged {
+		s.Health = Unavailable
 	}
-	status.SwitchoverObstacles = status.switchoverObstacles()
-	return status
+	s.SwitchoverObstacles = s.switchoverObstacles()
+	return s
 }
 
 // AsWritten describes the link from a Spec's source to its target, whatever handovers there are.

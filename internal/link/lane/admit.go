@@ -64,7 +64,10 @@ func (l *Lane) RequireProgress() error {
 	l.staleFor = map[change.OID]int{}
 	var err error
 	for _, table := range l.Stored().Stale {
-		l.staleFor[table] = earlier[table] + 1
+		if l.staleFor[table] = earlier[table]; l.Preload.Has(table) {
+			continue // its reconcile has yet to begin
+		}
+		l.staleFor[table]++
 		if leaf, known := l.Mirror.Table(table); known && l.staleFor[table] >= maxStaleRounds {
 			err = fmt.Errorf("table %s was truncated, rewritten or altered under each of the last %d snapshots", leaf.Name, maxStaleRounds)
 		}

@@ -11,19 +11,15 @@ import (
 	"waybill/internal/cursor"
 )
 
-// A lane sends the next batch before the last is acknowledged, where that gains something: if the target is
-// distant, or the batches are large. Whatever else needs the lane's connection must call settle first.
+// A lane into a distant target sends the next batch before the last is acknowledged.
+// Whatever else needs the lane's connection must call settle first.
 
 const (
-	// A target that answers within nearby is waited for, unless the batch has largeBatch bytes.
-	nearby     = 2 * time.Millisecond
-	largeBatch = 1 << 20
+	// Waiting for a target that answers within nearby costs nothing, and lets more changes fold into each batch.
+	nearby = 2 * time.Millisecond
 
 	maxFlights     = 16
 	maxFlightBytes = maxBatchBytes * 3 / 2
-
-	// tripMemory is how long the quickest answer stands for the target's distance.
-	tripMemory = 2 * time.Second
 )
 
 // flight is a batch that has been sent, and may have to be written again.
@@ -32,39 +28,29 @@ type flight struct {
 	last    change.Txn
 	receipt receipt
 	sentAt  time.Time
-	alone   bool // no other was ahead of it
 
 	entries [][]entry // keep their room in the queue until it lands
 	bytes   int
 }
 
-// distance estimates the round trip to the target, from commits that had no other to wait behind.
-type distance struct {
-	trip       time.Duration
-	measuredAt time.Time
-}
+// distance is the quickest answer that a lane has had from its target.
+type distance time.Duration
 
-func (d *distance) measure(sentAt time.Time) {
-	now := time.Now()
-	if took := now.Sub(sentAt); took < d.trip || now.Sub(d.measuredAt) > tripMemory {
-		d.trip, d.measuredAt = took, now
-	}
-}
+func (d *distance) measure(sentAt time.Time) { *d = min(*d, distance(time.Since(sentAt))) }
 
 // window is how many batches may be in flight. More than fill the distance would only queue on the target.
-func (d *distance) window() int { return min(2+int(d.trip/nearby), maxFlights) }
+func (d *distance) window() int { return min(2+int(time.Duration(*d)/nearby), maxFlights) }
 
 // pace spreads those over a round trip.
-func (d *distance) pace() time.Duration { return max(nearby, d.trip/maxFlights) }
+func (d *distance) pace() time.Duration { return max(nearby, time.Duration(*d)/maxFlights) }
 
-// maySendAhead reports that the batch, of about this size, needs nothing done after its commit.
-func (b *batcher) maySendAhead(bytes int) bool {
+// maySendAhead reports that the target is distant, and that the batch needs nothing done after its commit.
+func (b *batcher) maySendAhead() bool {
 	l := b.lane
 	if b.batch != nil && !b.batch.Fits() {
 		return false // commit says why, once nothing is in flight
 	}
-	plain := l.recorder == nil && b.skip == nil && !b.inTransaction() && l.machine.MaySendAhead()
-	return plain && (len(b.flights) > 0 || b.distance.trip > nearby || bytes >= largeBatch)
+	return l.distance > distance(nearby) && l.recorder == nil && b.skip == nil && !b.inTransaction() && l.machine.MaySendAhead()
 }
 
 // sendAhead is commit, but does not wait.
@@ -80,7 +66,7 @@ func (b *batcher) sendAhead(ctx context.Context) error {
 	if b.batch != nil {
 		head = append(head, l.head()...)
 	}
-	f := &flight{batch: b.open(), last: l.Stored().Last, sentAt: time.Now(), alone: len(b.flights) == 0}
+	f := &flight{batch: b.open(), last: l.Stored().Last, sentAt: time.Now()}
 	if err := l.writer.Send(ctx, head, f.batch, l.tail()); err != nil {
 		return fmt.Errorf("apply to %s: %w", l.Target.Name, err)
 	}
@@ -109,8 +95,8 @@ func (b *batcher) awaitTurn() bool {
 		bytes += f.bytes
 	}
 	var turn <-chan time.Time
-	if len(b.flights) < b.distance.window() && bytes < maxFlightBytes {
-		turn = time.After(b.distance.pace() - time.Since(b.flights[len(b.flights)-1].sentAt))
+	if len(b.flights) < b.lane.distance.window() && bytes < maxFlightBytes {
+		turn = time.After(b.lane.distance.pace() - time.Since(b.flights[len(b.flights)-1].sentAt))
 	}
 	select {
 	case <-turn:
@@ -153,12 +139,10 @@ func (b *batcher) land(ctx context.Context) error {
 	if !committed {
 		return b.writeAgain(ctx)
 	}
-	if f.alone {
-		b.distance.measure(f.sentAt)
-	}
+	l.distance.measure(f.sentAt)
 	l.acknowledged(f.receipt)
 	b.forget(1)
-	if len(b.flights) == 0 {
+	if len(b.flights) == 0 && b.batch == nil {
 		l.watch.rest()
 	}
 	return nil

@@ -25,8 +25,7 @@ type batcher struct {
 	lane  *Lane
 	queue *queue
 
-	flights  []*flight // oldest first
-	distance distance
+	flights []*flight // oldest first
 
 	treatment cursor.Action // of the present transaction
 	ending    cursor.Ended  // what there is to tell of it so far
@@ -270,7 +269,7 @@ func (b *batcher) commit(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("apply to %s: %w", l.Target.Name, err)
 	}
-	b.distance.measure(sentAt)
+	l.distance.measure(sentAt)
 	b.committed()
 	return nil
 }

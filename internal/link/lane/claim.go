@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -82,9 +83,11 @@ func (l *Lane) open(ctx context.Context) error {
 		return err
 	}
 	l.share(l.Stored())
+	sentAt := time.Now()
 	if _, err := l.Conn.Exec(ctx, "SET synchronous_commit = off"); err != nil {
 		return err
 	}
+	l.distance = distance(time.Since(sentAt))
 	if err := l.openMirror(ctx); err != nil {
 		return err
 	}

@@ -101,6 +101,7 @@ type Lane struct {
 
 	staleFor map[change.OID]int // how many reconciles each table has outlasted
 
+	distance  distance
 	floor     change.LSN // where the slot stood when the lane was judged
 	undurable bool       // the target has yet to be made to flush the last commit
 	durableAt time.Time

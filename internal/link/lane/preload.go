@@ -35,12 +35,18 @@ type Preload struct {
 	lacksSome bool
 }
 
+// Has reports that it loads a table. A nil Preload loads none.
+func (p *Preload) Has(table change.OID) bool {
+	if p == nil {
+		return false
+	}
+	_, loading := p.Changed[table]
+	return loading
+}
+
 // noteSkipped keeps a change for Replay. usable is false for one that the stream could not have applied.
 func (p *Preload) noteSkipped(c change.Change, usable bool) {
-	if p == nil {
-		return
-	}
-	if _, loading := p.Changed[c.Relation.OID]; !loading {
+	if !p.Has(c.Relation.OID) {
 		return
 	}
 	p.Changed[c.Relation.OID] = true

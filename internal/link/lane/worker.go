@@ -121,7 +121,7 @@ func (w *Worker) apply(ctx context.Context, entries []entry) error {
 	switch {
 	case w.midTxn:
 		return w.each(ctx, (*batcher).flush)
-	case len(w.batchers) == 1 && w.batchers[0].maySendAhead(size(entries)):
+	case len(w.batchers) == 1 && w.batchers[0].maySendAhead():
 		return w.each(ctx, (*batcher).sendAhead)
 	}
 	return w.commit(ctx)

@@ -17,14 +17,20 @@ import (
 
 // The lanes in this file are held at exactly the position of the snapshot.
 
+// Aligning says how far Align goes.
+type Aligning struct {
+	Poll       bool // also compare the tables that have no stream
+	MayPreload bool // leave large tables to a Preloader
+}
+
 // Align does for a lane what the stream could not: DDL that fired no event, and the rows of
-// tables that are new, rewritten, unpublished or drifted. With poll set, also those that have no stream.
+// tables that are new, rewritten, unpublished or drifted.
 //
 // If the target refuses, the lane is stuck. Its other tables go on streaming, and the work stays owed.
-func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool) error {
+func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Aligning) error {
 	preload := l.Preload
 	l.Preload = nil
-	settled, err := align(ctx, l, snapshot, poll, preload)
+	settled, err := align(ctx, l, snapshot, how, preload)
 	if err == nil && settled {
 		defer l.Report()
 		if err := match(ctx, l, snapshot); err != nil {
@@ -49,7 +55,7 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 }
 
 // align reports false if it had nothing to do, or must wait for other source shards.
-func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bool, preload *lane.Preload) (settled bool, err error) {
+func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Aligning, preload *lane.Preload) (settled bool, err error) {
 	wasStale := len(l.Stored().Stale) > 0
 	if snapshot.Catalog != nil {
 		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return l.Converge(ctx, snapshot.Catalog) })
@@ -66,17 +72,17 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, poll bo
 		_, polled := now.Polled[leaf.OID]
 		// A new entry in the publication means that the table's changes went unsent for a time.
 		republished := now.Membership[leaf.OID] != stored.Published[leaf.OID]
-		whole := republished || stored.IsStale(leaf.OID) || polled && poll || stored.IsDamaged(leaf.OID)
+		whole := republished || stored.IsStale(leaf.OID) || polled && how.Poll || stored.IsDamaged(leaf.OID)
 		return !whole
 	})
 	if snapshot.Catalog == nil && len(owed)+len(stored.Drift) == 0 && len(now.Membership) == len(stored.Published) {
 		return false, nil
 	}
 	r, compared := &reconciler{lane: l, job: l.Job(snapshot.Export)}, slices.Clone(owed)
-	if preload == nil {
-		owed, r.unread, err = postpone(ctx, l, snapshot, owed)
-	} else {
+	if preload != nil {
 		owed, err = r.finishPreload(ctx, preload, snapshot, owed)
+	} else if how.MayPreload {
+		owed, r.unread, err = postpone(ctx, l, snapshot, owed)
 	}
 	if err != nil {
 		return false, err

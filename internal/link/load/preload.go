@@ -10,6 +10,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/cursor"
 	"waybill/internal/fault"
+	"waybill/internal/history"
 	"waybill/internal/link/lane"
 	"waybill/internal/link/source"
 	"waybill/internal/pg"
@@ -54,7 +55,7 @@ func larger(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, published c
 // PostponeRepair leaves a table that differs to the next sync point, if repairing it now would hold up a stream for long.
 // fewKeys says that the rows which differ are all known. The lane's next commit stores the debt.
 func PostponeRepair(ctx context.Context, l *lane.Lane, leaf schema.Leaf, fewKeys bool) (postponed bool, err error) {
-	if !l.Streams() {
+	if !l.Streams() || l.KeepsHistory() { // which would lack the table's changes meanwhile
 		return false, nil
 	}
 	limit := int64(largeTable)
@@ -62,10 +63,15 @@ func PostponeRepair(ctx context.Context, l *lane.Lane, leaf schema.Leaf, fewKeys
 		limit = hugeTable
 	}
 	large, err := larger(ctx, l, []schema.Leaf{leaf}, l.Stored().Published, limit)
-	if len(large) > 0 {
-		l.Note(cursor.Drifted{Table: leaf.OID})
+	if len(large) == 0 {
+		return false, err
 	}
-	return len(large) > 0, err
+	// From here on the table does not stream until it is repaired, so fail now if that cannot be.
+	if err := history.RequireRoomToSave(l.Source.Link.DataDir); err != nil {
+		return false, err
+	}
+	l.Note(cursor.Drifted{Table: leaf.OID})
+	return true, nil
 }
 
 // postpone takes the large tables out of those that are owed, and leaves them to a Preload.
@@ -102,10 +108,7 @@ func Preloader(l *lane.Lane, snapshot *source.Snapshot) func(context.Context) {
 	if preload == nil {
 		return nil
 	}
-	damaged, others := byDamage(l, slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool {
-		_, loading := preload.Changed[leaf.OID]
-		return !loading
-	}))
+	damaged, others := byDamage(l, slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !preload.Has(leaf.OID) }))
 	toRepair, toLoad := l.Layout().Scopes(damaged, l.Target.Name), l.Layout().Scopes(others, l.Target.Name)
 	return func(ctx context.Context) {
 		defer close(preload.Ended)

@@ -192,6 +192,9 @@ func (p *syncPoints) catchUpInTurn(ctx context.Context) (lanes []*lane.Handle, e
 type syncPoint struct {
 	source.Snapshot
 	stops []*lane.Stop
+
+	// preloaded has the lanes that an earlier attempt has let go on. Were they let go again, a busy link might never meet.
+	preloaded map[*lane.Handle]bool
 }
 
 // each has the workers run work on each of their lanes, one after another. It passes over those that have ended.
@@ -211,16 +214,18 @@ func (point *syncPoint) each(work func(*lane.Lane) error) error {
 }
 
 // at holds the lanes, brings their schemas and stale tables into line, and runs
-// work. The snapshot lives on conn, and outlasts the hold. poll is as for load.Align.
+// work. The snapshot lives on conn, and outlasts the hold. poll is as in load.Aligning.
 func (p *syncPoints) at(ctx context.Context, conn *pgx.Conn, poll bool, work func(*syncPoint) error) error {
 	p.turn.Lock()
 	defer p.turn.Unlock()
+	preloaded := map[*lane.Handle]bool{}
 	for attempt, unreadable := 0, 0; ; attempt++ {
 		// Catching up first keeps the snapshot young.
 		if _, err := p.catchUpInTurn(ctx); err != nil {
 			return err
 		}
-		met, err := p.try(ctx, &syncPoint{Snapshot: source.Snapshot{Conn: conn}}, poll, pg.Backoff(attempt, 500*time.Millisecond, time.Minute), work)
+		point := &syncPoint{Snapshot: source.Snapshot{Conn: conn}, preloaded: preloaded}
+		met, err := p.try(ctx, point, poll, pg.Backoff(attempt, 500*time.Millisecond, time.Minute), work)
 		if met || err != nil && !errors.Is(err, schema.ErrChanged) && !pg.Locked(err) {
 			return err
 		}
@@ -283,7 +288,7 @@ func (p *syncPoints) try(ctx context.Context, point *syncPoint, poll bool, patie
 func (point *syncPoint) preloaders() (all []func(context.Context)) {
 	_ = point.each(func(l *lane.Lane) error { // which cannot fail
 		if preload := load.Preloader(l, &point.Snapshot); preload != nil {
-			all = append(all, preload)
+			all, point.preloaded[l.Handle] = append(all, preload), true
 		}
 		return nil
 	})
@@ -294,7 +299,9 @@ func (point *syncPoint) preloaders() (all []func(context.Context)) {
 func (point *syncPoint) align(ctx context.Context, poll bool) {
 	failures := task.Each(point.stops, func(_ int, s *lane.Stop) error {
 		return s.Hold(func(lanes []*lane.Lane) error {
-			return errors.Join(task.Each(lanes, func(_ int, l *lane.Lane) error { return load.Align(ctx, l, &point.Snapshot, poll) })...)
+			return errors.Join(task.Each(lanes, func(_ int, l *lane.Lane) error {
+				return load.Align(ctx, l, &point.Snapshot, load.Aligning{Poll: poll, MayPreload: !point.preloaded[l.Handle]})
+			})...)
 		})
 	})
 	var aligned []*lane.Stop

@@ -22,6 +22,7 @@ import (
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 // Run compares the two sides of a Spec. After a repair, the report lists what
@@ -56,6 +57,19 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 			return nil, err
 		}
 	}
+	var hadDiffered bool
+	recalling := task.Go(func() error {
+		hadDiffered = health.RemembersDifference(ctx, l.Spec)
+		return nil
+	})
+	report, err := compareLanes(ctx, l, options)
+	if recalling.Wait() == nil && err == nil && (hadDiffered || !report.Equal()) {
+		health.Remember(ctx, l)
+	}
+	return report, err
+}
+
+func compareLanes(ctx context.Context, l *state.Link, options state.VerifyOptions) (*reconcile.Report, error) {
 	// Lanes are compared in turn, so a range that goes to one that is done has been seen by none.
 	var repaired reconcile.Outcome
 	for range maxLooks {
@@ -70,9 +84,6 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 		report.Repaired.Add(repaired)
 		repaired = report.Repaired
 		if after, err := owners(ctx, l.Spec); err != nil || slices.EqualFunc(before, after, slices.Equal) {
-			if options.Repair || !report.Equal() {
-				health.Remember(ctx, l)
-			}
 			return report, err
 		}
 	}
