@@ -82,7 +82,8 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	config, err := os.ReadFile("testdata/waybill.yaml")
 	pgtest.Must(t, err)
 	w.waybill = harness.Config(t, string(config))
-	w.waybill.Env = append(env, "HOOK="+w.mail.route.Via(w.mail.receiver.URL+"/"), "CONSISTENCY="+*consistency)
+	history := []string{"off", "10m"}[*seed%2] // a lane that keeps history sends no batch ahead
+	w.waybill.Env = append(env, "HOOK="+w.mail.route.Via(w.mail.receiver.URL+"/"), "CONSISTENCY="+*consistency, "HISTORY="+history)
 	pairs, err := os.ReadFile("testdata/pairs.yaml")
 	pgtest.Must(t, err)
 	w.pairs = harness.Config(t, string(pairs))

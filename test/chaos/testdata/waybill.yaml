@@ -24,7 +24,7 @@ sites:
   safe: ${SAFE}
 
 links:
-  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, history: 10m, consistency: "${CONSISTENCY}"}
+  bank: {from: east, to: west, queue_limit: 1MiB, verify_every: 1m, history: "${HISTORY}", consistency: "${CONSISTENCY}"}
   post: {from: front, to: back}
   shop: {from: till, to: safe, history: 1h}
 
