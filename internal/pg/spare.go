@@ -17,11 +17,11 @@ import (
 // So one that has done its work is kept for a moment, for the command's next step.
 
 const (
-	// spareFor outlasts the pause between a node's chores, and is too short to get in the way of DROP DATABASE.
-	spareFor = 3 * time.Second
+	// spareFor outlasts the pause between a node's chores, and between its looks at a link's status.
+	spareFor = 7 * time.Second
 
 	// oldestSpare bounds how out of date a session can be about its role, and about the server that its address means.
-	oldestSpare = 30 * time.Second
+	oldestSpare = time.Minute
 )
 
 // resetSQL undoes all that work can leave on a session, except its prepared statements.

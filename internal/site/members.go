@@ -200,6 +200,13 @@ func (m *Map) survey(ctx context.Context, q pg.Querier) (recorded, joining []mem
 		}
 		candidates = append(candidates, fenced...)
 	}
+	// A node asks every second, and nearly always all are recorded.
+	candidates = slices.DeleteFunc(candidates, func(c member) bool {
+		return slices.ContainsFunc(recorded, func(known member) bool { return known.Table == c.Table })
+	})
+	if len(candidates) == 0 {
+		return recorded, nil, nil
+	}
 	names := make([]pg.Name, len(candidates))
 	for i, c := range candidates {
 		names[i] = c.Table

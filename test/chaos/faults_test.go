@@ -56,8 +56,12 @@ var kinds = []kind{
 	{"undo a mistake", (*world).undoMistake},
 }
 
-// operator is the victim of the faults that are a person's commands, who runs one at a time.
-const operator = "the operator"
+// These are the victims of the faults that are a person's commands. Each runs one at a time.
+const (
+	bankOperator    = "the bank's operator"
+	pairsOperator   = "the operator of the plain links"
+	archiveOperator = "the archive's operator"
+)
 
 func (w *world) anyHost() *host { return w.hosts[w.random.IntN(len(w.hosts))] }
 
@@ -199,7 +203,7 @@ func (w *world) move(site, placement string, key int, names ...string) fault {
 	var command []string
 	var mover *harness.Process
 	return fault{
-		victim: operator,
+		victim: bankOperator,
 		inject: func() {
 			owner := 0
 			for i, db := range map[string][]*pgtest.DB{"east": w.east, "west": w.west}[site] {
@@ -237,7 +241,7 @@ func (w *world) changeSchema() fault {
 	}[w.random.IntN(7)], "_N", fmt.Sprint("_", n))
 	first := w.east[w.random.IntN(len(w.east))]
 	return fault{
-		victim: operator,
+		victim: bankOperator,
 		inject: func() {
 			w.t.Log(sql)
 			_ = first.Try("SET LOCAL lock_timeout = '1s'; " + sql) // finish tries again
@@ -265,7 +269,7 @@ func (w *world) damage(spoil, isSpoiled string) fault {
 	db := w.west[w.random.IntN(len(w.west))]
 	stands := func() bool { return db.Value(isSpoiled) == "t" }
 	return fault{
-		victim: operator,
+		victim: bankOperator,
 		inject: func() { _ = db.Try(spoil) }, // its server may be down; finish tries again
 		finish: func() {
 			db.Exec(spoil)
@@ -298,7 +302,7 @@ func (w *world) eraseReading() fault {
 	var command []string
 	var first *harness.Process
 	return fault{
-		victim: operator,
+		victim: archiveOperator,
 		inject: func() {
 			n := w.archive.days*readingsPerDay - nth
 			w.archive.erased = append(w.archive.erased, strconv.Itoa(n))

@@ -42,7 +42,7 @@ func (w *world) handOver(choose func() []string) fault {
 	var command []string
 	var first *harness.Process
 	return fault{
-		victim: operator,
+		victim: pairsOperator,
 		inject: func() {
 			command = choose()
 			first = w.pairs.Start(command...)

@@ -71,7 +71,7 @@ func (w *world) undoMistake() fault {
 		return err
 	}
 	return fault{
-		victim: operator,
+		victim: pairsOperator,
 		inject: func() { _ = spoil() }, // its server may be down; finish tries again
 		finish: func() {
 			pgtest.Eventually(w.t, spoil)

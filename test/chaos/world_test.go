@@ -94,10 +94,10 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	for i := range w.nodes {
 		w.nodes[i] = w.waybill.Start("run")
 	}
-	w.repeat(10*time.Millisecond, w.bank.teller())
-	w.repeat(10*time.Millisecond, w.bank.teller())
+	w.repeat(20*time.Millisecond, w.bank.teller())
+	w.repeat(20*time.Millisecond, w.bank.teller())
 	w.repeat(2*time.Second, w.bank.clerk())
-	w.repeat(100*time.Millisecond, w.bank.watchOrder())
+	w.repeat(200*time.Millisecond, w.bank.watchOrder())
 	w.repeat(50*time.Millisecond, w.bank.claims.watchStatus())
 	w.repeat(50*time.Millisecond, w.mail.sender())
 	w.repeat(50*time.Millisecond, w.shop.seller())
