@@ -129,6 +129,16 @@ func (e Reconciled) step(m *Machine) Action {
 	return Proceed
 }
 
+// Postponed is Reconciled where some of the tables have yet to be tried. A lane that is stuck stays so.
+type Postponed []change.OID
+
+func (e Postponed) step(m *Machine) Action {
+	stuck := m.stuck
+	m.Step(Reconciled(e))
+	m.stuck = stuck
+	return Proceed
+}
+
 // Unreconciled is the reason for which the target refused that. The work stays owed, and the other tables stream.
 type Unreconciled string
 

@@ -68,14 +68,14 @@ func NewSaver(dataDir, label string) *Saver {
 	return &Saver{dataDir: dataDir, label: label[:min(len(label), 100)]}
 }
 
-// RequireRoomToSave fails if a Saver could not write to its file.
-func RequireRoomToSave(dataDir string) error {
+// CanSave reports that a Saver could write to its file.
+func CanSave(dataDir string) bool {
 	probe := NewSaver(dataDir, "probe")
 	err := errors.Join(probe.Save(pg.Name{}, "", nil), probe.Close())
 	if probe.Path() != "" {
 		err = errors.Join(err, os.Remove(probe.Path()))
 	}
-	return err
+	return err == nil
 }
 
 // Path is the file's path, or "" if no row has been saved.

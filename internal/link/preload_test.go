@@ -5,13 +5,16 @@ import (
 	"errors"
 	"os"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"waybill/internal/fault"
+	"waybill/internal/link/health"
 	"waybill/internal/link/state"
 	"waybill/internal/link/verify"
 	"waybill/internal/pgtest"
 	"waybill/internal/reconcile"
+	"waybill/internal/task"
 )
 
 const (
@@ -98,5 +101,34 @@ func TestOtherTablesStreamWhileALargeOneIsRepaired(t *testing.T) {
 	p.once()
 	if saved := savedRows(t, p.spec.DataDir); strings.Count(saved, `"mine"`) != 1000 || strings.Count(saved, `"mine too"`) != 1000 {
 		t.Errorf("saved %d rows", strings.Count(saved, "\n"))
+	}
+}
+
+func TestALargeRepairThatTheTargetRefusesStaysBlockedUntilThatIsMended(t *testing.T) {
+	p := newPair(t, tickTable+bigTable)
+	p.once()
+	p.target.Exec("UPDATE big SET pad = 'mine' WHERE id > 5000; ALTER TABLE big ADD CONSTRAINT picky CHECK (id < 6000 OR pad = 'mine')")
+	var tries atomic.Int32
+	var meanwhile health.Status
+	ctx, stop := context.WithCancel(fault.With(patient(t), func(step string) error {
+		if step == "preloading" && tries.Add(1) == 2 {
+			for range 2 { // so that status has a report that was made during this try
+				p.target.Await("SELECT max(seen_at) > '"+p.target.Value("SELECT now()")+"' FROM waybill.job_status", "t")
+			}
+			meanwhile = health.Of(t.Context(), p.spec)
+			p.target.Exec("ALTER TABLE big DROP CONSTRAINT picky")
+		}
+		return nil
+	}))
+	node := task.Go(func() error { return Run(ctx, p.spec) })
+	defer func() { stop(); <-node.Done() }()
+	pgtest.Must(t, Wait(ctx, p.spec))
+	_, err := verify.Run(ctx, p.spec, state.VerifyOptions{Repair: true})
+	failsWith(t, err, "picky")
+	pgtest.Eventually(t, func() error { return Wait(ctx, p.spec) })
+	pgtest.Equal(t, p.source, p.target)
+	stop()
+	if <-node.Done(); meanwhile.State != health.Blocked {
+		t.Errorf("during the second try, status was %s", asJSON(meanwhile))
 	}
 }

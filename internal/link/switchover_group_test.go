@@ -146,3 +146,21 @@ func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 	stop()
 	p.dropLeavesNothing()
 }
+
+func TestTheTargetTakesNoWriteThatWouldMissTheWayBack(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	failsWith(t, p.trySwitch(after(t, "drained", func() error { return errors.New("no luck") })), "no luck")
+	if fenced(p.source) || fenced(p.target) {
+		t.Fatal("a switchover that was called off has left a fence up")
+	}
+	p.once()
+	pgtest.Must(t, p.trySwitch(fault.With(patient(t), func(step string) error {
+		if step == "fenced" || step == "confirmed" || step == "stopped" {
+			_ = p.target.Try(addEntry) // as a client would that the source has refused
+		}
+		return nil
+	})))
+	p.turn().follows()
+}

@@ -22,7 +22,7 @@ import (
 
 var (
 	faultCount  = flag.Int("faults", len(kinds), "inject this many faults")
-	seed        = flag.Uint64("seed", 1, "choose the faults by this seed; 0 picks one")
+	seed        = flag.Uint64("seed", 2, "choose the faults by this seed; 0 picks one")
 	only        = flag.String("only", "", "inject only the kinds of fault that match this regular expression")
 	consistency = flag.String("consistency", "shard", "the link's: shard or atomic")
 	linger      = flag.Duration("linger", 0, "after a failure, leave the servers and nodes running for this long")

@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -85,7 +86,22 @@ func (w wayBack) Prepare(ctx context.Context) error {
 		return err
 	}
 	w.reverse = newSuccessor(w.Spec, w.Last)
+	if err := w.fenceLeader(ctx); err != nil {
+		return err
+	}
 	return w.reverse.prepare(ctx)
+}
+
+// fenceLeader matters before a first switchover, when the target has no fence yet. A client that the old source
+// refuses may try the target at once, and a write from before the reverse link's start would never come back.
+func (w wayBack) fenceLeader(ctx context.Context) error {
+	_, writer := w.Titles()
+	return w.leader.each("fence the target", func(_ int, conn *pgx.Conn) error {
+		if err := w.Last.Fence().Install(ctx, conn); err != nil {
+			return err
+		}
+		return w.Last.Fence().Raise(ctx, conn, writer, cmp.Or(w.options.Timeout, writerPatience))
+	})
 }
 
 func (wayBack) Drain(context.Context) error { return nil }

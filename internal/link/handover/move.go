@@ -274,7 +274,7 @@ func (m *move) reopen(ctx context.Context) error {
 	return errors.Join(failures...)
 }
 
-// discardReverse removes the reverse link of an undecided switchover.
+// discardReverse removes the reverse link of an undecided switchover, and lowers a fence that only that put on the target.
 func (m *move) discardReverse(ctx context.Context) {
 	if m.reverse != nil {
 		m.reverse.close()
@@ -283,10 +283,17 @@ func (m *move) discardReverse(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, state.CommandPatience)
 	defer cancel()
-	for _, shard := range slices.Concat(m.From.Shards, m.To.Shards) {
-		err := shard.With(ctx, func(conn *pgx.Conn) error { return state.Discard(ctx, conn, m.Spec, state.SuccessorID(m.old.ID)) })
+	for i, shard := range slices.Concat(m.From.Shards, m.To.Shards) {
+		err := shard.With(ctx, func(conn *pgx.Conn) error {
+			if onTarget := i < len(m.From.Shards); onTarget && m.Last.Generation == 1 {
+				if err := m.Last.Fence().Lower(ctx, conn); err != nil {
+					return err
+				}
+			}
+			return state.Discard(ctx, conn, m.Spec, state.SuccessorID(m.old.ID))
+		})
 		if err != nil {
-			slog.Warn("the reverse link's slot may remain; the next switchover or drop removes it", "shard", shard.Name, "error", err)
+			slog.Warn("the reverse link's slot and the target's fence may remain; the next switchover or drop removes them", "shard", shard.Name, "error", err)
 		}
 	}
 }

@@ -28,6 +28,7 @@ type memo struct {
 	VerifiedAt *time.Time `json:"verified_at"`
 	Lanes      []laneMemo `json:"lanes"`
 
+	NotFollowed    int     `json:"not_followed"`
 	HistorySeconds float64 `json:"history_seconds"`
 	HistoryBytes   int64   `json:"history_bytes"`
 }
@@ -46,6 +47,7 @@ func memoOf(s Status) memo {
 	m := memo{
 		Version: memoVersion, ReadAt: s.ReadAt, Diverged: s.Health == Diverged, Totals: s.Totals,
 		SafeTime: s.SafeTime, VerifiedAt: s.VerifiedAt, HistorySeconds: s.HistorySeconds, HistoryBytes: s.HistoryBytes,
+		NotFollowed: len(s.NotFollowed),
 	}
 	for _, lane := range s.Lanes {
 		kept := laneMemo{
@@ -70,6 +72,9 @@ func (m memo) status(now Status) Status {
 		From: now.From, Ignored: now.Ignored, NotFollowed: now.NotFollowed, NotStreamed: now.NotStreamed, Remarks: now.Remarks,
 		ReadAt: m.ReadAt, Totals: m.Totals,
 		SafeTime: m.SafeTime, VerifiedAt: m.VerifiedAt, HistorySeconds: m.HistorySeconds, HistoryBytes: m.HistoryBytes,
+	}
+	for len(last.NotFollowed) < m.NotFollowed {
+		last.NotFollowed = append(slices.Clip(last.NotFollowed), "a schema change that only the target can name")
 	}
 	var differing []string
 	for _, lane := range m.Lanes {

@@ -50,6 +50,7 @@ type Handle struct {
 type Standing struct {
 	cursor.Stored
 	Layout share.Layout // with the source's ranges as of the cursor
+	Stuck  bool
 }
 
 // Standing returns the lane's latest. It never changes.
@@ -222,7 +223,10 @@ func (l *Lane) acknowledged(r receipt) {
 // committed follows a commit that the lane has waited for.
 func (l *Lane) committed() { l.acknowledged(l.sent()) }
 
-func (l *Lane) share(stored *cursor.Stored) { l.standing.Store(&Standing{*stored, l.Layout()}) }
+func (l *Lane) share(stored *cursor.Stored) {
+	now, _ := l.State()
+	l.standing.Store(&Standing{*stored, l.Layout(), now == cursor.Stuck})
+}
 
 // Report shows the lane's state in status.
 func (l *Lane) Report() {

@@ -109,7 +109,11 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 			return false, err
 		}
 	}
-	l.Note(cursor.Reconciled(r.unread))
+	if l.Preload != nil {
+		l.Note(cursor.Postponed(r.unread))
+	} else {
+		l.Note(cursor.Reconciled(r.unread))
+	}
 	return true, nil
 }
 

@@ -66,9 +66,9 @@ func PostponeRepair(ctx context.Context, l *lane.Lane, leaf schema.Leaf, fewKeys
 	if len(large) == 0 {
 		return false, err
 	}
-	// From here on the table does not stream until it is repaired, so fail now if that cannot be.
-	if err := history.RequireRoomToSave(l.Source.Link.DataDir); err != nil {
-		return false, err
+	// From here on the table would not stream until it is repaired. A repair with the lane held can fail and do no harm.
+	if !history.CanSave(l.Source.Link.DataDir) {
+		return false, nil
 	}
 	l.Note(cursor.Drifted{Table: leaf.OID})
 	return true, nil

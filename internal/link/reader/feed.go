@@ -114,6 +114,11 @@ func (f *feed) lanes() []*lane.Handle {
 	return lanes
 }
 
+// isStuck reports that the target has refused the last try at some lane's stale tables.
+func (f *feed) isStuck() bool {
+	return slices.ContainsFunc(f.lanes(), func(h *lane.Handle) bool { return h.Standing().Stuck })
+}
+
 // doze waits for a signal, or for at most limit.
 func doze(ctx context.Context, wake <-chan struct{}, limit time.Duration) error {
 	select {

@@ -55,6 +55,7 @@ func (f *feed) keepUp(ctx context.Context) error {
 			if err := doze(ctx, f.upkeep, pause); err != nil {
 				return err
 			}
+			began := time.Now()
 			settled, err := u.round(ctx)
 			switch {
 			case err != nil:
@@ -63,6 +64,9 @@ func (f *feed) keepUp(ctx context.Context) error {
 				pause, unsettled = max(upkeepEvery, upkeepShare*u.cost), 0
 			default:
 				pause, unsettled = pg.Backoff(unsettled, 20*time.Millisecond, 5*time.Second), unsettled+1
+				if u.feed.isStuck() { // each try may read large tables, with the lanes held
+					pause = max(pause, upkeepShare*time.Since(began))
+				}
 			}
 		}
 	})
