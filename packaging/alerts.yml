@@ -7,7 +7,7 @@ groups:
         expr: max by (link) (waybill_link_health{health="diverged"}) == 1
         labels: {severity: critical}
         annotations:
-          summary: "Link {{ $labels.link }}: the target differs from the source. Run waybill verify, then --repair."
+          summary: "Link {{ $labels.link }}: the target differs from the source, or did when it last answered. See waybill status."
       - alert: WaybillLinkUnavailable
         # A link that is diverged too shows that as its health.
         expr: max by (link) (waybill_link_health{health="unavailable"}) == 1 or max by (link) (1 - waybill_lane_available) == 1
@@ -38,7 +38,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Link {{ $labels.link }}: a failover now could lose more than 5 minutes of commits."
+          summary: "Link {{ $labels.link }}: a failover now could lose more than 5 minutes of commits. waybill status says why."
       - alert: WaybillLinkUnverified
         expr: max by (link) (waybill_link_health{health="unverified"}) == 1
         for: 6h
@@ -50,12 +50,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Link {{ $labels.link }} holds over half of the WAL that it may. At the limit it gives that up, and must recover."
+          summary: "Link {{ $labels.link }} holds over half of the WAL that it may. At the limit it gives that up, and must recover. See waybill status."
       - alert: WaybillLinkDrifts
         expr: max by (link) (increase(waybill_link_rows_drifted_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Link {{ $labels.link }} found rows missing on its target. Something else may write there."
+          summary: "Link {{ $labels.link }} found rows missing on its target. Something else may write there. Run waybill verify."
       - alert: WaybillRangeFenced
         expr: max by (site, placement) (waybill_site_moves{phase="fenced"}) > 0
         for: 1m
@@ -83,6 +83,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }}: the last pass left work undone. See waybill lifecycle status."
+      - alert: WaybillGroupUnhealthy
+        # Longer than a daily schedule, since a new group is not healthy before its first run.
+        expr: max by (group) (waybill_group_healthy) == 0
+        for: 26h
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} has had no clean run for over a day. See waybill lifecycle status."
       - alert: WaybillTopicNotDelivering
         expr: max by (topic) (waybill_topic_state{state="delivering"}) == 0
         for: 5m
@@ -114,7 +121,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No Waybill node answers. Nothing is shipped, and nothing limits the WAL that its slots hold."
+          summary: "No Waybill node answers. Nothing is shipped, and nothing limits the WAL that its slots hold. Start one."
       - alert: WaybillJobFailing
         expr: increase(waybill_node_job_restarts_total[10m]) > 3
         labels: {severity: critical}
@@ -125,4 +132,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach etcd. Its jobs go on, and are not rebalanced."
+          summary: "{{ $labels.instance }} cannot reach etcd. Its jobs go on, and are not rebalanced. Its log has the error."
