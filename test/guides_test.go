@@ -33,6 +33,9 @@ var codeBlock = regexp.MustCompile("(?s)```(\\w+)\n(.*?)```")
 // followExample runs SQL on the source, saves YAML as waybill.yaml, and types what follows a console's prompts.
 func followExample(t *testing.T, text string) {
 	source, target, dir := pgtest.Source(t), pgtest.Target(t), t.TempDir()
+	if strings.Contains(text, "$ waybill switchover") { // which names a server's other roles, and so other tests'
+		source = pgtest.NewDB(t, pgtest.NewServer(t, pgtest.SourceInstall(t)))
+	}
 	path := strings.Join([]string{filepath.Dir(harness.Binary), filepath.Dir(pgtest.TargetInstall(t).Path("psql")), os.Getenv("PATH")}, ":")
 	env := append(os.Environ(), "PATH="+path, "SOURCE="+source.URL(), "TARGET="+target.URL())
 	if strings.Contains(text, "TARGET_2") {
