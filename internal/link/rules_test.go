@@ -98,3 +98,55 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 	source.Exec("ALTER TABLE customers RENAME TO clients")
 	requireRefusal(Once(patient(t), spec), "public.clients")
 }
+
+func TestADetachedPartitionKeepsItsRule(t *testing.T) {
+	p := newPair(t, `CREATE TABLE visits (day int, tenant int, ssn text, PRIMARY KEY (day, tenant)) PARTITION BY LIST (day);
+		CREATE INDEX ON visits (ssn);
+		CREATE TABLE monday PARTITION OF visits FOR VALUES IN (1);
+		CREATE TABLE joiner (LIKE visits INCLUDING ALL);
+		INSERT INTO visits SELECT 1, n, 'secret' FROM generate_series(1, 4) n;
+		INSERT INTO joiner SELECT 3, n FROM generate_series(1, 4) n`)
+	p.spec.Name = "europe"
+	p.spec.Rules = rows.Rules{{Schema: "public", Table: "visits", Where: "tenant % 2 = 0", Omit: []string{"ssn"}}}
+	requireRuled := func(tables ...string) {
+		t.Helper()
+		for _, table := range tables {
+			pgtest.SameLines(t, p.source.Query("SELECT day, tenant FROM "+table+" WHERE tenant % 2 = 0"), p.target.Query("TABLE "+table))
+		}
+		report, err := verify.Run(patient(t), p.spec, state.VerifyOptions{})
+		if err != nil || !report.Equal() {
+			t.Fatalf("%s, %v", asJSON(report), err)
+		}
+	}
+	pgtest.Must(t, Once(patient(t), p.spec))
+
+	t.Log("while no node runs")
+	p.source.Exec(`ALTER TABLE visits DETACH PARTITION monday; INSERT INTO monday VALUES (1, 5, 'secret'), (1, 6, 'secret')`)
+	pgtest.Must(t, Once(patient(t), p.spec))
+	requireRuled("monday")
+
+	t.Log("under a node, and with a new name")
+	stop := startNode(t, p.spec)
+	p.source.Exec(`CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO visits VALUES (2, 1, 'secret'), (2, 2, 'secret');
+		ALTER TABLE visits ATTACH PARTITION joiner FOR VALUES IN (3)`)
+	pgtest.Must(t, Wait(patient(t), p.spec))
+	requireRuled("visits")
+	p.source.Exec(`ALTER TABLE visits DETACH PARTITION tuesday; ALTER TABLE tuesday RENAME TO attic;
+		CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO attic VALUES (2, 3, 'secret'), (2, 4, 'secret')`)
+	pgtest.Must(t, Wait(patient(t), p.spec))
+	requireRuled("attic")
+	stop()
+	p.source.Exec(`INSERT INTO attic VALUES (2, 5, 'secret'), (2, 6, 'secret')`)
+	pgtest.Must(t, Once(patient(t), p.spec))
+	requireRuled("attic", "monday", "visits")
+
+	t.Log("a rule of its own comes first, and a later table of the same name has none")
+	p.source.Exec("DROP TABLE monday")
+	p.spec.Rules = append(p.spec.Rules, rows.Rule{Schema: "public", Table: "attic", Where: "true"})
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.source.Exec("CREATE TABLE monday AS SELECT 1 AS tenant")
+	pgtest.Must(t, Once(patient(t), p.spec))
+	for _, table := range []string{"TABLE attic", "TABLE monday"} {
+		pgtest.SameLines(t, p.source.Query(table), p.target.Query(table))
+	}
+}

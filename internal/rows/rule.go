@@ -22,6 +22,14 @@ type Rule struct {
 	Reads     []Operand `json:"reads,omitempty"`     // by Condition
 	Known     []string  `json:"known,omitempty"`     // the table's columns when the rule first omitted any
 	Subject   string    `json:"subject,omitempty"`   // tells the table from any other, whatever it is called; "" until learnt
+	Parts     []Part    `json:"parts,omitempty"`     // its partitions, and those that it once had: they keep the rule
+}
+
+// Part is a table that has the rule of another.
+type Part struct {
+	Schema  string `json:"schema"`
+	Table   string `json:"table"`
+	Subject string `json:"subject"`
 }
 
 // Operand is a column that a condition reads.
@@ -78,6 +86,18 @@ func (rules Rules) For(schema, table string) *Rule {
 	return nil
 }
 
+// Covering is For that also finds the rule of which a table is a part.
+func (rules Rules) Covering(schema, table string) *Rule {
+	if r := rules.For(schema, table); r != nil {
+		return r
+	}
+	named := func(p Part) bool { return p.Schema == schema && p.Table == table }
+	if at := slices.IndexFunc(rules, func(r Rule) bool { return r.Active() && slices.ContainsFunc(r.Parts, named) }); at >= 0 {
+		return &rules[at]
+	}
+	return nil
+}
+
 // Remembered is For that also finds a rule which was removed.
 func (rules Rules) Remembered(schema, table string) *Rule {
 	if at := slices.IndexFunc(rules, func(r Rule) bool { return r.Schema == schema && r.Table == table }); at >= 0 {
@@ -104,13 +124,15 @@ func (rules Rules) Replacing(earlier Rules) (next Rules) {
 		case r.SaysSame(old):
 			r = *old
 		case old.Omits():
-			r.Known = old.Known
+			r.Known, r.Parts = old.Known, old.Parts
+		case old != nil:
+			r.Parts = old.Parts
 		}
 		next = append(next, r)
 	}
 	for _, old := range earlier {
 		if rules.For(old.Schema, old.Table) == nil {
-			next = append(next, Rule{Schema: old.Schema, Table: old.Table, Known: old.Known, Subject: old.Subject})
+			next = append(next, Rule{Schema: old.Schema, Table: old.Table, Known: old.Known, Subject: old.Subject, Parts: old.Parts})
 		}
 	}
 	return next

@@ -61,7 +61,7 @@ func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position
 			return false
 		}
 		return owner == "" || servesAny(tables, func(table, root pg.Name) bool {
-			return sel.Includes(table, root) && sel.Rules.For(root.Schema, root.Name).Carries(owner)
+			return sel.Includes(table, root) && sel.Rules.Covering(root.Schema, root.Name).Carries(owner)
 		})
 	})
 }

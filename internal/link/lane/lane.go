@@ -264,7 +264,7 @@ func (h *Handle) logSaved(outcome reconcile.Outcome, saver *history.Saver) {
 	}
 }
 
-// Alter runs a change of schema, after which tables may have other names, or other placements.
+// Alter runs a change of schema, after which tables may have other names, placements or rules.
 func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (schema.Effects, error) {
 	l.watch.need(ctx, l.Target)
 	defer l.ForgetTables()
@@ -276,7 +276,8 @@ func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (s
 }
 
 func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error) {
-	if !l.Source.Layout.HasPlacements() {
+	layout := l.Source.Layout
+	if !layout.HasPlacements() && !layout.HasRules() {
 		return run()
 	}
 	before, placed := l.Leaves(), l.Stored().Placed
@@ -284,9 +285,13 @@ func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error)
 	if err != nil {
 		return effects, err
 	}
-	now := l.Source.Layout.Assignments(l.Leaves())
+	now := layout.Assignments(l.Leaves())
 	for _, old := range before {
-		if leaf, exists := l.Mirror.Table(old.OID); exists && placed != nil && now[leaf.Root.SQL()] != placed[old.Root.SQL()] {
+		leaf, exists := l.Mirror.Table(old.OID)
+		if !exists || placed == nil {
+			continue
+		}
+		if now[leaf.Root.SQL()] != placed[old.Root.SQL()] || now[share.RuleKey(leaf)] != placed[share.RuleKey(old)] {
 			l.Note(cursor.Staled{leaf.OID})
 		}
 	}

@@ -130,6 +130,7 @@ func (r *router) rootOf(ctx context.Context, table change.OID) (leaf schema.Leaf
 	if err := r.connect(ctx); err != nil {
 		return leaf, false, err
 	}
+	leaf.OID = table
 	err = r.conn.QueryRow(ctx, `SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		WHERE c.oid = coalesce(pg_partition_root($1::oid), $1::oid)`, table).Scan(&leaf.RootOID, &leaf.Root.Schema, &leaf.Root.Name)
 	if errors.Is(err, pgx.ErrNoRows) {

@@ -35,11 +35,7 @@ func (r *router) rulingFor(ctx context.Context, rel *change.Relation) (*ruling, 
 	if err != nil {
 		return nil, err
 	}
-	// A partition that was detached since had its root's rule.
 	rule := r.source.Layout.Rule(leaf)
-	if earlier, known := r.known[rel.OID]; rule == nil && known {
-		rule = r.source.Layout.Rule(earlier)
-	}
 	u := &ruling{rule: rule, projection: rule.Project(rel), opaque: !found}
 	if rule != nil && rule.Where != "" {
 		u.verdicts, u.ask = rule.Verdicts(rel), r.asker(ctx, rule, rel)

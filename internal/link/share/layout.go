@@ -29,7 +29,7 @@ type Layout struct {
 	reference []pg.Name // the source's, which refuse writes on any other shard
 
 	rules rows.Rules
-	ruled map[change.OID]*rows.Rule // by root
+	ruled map[change.OID]*rows.Rule // by table or part
 
 	existing map[change.OID]bool // the source's tables when From and To were matched with them
 

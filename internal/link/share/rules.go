@@ -1,6 +1,7 @@
 package share
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,7 +70,14 @@ func learn(ctx context.Context, conn *pgx.Conn, r *rows.Rule, all rows.Rules, pl
 	case extensions:
 		return refuseRule(r, "the table belongs to an extension, whose rows are carried whole", "remove the rule")
 	}
-	if err := learnColumns(ctx, conn, r, table, all); err != nil {
+	// A rule that follows its table to a new name has decided on no more columns than before, and has the same parts.
+	if at := slices.IndexFunc(all, func(old rows.Rule) bool { return old.Subject == r.Subject }); at >= 0 {
+		r.Parts = all[at].Parts
+		if r.Omits() && r.Known == nil {
+			r.Known = all[at].Known
+		}
+	}
+	if err := learnColumns(ctx, conn, r, table); err != nil {
 		return err
 	}
 	for _, p := range placements {
@@ -105,7 +113,7 @@ SELECT a.attname, why FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid 
   WHERE g.attrelid = c.oid AND g.attgenerated <> '' AND g.attname <> ALL ($2)) reason(why)
 WHERE coalesce(pg_partition_root(c.oid), c.oid) = $1::oid LIMIT 1`
 
-func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.Table, all rows.Rules) error {
+func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.Table) error {
 	if !r.Omits() {
 		return nil
 	}
@@ -113,10 +121,6 @@ func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.T
 		if table.Column(name) == nil {
 			return refuseRule(r, "the table has no column "+pg.Ident(name), "correct its name")
 		}
-	}
-	// A rule that follows its table to a new name has decided on no more columns than before.
-	if at := slices.IndexFunc(all, func(old rows.Rule) bool { return old.Subject == r.Subject }); at >= 0 && r.Known == nil {
-		r.Known = all[at].Known
 	}
 	if r.Known == nil {
 		for _, column := range table.Columns {
@@ -209,7 +213,15 @@ func (l Layout) WithRules(ctx context.Context, q pg.Querier, selection schema.Se
 		case oid == 0:
 			return l, refuseRule(r, "shard "+l.shard+" has no such table", "correct the rule or remove it, and restart Waybill")
 		}
-		l.ruled[oid] = r
+		var parts []change.OID
+		if len(r.Parts) > 0 {
+			if r.Parts, parts, err = l.findParts(ctx, q, r); err != nil {
+				return l, err
+			}
+		}
+		for _, table := range append(parts, oid) {
+			l.ruled[table] = r
+		}
 	}
 	return l, nil
 }
@@ -219,14 +231,11 @@ func (l Layout) HasRules() bool { return len(l.rules) > 0 }
 
 // Rule is a table's rule, or nil. It goes by OID first, since a table has other names at other places in the stream.
 func (l Layout) Rule(leaf schema.Leaf) *rows.Rule {
-	if r := l.ruled[leaf.RootOID]; r != nil {
-		return r
-	}
-	return l.rules.For(leaf.Root.Schema, leaf.Root.Name)
+	return cmp.Or(l.ruled[leaf.RootOID], l.rules.For(leaf.Root.Schema, leaf.Root.Name), l.ruled[leaf.OID])
 }
 
 // RuleKey is where Assignments has a table's rule.
-func RuleKey(leaf schema.Leaf) string { return ruleKeyPrefix + leaf.Root.SQL() }
+func RuleKey(leaf schema.Leaf) string { return ruleKeyPrefix + leaf.Name.SQL() }
 
 const ruleKeyPrefix = "rule of "
 

@@ -68,6 +68,9 @@ func (s *Shard) publishIfChanged(ctx context.Context, conn *pgx.Conn) (_ publica
 }
 
 func (s *Shard) publish(ctx context.Context, conn *pgx.Conn) (publish.Result, error) {
+	if err := s.followParts(ctx, conn); err != nil {
+		return publish.Result{}, err
+	}
 	own := []pg.Name{state.HeartbeatTable, pg.MarkerTable}
 	if len(s.Link.From.Placements) > 0 {
 		own = append(own, site.BarrierTable)
@@ -95,6 +98,22 @@ func (s *Shard) followRenamed(ctx context.Context, renamed *publish.RenamedError
 	s.Log.Info("following tables to their new names", "tables", renamed.Patterns)
 	next := s.Link.Row
 	next.Followed = renamed.Patterns
+	return s.startOverAs(ctx, next)
+}
+
+// followParts has the rules remember a new partition before any of its rows are carried.
+func (s *Shard) followParts(ctx context.Context, conn *pgx.Conn) error {
+	rules, changed, err := s.Layout.FollowParts(ctx, conn, s.Link.Ruled)
+	if err != nil || !changed {
+		return err
+	}
+	next := s.Link.Row
+	next.Ruled = rules
+	return s.startOverAs(ctx, next)
+}
+
+// startOverAs stores the link as the next session is to find it.
+func (s *Shard) startOverAs(ctx context.Context, next state.Row) error {
 	failures := state.Glance(ctx, s.Link.To.Shards, func(ctx context.Context, _ int, conn *pgx.Conn) error { return next.Store(ctx, conn) })
 	if !slices.Contains(failures, nil) { // one shard is enough, since each lane stores the link again
 		return errors.Join(failures...)

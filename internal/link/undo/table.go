@@ -1,6 +1,7 @@
 package undo
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -79,7 +80,8 @@ func (u *undoing) mapTables(ctx context.Context) error {
 
 // admitRule reports the columns that a rule kept from the target. Unlike one that was added since, such a column had values.
 func (u *undoing) admitRule(m *mapping, tally history.Tally) {
-	rule := u.archive.row.Ruled.Remembered(m.Root.Schema, m.Root.Name)
+	rules := u.archive.row.Ruled
+	rule := cmp.Or(rules.Covering(m.Root.Schema, m.Root.Name), rules.Remembered(m.Root.Schema, m.Root.Name))
 	for i, column := range m.columns {
 		if rule == nil || m.from[i] >= 0 || rule.Carries(column.Name) && !slices.Contains(rule.Known, column.Name) {
 			continue
@@ -143,7 +145,7 @@ func (u *undoing) mapShape(shape *history.Shape, now *pg.Table) (*mapping, error
 	m := &mapping{table: t}
 	for _, column := range t.columns {
 		m.from = append(m.from, slices.Index(shape.Now, column.Name))
-		carried := u.archive.row.Ruled.For(now.Root.Schema, now.Root.Name).Carries(column.Name)
+		carried := u.archive.row.Ruled.Covering(now.Root.Schema, now.Root.Name).Carries(column.Name)
 		if carried && shape.Present != nil && !slices.Contains(shape.Present, column.Name) {
 			u.result.warn("the target has no column %s, so history has none of its values", pg.Qualified(now.Name.String(), column.Name))
 		}

@@ -28,8 +28,8 @@ func (s *Objects) ruleOf(rules rows.Rules, table *object) *rows.Rule {
 	if !table.is(kindTable) {
 		return nil
 	}
-	root := s.name(s.root(table))
-	return rules.For(root.Schema, root.Name)
+	name, root := s.name(table), s.name(s.root(table))
+	return cmp.Or(rules.Covering(root.Schema, root.Name), rules.Covering(name.Schema, name.Name))
 }
 
 // veiled is o, or its stub. The set has what o depends on, veiled already.
@@ -107,7 +107,7 @@ func (s *Objects) Veil(rules rows.Rules) {
 	}
 }
 
-// staysOmitted keeps a column out that has escaped its rule: it was renamed, or its partition was detached.
+// staysOmitted keeps a column out that has escaped its rule: it was renamed, or its table was.
 // Its table's rows then cannot be written, until the file says what is meant.
 func (s *State) staysOmitted(o *object) *object {
 	old := s.wanted.get(o.key)
@@ -115,7 +115,7 @@ func (s *State) staysOmitted(o *object) *object {
 	if len(by) != 2 || !o.is(kindColumn) {
 		return o
 	}
-	rule := s.Selection.Rules.For(by[0], by[1])
+	rule := cmp.Or(s.wanted.ruleOf(s.Selection.Rules, s.wanted.get(o.parent)), s.Selection.Rules.For(by[0], by[1]))
 	if rule.Carries(old.get(attrOmittedAs)) || slices.Contains(rule.Keep, o.name) {
 		return o
 	}
