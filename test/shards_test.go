@@ -36,7 +36,7 @@ type sharded struct {
 	east, west []*pgtest.DB
 }
 
-func newSharded(t *testing.T, consistency string, east, west []*pgtest.DB) *sharded {
+func newSharded(t *testing.T, options string, east, west []*pgtest.DB) *sharded {
 	site := func(name string, dbs []*pgtest.DB, starts ...string) string {
 		text := "  " + name + ":\n    shards:\n"
 		for i, db := range dbs {
@@ -48,7 +48,7 @@ func newSharded(t *testing.T, consistency string, east, west []*pgtest.DB) *shar
 		db.Exec(shardedSchema)
 	}
 	file := "sites:\n" + site("east", east, "e1: min", "e2: [100, 50]") + site("west", west, "w1: min", "w2: [99, 30]", "w3: [100, 20]") +
-		"links:\n  dr: {from: east, to: west, consistency: " + consistency + "}\n"
+		"links:\n  dr: {from: east, to: west, " + options + "}\n"
 	return &sharded{Waybill: harness.Config(t, file), t: t, east: east, west: west}
 }
 
@@ -97,7 +97,7 @@ func dbs(t *testing.T, n int, create func(testing.TB) *pgtest.DB) (list []*pgtes
 
 func TestTwoShardsToThree(t *testing.T) {
 	t.Parallel()
-	s := newSharded(t, "shard", dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Source))
+	s := newSharded(t, "consistency: shard", dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Source))
 	e1, e2, w1, w2, w3 := s.east[0], s.east[1], s.west[0], s.west[1], s.west[2]
 	s.fill()
 	e2.Exec("INSERT INTO readings VALUES (100, 99)")
@@ -174,6 +174,15 @@ func TestTwoShardsToThree(t *testing.T) {
 	e2.Exec("UPDATE readings SET v1 = v1 - 1")
 	s.wait()
 
+	requireText(t, s.Expect(1, "range", "verify", "east").Stdout, "public.units")
+	e2.Exec("INSERT INTO units VALUES ('pascal')")
+	s.Must("range", "verify", "east")
+	const shardMap = "SELECT document::text FROM waybill.shard_map"
+	planned := w1.Value(shardMap)
+	requireText(t, s.Must("range", "rebalance", "west", "--dry-run").Stdout, "readings")
+	w1.Expect(shardMap, planned)
+	requireText(t, s.Must("range", "plan", "east", "--root", "public.events.device").Stdout, "hash: [device]")
+
 	t.Log("a lost slot")
 	node.Stop()
 	e2.Await("SELECT count(pg_drop_replication_slot(slot_name)) FROM pg_replication_slots WHERE database = current_database() AND NOT temporary", "1")
@@ -207,7 +216,7 @@ func TestIntentsAndOutages(t *testing.T) {
 	t.Parallel()
 	install := pgtest.SourceInstall(t)
 	own := func(t testing.TB) *pgtest.DB { return pgtest.NewDB(t, pgtest.NewServer(t, install)) }
-	s := newSharded(t, "shard", dbs(t, 2, own), []*pgtest.DB{pgtest.Target(t), own(t)})
+	s := newSharded(t, "consistency: shard", dbs(t, 2, own), []*pgtest.DB{pgtest.Target(t), own(t)})
 	e1, e2, w1, w2 := s.east[0], s.east[1], s.west[0], s.west[1]
 	s.Start("sync")
 	s.Must("wait")
@@ -269,7 +278,7 @@ func beginWithOneID(a, b *pgtest.DB) (_, _ *pgtest.DB) {
 }
 
 func TestAtomicSettlesWhatACrashLeftInDoubt(t *testing.T) {
-	s := newSharded(t, "atomic", dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Target))
+	s := newSharded(t, "consistency: atomic", dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Target))
 	w1, w2 := s.west[0], s.west[1]
 	s.fill()
 	s.Must("sync", "--once")
@@ -301,4 +310,25 @@ func TestAtomicSettlesWhatACrashLeftInDoubt(t *testing.T) {
 	if status := s.Status(); status.Recoveries+status.RowsDrifted > 0 {
 		t.Fatalf("%+v", status)
 	}
+}
+
+func TestARuleHoldsAcrossShards(t *testing.T) {
+	t.Parallel()
+	s := newSharded(t, `rules: {public.readings: {where: "v1 % 2 = 0", omit: [v2]}}`, dbs(t, 2, pgtest.Source), dbs(t, 3, pgtest.Target))
+	agree := func() {
+		t.Helper()
+		s.Must("sync", "--once")
+		pgtest.SameLines(t, gather(s.east, "SELECT k1, k2, v1 FROM readings WHERE v1 % 2 = 0"), gather(s.west, "TABLE readings"))
+	}
+	s.fill()
+	gather(s.east, "UPDATE readings SET v1 = k2")
+	agree()
+	gather(s.east, "UPDATE readings SET v1 = v1 + 1 WHERE k2 % 3 = 0")
+	s.east[0].Exec("UPDATE readings SET k1 = 100, k2 = k2 + 90, v1 = k2 / 2 WHERE k1 = 98 AND k2 < 9") // to another target shard
+	agree()
+	s.Must("range", "split", "east", "readings", "--at", "[99, 40]")
+	s.Must("range", "move", "east", "readings", "--at", "[100, 60]", "--to", "e2")
+	gather(s.east, "UPDATE readings SET v1 = v1 + 1 WHERE k2 % 5 = 0")
+	agree()
+	s.Must("verify")
 }

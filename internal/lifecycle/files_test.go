@@ -207,3 +207,23 @@ func TestAStoreThatHangsLeavesTheOtherStagesReadable(t *testing.T) {
 	equal(t, "the stages that cannot be read", unread, []string{"cold"})
 	equal(t, "faults", status.Faults, []string{})
 }
+
+func TestEraseReachesEveryShard(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 2).withCold()
+	w.onHot(deleteDisk)
+	want := rowsOf(w.hots, "samples WHERE value NOT BETWEEN 9 AND 15")
+	w.run()
+	w.Stages[1].TTL = never
+	w.restore(Wanted{Since: june(1, 0), Until: june(2, 0)})
+	w.onHot("INSERT INTO samples (ts, value) VALUES ('2300-01-01', 10), ('2300-01-01', 99)")
+	want = append(want, rowsOf(w.hots, "samples WHERE value = 99")...)
+
+	_, err := Erase(t.Context(), w.Spec, "value BETWEEN 9 AND 15", true)
+	pgtest.Must(t, err)
+	equal(t, "in the cold files", w.inCold("SELECT count(*), count(*) FILTER (value BETWEEN 9 AND 15) FROM samples"), "18|0")
+	equal(t, "archived rows", w.archivedRows(), 18)
+	w.restore(Wanted{})
+	w.restore(Wanted{Subject: new("disk")})
+	pgtest.SameLines(t, want, rowsOf(append(w.hots, w.warms...), "samples"))
+}

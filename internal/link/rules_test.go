@@ -103,9 +103,7 @@ func TestADetachedPartitionKeepsItsRule(t *testing.T) {
 	p := newPair(t, `CREATE TABLE visits (day int, tenant int, ssn text, PRIMARY KEY (day, tenant)) PARTITION BY LIST (day);
 		CREATE INDEX ON visits (ssn);
 		CREATE TABLE monday PARTITION OF visits FOR VALUES IN (1);
-		CREATE TABLE joiner (LIKE visits INCLUDING ALL);
-		INSERT INTO visits SELECT 1, n, 'secret' FROM generate_series(1, 4) n;
-		INSERT INTO joiner SELECT 3, n FROM generate_series(1, 4) n`)
+		INSERT INTO visits SELECT 1, n, 'secret' FROM generate_series(1, 4) n`)
 	p.spec.Name = "europe"
 	p.spec.Rules = rows.Rules{{Schema: "public", Table: "visits", Where: "tenant % 2 = 0", Omit: []string{"ssn"}}}
 	requireRuled := func(tables ...string) {
@@ -127,8 +125,7 @@ func TestADetachedPartitionKeepsItsRule(t *testing.T) {
 
 	t.Log("under a node, and with a new name")
 	stop := startNode(t, p.spec)
-	p.source.Exec(`CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO visits VALUES (2, 1, 'secret'), (2, 2, 'secret');
-		ALTER TABLE visits ATTACH PARTITION joiner FOR VALUES IN (3)`)
+	p.source.Exec(`CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO visits VALUES (2, 1, 'secret'), (2, 2, 'secret')`)
 	pgtest.Must(t, Wait(patient(t), p.spec))
 	requireRuled("visits")
 	p.source.Exec(`ALTER TABLE visits DETACH PARTITION tuesday; ALTER TABLE tuesday RENAME TO attic;
@@ -149,4 +146,27 @@ func TestADetachedPartitionKeepsItsRule(t *testing.T) {
 	for _, table := range []string{"TABLE attic", "TABLE monday"} {
 		pgtest.SameLines(t, p.source.Query(table), p.target.Query(table))
 	}
+}
+
+func TestATableThatIsAttachedTakesTheRule(t *testing.T) {
+	p := newPair(t, `CREATE TABLE visits (day int, tenant int, ssn text, PRIMARY KEY (day, tenant)) PARTITION BY LIST (day);
+		CREATE TABLE monday (LIKE visits INCLUDING ALL); INSERT INTO monday SELECT 1, n FROM generate_series(1, 4) n;
+		CREATE TABLE tuesday (LIKE visits INCLUDING ALL); INSERT INTO tuesday SELECT 2, n, 'secret' FROM generate_series(1, 4) n`)
+	p.spec.Name = "europe"
+	p.spec.Rules = rows.Rules{{Schema: "public", Table: "visits", Where: "tenant % 2 = 0"}}
+	attach := func(partition, columns string) {
+		t.Helper()
+		stop := startNode(t, p.spec)
+		defer stop()
+		pgtest.Must(t, Wait(patient(t), p.spec))
+		p.source.Exec("ALTER TABLE visits ATTACH PARTITION " + partition)
+		p.target.Await("SELECT count(*) FROM pg_partition_tree('visits')", p.source.Value("SELECT count(*) FROM pg_partition_tree('visits')"))
+		pgtest.Must(t, Wait(patient(t), p.spec))
+		pgtest.SameLines(t, p.source.Query("SELECT "+columns+" FROM visits WHERE tenant % 2 = 0"), p.target.Query("TABLE visits"))
+	}
+	pgtest.Must(t, Once(patient(t), p.spec))
+	attach("monday FOR VALUES IN (1)", "*")
+	p.spec.Rules[0].Omit = []string{"ssn"}
+	pgtest.Must(t, Once(patient(t), p.spec))
+	attach("tuesday FOR VALUES IN (2)", "day, tenant")
 }

@@ -145,15 +145,20 @@ func (c *check) judgePlacements(ctx context.Context) {
 		c.add(Obstacle, "", o.What, o.Fix)
 	}
 	if err == nil && c.Thorough {
-		c.judgeFuture(ctx, c.From)
-		c.judgeFuture(ctx, c.To)
+		c.judgeFuture(ctx, c.From, c.sources)
+		c.judgeFuture(ctx, c.To, c.targets)
 	}
 }
 
 // judgeFuture names what a sync does not mind, and a later switchover or move would.
-func (c *check) judgeFuture(ctx context.Context, s site.Site) {
+func (c *check) judgeFuture(ctx context.Context, s site.Site, shards []*shard) {
 	if len(s.Placements) == 0 || len(s.Shards) == 1 {
 		return
+	}
+	for _, sh := range shards {
+		if !sh.rights.replicaMode {
+			c.add(Warning, sh.Name, "no range can move to or from this shard, since role "+sh.role()+" may not set session_replication_role", sh.allowReplicaMode())
+		}
 	}
 	m, err := s.Plan(ctx, c.home.conn)
 	if err != nil {

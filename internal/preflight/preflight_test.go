@@ -220,3 +220,18 @@ func TestPoolerInTheWay(t *testing.T) {
 	report = preflight.Check(t.Context(), between(t, source.URL(), pgtest.PgBouncer(t, target, "session")))
 	find(t, report, "warning: target", "pooler")
 }
+
+func TestARoleThatCouldMoveNoRangeIsNamed(t *testing.T) {
+	t.Parallel()
+	source, first, second := pgtest.Source(t), pgtest.Target(t), pgtest.Target(t)
+	source.Exec("CREATE TABLE tenants (id int PRIMARY KEY)")
+	role := "mover_" + second.Name
+	second.Exec("CREATE ROLE " + role + " LOGIN; ALTER DATABASE " + second.Name + " OWNER TO " + role)
+	ordinary, err := pg.ParseEndpoint("b", second.URLAs(role))
+	pgtest.Must(t, err)
+	in := preflight.Input{From: site.Plain(source.Endpoint("whole")), Thorough: true, To: site.Site{
+		Name: "fleet", Shards: []pg.Endpoint{first.Endpoint("a"), ordinary},
+		Placements: []site.Placement{{Name: "tenants", Tables: []pg.Name{{Schema: "public", Name: "tenants"}}, Hash: []string{"id"}}},
+	}}
+	find(t, preflight.Check(t.Context(), in), "warning: b", "no range can move")
+}

@@ -25,9 +25,11 @@ func (s *shard) probeRights(ctx context.Context) (err error) {
 	if s.rights.create, err = s.may(ctx, createSchema); err != nil {
 		return err
 	}
+	if s.rights.replicaMode, err = s.may(ctx, "SET LOCAL session_replication_role = replica"); err != nil {
+		return err
+	}
 	switch {
 	case !s.isSource:
-		s.rights.replicaMode, err = s.may(ctx, "SET LOCAL session_replication_role = replica")
 	case s.rights.create:
 		s.rights.eventTriggers, err = s.may(ctx, fmt.Sprintf(`%s;
 			CREATE FUNCTION %[2]s.f() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END';

@@ -14,12 +14,8 @@ func (c *check) judgeTarget(s *shard) {
 			"use PostgreSQL's own host and port in the address, if you can")
 	}
 	if !s.rights.replicaMode {
-		fix := fmt.Sprintf("GRANT SET ON PARAMETER session_replication_role TO %s;", s.role())
-		if s.major() < 15 {
-			fix = "connect as a superuser or as the service's administrator role"
-		}
 		c.add(Warning, s.Name, fmt.Sprintf("role %s may not set session_replication_role, so the target's triggers stay disabled "+
-			"and its foreign keys uncreated until drop, switchover or failover", s.role()), fix)
+			"and its foreign keys uncreated until drop, switchover or failover", s.role()), s.allowReplicaMode())
 	}
 	if c.Atomic && len(c.To.Shards) > 1 {
 		c.judgePrepared(s)
@@ -29,6 +25,13 @@ func (c *check) judgeTarget(s *shard) {
 		c.judgeLacks(s)
 		c.judgeTargetTables(s)
 	}
+}
+
+func (s *shard) allowReplicaMode() string {
+	if s.major() < 15 {
+		return "connect as a superuser or as the service's administrator role"
+	}
+	return fmt.Sprintf("GRANT SET ON PARAMETER session_replication_role TO %s;", s.role())
 }
 
 // judgePrepared wants one prepared transaction for each lane into the cluster.
