@@ -264,7 +264,7 @@ func (h *Handle) logSaved(outcome reconcile.Outcome, saver *history.Saver) {
 	}
 }
 
-// Alter runs a change of schema, after which tables may have other names, placements or rules.
+// Alter runs a change of schema, after which tables may have other names, or other placements.
 func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (schema.Effects, error) {
 	l.watch.need(ctx, l.Target)
 	defer l.ForgetTables()
@@ -276,8 +276,7 @@ func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (s
 }
 
 func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error) {
-	layout := l.Source.Layout
-	if !layout.HasPlacements() && !layout.HasRules() {
+	if !l.Source.Layout.HasPlacements() {
 		return run()
 	}
 	before, placed := l.Leaves(), l.Stored().Placed
@@ -285,13 +284,9 @@ func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error)
 	if err != nil {
 		return effects, err
 	}
-	now := layout.Assignments(l.Leaves())
+	now := l.Source.Layout.Assignments(l.Leaves())
 	for _, old := range before {
-		leaf, exists := l.Mirror.Table(old.OID)
-		if !exists || placed == nil {
-			continue
-		}
-		if now[leaf.Root.SQL()] != placed[old.Root.SQL()] || now[share.RuleKey(leaf)] != placed[share.RuleKey(old)] {
+		if leaf, exists := l.Mirror.Table(old.OID); exists && placed != nil && now[leaf.Root.SQL()] != placed[old.Root.SQL()] {
 			l.Note(cursor.Staled{leaf.OID})
 		}
 	}
