@@ -79,8 +79,9 @@ func tableTerm(name pg.Name) term {
 func xidTerm(xid uint32) term { return termOf(xidTerms, xid>>6) }
 
 // keyTerm depends on neither the names nor the order of the key's columns, which DDL can change.
-func keyTerm(values []change.Value, key []int) term {
-	var sum uint32
+// It depends on the term of the table's root, or a busy row would match the same id in every other table.
+func keyTerm(root term, values []change.Value, key []int) term {
+	sum := uint32(root)
 	for _, at := range key {
 		sum += crc32.ChecksumIEEE(values[at].Data)
 	}

@@ -264,7 +264,7 @@ func (r *Recorder) record(s step, stored change.Tuple) {
 	}
 	for _, row := range [...][]change.Value{r.before, r.after} {
 		if t.key != nil && len(row) > 0 {
-			r.page.addTerm(keyTerm(row, t.key))
+			r.page.addTerm(keyTerm(t.rootTerm, row, t.key))
 		}
 	}
 	if r.page.addChange(s.entry.txn, s.op, t.id, before, s.new); r.page.full() {
@@ -282,8 +282,8 @@ func (r *Recorder) mention(t *Table) {
 func (r *Recorder) summarize(e *entry) {
 	for _, t := range e.tables {
 		r.mention(t)
-		r.page.addTerm(t.terms[0])
-		r.page.addTerm(t.terms[1])
+		r.page.addTerm(t.nameTerm)
+		r.page.addTerm(t.rootTerm)
 	}
 	r.page.addSummary(e.txn, e.tallies)
 	r.ended = *e

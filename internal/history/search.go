@@ -184,7 +184,8 @@ func (s *Shelf) Versions(ctx context.Context, f Filter, key Key) (versions []Ver
 			return nil, false, err
 		}
 		if row != nil {
-			sought[shape], terms = string(AppendKey(nil, row, shape.Key)), append(terms, keyTerm(row, shape.Key))
+			sought[shape] = string(AppendKey(nil, row, shape.Key))
+			terms = append(terms, keyTerm(tableTerm(shape.ThenRoot), row, shape.Key))
 		}
 	}
 	var buffer []byte

@@ -17,7 +17,8 @@ import (
 type Table struct {
 	id         int64 // of its shape
 	name, root pg.Name
-	terms      [2]term // of those two names
+	nameTerm   term
+	rootTerm   term
 	oid        change.OID
 	columns    []string
 	numbers    []int16
@@ -64,7 +65,7 @@ func (r *Recorder) Bind(ctx context.Context, rel *change.Relation, target *pg.Ta
 func (t *Table) identify() {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %q %v %v %v", t.name, t.root, t.oid, t.columns, t.numbers, t.key, t.whole))
 	t.id = int64(binary.BigEndian.Uint64(sum[:]))
-	t.terms = [2]term{tableTerm(t.name), tableTerm(t.root)}
+	t.nameTerm, t.rootTerm = tableTerm(t.name), tableTerm(t.root)
 }
 
 // lookUp numbers the keys from 1. Its lateral join leaves one plan, whatever the statistics say: an index look-up for each.
