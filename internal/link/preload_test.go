@@ -108,10 +108,10 @@ func TestALargeRepairThatTheTargetRefusesStaysBlockedUntilThatIsMended(t *testin
 	p := newPair(t, tickTable+bigTable)
 	p.once()
 	p.target.Exec("UPDATE big SET pad = 'mine' WHERE id > 5000; ALTER TABLE big ADD CONSTRAINT picky CHECK (id < 6000 OR pad = 'mine')")
-	var tries atomic.Int32
+	var refused atomic.Bool // the node tries too, so a count of tries would not tell which was the repair's
 	var meanwhile health.Status
 	ctx, stop := context.WithCancel(fault.With(patient(t), func(step string) error {
-		if step == "preloading" && tries.Add(1) == 2 {
+		if step == "preloading" && refused.CompareAndSwap(true, false) {
 			for range 2 { // so that status has a report that was made during this try
 				p.target.Await("SELECT max(seen_at) > '"+p.target.Value("SELECT now()")+"' FROM waybill.job_status", "t")
 			}
@@ -125,10 +125,11 @@ func TestALargeRepairThatTheTargetRefusesStaysBlockedUntilThatIsMended(t *testin
 	pgtest.Must(t, Wait(ctx, p.spec))
 	_, err := verify.Run(ctx, p.spec, state.VerifyOptions{Repair: true})
 	failsWith(t, err, "picky")
+	refused.Store(true)
 	pgtest.Eventually(t, func() error { return Wait(ctx, p.spec) })
 	pgtest.Equal(t, p.source, p.target)
 	stop()
 	if <-node.Done(); meanwhile.State != health.Blocked {
-		t.Errorf("during the second try, status was %s", asJSON(meanwhile))
+		t.Errorf("during a later try, status was %s", asJSON(meanwhile))
 	}
 }
