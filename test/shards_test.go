@@ -332,3 +332,23 @@ func TestARuleHoldsAcrossShards(t *testing.T) {
 	agree()
 	s.Must("verify")
 }
+
+func TestEachShardRemembersItsOwnDetachedPartitions(t *testing.T) {
+	t.Parallel()
+	east, west := dbs(t, 2, pgtest.Source), pgtest.Target(t)
+	gather(east, `CREATE TABLE visits (day int, tenant int, PRIMARY KEY (day, tenant)) PARTITION BY LIST (day);
+		CREATE TABLE monday PARTITION OF visits FOR VALUES IN (1)`)
+	w := harness.Config(t, fmt.Sprintf(`
+sites:
+  east: {shards: {e1: %q, e2: %q}}
+  west: %q
+links:
+  dr: {from: east, to: west, rules: {public.visits: {where: "tenant = 2"}}}`, east[0].URL(), east[1].URL(), west.URL()))
+	w.Must("sync", "--once")
+	gather(east, "ALTER TABLE visits DETACH PARTITION monday; ALTER TABLE monday RENAME TO attic; INSERT INTO attic VALUES (1, 1), (1, 2)")
+	for range 2 {
+		w.Must("sync", "--once")
+		west.Expect("TABLE attic", "1|2")
+	}
+	w.Must("verify")
+}

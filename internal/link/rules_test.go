@@ -125,8 +125,11 @@ func TestADetachedPartitionKeepsItsRule(t *testing.T) {
 
 	t.Log("under a node, and with a new name")
 	stop := startNode(t, p.spec)
-	p.source.Exec(`CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO visits VALUES (2, 1, 'secret'), (2, 2, 'secret')`)
-	pgtest.Must(t, Wait(patient(t), p.spec))
+	for range 2 { // the second is another table of the same name
+		p.source.Exec(`DROP TABLE IF EXISTS tuesday; CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2);
+			INSERT INTO visits VALUES (2, 1, 'secret'), (2, 2, 'secret')`)
+		pgtest.Must(t, Wait(patient(t), p.spec))
+	}
 	requireRuled("visits")
 	p.source.Exec(`ALTER TABLE visits DETACH PARTITION tuesday; ALTER TABLE tuesday RENAME TO attic;
 		CREATE TABLE tuesday PARTITION OF visits FOR VALUES IN (2); INSERT INTO attic VALUES (2, 3, 'secret'), (2, 4, 'secret')`)
@@ -138,10 +141,8 @@ func TestADetachedPartitionKeepsItsRule(t *testing.T) {
 	requireRuled("attic", "monday", "visits")
 
 	t.Log("a rule of its own comes first, and a later table of the same name has none")
-	p.source.Exec("DROP TABLE monday")
+	p.source.Exec("DROP TABLE monday; CREATE TABLE monday AS SELECT 1 AS tenant")
 	p.spec.Rules = append(p.spec.Rules, rows.Rule{Schema: "public", Table: "attic", Where: "true"})
-	pgtest.Must(t, Once(patient(t), p.spec))
-	p.source.Exec("CREATE TABLE monday AS SELECT 1 AS tenant")
 	pgtest.Must(t, Once(patient(t), p.spec))
 	for _, table := range []string{"TABLE attic", "TABLE monday"} {
 		pgtest.SameLines(t, p.source.Query(table), p.target.Query(table))

@@ -174,7 +174,20 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	if err := l.LearnRules(ctx); err != nil {
 		return nil, err
 	}
+	r.recallParts(ctx, l)
 	r.link.Store(l)
 	r.linked = true
 	return l, nil
+}
+
+// recallParts leaves a source that is away to the session, which starts over if the link's parts are not the shard's.
+func (r *reader) recallParts(ctx context.Context, l *state.Link) {
+	if len(l.Ruled.Active()) == 0 {
+		return
+	}
+	_ = r.source.Briefly(ctx, func(conn *pgx.Conn) error {
+		entry, err := state.ReadRegistration(ctx, conn, l.ID)
+		l.Ruled = entry.Recall(l.Ruled)
+		return err
+	})
 }

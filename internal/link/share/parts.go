@@ -14,15 +14,16 @@ import (
 
 // The catalog does not show that a table was once a partition, so a rule remembers its parts.
 
-// partSubjectSQL is a Part's Subject on shard $2. The schema's OID tells a restored database from the original.
-const partSubjectSQL = `concat_ws('/', $2::text, to_regnamespace('waybill')::oid, ` + subjectSQL + `)`
-
-// partsSQL lists the partitions of table $1, the tables with the subjects $3 or the names $4, and their partitions.
+// partsSQL lists the partitions of table $1 on shard $2, the parts with the subjects $3 and names $4, and their partitions.
+// A subject is the database and the table's OID in it. A part of another database, as after a restore, goes by its name.
 const partsSQL = `
-WITH remembered AS MATERIALIZED (
-  SELECT oid FROM pg_class c WHERE relkind IN ('r', 'p') AND ` + partSubjectSQL + ` = ANY ($3)
-  UNION SELECT to_regclass(name) FROM unnest($4::text[] || $1::text) name)
-SELECT c.oid, n.nspname, c.relname, ` + partSubjectSQL + `, rn.nspname, r.relname
+WITH here AS (
+  SELECT format('%s/%s/%s/', $2::text, oid, to_regnamespace('waybill')::oid) AS prefix FROM pg_database WHERE datname = current_database()
+), remembered AS MATERIALIZED (
+  SELECT CASE WHEN starts_with(subject, prefix) THEN split_part(subject, '/', -1)::oid ELSE to_regclass(name)::oid END
+  FROM unnest($3::text[], $4::text[]) part(subject, name), here
+  UNION SELECT to_regclass($1)::oid)
+SELECT c.oid, n.nspname, c.relname, (TABLE here) || c.oid, rn.nspname, r.relname
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_class r ON r.oid = coalesce(CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END, c.oid)
 JOIN pg_namespace rn ON rn.oid = r.relnamespace
@@ -52,18 +53,13 @@ func (l Layout) findParts(ctx context.Context, q pg.Querier, r *rows.Rule) (part
 	return parts, oids, nil
 }
 
-// FollowParts returns a link's rules with the parts that the shard has now, and whether those are others.
-func (l Layout) FollowParts(ctx context.Context, q pg.Querier, stored rows.Rules) (next rows.Rules, changed bool, err error) {
-	next = slices.Clone(stored)
-	sameName := func(a, b rows.Part) bool { return a.Schema == b.Schema && a.Table == b.Table }
-	for i := range l.rules {
-		parts, _, err := l.findParts(ctx, q, &l.rules[i])
-		if err != nil {
-			return nil, false, err
+// CurrentRules is the active rules, with the parts that the shard has now.
+func (l Layout) CurrentRules(ctx context.Context, q pg.Querier) (current rows.Rules, err error) {
+	current = slices.Clone(l.rules)
+	for i := range current {
+		if current[i].Parts, _, err = l.findParts(ctx, q, &current[i]); err != nil {
+			return nil, err
 		}
-		r := next.For(l.rules[i].Schema, l.rules[i].Table)
-		changed = changed || !slices.EqualFunc(parts, r.Parts, sameName)
-		r.Parts = parts
 	}
-	return next, changed, nil
+	return current, nil
 }

@@ -70,14 +70,7 @@ func learn(ctx context.Context, conn *pgx.Conn, r *rows.Rule, all rows.Rules, pl
 	case extensions:
 		return refuseRule(r, "the table belongs to an extension, whose rows are carried whole", "remove the rule")
 	}
-	// A rule that follows its table to a new name has decided on no more columns than before, and has the same parts.
-	if at := slices.IndexFunc(all, func(old rows.Rule) bool { return old.Subject == r.Subject }); at >= 0 {
-		r.Parts = all[at].Parts
-		if r.Omits() && r.Known == nil {
-			r.Known = all[at].Known
-		}
-	}
-	if err := learnColumns(ctx, conn, r, table); err != nil {
+	if err := learnColumns(ctx, conn, r, table, all); err != nil {
 		return err
 	}
 	for _, p := range placements {
@@ -113,7 +106,7 @@ SELECT a.attname, why FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid 
   WHERE g.attrelid = c.oid AND g.attgenerated <> '' AND g.attname <> ALL ($2)) reason(why)
 WHERE coalesce(pg_partition_root(c.oid), c.oid) = $1::oid LIMIT 1`
 
-func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.Table) error {
+func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.Table, all rows.Rules) error {
 	if !r.Omits() {
 		return nil
 	}
@@ -121,6 +114,10 @@ func learnColumns(ctx context.Context, conn *pgx.Conn, r *rows.Rule, table *pg.T
 		if table.Column(name) == nil {
 			return refuseRule(r, "the table has no column "+pg.Ident(name), "correct its name")
 		}
+	}
+	// A rule that follows its table to a new name has decided on no more columns than before.
+	if at := slices.IndexFunc(all, func(old rows.Rule) bool { return old.Subject == r.Subject }); at >= 0 && r.Known == nil {
+		r.Known = all[at].Known
 	}
 	if r.Known == nil {
 		for _, column := range table.Columns {

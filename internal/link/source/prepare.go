@@ -74,7 +74,9 @@ func (s *Shard) Locate(ctx context.Context, conn *pgx.Conn, entry state.Registra
 	if s.Layout, err = share.Install(ctx, conn, s.Link.From, s.Link.To, s.Index); err != nil {
 		return err
 	}
-	s.Layout, err = s.Layout.WithRules(ctx, conn, s.Link.Selection())
+	selection := s.Link.Selection()
+	selection.Rules = entry.Recall(selection.Rules)
+	s.Layout, err = s.Layout.WithRules(ctx, conn, selection)
 	return err
 }
 

@@ -12,6 +12,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/publish"
+	"waybill/internal/rows"
 	"waybill/internal/schema"
 	"waybill/internal/site"
 )
@@ -98,25 +99,25 @@ func (s *Shard) followRenamed(ctx context.Context, renamed *publish.RenamedError
 	s.Log.Info("following tables to their new names", "tables", renamed.Patterns)
 	next := s.Link.Row
 	next.Followed = renamed.Patterns
-	return s.startOverAs(ctx, next)
-}
-
-// followParts has the rules remember a new partition before any of its rows are carried.
-func (s *Shard) followParts(ctx context.Context, conn *pgx.Conn) error {
-	rules, changed, err := s.Layout.FollowParts(ctx, conn, s.Link.Ruled)
-	if err != nil || !changed {
-		return err
-	}
-	next := s.Link.Row
-	next.Ruled = rules
-	return s.startOverAs(ctx, next)
-}
-
-// startOverAs stores the link as the next session is to find it.
-func (s *Shard) startOverAs(ctx context.Context, next state.Row) error {
 	failures := state.Glance(ctx, s.Link.To.Shards, func(ctx context.Context, _ int, conn *pgx.Conn) error { return next.Store(ctx, conn) })
 	if !slices.Contains(failures, nil) { // one shard is enough, since each lane stores the link again
 		return errors.Join(failures...)
+	}
+	return s.StartOver()
+}
+
+// followParts has the rules remember a new partition before any of its rows are carried. The next session recalls it.
+func (s *Shard) followParts(ctx context.Context, conn *pgx.Conn) error {
+	rules, err := s.Layout.CurrentRules(ctx, conn)
+	if err != nil {
+		return err
+	}
+	differs := func(r rows.Rule) bool { return !slices.Equal(r.Parts, s.Link.Ruled.For(r.Schema, r.Table).Parts) }
+	if !slices.ContainsFunc(rules, differs) {
+		return nil
+	}
+	if err := state.StoreParts(ctx, conn, s.Link.ID, rules); err != nil {
+		return err
 	}
 	return s.StartOver()
 }

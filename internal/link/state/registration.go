@@ -12,6 +12,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/rows"
 )
 
 // Registration is a row of waybill.reader: a link, as one of its source shards knows it.
@@ -23,6 +24,29 @@ type Registration struct {
 	Targets     []Peer     `json:"targets"`
 
 	Memo json.RawMessage `json:"memo"` // of what the targets store, for status while they are away
+
+	Parts map[string][]rows.Part `json:"parts"` // that each rule has on this shard, by the rule's Subject
+}
+
+// Recall gives rules the parts that they have on this shard. The link's row has those of whichever shard stored it last.
+func (r Registration) Recall(rules rows.Rules) rows.Rules {
+	recalled := slices.Clone(rules)
+	for i, rule := range recalled {
+		if parts, known := r.Parts[rule.Subject]; known {
+			recalled[i].Parts = parts
+		}
+	}
+	return recalled
+}
+
+// StoreParts puts the rules' parts in a link's entry.
+func StoreParts(ctx context.Context, conn *pgx.Conn, linkID string, rules rows.Rules) error {
+	parts := map[string][]rows.Part{}
+	for _, rule := range rules {
+		parts[rule.Subject] = rule.Parts
+	}
+	_, err := conn.Exec(ctx, "UPDATE waybill.reader SET parts = $2 WHERE link = $1", pg.Once, linkID, asJSON(parts))
+	return err
 }
 
 func readRegistrations(ctx context.Context, q pg.Querier) ([]Registration, error) {

@@ -35,7 +35,7 @@ var (
 
 	// SourceTables is what links keep on each source shard.
 	SourceTables = pg.Component{
-		Name: "reader", Steps: []string{sourceSQL, "ALTER TABLE waybill.reader ADD memo jsonb"},
+		Name: "reader", Steps: []string{sourceSQL, "ALTER TABLE waybill.reader ADD memo jsonb, ADD parts jsonb"},
 		Drop: "DROP TABLE waybill.reader, waybill.heartbeat",
 	}
 
