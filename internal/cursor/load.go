@@ -177,6 +177,17 @@ func (e Adopted) step(m *Machine) Action {
 	return Proceed
 }
 
+// Claimed follows a claim to keys that other lanes may have shipped only up to this time, or zero if that is unknown.
+// Its action is Proceed.
+type Claimed time.Time
+
+func (e Claimed) step(m *Machine) Action {
+	if shipped := time.Time(e); shipped.Before(m.now.ShipTime) {
+		m.now.ShipTime, m.unsaved.Position = shipped, true
+	}
+	return Proceed
+}
+
 // Matched says that the target has a snapshot's schema, and the rows of all but the stale tables.
 type Matched struct {
 	Fingerprint string

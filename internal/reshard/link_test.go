@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"waybill/internal/fault"
 	"waybill/internal/link"
@@ -294,12 +295,33 @@ func TestALinkLoadsAroundAMove(t *testing.T) {
 
 	t.Log("the old owner's slot is lost before its close")
 	l.purchase(5, 7)
+	unshipped := time.Now()
+	stop = l.read("e2")
+	l.await(func(s health.Status) bool { return s.Lanes[1].LastShipTime != nil && s.Lanes[1].LastShipTime.After(unshipped) })
 	l.move(5, "e2")
 	l.purchase(5)
-	l.read("e2")
 	l.awaitBarrier("e2", "e1 has not shipped")
+	stop()
 	l.loseSlot("e1")
 	l.read("e1")
+	w1 := l.west["w1"]
+	requireUnsafe := func() {
+		t.Helper()
+		for range 2 { // the first heartbeat may be the one that a recovery wrote
+			w1.Await("SELECT max(commit_time) > '"+w1.Value("SELECT now()")+"' FROM waybill.cursor", "t")
+		}
+		if safe := health.Of(t.Context(), l.spec).SafeTime; safe == nil || safe.After(unshipped) {
+			t.Fatalf("the safe time is %v, and a purchase from before %v is missing", safe, unshipped)
+		}
+	}
+	l.await(func(s health.Status) bool { return s.Recoveries == before.Recoveries+2 })
+	requireUnsafe()
+	obstacle := w1.Session()
+	obstacle.Exec("BEGIN; LOCK accounts IN SHARE MODE")
+	l.read("e2")
+	w1.Await("SELECT abandoned FROM waybill.reached", "f")
+	requireUnsafe()
+	obstacle.Exec("COMMIT")
 	if status := l.settle(); status.Recoveries != before.Recoveries+3 {
 		t.Fatalf("%+v", status)
 	}

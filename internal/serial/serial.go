@@ -114,6 +114,20 @@ func (r Reached) Live(lane string) keyspace.Set {
 	return keyspace.Combine(r.Lanes[lane].Held, r.Finished, func(held, finished int64) bool { return held > finished })
 }
 
+// Abandoned is the keys whose last epoch a lane has left unfinished, and that no lane holds.
+// Until one claims them, their changes are missing behind every cursor.
+func (r Reached) Abandoned() (keys keyspace.Set) {
+	var behind Epochs
+	for _, l := range r.Lanes {
+		behind = keyspace.Combine(behind, l.Behind, func(a, b int64) int64 { return max(a, b) })
+	}
+	keys = keyspace.Combine(behind, r.Finished, func(behind, finished int64) bool { return behind > finished })
+	for lane := range r.Lanes {
+		keys = keyspace.Combine(keys, r.Live(lane), func(left, live bool) bool { return left && !live })
+	}
+	return keys
+}
+
 // Effect is what the transaction that stores a new Reached must also do.
 type Effect struct {
 	// Reconcile is the keys whose rows the lane's stream does not account for.

@@ -253,6 +253,8 @@ func (w *world) ship(l *simLane) error {
 	return nil
 }
 
+func busy(l *simLane) bool { return l.cursor < len(l.log) || l.lostSlot || len(l.owes) > 0 }
+
 // settle stops the faults and the writes. Every lane must then reach the end of its log, with nothing lost.
 func (w *world) settle() error {
 	w.errorRate = 0
@@ -261,7 +263,6 @@ func (w *world) settle() error {
 			w.move(&w.spans[i])
 		}
 	}
-	busy := func(l *simLane) bool { return l.cursor < len(l.log) || l.lostSlot || len(l.owes) > 0 }
 	for round := 0; slices.ContainsFunc(w.lanes, busy); round++ {
 		if round > simSteps {
 			return fmt.Errorf("progress: %s is stuck", w.lanes[slices.IndexFunc(w.lanes, busy)].name)
@@ -274,6 +275,9 @@ func (w *world) settle() error {
 	}
 	if w.source != w.target {
 		return fmt.Errorf("loss: the source has %v and the target %v", w.source, w.target)
+	}
+	if keys := w.reached.Abandoned(); len(keys) > 0 {
+		return fmt.Errorf("progress: %v would hold the safe time for ever", keys)
 	}
 	return nil
 }

@@ -146,8 +146,8 @@ func (l *Lane) TakeOver(ctx context.Context, m *site.Map) error {
 			return err
 		}
 		if len(effect.Reconcile) > 0 {
-			for _, leaf := range l.LeavesOf(placed.Name) {
-				l.Note(cursor.Staled{leaf.OID})
+			if err := l.owe(ctx, placed.Name); err != nil {
+				return err
 			}
 		}
 		overtaken = append(overtaken, effect.Evict...)
@@ -169,5 +169,22 @@ func (l *Lane) TakeOver(ctx context.Context, m *site.Map) error {
 			return err
 		}
 	}
+	return nil
+}
+
+// owe follows a claim to keys of a placement. Until the lane has compared them, it is no further than any that shipped them before.
+func (l *Lane) owe(ctx context.Context, placement string) error {
+	for _, leaf := range l.LeavesOf(placement) {
+		l.Note(cursor.Staled{leaf.OID})
+	}
+	safe, err := state.SafeTime(ctx, l.Conn, l.Source.Key.Link)
+	if err != nil {
+		return fmt.Errorf("read the safe time on %s: %w", l.Target.Name, err)
+	}
+	var shipped cursor.Claimed
+	if safe != nil {
+		shipped = cursor.Claimed(*safe)
+	}
+	l.Note(shipped)
 	return nil
 }

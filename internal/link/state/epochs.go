@@ -44,6 +44,7 @@ func StoreEpochs(ctx context.Context, conn *pgx.Conn, link, placement string, r 
 	if err != nil {
 		return err
 	}
-	_, err = conn.Exec(ctx, "UPDATE waybill.reached SET epochs = $3 WHERE link = $1 AND placement = $2", link, placement, string(encoded))
+	_, err = conn.Exec(ctx, "UPDATE waybill.reached SET epochs = $3, abandoned = $4 WHERE link = $1 AND placement = $2",
+		link, placement, string(encoded), len(r.Abandoned()) > 0)
 	return err
 }
