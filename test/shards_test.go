@@ -192,8 +192,12 @@ func TestTwoShardsToThree(t *testing.T) {
 	s.Must("verify", "--rows-only")
 
 	t.Log("a switchover, after which three shards feed two")
+	s.Must("range", "move", "west", "readings", "--at", "[100, 20]", "--to", "w2")
 	s.Must("sync", "--once")
 	s.Must("switchover")
+	if status := s.Status(); status.SafeTime == nil {
+		t.Fatalf("%+v", status)
+	}
 	for _, db := range s.west {
 		db.Exec("UPDATE readings SET v1 = 2 WHERE k2 % 5 = 0")
 	}

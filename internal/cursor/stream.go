@@ -184,7 +184,11 @@ func (e MetBarrier) step(m *Machine) Action {
 	}
 	switch e.Decision.Verdict {
 	case serial.Recover:
-		return m.Step(Distrusted(e.Decision.Reason))
+		action := m.Step(Distrusted(e.Decision.Reason))
+		if e.Kind == serial.Regain {
+			m.record().Forked = true // the target may have the only copy of the range's rows
+		}
+		return action
 	case serial.Go:
 		if e.Kind != serial.Close {
 			m.record().RangesGained++

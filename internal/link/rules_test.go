@@ -171,3 +171,16 @@ func TestATableThatIsAttachedTakesTheRule(t *testing.T) {
 	pgtest.Must(t, Once(patient(t), p.spec))
 	attach("tuesday FOR VALUES IN (2)", "day, tenant")
 }
+
+func TestTwoRulesThatOnceHadOneTableKeepTheirOwnPartitions(t *testing.T) {
+	const visits = `CREATE TABLE visits (tenant int) PARTITION BY LIST (tenant); CREATE TABLE %s PARTITION OF visits DEFAULT;
+		INSERT INTO visits VALUES (1), (2)`
+	p := newPair(t, fmt.Sprintf(visits, "first"))
+	p.spec.Name = "europe"
+	p.spec.Rules = rows.Rules{{Schema: "public", Table: "visits", Where: "tenant = 1"}}
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.source.Exec("ALTER TABLE visits RENAME TO old; " + fmt.Sprintf(visits, "second"))
+	p.spec.Rules = append(p.spec.Rules, rows.Rule{Schema: "public", Table: "old", Where: "tenant = 2"})
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.target.Expect("SELECT (TABLE visits), (TABLE old)", "1|2")
+}

@@ -297,7 +297,9 @@ func TestALinkLoadsAroundAMove(t *testing.T) {
 	l.purchase(5, 7)
 	unshipped := time.Now()
 	stop = l.read("e2")
-	l.await(func(s health.Status) bool { return s.Lanes[1].LastShipTime != nil && s.Lanes[1].LastShipTime.After(unshipped) })
+	l.await(func(s health.Status) bool {
+		return s.Lanes[1].LastShipTime != nil && s.Lanes[1].LastShipTime.After(unshipped)
+	})
 	l.move(5, "e2")
 	l.purchase(5)
 	l.awaitBarrier("e2", "e1 has not shipped")
@@ -492,4 +494,43 @@ func TestARangeChangesLanesOnlyAfterALargeTableIsLoaded(t *testing.T) {
 	stop()
 	<-reading.Done()
 	l.settle()
+}
+
+func TestWaitAsksAgainAboutARangeThatGoesToALaneWhichHasAnswered(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.once()
+	w1 := l.west["w1"]
+	l.purchase(5)
+	l.loseSlot("e1")
+	const balance = "SELECT balance FROM accounts WHERE customer = 5"
+	const unanswered = "SELECT count(*) FROM waybill.job_request WHERE answer IS NULL"
+	want := l.dbs["e1"].Value(balance)
+	ctx, onlooker := l.patient(), w1.Session()
+	var arrived []string
+	waiting := task.Go(func() (err error) {
+		if err := link.Wait(ctx, l.spec); err != nil {
+			return err
+		}
+		arrived, err = onlooker.TryQuery(balance)
+		return err
+	})
+	w1.Await(unanswered, "2")
+	stop := l.read("e2")
+	w1.Await(unanswered, "1")
+	stop()
+	l.move(5, "e2")
+	moved := w1.Value("SELECT now()")
+	l.read("e1")
+	pgtest.Eventually(t, func() error {
+		select {
+		case <-waiting.Done():
+			return nil
+		default:
+			return w1.Try("SELECT 1 / count(*) FROM waybill.job_request WHERE asked_at > '" + moved + "'")
+		}
+	})
+	l.read("e2")
+	pgtest.Must(t, waiting.Wait())
+	pgtest.SameLines(t, []string{want}, arrived)
 }

@@ -271,3 +271,19 @@ func TestALinkOutlastsAStaleShardAndAHalfDoneMigration(t *testing.T) {
 	e2.Exec("ALTER TABLE visits DROP rank")
 	l.settle()
 }
+
+func TestALinkCarriesARangeThatAShardHasRegained(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.once()
+	promote := standby(l.dbs["e1"])
+	l.move(105, "e1")
+	l.settle()
+	promote()
+	l.loseSlot("e1")
+	l.once() // e1's lane recovers without the range
+	pgtest.Must(t, l.site.AcceptShards(t.Context()))
+	pgtest.Must(t, Fence(t.Context(), l.site))
+	l.purchase(105)
+	l.settle()
+}

@@ -30,8 +30,11 @@ type Load func(placement string) (Reached, error)
 // Check decides whether a lane may pass a barrier. It fails closed: if the
 // record cannot be read, the verdict is Wait.
 func Check(b Barrier, load Load) Decision {
-	if b.Kind == Close {
+	switch b.Kind {
+	case Close:
 		return Decision{Verdict: Go}
+	case Regain:
+		return Decision{Recover, "its shard had missed the move"}
 	}
 	r, err := load(b.Placement)
 	if err != nil {

@@ -22,6 +22,9 @@ type Kind string
 const (
 	Open  Kind = "open"
 	Close Kind = "close"
+
+	// Regain gives a shard a range whose Open it has lost, by a restore or a promotion. No lane passes one in a stream.
+	Regain Kind = "regain"
 )
 
 // Barrier is a record in a source shard's log that starts or ends its ownership of a range.
@@ -57,7 +60,7 @@ func ParseBarrier(data []byte) (Barrier, error) {
 		return Barrier{}, fmt.Errorf("read a barrier: %w", err)
 	}
 	b := stored.Barrier
-	if stored.Format != format || b.Kind != Open && b.Kind != Close || b.Epoch < 1 || b.End != "" && b.End <= b.Start {
+	if stored.Format != format || !slices.Contains([]Kind{Open, Close, Regain}, b.Kind) || b.Epoch < 1 || b.End != "" && b.End <= b.Start {
 		return Barrier{}, fmt.Errorf("barrier %.200s is malformed, or from a later Waybill", data)
 	}
 	return b, nil

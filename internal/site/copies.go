@@ -36,6 +36,11 @@ func (s Site) AcceptShards(ctx context.Context) error {
 	if err := e.storeSeats(ctx, seatings, rand.Text()); err != nil {
 		return err
 	}
+	for _, shard := range s.ShardNames() {
+		if err := e.regain(ctx, shard); err != nil {
+			return err
+		}
+	}
 	return e.Publish(ctx)
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"waybill/internal/keyspace"
 	"waybill/internal/pg"
+	"waybill/internal/serial"
 	"waybill/internal/task"
 )
 
@@ -24,7 +25,8 @@ type Stale struct {
 	Lacks  string // a range that was moved to it, of which it may not have the rows
 
 	own, newer *Map
-	related    bool // newer is not that of a staging copy of the site, which has gone its own way
+	regains    []serial.Barrier // one for each range that it lacks
+	related    bool             // newer is not that of a staging copy of the site, which has gone its own way
 }
 
 func (s Stale) String() string {
@@ -103,6 +105,7 @@ func (m *Map) missed(newer *Map, shard string) *Stale {
 				stale.Claims = name()
 			case r.OwnedBy(shard) && !slices.Equal(had, r.Set()):
 				stale.Lacks = name()
+				stale.regains = append(stale.regains, serial.Barrier{Kind: serial.Regain, Placement: now.Name, Interval: r.Interval, Epoch: r.Epoch})
 			}
 		}
 	}
@@ -152,6 +155,22 @@ func (e *Editor) requireRows() error {
 		}
 	}
 	return nil
+}
+
+// regain hands a shard the ranges that it lacks. Without the barriers, its lanes would discard their changes as another shard's.
+func (e *Editor) regain(ctx context.Context, shard string) error {
+	stale := e.copies[shard].missed(e.latest, shard)
+	if stale == nil {
+		return nil
+	}
+	return e.store(ctx, shard, e.latest, func(tx pgx.Tx) error {
+		for _, b := range stale.regains {
+			if err := WriteBarrier(ctx, tx, b); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
 // Depose takes the range from each second owner, and fences it. Its rows of the range stay, since it may have taken writes.

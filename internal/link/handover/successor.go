@@ -87,11 +87,16 @@ func (r *successor) mark(ctx context.Context, leader side) ([]state.Start, error
 // begin sets the cursors to the starts. If the schema is no longer theirs, the lanes owe a recovery instead.
 func (r *successor) begin(ctx context.Context, starts []state.Start) error {
 	for i, shard := range r.shards {
-		err := shard.Begin(ctx, starts[i])
+		err := shard.Claim(ctx, starts[i])
 		if errors.Is(err, load.ErrMovedOn) || errors.Is(err, schema.ErrChanged) {
 			return r.startForked(ctx)
 		}
 		if err != nil {
+			return err
+		}
+	}
+	for i, shard := range r.shards {
+		if err := shard.Begin(ctx, starts[i]); err != nil {
 			return err
 		}
 	}

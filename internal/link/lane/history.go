@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"waybill/internal/apply"
 	"waybill/internal/change"
@@ -98,6 +99,11 @@ func (l *Lane) keepRewritten(ctx context.Context, events []schema.Event) error {
 // KeepsHistory reports whether the lane does.
 func (l *Lane) KeepsHistory() bool { return l.recorder != nil }
 
+// streamed is how far the lane has the history of its own source, which a range from another shard does not shorten.
+func (l *Lane) streamed() time.Time {
+	return slices.MaxFunc([]time.Time{l.Stored().ShipTime, l.streamedUntil}, time.Time.Compare)
+}
+
 // NoteGap records that the lane has reached a snapshot without the stream, for all of its tables.
 // It follows the Saving that did so.
 func (l *Lane) NoteGap(ctx context.Context, snapshot *source.Snapshot, reason string) error {
@@ -105,7 +111,7 @@ func (l *Lane) NoteGap(ctx context.Context, snapshot *source.Snapshot, reason st
 		return nil
 	}
 	gap := history.Gap{Until: snapshot.Time, Reason: l.Storable(reason), File: l.savedIn}
-	if shipped := l.Stored().ShipTime; !shipped.IsZero() {
+	if shipped := l.streamed(); !shipped.IsZero() {
 		gap.Since = &shipped
 	}
 	l.alignedAt = snapshot.Time
@@ -119,7 +125,7 @@ func (l *Lane) NoteReconciled(ctx context.Context, snapshot *source.Snapshot, ta
 	}
 	since := l.alignedAt
 	if known {
-		since = l.Stored().ShipTime
+		since = l.streamed()
 	}
 	gap := history.Gap{Since: &since, Until: snapshot.Time, Reason: "tables were compared with the source, and not streamed"}
 	for _, leaf := range tables {

@@ -100,6 +100,8 @@ type Lane struct {
 	savedIn   string               // the file of the last Saving, if it saved any row
 	alignedAt time.Time            // no table that is not stale has left the stream before this
 
+	streamedUntil time.Time // the ship time before a claim to a range took it back
+
 	staleFor map[change.OID]int // how many reconciles each table has outlasted
 
 	distance  distance

@@ -126,7 +126,10 @@ func (l *Lane) requireUnrivalled(ctx context.Context, m *site.Map) error {
 // and lanes that still ship an earlier epoch of them are stopped.
 func (l *Lane) TakeOver(ctx context.Context, m *site.Map) error {
 	if len(l.Source.Link.From.Placements) == 0 {
-		return nil
+		if l.Stored().Phase != cursor.Ready {
+			return nil
+		}
+		return state.ForgetEpochs(ctx, l.Conn, l.Source.Key.Link) // the file may have had placements
 	}
 	if err := l.requireUnrivalled(ctx, m); err != nil {
 		return err
@@ -181,6 +184,7 @@ func (l *Lane) owe(ctx context.Context, placement string) error {
 	if err != nil {
 		return fmt.Errorf("read the safe time on %s: %w", l.Target.Name, err)
 	}
+	l.streamedUntil = l.streamed()
 	var shipped cursor.Claimed
 	if safe != nil {
 		shipped = cursor.Claimed(*safe)

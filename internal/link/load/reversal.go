@@ -20,7 +20,7 @@ import (
 var ErrMovedOn = errors.New("the source has changed since its start was marked")
 
 // Reversal starts new lanes whose targets have the tables and the rows already, from having been the source.
-// Of its three steps only Mark needs both sides equal, and it is the one that is quick.
+// Of its steps only Mark needs both sides equal, and it is the one that is quick.
 type Reversal struct {
 	Source *source.Shard
 	Lanes  []*lane.Lane
@@ -89,8 +89,8 @@ func (r *Reversal) covers(start state.Start) bool {
 	return ld != nil && ld.Fingerprint == start.Fingerprint && ld.ranges.Version() == start.MapVersion
 }
 
-// Begin sets the lanes to stream from a start. The source may have taken writes since. The error may be ErrMovedOn.
-func (r *Reversal) Begin(ctx context.Context, start state.Start) error {
+// Claim gives the lanes their ranges as of a start. The error may be ErrMovedOn.
+func (r *Reversal) Claim(ctx context.Context, start state.Start) error {
 	if !r.covers(start) {
 		if err := r.Survey(ctx); err != nil {
 			return err
@@ -99,6 +99,17 @@ func (r *Reversal) Begin(ctx context.Context, start state.Start) error {
 	if !r.covers(start) {
 		return ErrMovedOn
 	}
+	for _, l := range r.Lanes {
+		if err := l.TakeOver(ctx, r.surveyed.ranges); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Begin sets the lanes to stream from that start. The source may have taken writes since.
+// It follows every shard's Claim, since no ship time is stored while a range that once moved has no lane.
+func (r *Reversal) Begin(ctx context.Context, start state.Start) error {
 	snapshot, err := change.ParseSnapshot(start.Snapshot)
 	if err != nil {
 		return err
@@ -106,9 +117,6 @@ func (r *Reversal) Begin(ctx context.Context, start state.Start) error {
 	loaded := cursor.Loaded{Snapshot: snapshot, Until: start.Until, Landmark: start.Landmark}
 	for _, l := range r.Lanes {
 		if err := l.Mirror.Accept(ctx); err != nil {
-			return err
-		}
-		if err := l.TakeOver(ctx, r.surveyed.ranges); err != nil {
 			return err
 		}
 		if err := l.ClaimUnstreamed(ctx); err != nil {

@@ -48,3 +48,9 @@ func StoreEpochs(ctx context.Context, conn *pgx.Conn, link, placement string, r 
 		link, placement, string(encoded), len(r.Abandoned()) > 0)
 	return err
 }
+
+// ForgetEpochs is for a link whose source has no placement. A range that was abandoned would hold its safe time for ever.
+func ForgetEpochs(ctx context.Context, conn *pgx.Conn, link string) error {
+	_, err := conn.Exec(ctx, "DELETE FROM waybill.reached WHERE link = $1", pg.Once, link)
+	return err
+}

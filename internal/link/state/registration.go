@@ -25,15 +25,18 @@ type Registration struct {
 
 	Memo json.RawMessage `json:"memo"` // of what the targets store, for status while they are away
 
-	Parts map[string][]rows.Part `json:"parts"` // that each rule has on this shard, by the rule's Subject
+	Parts rows.Rules `json:"parts"` // each rule's table, with the parts that it has on this shard
 }
 
 // Recall gives rules the parts that they have on this shard. The link's row has those of whichever shard stored it last.
 func (r Registration) Recall(rules rows.Rules) rows.Rules {
 	recalled := slices.Clone(rules)
 	for i, rule := range recalled {
-		if parts, known := r.Parts[rule.Subject]; known {
-			recalled[i].Parts = parts
+		renamed := slices.IndexFunc(r.Parts, func(old rows.Rule) bool { return old.Subject == rule.Subject })
+		if known := r.Parts.Remembered(rule.Schema, rule.Table); known != nil {
+			recalled[i].Parts = known.Parts
+		} else if renamed >= 0 {
+			recalled[i].Parts = r.Parts[renamed].Parts
 		}
 	}
 	return recalled
@@ -41,9 +44,9 @@ func (r Registration) Recall(rules rows.Rules) rows.Rules {
 
 // StoreParts puts the rules' parts in a link's entry.
 func StoreParts(ctx context.Context, conn *pgx.Conn, linkID string, rules rows.Rules) error {
-	parts := map[string][]rows.Part{}
-	for _, rule := range rules {
-		parts[rule.Subject] = rule.Parts
+	var parts rows.Rules
+	for _, r := range rules {
+		parts = append(parts, rows.Rule{Schema: r.Schema, Table: r.Table, Subject: r.Subject, Parts: r.Parts})
 	}
 	_, err := conn.Exec(ctx, "UPDATE waybill.reader SET parts = $2 WHERE link = $1", pg.Once, linkID, asJSON(parts))
 	return err

@@ -154,9 +154,3 @@ func (k LaneKey) Announce(ctx context.Context, source *pgx.Conn) error {
 func (k LaneKey) Announced(ctx context.Context, source pg.Querier) (bool, error) {
 	return pg.LockReaderAlive.Held(ctx, source, k.Job().Key())
 }
-
-// Settle returns once every lane has applied all that was committed before the call.
-func (l *Link) Settle(ctx context.Context, patience Patience) error {
-	_, err := Question[None, None]{Kind: Settle, Patience: patience}.AskAll(ctx, l)
-	return err
-}

@@ -14,14 +14,12 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/job"
-	"waybill/internal/keyspace"
 	"waybill/internal/link/health"
 	"waybill/internal/link/share"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
-	"waybill/internal/site"
 	"waybill/internal/task"
 )
 
@@ -73,7 +71,7 @@ func compareLanes(ctx context.Context, l *state.Link, options state.VerifyOption
 	// Lanes are compared in turn, so a range that goes to one that is done has been seen by none.
 	var repaired reconcile.Outcome
 	for range maxLooks {
-		before, err := owners(ctx, l.Spec)
+		before, err := l.Owners(ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -83,7 +81,7 @@ func compareLanes(ctx context.Context, l *state.Link, options state.VerifyOption
 		}
 		report.Repaired.Add(repaired)
 		repaired = report.Repaired
-		if after, err := owners(ctx, l.Spec); err != nil || slices.EqualFunc(before, after, slices.Equal) {
+		if after, err := l.Owners(ctx); err != nil || slices.EqualFunc(before, after, slices.Equal) {
 			return report, err
 		}
 	}
@@ -106,24 +104,6 @@ func eachShare(spec state.Spec, verify func(from, to int) (*reconcile.Report, er
 		}
 	}
 	return total, nil
-}
-
-// owners lists the keys of each shard in each placement of both sites.
-func owners(ctx context.Context, spec state.Spec) (owned []keyspace.Set, err error) {
-	for _, s := range []site.Site{spec.From, spec.To} {
-		m, err := s.Load(ctx)
-		if errors.Is(err, site.ErrNoMap) {
-			continue // a lane will store it
-		} else if err != nil {
-			return nil, err
-		}
-		for _, placed := range m.Placements() {
-			for _, shard := range s.ShardNames() {
-				owned = append(owned, placed.Owned(shard))
-			}
-		}
-	}
-	return owned, nil
 }
 
 // checkCovered refuses patterns for which "equal" would say less than was asked.
