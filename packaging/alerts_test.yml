@@ -15,7 +15,7 @@ tests:
         alertname: WaybillLinkDiverged
         exp_alerts:
           - exp_labels: {link: dr, severity: critical}
-            exp_annotations: {summary: "Link dr: the target differs from the source. Run waybill verify, then --repair."}
+            exp_annotations: {summary: "Link dr: the target differs from the source, or did when it last answered. See waybill status."}
 
   - name: a safe time that stands still
     interval: 1m
@@ -27,7 +27,7 @@ tests:
         alertname: WaybillLinkBehind
         exp_alerts:
           - exp_labels: {link: stuck, severity: warning}
-            exp_annotations: {summary: "Link stuck: a failover now could lose more than 5 minutes of commits."}
+            exp_annotations: {summary: "Link stuck: a failover now could lose more than 5 minutes of commits. waybill status says why."}
 
   - name: the last node goes away
     interval: 1m
@@ -39,7 +39,7 @@ tests:
         alertname: WaybillNoNode
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "No Waybill node answers. Nothing is shipped, and nothing limits the WAL that its slots hold."}
+            exp_annotations: {summary: "No Waybill node answers. Nothing is shipped, and nothing limits the WAL that its slots hold. Start one."}
 
   - name: retained WAL goes by each link's own limit, and a diverged link can be unavailable too
     interval: 1m
@@ -53,7 +53,7 @@ tests:
         alertname: WaybillLinkRetainsWAL
         exp_alerts:
           - exp_labels: {link: small, severity: warning}
-            exp_annotations: {summary: "Link small holds over half of the WAL that it may. At the limit it gives that up, and must recover."}
+            exp_annotations: {summary: "Link small holds over half of the WAL that it may. At the limit it gives that up, and must recover. See waybill status."}
       - eval_time: 5m
         alertname: WaybillLinkUnavailable
         exp_alerts:
