@@ -28,15 +28,16 @@ func (s *shard) probeRights(ctx context.Context) (err error) {
 	if s.rights.replicaMode, err = s.may(ctx, "SET LOCAL session_replication_role = replica"); err != nil {
 		return err
 	}
-	switch {
-	case !s.isSource:
-	case s.rights.create:
-		s.rights.eventTriggers, err = s.may(ctx, fmt.Sprintf(`%s;
-			CREATE FUNCTION %[2]s.f() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END';
-			CREATE EVENT TRIGGER %[2]s ON ddl_command_end EXECUTE FUNCTION %[2]s.f()`, createSchema, name))
-	default: // with nowhere to put a function, go by the rule that only superusers may
-		s.rights.eventTriggers = false
+	if !s.isSource {
+		return nil
 	}
+	if !s.rights.create { // with nowhere to put a function, go by the rule that only superusers may
+		s.rights.eventTriggers = false
+		return nil
+	}
+	s.rights.eventTriggers, err = s.may(ctx, fmt.Sprintf(`%s;
+		CREATE FUNCTION %[2]s.f() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END';
+		CREATE EVENT TRIGGER %[2]s ON ddl_command_end EXECUTE FUNCTION %[2]s.f()`, createSchema, name))
 	return err
 }
 

@@ -53,6 +53,25 @@ func (l Layout) findParts(ctx context.Context, q pg.Querier, r *rows.Rule) (part
 	return parts, oids, nil
 }
 
+// LocateParts follows WithRules, and extends each rule to the parts that it remembers.
+func (l Layout) LocateParts(ctx context.Context, q pg.Querier) error {
+	for i := range l.rules {
+		r := &l.rules[i]
+		if len(r.Parts) == 0 {
+			continue
+		}
+		parts, oids, err := l.findParts(ctx, q, r)
+		if err != nil {
+			return err
+		}
+		r.Parts = parts
+		for _, oid := range oids {
+			l.ruled[oid] = r
+		}
+	}
+	return nil
+}
+
 // CurrentRules is the active rules, with the parts that the shard has now.
 func (l Layout) CurrentRules(ctx context.Context, q pg.Querier) (current rows.Rules, err error) {
 	current = slices.Clone(l.rules)

@@ -210,15 +210,7 @@ func (l Layout) WithRules(ctx context.Context, q pg.Querier, selection schema.Se
 		case oid == 0:
 			return l, refuseRule(r, "shard "+l.shard+" has no such table", "correct the rule or remove it, and restart Waybill")
 		}
-		var parts []change.OID
-		if len(r.Parts) > 0 {
-			if r.Parts, parts, err = l.findParts(ctx, q, r); err != nil {
-				return l, err
-			}
-		}
-		for _, table := range append(parts, oid) {
-			l.ruled[table] = r
-		}
+		l.ruled[oid] = r
 	}
 	return l, nil
 }

@@ -76,8 +76,10 @@ func (s *Shard) Locate(ctx context.Context, conn *pgx.Conn, entry state.Registra
 	}
 	selection := s.Link.Selection()
 	selection.Rules = entry.Recall(selection.Rules)
-	s.Layout, err = s.Layout.WithRules(ctx, conn, selection)
-	return err
+	if s.Layout, err = s.Layout.WithRules(ctx, conn, selection); err != nil {
+		return err
+	}
+	return s.Layout.LocateParts(ctx, conn)
 }
 
 // AwaitOwner repeats try for as long as it fails because a range is changing owner.
