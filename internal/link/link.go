@@ -47,12 +47,8 @@ func runTurning(ctx context.Context, spec Spec, mine func(shard int) bool) error
 		return d.HandedOver()
 	}
 	for {
-		err := runOneWay(ctx, spec, d, mine)
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		next := state.Orient(ctx, spec)
-		if next.Generation() <= d.Generation() {
+		next, err := reversalOf(ctx, spec, d, runOneWay(ctx, spec, d, mine))
+		if err != nil {
 			return err
 		}
 		d = next
@@ -61,9 +57,32 @@ func runTurning(ctx context.Context, spec Spec, mine func(shard int) bool) error
 	}
 }
 
+// reversalOf finds the direction that has replaced d, or else returns the error with which d ended.
+func reversalOf(ctx context.Context, given Spec, d state.Direction, ended error) (state.Direction, error) {
+	// To a reader a reversal looks like a drop. Only the target's home, where it is decided, can tell them apart.
+	for failures := 0; ; failures++ {
+		next := state.Orient(ctx, given)
+		switch {
+		case ctx.Err() != nil:
+			return d, context.Cause(ctx)
+		case next.Generation() > d.Generation():
+			return next, nil
+		case !isOver(ended) || next.Saw(d.To.Home()):
+			return d, ended
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(failures, job.Promptly.First, job.Promptly.Last)); err != nil {
+			return d, err
+		}
+	}
+}
+
+func isOver(err error) bool {
+	return errors.Is(err, handover.ErrTurned) || errors.Is(err, state.ErrDropped)
+}
+
 func runOneWay(ctx context.Context, given Spec, d state.Direction, mine func(shard int) bool) error {
 	err := job.Run(ctx, job.Promptly, func(ctx context.Context) error { return handover.Rejoin(ctx, d) }, func(f job.Failure) error {
-		if errors.Is(f.Err, handover.ErrTurned) || errors.Is(f.Err, state.ErrDropped) {
+		if isOver(f.Err) {
 			return f.Err
 		}
 		if f.New {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -18,6 +19,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/sequence"
+	"waybill/internal/site"
 )
 
 const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
@@ -193,6 +195,20 @@ func TestANodeLeavesADroppedLinkDropped(t *testing.T) {
 		t.Fatal(err)
 	}
 	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
+}
+
+func TestANodeThatCannotSeeTheTargetDoesNotTakeAReversalForADrop(t *testing.T) {
+	p := newPair(t, accounts)
+	away := p.spec
+	away.To = site.Plain(pgtest.Open(t, p.target.Server, "away").Endpoint("target"))
+	ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+	defer cancel()
+	if _, err := reversalOf(ctx, away, state.Direction{Spec: away}, state.ErrDropped); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("in doubt, it ended with: %v", err)
+	}
+	if _, err := reversalOf(ctx, p.spec, state.Direction{Spec: p.spec}, state.ErrDropped); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("when it was stopped, it ended with: %v", err)
+	}
 }
 
 const waitingForAnAdvisoryLock = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"

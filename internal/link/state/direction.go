@@ -17,6 +17,8 @@ type Direction struct {
 	Turned bool      // that is the reverse of the Spec that was given
 	Last   *Handover // nil if the link was never reversed
 	Fenced bool      // a switchover that is not yet decided has fenced the source
+
+	unseen []string // the addresses of the shards that did not answer
 }
 
 // Generation counts the link's reversals.
@@ -69,14 +71,23 @@ func Orient(ctx context.Context, spec Spec) Direction {
 		d.Spec, sources = spec.Reversed(), seen[:targets]
 	}
 	d.Fenced = slices.ContainsFunc(sources, func(s sighting) bool { return slices.Contains(s.fences, family) })
+	for i, shard := range shards {
+		if !seen[i].whole {
+			d.unseen = append(d.unseen, shard.Address())
+		}
+	}
 	return d
 }
+
+// Saw reports whether a shard answered Orient.
+func (d Direction) Saw(shard pg.Endpoint) bool { return !slices.Contains(d.unseen, shard.Address()) }
 
 // sighting is what one shard knows that bears on a link's direction.
 type sighting struct {
 	links     []Row
 	handovers []Handover
 	fences    []string // those that are up
+	whole     bool     // all of that was read
 }
 
 func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
@@ -87,6 +98,7 @@ func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
 		return err
 	}
 	s.fences, err = fence.ListRaised(ctx, q)
+	s.whole = err == nil
 	return err
 }
 
