@@ -2,6 +2,7 @@ package test
 
 import (
 	"testing"
+	"time"
 
 	"waybill/internal/pgtest"
 	"waybill/test/harness"
@@ -11,14 +12,15 @@ import (
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
 // None has room for one more for each of the 40 tables, sequences or indexes. A first sync includes pg_dump's, which do grow.
 func TestRoundTripsInARow(t *testing.T) {
+	t.Parallel()
 	commands := []struct {
 		name string
 		args []string
 		most int
 	}{
-		{"a first sync", []string{"sync", "--once"}, 510},
-		{"an idle sync", []string{"sync", "--once"}, 140},
-		{"verify", []string{"verify"}, 155},
+		{"a first sync", []string{"sync", "--once"}, 435},
+		{"an idle sync", []string{"sync", "--once"}, 115},
+		{"verify", []string{"verify"}, 120},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
 	const attempts = 5
@@ -30,6 +32,9 @@ func TestRoundTripsInARow(t *testing.T) {
 				CREATE TABLE t%s (id serial PRIMARY KEY, parent int REFERENCES t0, name text UNIQUE);
 				INSERT INTO t%1$s VALUES (DEFAULT, 1); GRANT SELECT ON t%1$s TO PUBLIC', i); END LOOP; END $$`)
 		toSource, toTarget := proxyTo(t, source), proxyTo(t, target)
+		// With no delay, work that runs side by side would take turns, and count as if it ran in a row.
+		toSource.SetRoundTrip(20 * time.Millisecond)
+		toTarget.SetRoundTrip(20 * time.Millisecond)
 		w := harness.Link(t, toSource.Via(source.URL()), toTarget.Via(target.URL()))
 		for _, command := range commands {
 			var chain proxy.Chain

@@ -53,22 +53,25 @@ func (b Budget) watch(ctx context.Context) error {
 	if err := pg.Sleep(ctx, b.Every); err != nil {
 		return err
 	}
-	return b.Source.With(ctx, func(conn *pgx.Conn) error {
-		for {
-			allowed, err := b.Allow(ctx, conn)
-			if err != nil {
-				return err
-			}
-			room, err := allowed.enforce(ctx, conn, b.Log)
-			if err != nil {
-				return err
-			}
-			safeFor := time.Duration(min(room/fastestWAL, longestPause)) * time.Second
-			if err := pg.Sleep(ctx, max(b.Every, safeFor)); err != nil {
-				return err
-			}
+	conn, err := b.Source.ConnectWith(ctx, nil) // a kept one is of more use to work that someone waits for
+	if err != nil {
+		return err
+	}
+	defer pg.Close(conn)
+	for {
+		allowed, err := b.Allow(ctx, conn)
+		if err != nil {
+			return err
 		}
-	})
+		room, err := allowed.enforce(ctx, conn, b.Log)
+		if err != nil {
+			return err
+		}
+		safeFor := time.Duration(min(room/fastestWAL, longestPause)) * time.Second
+		if err := pg.Sleep(ctx, max(b.Every, safeFor)); err != nil {
+			return err
+		}
+	}
 }
 
 // Enforce looks at the slot once.

@@ -53,7 +53,7 @@ func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
 	config, pid := conn.Config(), conn.PgConn().PID()
 	stop := task.Background(ctx, func(ctx context.Context) { reportWait(ctx, config, pid, name) })
 	defer stop()
-	if _, err := conn.Exec(ctx, sql, name); err != nil {
+	if _, err := conn.Exec(ctx, sql, pg.Once, name); err != nil {
 		return fmt.Errorf("create slot %s: %w", name, err)
 	}
 	return nil
@@ -101,7 +101,7 @@ const copyInfix = "_read_"
 // behind. A frozen reader's copy keeps WAL however far the slot itself has moved.
 func EndCopies(ctx context.Context, q pg.Querier, name string, limit int64) error {
 	_, err := q.Exec(ctx, `SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
-		WHERE temporary AND starts_with(slot_name, $1) AND pg_current_wal_lsn() - confirmed_flush_lsn > $2::int8`, name+copyInfix, limit)
+		WHERE temporary AND starts_with(slot_name, $1) AND pg_current_wal_lsn() - confirmed_flush_lsn > $2::int8`, pg.Once, name+copyInfix, limit)
 	if err != nil {
 		return fmt.Errorf("end the copies of slot %s: %w", name, err)
 	}

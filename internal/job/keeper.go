@@ -23,7 +23,7 @@ const (
 	gather = 5 * time.Millisecond
 )
 
-// listen opens the keeper's connection, and makes the first report on it.
+// listen opens the keeper's connection.
 func (l *Lease) listen(ctx context.Context) (*pgx.Conn, error) {
 	conn, err := l.claim.Shard.ConnectWith(ctx, func(d pg.Driver) {
 		// Each wait ends by its context, which is no reason to cancel anything in the server.
@@ -35,10 +35,7 @@ func (l *Lease) listen(ctx context.Context) (*pgx.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err = conn.Exec(ctx, "SET synchronous_commit = off; LISTEN "+l.claim.channel()); err == nil {
-		err = l.exchange(ctx, conn)
-	}
-	if err != nil {
+	if _, err = conn.Exec(ctx, "SET synchronous_commit = off; LISTEN "+l.claim.channel()); err != nil {
 		pg.Close(conn)
 		return nil, err
 	}
@@ -63,7 +60,8 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 		stop := context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, cancel) })
 		if conn == nil || conn.IsClosed() {
 			conn, err = l.listen(limit)
-		} else {
+		}
+		if conn != nil {
 			err = l.exchange(limit, conn)
 		}
 		stop()

@@ -87,17 +87,19 @@ func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
 	host, _ := os.Hostname() // only a label
 	c.Owner = cmp.Or(c.Owner, fmt.Sprintf("%s:%d", host, os.Getpid()))
 	l := &Lease{claim: c, conn: conn, report: report{state: Starting, fresh: true}, wake: func() {}, notes: map[string]string{}}
-	if err := pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) error { return l.raiseEpoch(ctx, tx) }); err != nil {
-		return nil, fmt.Errorf("claim %s on %s: %w", c.Name, c.Shard.Name, err)
+	var listener *pgx.Conn
+	connecting := task.Go(func() (err error) {
+		listener, err = l.listen(ctx)
+		return err
+	})
+	err := cmp.Or(l.startEpoch(ctx), connecting.Wait())
+	if err == nil {
+		err = l.exchange(ctx, listener)
 	}
-	if err := c.EvictWriters(ctx, conn); err != nil {
-		return nil, err
+	if err == nil {
+		l.pool, err = c.Shard.Pool(2)
 	}
-	listener, err := l.listen(ctx)
 	if err != nil {
-		return nil, err
-	}
-	if l.pool, err = c.Shard.Pool(2); err != nil {
 		pg.Close(listener)
 		return nil, err
 	}
@@ -118,19 +120,25 @@ const (
 	Stopped  = "stopped"
 )
 
+func (l *Lease) startEpoch(ctx context.Context) error {
+	if err := pgx.BeginTxFunc(ctx, l.conn, pgx.TxOptions{BeginQuery: "BEGIN; " + Durably}, func(tx pgx.Tx) error { return l.raiseEpoch(ctx, tx) }); err != nil {
+		return fmt.Errorf("claim %s on %s: %w", l.claim.Name, l.claim.Shard.Name, err)
+	}
+	return l.claim.EvictWriters(ctx, l.conn)
+}
+
 func (l *Lease) raiseEpoch(ctx context.Context, tx pgx.Tx) error {
 	if l.claim.Prepare != nil {
 		if err := l.claim.Prepare(tx); err != nil {
 			return err
 		}
 	}
-	batch := &pgx.Batch{}
 	if l.claim.Table == "" {
-		batch.Queue("INSERT INTO waybill.job VALUES ($1) ON CONFLICT DO NOTHING", l.claim.Name)
+		if _, err := tx.Exec(ctx, "INSERT INTO waybill.job VALUES ($1) ON CONFLICT DO NOTHING", pg.Once, l.claim.Name); err != nil {
+			return err
+		}
 	}
-	batch.Queue(l.claim.InterruptSQL()).QueryRow(func(row pgx.Row) error { return row.Scan(&l.epoch, nil) })
-	batch.Queue(Durably)
-	return tx.SendBatch(ctx, batch).Close()
+	return tx.QueryRow(ctx, l.claim.InterruptSQL(), pg.Once).Scan(&l.epoch, nil)
 }
 
 // Epoch tells this ownership from all others of the job.

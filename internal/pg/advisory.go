@@ -46,6 +46,6 @@ func (c LockClass) HoldersSQL(key int32) string {
 
 // Held reports whether any session holds a lock.
 func (c LockClass) Held(ctx context.Context, q Querier, key int32) (held bool, err error) {
-	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT "+c.HoldersSQL(key)+")").Scan(&held)
+	err = q.QueryRow(ctx, "SELECT EXISTS (SELECT "+c.HoldersSQL(key)+")", Once).Scan(&held)
 	return held, err
 }

@@ -36,7 +36,7 @@ func findCode(ctx context.Context, q Querier, tables []change.OID, newType strin
 	found := map[change.OID]code{}
 	var table change.OID
 	var c code
-	rows, _ := q.Query(ctx, codeSQL, tables, newType) // ForEachRow reports the error
+	rows, _ := q.Query(ctx, codeSQL, Once, tables, newType) // ForEachRow reports the error
 	_, err := pgx.ForEachRow(rows, []any{&table, &c.role, &c.always, &c.inputs, &c.owner, &c.homes, &c.barred}, func() error {
 		found[table] = c
 		return nil

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -56,11 +57,8 @@ func ExecWithShortLocks(ctx context.Context, tx pgx.Tx, what, sql string) error 
 // lock. It then gives up the locks that work took, which inside a snapshot's
 // transaction would otherwise hold up the application's DDL for as long as that lasts.
 func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error {
-	begin, end := "BEGIN", "ROLLBACK"
-	if conn.PgConn().TxStatus() != 'I' {
-		begin, end = "SAVEPOINT waybill_read", "ROLLBACK TO waybill_read; RELEASE waybill_read"
-	}
-	_, err := conn.Exec(ctx, begin+"; "+ShortLocksSQL)
+	begin, end := readingSQL(conn)
+	_, err := conn.Exec(ctx, begin)
 	if err != nil {
 		return err
 	}
@@ -70,6 +68,30 @@ func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error
 		return cmp.Or(err, endErr)
 	}
 	return err
+}
+
+func readingSQL(conn *pgx.Conn) (begin, end string) {
+	if conn.PgConn().TxStatus() == 'I' {
+		return "BEGIN; " + ShortLocksSQL, "ROLLBACK"
+	}
+	return "SAVEPOINT waybill_read; " + ShortLocksSQL, "ROLLBACK TO waybill_read; RELEASE waybill_read"
+}
+
+// ReadAtOnce is ReadWithShortLocks in one round trip, for queries that each return one value.
+func ReadAtOnce(ctx context.Context, conn *pgx.Conn, what string, queries []string) (answers []Answer, err error) {
+	begin, end := readingSQL(conn)
+	err = RetryLocked(ctx, what, func() error {
+		replies, err := Exchange(ctx, conn.PgConn(), begin, strings.Join(queries, ";"), end)
+		if err != nil {
+			return err
+		}
+		if replies[2].Err != nil {
+			Close(conn) // or it would keep the locks
+		}
+		answers = replies[1].Results
+		return cmp.Or(replies[0].Err, replies[1].Err, replies[2].Err)
+	})
+	return answers, err
 }
 
 // ReadWithShortLocks is ReadAndUnlock that tries again, as WithShortLocks does.

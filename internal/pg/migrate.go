@@ -36,14 +36,18 @@ CREATE TABLE waybill.marker (pid int PRIMARY KEY, origin text NOT NULL) WITH (fi
 `, birthplaceStep, jobsStep}, Drop: `DROP FUNCTION IF EXISTS waybill.require_epoch;
 DROP TABLE IF EXISTS waybill.identity, waybill.marker, waybill.job, waybill.job_status, waybill.job_request, waybill.format`}
 
-// Migrate brings components up to date, creating the schema if need be.
+// untidySQL is a condition that holds if the rights on the schema are out of date, or a copy still has its original's identity.
+var untidySQL = "EXISTS (\n" + backupGrantsSQL + ") OR EXISTS (SELECT FROM waybill.identity i WHERE " + isCopySQL + ")"
+
+// Migrate brings components up to date, creating the schema if need be. If all is in order it writes nothing, and takes one round trip.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
 	components = append([]Component{core}, components...)
-	sql, err := migration(ctx, conn, components)
-	if err == nil && sql == "" {
-		return review(ctx, conn)
-	}
+	stored, untidy, err := versionsAnd(ctx, conn, untidySQL)
+	var sql string
 	if err == nil {
+		sql, err = migration(sightOf(conn.PgConn()), stored, components)
+	}
+	if err == nil && (sql != "" || untidy) {
 		err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, components) })
 		sightOf(conn.PgConn()).versions = nil
 	}
@@ -80,7 +84,11 @@ func migrate(ctx context.Context, tx pgx.Tx, components []Component) error {
 	if _, err := tx.Exec(ctx, schemaLock); err != nil {
 		return err
 	}
-	sql, err := migration(ctx, tx, components)
+	stored, err := versions(ctx, tx)
+	if err != nil {
+		return err
+	}
+	sql, err := migration(sightOf(sessionOf(tx)), stored, components)
 	if err == nil {
 		_, err = tx.Exec(ctx, sql+setRightsSQL+";"+renameCopySQL)
 	}
@@ -88,13 +96,8 @@ func migrate(ctx context.Context, tx pgx.Tx, components []Component) error {
 }
 
 // migration is the SQL that is due. It fails on whatever another role has made since the look.
-func migration(ctx context.Context, q Querier, components []Component) (string, error) {
-	stored, err := versions(ctx, q)
-	if err != nil {
-		return "", err
-	}
+func migration(seen *sight, stored map[string]int, components []Component) (string, error) {
 	var sql strings.Builder
-	seen := sightOf(sessionOf(q))
 	if seen.schema == 0 {
 		sql.WriteString("CREATE SCHEMA waybill;")
 	}
@@ -125,23 +128,29 @@ func Version(ctx context.Context, q Querier, c Component) (int, error) {
 	return stored[c.Name], c.refuseLater(stored[c.Name])
 }
 
-// versions inspects the schema again if it is not the one that the session knows, since another role may have made it.
 func versions(ctx context.Context, q Querier) (map[string]int, error) {
+	stored, _, err := versionsAnd(ctx, q, "false")
+	return stored, err
+}
+
+// versionsAnd also tests a condition, if the schema is installed. It inspects the
+// schema again if that is not the one that the session knows, since another role may have made it.
+func versionsAnd(ctx context.Context, q Querier, condition string) (stored map[string]int, holds bool, err error) {
 	conn := sessionOf(q)
 	seen := sightOf(conn)
 	read := func() error {
 		results, err := conn.Exec(ctx, fmt.Sprintf(`SELECT 1 / (to_regnamespace('waybill')::oid = %d)::int;
-			SELECT coalesce(json_object_agg(component, version), '{}') FROM waybill.format`, seen.schema)).ReadAll()
+			SELECT coalesce(json_object_agg(component, version), '{}'), %s FROM waybill.format`, seen.schema, condition)).ReadAll()
 		if seen.versions = nil; err != nil {
 			return err
 		}
+		holds = string(results[1].Rows[0][1]) == "t"
 		return json.Unmarshal(results[1].Rows[0][0], &seen.versions)
 	}
 	look := func() (bool, error) {
 		err := seen.inspect(ctx, conn)
 		return seen.installed, err
 	}
-	var err error
 	known := seen.installed && conn.TxStatus() == 'I' // within a transaction, a wrong guess would end that
 	if known {
 		err = read()
@@ -149,9 +158,9 @@ func versions(ctx context.Context, q Querier) (map[string]int, error) {
 	if !known || Missing(err) || Code(err) == divisionByZero {
 		err = ifPresent(look, read)
 	}
-	stored := map[string]int{}
+	stored = map[string]int{}
 	maps.Copy(stored, seen.versions)
-	return stored, err
+	return stored, holds, err
 }
 
 func sessionOf(q Querier) *pgconn.PgConn {

@@ -105,15 +105,3 @@ func SetRights(ctx context.Context, tx pgx.Tx) error {
 	_, err := tx.Exec(ctx, setRightsSQL)
 	return err
 }
-
-// review brings the identity and the database owner's rights up to date, and writes nothing if they are.
-func review(ctx context.Context, conn *pgx.Conn) error {
-	results, err := conn.PgConn().Exec(ctx, backupGrantsSQL+";"+renameCopySQL).ReadAll()
-	if err == nil && len(results[0].Rows) > 0 {
-		err = WithShortLocks(ctx, conn, "set the rights on schema waybill", func(tx pgx.Tx) error { return SetRights(ctx, tx) })
-	}
-	if err != nil {
-		return fmt.Errorf("review the identity and the rights in schema waybill: %w", err)
-	}
-	return nil
-}

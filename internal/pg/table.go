@@ -147,9 +147,9 @@ type NoTableError struct{ Table Name }
 func (e *NoTableError) Error() string { return fmt.Sprintf("table %s does not exist", e.Table) }
 
 func queryTables(ctx context.Context, q Querier, wanted string, names ...[]string) ([]*Table, error) {
-	arguments := make([]any, len(names))
-	for i, list := range names {
-		arguments[i] = list
+	arguments := []any{Once}
+	for _, list := range names {
+		arguments = append(arguments, list)
 	}
 	rows, _ := q.Query(ctx, "WITH RECURSIVE wanted AS ("+wanted+"),\n"+tablesSQL, arguments...) // CollectRows reports the error
 	tables, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (*Table, error) {

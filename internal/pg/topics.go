@@ -26,13 +26,13 @@ const hasTopicsSQL = "SELECT to_regclass('waybill.outbox') IS NOT NULL"
 
 // HasTopics reports whether a database has a topic, or the standby of one.
 func HasTopics(ctx context.Context, q Querier) (found bool, err error) {
-	err = q.QueryRow(ctx, hasTopicsSQL).Scan(&found)
+	err = q.QueryRow(ctx, hasTopicsSQL, Once).Scan(&found)
 	return found, err
 }
 
 // HasOpenTopics is HasTopics, but false behind a fence.
 func HasOpenTopics(ctx context.Context, q Querier) (found bool, err error) {
-	err = q.QueryRow(ctx, hasTopicsSQL+" AND NOT "+OutboxFencedSQL).Scan(&found)
+	err = q.QueryRow(ctx, hasTopicsSQL+" AND NOT "+OutboxFencedSQL, Once).Scan(&found)
 	return found, err
 }
 

@@ -301,7 +301,7 @@ func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 				AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))`
 	var running []string
 	for attempt, watched := 0, tables; ; attempt, watched = attempt+1, nil {
-		if err := p.conn.QueryRow(ctx, writers, watched, running).Scan(&running); err != nil {
+		if err := p.conn.QueryRow(ctx, writers, pg.Once, watched, running).Scan(&running); err != nil {
 			return nil, err
 		}
 		if len(running) == 0 {

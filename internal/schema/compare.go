@@ -94,7 +94,7 @@ func (c Comparison) readMirrors(ctx context.Context, target *pgx.Conn) (own *pla
 	if c.Link == "" {
 		return nil, nil, nil
 	}
-	err = pg.IfInstalled(ctx, target, mirrorComponent, func() error {
+	err = pg.IfInstalled(ctx, target, MirrorComponent, func() error {
 		heads, err := loadHeads(ctx, target, c.Link)
 		if err != nil {
 			return err

@@ -20,7 +20,7 @@ func fixture(t testing.TB, name string) []byte {
 func TestVersion1StateAndEventsStillOpen(t *testing.T) {
 	db := pgtest.Target(t)
 	l := newLane(t, db, db)
-	pgtest.Must(t, pg.Migrate(l.ctx, l.to, pg.Component{Name: mirrorComponent.Name, Steps: mirrorComponent.Steps[:1]}))
+	pgtest.Must(t, pg.Migrate(l.ctx, l.to, pg.Component{Name: MirrorComponent.Name, Steps: MirrorComponent.Steps[:1]}))
 	db.Exec(string(fixture(t, "mirror-v1.sql")))
 	event, err := plan.ParseEvent(strings.TrimSpace(string(fixture(t, "event-v1.txt"))))
 	pgtest.Must(t, err)

@@ -86,7 +86,7 @@ type Mirror struct {
 // OpenMirror loads a mirror's state, creating its tables if need be. The Mirror
 // goes on using conn, which must have no transaction open.
 func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mirror, error) {
-	if err := pg.Migrate(ctx, conn, mirrorComponent); err != nil {
+	if err := pg.Migrate(ctx, conn, MirrorComponent); err != nil {
 		return nil, err
 	}
 	m := &Mirror{conn: conn, options: options, own: plan.NewState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
@@ -302,7 +302,7 @@ func (m *Mirror) transact(ctx context.Context, work func(*run) error) (effects E
 // Release enables the triggers and creates the foreign keys that a link held
 // back. One that the target refuses is logged, and stays in NotFollowed.
 func Release(ctx context.Context, conn *pgx.Conn, link string) error {
-	return pg.IfInstalled(ctx, conn, mirrorComponent, func() error { return release(ctx, conn, link) })
+	return pg.IfInstalled(ctx, conn, MirrorComponent, func() error { return release(ctx, conn, link) })
 }
 
 func release(ctx context.Context, conn *pgx.Conn, link string) error {

@@ -172,7 +172,7 @@ func TestWithoutASuperuser(t *testing.T) {
 	l.source.Exec("RESET ROLE")
 	l.requireEqual()
 	pgtest.Must(t, Forget(l.ctx, l.to, "link"))
-	l.target.Expect("SELECT to_regnamespace('waybill')", "NULL")
+	l.target.Expect("SELECT link FROM waybill.mirror UNION SELECT link FROM waybill.mirror_object", "")
 }
 
 func TestTriggersThatFireInReplicaModeAreHeld(t *testing.T) {

@@ -13,8 +13,9 @@ import (
 	"waybill/internal/schema/plan"
 )
 
+// MirrorComponent is what a target stores of its sources' schemas.
 // Descriptions are stored as bytea, since the target's encoding may lack some of their characters.
-var mirrorComponent = pg.Component{Name: "mirror", Steps: []string{`
+var MirrorComponent = pg.Component{Name: "mirror", Steps: []string{`
 CREATE TABLE waybill.mirror (
   link text, source text, phase int2 NOT NULL, revision int8 NOT NULL,
   tables text[], exclude text[], hold boolean NOT NULL, hold_security boolean NOT NULL, released boolean NOT NULL,
@@ -67,7 +68,7 @@ type revisedRoots struct {
 // MirroredRoots lists the tables and partition trees that a link has made on a target.
 // It is nil while there are none. The caller must not change it.
 func MirroredRoots(ctx context.Context, q pg.Querier, link string) (roots []pg.Name, err error) {
-	err = pg.IfInstalled(ctx, q, mirrorComponent, func() error {
+	err = pg.IfInstalled(ctx, q, MirrorComponent, func() error {
 		heads, err := loadHeads(ctx, q, link)
 		if err != nil || len(heads) == 0 {
 			return err
@@ -162,7 +163,7 @@ type Problems struct {
 // NotFollowed lists a link's problems. Each is tried again by every Converge and Settle.
 // The ignore list may be newer than they are.
 func NotFollowed(ctx context.Context, q pg.Querier, link string, ignored pg.IgnoreList) (problems Problems, err error) {
-	err = pg.IfInstalled(ctx, q, mirrorComponent, func() (err error) {
+	err = pg.IfInstalled(ctx, q, MirrorComponent, func() (err error) {
 		problems, err = listProblems(ctx, q, link, ignored)
 		return err
 	})
@@ -194,20 +195,15 @@ func listProblems(ctx context.Context, q pg.Querier, link string, ignored pg.Ign
 	return problems, nil
 }
 
-// Forget removes a link's mirrors, and their tables if no other link has any. Call Release first.
+// Forget removes a link's mirrors. Call Release first.
 func Forget(ctx context.Context, conn *pgx.Conn, link string) error {
-	return pg.IfInstalled(ctx, conn, mirrorComponent, func() error {
-		var others bool
-		err := conn.QueryRow(ctx, `WITH heads AS (DELETE FROM waybill.mirror WHERE link = $1),
-			objects AS (DELETE FROM waybill.mirror_object WHERE link = $1),
-			queues AS (DELETE FROM waybill.mirror_queue WHERE link = $1)
-			SELECT EXISTS (SELECT FROM waybill.mirror WHERE link <> $1)`, link).Scan(&others)
+	return pg.IfInstalled(ctx, conn, MirrorComponent, func() error {
+		_, err := conn.Exec(ctx, `WITH heads AS (DELETE FROM waybill.mirror WHERE link = $1),
+			objects AS (DELETE FROM waybill.mirror_object WHERE link = $1)
+			DELETE FROM waybill.mirror_queue WHERE link = $1`, link)
 		if err != nil {
 			return fmt.Errorf("forget the mirrored schema: %w", err)
 		}
-		if others {
-			return nil
-		}
-		return pg.Remove(ctx, conn, mirrorComponent)
+		return nil
 	})
 }

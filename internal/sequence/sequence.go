@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math/big"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -112,32 +111,25 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	return sequences, nil
 }
 
-// readPositions is part of a switchover's pause. So outside a transaction, whose end frees the locks, it takes one round trip.
+// readPositions is part of a switchover's pause, so it takes one round trip.
 func readPositions(ctx context.Context, conn *pgx.Conn, sequences []Position) error {
-	statements := []string{pg.ShortLocksSQL}
-	for _, s := range sequences { // a UNION of them all would take longer to plan
-		statements = append(statements, "SELECT last_value, is_called FROM "+s.Name.SQL())
+	queries := make([]string, len(sequences))
+	for i, s := range sequences { // a UNION of them all would take longer to plan
+		queries[i] = "SELECT concat_ws(' ', last_value, is_called) FROM " + s.Name.SQL()
 	}
-	read := func() error {
-		results, err := conn.PgConn().Exec(ctx, strings.Join(statements, ";")).ReadAll()
-		if err != nil {
+	answers, err := pg.ReadAtOnce(ctx, conn, "read sequences", queries)
+	if err != nil {
+		return err
+	}
+	for i, answer := range answers {
+		if answer.Tag.RowsAffected() != 1 { // a table has taken the name
+			return schema.ErrChanged
+		}
+		if _, err := fmt.Sscan(answer.Value, &sequences[i].Last, &sequences[i].Called); err != nil {
 			return err
 		}
-		for i, result := range results[len(results)-len(sequences):] {
-			if len(result.Rows) != 1 { // a table has taken the name
-				return schema.ErrChanged
-			}
-			if sequences[i].Last, err = strconv.ParseInt(string(result.Rows[0][0]), 10, 64); err != nil {
-				return err
-			}
-			sequences[i].Called = string(result.Rows[0][1]) == "t"
-		}
-		return nil
 	}
-	if conn.PgConn().TxStatus() == 'I' {
-		return pg.RetryLocked(ctx, "read sequences", read)
-	}
-	return pg.ReadWithShortLocks(ctx, conn, "read sequences", read)
+	return nil
 }
 
 // readNamesakes reads those of the given sequences that conn's database has.

@@ -131,10 +131,10 @@ func (v *visit) compareObjects(ctx context.Context, c *Comparison) error {
 func (s *stamper) eachDiffering(ctx context.Context, visit func([]*standing, []*pg.Finding) error) error {
 	const all = "SELECT ARRAY(SELECT oid FROM pg_largeobject_metadata)"
 	var onSource, onTarget []change.OID
-	if err := s.source.QueryRow(ctx, all).Scan(&onSource); err != nil {
+	if err := s.source.QueryRow(ctx, all, pg.Once).Scan(&onSource); err != nil {
 		return err
 	}
-	if err := s.target.QueryRow(ctx, all).Scan(&onTarget); err != nil {
+	if err := s.target.QueryRow(ctx, all, pg.Once).Scan(&onTarget); err != nil {
 		return err
 	}
 	for batch := range slices.Chunk(union(onSource, onTarget), objectsPerBatch) {

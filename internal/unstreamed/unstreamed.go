@@ -131,7 +131,7 @@ func Activity(ctx context.Context, source pg.Querier) (activity string, err erro
 		SELECT CASE WHEN EXISTS (SELECT FROM pg_largeobject_metadata) OR EXISTS (TABLE configured) THEN (
 			SELECT concat(count(*), '/', sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid)))
 			FROM (TABLE configured UNION ALL VALUES ('pg_largeobject'::regclass::oid), ('pg_largeobject_metadata'::regclass)) watched
-		) ELSE '' END`).Scan(&activity)
+		) ELSE '' END`, pg.Once).Scan(&activity)
 	if err != nil {
 		return "", fmt.Errorf("look for large objects and extensions' rows: %w", err)
 	}

@@ -11,8 +11,6 @@ import (
 	"waybill/internal/link/load"
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
-	"waybill/internal/pg"
-	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
 
@@ -33,10 +31,7 @@ func (r *successor) claim(ctx context.Context) error {
 		return err
 	}
 	err := state.OnEach(ctx, r.link.To, "prepare the reverse link", func(conn *pgx.Conn) error {
-		if err := state.Discard(ctx, conn, r.link.Spec, r.link.ID); err != nil {
-			return err
-		}
-		return pg.Migrate(ctx, conn, reconcile.Component)
+		return state.Discard(ctx, conn, r.link.Spec, r.link.ID)
 	})
 	if err != nil {
 		return err

@@ -105,9 +105,6 @@ func (ld *loading) complete(ctx context.Context, l *lane.Lane) error {
 
 func (ld *loading) createTables(ctx context.Context, l *lane.Lane) error {
 	report(l, "creating the tables")
-	if err := pg.Migrate(ctx, l.Conn, reconcile.Component); err != nil {
-		return err
-	}
 	if l.Mirror.Phase() == schema.Empty {
 		if err := l.Record(ctx, cursor.CopyBegan(ld.Fingerprint)); err != nil {
 			return err

@@ -19,7 +19,7 @@ func ListLeaves(ctx context.Context, q pg.Querier, selection schema.Selection) (
 		LEFT JOIN pg_class r ON r.oid = CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
 		LEFT JOIN pg_namespace rn ON rn.oid = r.relnamespace
 		WHERE c.relkind = 'r' AND `+pg.UserSchemas+` AND `+pg.UserRelation+`
-		ORDER BY 2, 3`) // CollectRows reports the error
+		ORDER BY 2, 3`, pg.Once) // CollectRows reports the error
 	leaves, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (leaf schema.Leaf, err error) {
 		err = row.Scan(&leaf.OID, &leaf.Name.Schema, &leaf.Name.Name, &leaf.Root.Schema, &leaf.Root.Name, &leaf.RootOID)
 		return leaf, err

@@ -3,6 +3,7 @@ package source
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"time"
 
@@ -24,16 +25,21 @@ import (
 //
 // targets has a connection to each target shard, or nil for one that is away. waiting hears why Prepare is slow.
 func (s *Shard) Prepare(ctx context.Context, targets []*pgx.Conn, waiting func(reason string)) error {
-	err := s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error { return s.prepare(ctx, conn, targets, waiting) })
-	if err != nil {
-		return err
-	}
+	// The heartbeats' session is opened before the history is read, and used last. So that is the history of the server that it writes to.
+	var beats *state.Heartbeats
 	identifying := task.Go(func() (err error) {
-		s.History, err = capture.ReadHistory(ctx, s.Endpoint)
+		if beats, err = state.OpenHeartbeats(ctx, s.Endpoint, s.Link.ID); err == nil {
+			s.History, err = capture.ReadHistory(ctx, s.Endpoint)
+		}
 		return err
 	})
-	s.Beats, err = state.OpenHeartbeats(ctx, s.Endpoint, s.Link.ID)
-	return cmp.Or(identifying.Wait(), err)
+	err := s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error { return s.prepare(ctx, conn, targets, waiting) })
+	err = cmp.Or(err, identifying.Wait())
+	if s.Beats = beats; err != nil {
+		return err
+	}
+	_, err = s.Beats.Write(ctx, rand.Text())
+	return err
 }
 
 func (s *Shard) prepare(ctx context.Context, conn *pgx.Conn, targets []*pgx.Conn, waiting func(string)) error {

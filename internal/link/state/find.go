@@ -14,6 +14,7 @@ import (
 	"waybill/internal/cluster"
 	"waybill/internal/pg"
 	"waybill/internal/preflight"
+	"waybill/internal/schema"
 	"waybill/internal/task"
 )
 
@@ -188,7 +189,7 @@ func (l *Link) EnrolSources(ctx context.Context) error {
 		}
 		peer := Peer{Name: shard.Name, Address: shard.Address()}
 		err := shard.With(ctx, func(conn *pgx.Conn) (err error) {
-			if err := pg.Migrate(ctx, conn, SourceTables); err != nil {
+			if err := pg.Migrate(ctx, conn, SourceTables, schema.SourceComponent); err != nil {
 				return err
 			}
 			peer.Identity, err = pg.Identity(ctx, conn)

@@ -61,21 +61,17 @@ type Heartbeats struct {
 	conn *pgx.Conn
 }
 
-// OpenHeartbeats writes the first, whose commit also flushes every earlier one, even an asynchronous one.
+// OpenHeartbeats writes none yet. The caller must Close the result.
 func OpenHeartbeats(ctx context.Context, source pg.Endpoint, link string) (*Heartbeats, error) {
 	conn, err := source.ConnectWith(ctx, nil) // a kept connection's warm caches are of more use to others
 	if err != nil {
 		return nil, err
 	}
-	h := &Heartbeats{link: link, conn: conn}
-	if _, err = conn.Exec(ctx, "SET synchronous_commit = local"); err == nil {
-		_, err = h.Write(ctx, rand.Text())
-	}
-	if err != nil {
-		h.Close()
+	if _, err := conn.Exec(ctx, "SET synchronous_commit = local"); err != nil {
+		pg.Close(conn)
 		return nil, err
 	}
-	return h, nil
+	return &Heartbeats{link: link, conn: conn}, nil
 }
 
 // Close ends the session.
@@ -84,7 +80,7 @@ func (h *Heartbeats) Close() { pg.Close(h.conn) }
 // Latest is the snapshot of the last heartbeat written.
 func (h *Heartbeats) Latest() *change.Snapshot { return h.latest.Load() }
 
-// Write commits a heartbeat.
+// Write commits a heartbeat, which also flushes every earlier commit, even an asynchronous one.
 func (h *Heartbeats) Write(ctx context.Context, id string) (Heartbeat, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -93,7 +89,7 @@ func (h *Heartbeats) Write(ctx context.Context, id string) (Heartbeat, error) {
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, cancel) })()
 	var text string
-	err := h.conn.QueryRow(writeCtx, "INSERT INTO waybill.heartbeat (id, link) VALUES ($1, $2) RETURNING snapshot", id, h.link).Scan(&text)
+	err := h.conn.QueryRow(writeCtx, "INSERT INTO waybill.heartbeat (id, link) VALUES ($1, $2) RETURNING snapshot", pg.Once, id, h.link).Scan(&text)
 	if err != nil {
 		return Heartbeat{}, fmt.Errorf("write a heartbeat on the source: %w", err)
 	}

@@ -12,6 +12,7 @@ import (
 	"waybill/internal/link/share"
 	"waybill/internal/pg"
 	"waybill/internal/preflight"
+	"waybill/internal/reconcile"
 	"waybill/internal/rows"
 	"waybill/internal/schema"
 )
@@ -80,7 +81,7 @@ func (r Row) Lanes() []LaneKey {
 
 // Store writes the row on one target shard, leaving its flags as they are, and adding to the tables that it follows.
 func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
-	if err := pg.Migrate(ctx, conn, TargetTables); err != nil {
+	if err := pg.Migrate(ctx, conn, TargetTables, schema.MirrorComponent, reconcile.Component); err != nil {
 		return err
 	}
 	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)

@@ -101,7 +101,7 @@ func (r Row) erase(ctx context.Context, conn *pgx.Conn) error {
 		if others, err := ReadRows(ctx, conn); err != nil || len(others) > 0 {
 			return err
 		}
-		if err := pg.Remove(ctx, conn, reconcile.Component, unstreamed.Component, TargetTables); err != nil {
+		if err := pg.Remove(ctx, conn, schema.MirrorComponent, reconcile.Component, unstreamed.Component, TargetTables); err != nil {
 			return err
 		}
 		return forgetUndone(ctx, conn)

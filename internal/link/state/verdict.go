@@ -52,7 +52,7 @@ func (v *Verdict) Overlook(ignored pg.IgnoreList) {
 // ReadVerdict returns nil if the lane was never verified.
 func (k LaneKey) ReadVerdict(ctx context.Context, q pg.Querier) (verdict *Verdict, err error) {
 	err = q.QueryRow(ctx, `SELECT (SELECT to_jsonb(v) || jsonb_build_object('age', extract(epoch FROM clock_timestamp() - verified_at))
-		FROM waybill.verdict v WHERE link = $1 AND source = $2)`, k.Link, k.Source).Scan(&verdict)
+		FROM waybill.verdict v WHERE link = $1 AND source = $2)`, pg.Once, k.Link, k.Source).Scan(&verdict)
 	if err != nil {
 		return nil, fmt.Errorf("read the last verdict: %w", err)
 	}

@@ -52,12 +52,14 @@ type definitions struct {
 // compare leaves them due if this instant cannot tell. It returns the names that may only be unapplied.
 func (d *definitions) compare(ctx context.Context, c schema.Comparison, in *instant) (doubts []string, err error) {
 	found, err := c.Compare(ctx, in.sourceConn, in.targetConn)
-	if errors.Is(err, schema.ErrChanged) {
+	switch {
+	case errors.Is(err, schema.ErrChanged):
 		return nil, nil
-	}
-	if err != nil || len(found.Differences) == 0 {
-		d.Findings, d.due = found, false
+	case err != nil:
 		return nil, err
+	case len(found.Differences) == 0:
+		d.Findings, d.due = found, false
+		return nil, nil
 	}
 	if in.schemaUnapplied {
 		for _, f := range found.Differences {

@@ -17,6 +17,8 @@ import (
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 	"waybill/internal/sequence"
+	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 const (
@@ -200,15 +202,34 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 			return nil, err
 		}
 	}
-	if found.definitions.due {
-		doubts, err := found.definitions.compare(ctx, v.comparison(), in)
-		if err != nil {
-			return nil, err
-		}
-		if !v.options.RowsOnly {
-			found.doubts = append(found.doubts, doubts...)
-		}
+	// The rows are read on other connections than the definitions.
+	parts, ctx := task.WithContext(ctx)
+	if v.workers == 1 {
+		parts.SetLimit(1)
 	}
+	var doubts []string
+	if found.definitions.due {
+		parts.Go(func() (err error) {
+			doubts, err = found.definitions.compare(ctx, v.comparison(), in)
+			return err
+		})
+	}
+	parts.Go(func() (err error) {
+		left, err = v.compareRows(ctx, in, found, ranges, leaves, only)
+		return err
+	})
+	err = parts.Wait()
+	if !v.options.RowsOnly {
+		found.doubts = append(found.doubts, doubts...)
+	}
+	return left, err
+}
+
+// compareRows returns the tables that need another look.
+func (v verifier) compareRows(
+	ctx context.Context, in *instant, found *finding, ranges *site.Map, leaves []schema.Leaf, only func(schema.Leaf) bool,
+) (left []change.OID, err error) {
+	s, target := v.lane.Source, v.lane.Target
 	leaves = slices.DeleteFunc(leaves, func(leaf schema.Leaf) bool {
 		if only(leaf) && slices.Contains(in.stale, leaf.OID) {
 			left = append(left, leaf.OID)

@@ -3,6 +3,7 @@ package verify
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"slices"
 	"time"
@@ -130,7 +131,10 @@ func readAhead(ctx context.Context, conn *pgx.Conn, s *source.Shard, stored *cur
 	if err != nil {
 		return err
 	}
-	beats.Close()
+	defer beats.Close()
+	if _, err := beats.Write(ctx, rand.Text()); err != nil {
+		return err
+	}
 
 	// Stale tables are behind already, and unlogged ones can change with no trace in the stream.
 	leaves, err := share.ListLeaves(ctx, conn, s.Link.Selection())
