@@ -17,9 +17,13 @@ func (a *app) dropCommand() *cobra.Command {
 		Short: "Remove a link's slots and objects; your rows stay",
 		Long:  "Remove a link's slots and objects from both sides. Your rows stay.\nWith one side gone, it cleans the other and prints what is left.",
 	}, func(cmd *cobra.Command, specs []link.Spec) error {
+		done := "Dropped. Your rows stay."
+		if specs[0].File != "" {
+			done += " Take the link out of the file, or the next node to start will create it anew."
+		}
 		return eachLink(cmd.Context(), a, specs, link.Drop, func(w io.Writer, dropped link.Dropped) {
 			if len(dropped.Left) == 0 {
-				fmt.Fprintln(w, "Dropped. Your rows stay.")
+				fmt.Fprintln(w, done)
 				return
 			}
 			fmt.Fprintln(w, "Dropped, except for:")

@@ -2,6 +2,7 @@ package link
 
 import (
 	"compress/gzip"
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -45,12 +46,12 @@ func TestFailoverAndRejoin(t *testing.T) {
 	pgtest.Must(t, server.Stop())
 
 	for _, step := range []string{"decided", "stopped", "opened"} {
-		if _, err := handover.Failover(killedAt(t, step), p.spec, 1000); !errors.Is(err, fault.ErrKilled) {
+		if _, err := handover.Failover(killedAt(t, step), p.spec, handover.FailoverOptions{SequenceMargin: 1000}); !errors.Is(err, fault.ErrKilled) {
 			t.Fatalf("%s: %v", step, err)
 		}
 	}
 	for range 2 { // it does not fail back to a source that has not rejoined
-		result, err := handover.Failover(patient(t), p.spec, 1000)
+		result, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{SequenceMargin: 1000})
 		pgtest.Must(t, err)
 		if result.To != "target" || result.Fenced || result.SafeTime == nil || result.SafeTime.Before(began) || result.SafeTime.After(shipped) {
 			t.Fatalf("got %s", asJSON(result))
@@ -89,13 +90,43 @@ func TestRunningNodeBringsTheOldSourceBack(t *testing.T) {
 	startNode(t, p.spec)
 	p.wait()
 	pgtest.Must(t, server.Stop())
-	_, err := handover.Failover(patient(t), p.spec, 10)
+	_, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{SequenceMargin: 10})
 	pgtest.Must(t, err)
 	back := p.turn()
 	back.source.Exec(addEntry)
 	pgtest.Must(t, server.Start(t.Context()))
 	back.wait()
 	back.follows()
+}
+
+func TestAFailoverBesideARunningNodeCanBeRunTwice(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.spec.Name = "dr"
+	identity := "SELECT id FROM waybill.identity"
+	startNode(t, p.spec)
+	p.wait()
+	before := p.source.Value(identity)
+	failOver := func(ctx context.Context, back bool) handover.FailedOver {
+		result, err := handover.Failover(ctx, p.spec, handover.FailoverOptions{Back: back})
+		pgtest.Must(t, err)
+		return result
+	}
+	failOver(after(t, "stopped", func() error { // until the node has seen the link end, and wants to rejoin
+		p.target.Await(waitingForAnAdvisoryLock, "1")
+		return nil
+	}), false)
+	back := p.turn()
+	back.wait()
+	back.follows()
+	p.source.Expect(identity, before)
+
+	p.target.Await("SELECT phase FROM waybill.handover", "joined")
+	if result := failOver(patient(t), false); !result.Already || fenced(p.target) {
+		t.Fatalf("the second failover took the writes back: %s", asJSON(result))
+	}
+	failOver(patient(t), true)
+	p.wait()
+	p.follows()
 }
 
 func TestFailoverFencesASourceThatAnswers(t *testing.T) {
@@ -105,7 +136,7 @@ func TestFailoverFencesASourceThatAnswers(t *testing.T) {
 		t.Fatal(err)
 	}
 	pgtest.Eventually(t, func() error { // each run tries the fence for only three seconds
-		result, err := handover.Failover(patient(t), p.spec, 0)
+		result, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{})
 		if pgtest.Must(t, err); !result.Fenced {
 			return errors.New("got " + asJSON(result))
 		}
@@ -123,7 +154,7 @@ func TestReplacedSourceGetsAFirstCopy(t *testing.T) {
 	p := pairOf(t, pgtest.Target(t), pgtest.Target(t), ledgerSchema)
 	p.spec.Name = "dr"
 	p.once()
-	_, err := handover.Failover(patient(t), p.spec, 0)
+	_, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{})
 	pgtest.Must(t, err)
 	admin := pgtest.Open(t, p.source.Server, "postgres")
 	admin.Exec("DROP DATABASE " + p.source.Name + " WITH (FORCE)")

@@ -31,12 +31,33 @@ func Run(ctx context.Context, spec Spec) error {
 }
 
 // RunReader is Run for one source shard, which is the unit that nodes share out.
+// A node starts a failed job again, which would create a dropped link anew. So this waits until someone else does.
 func RunReader(ctx context.Context, spec Spec, sourceShard string) error {
 	i := spec.From.Index(sourceShard)
 	if i < 0 {
 		return fmt.Errorf("site %s has no shard %s", spec.From.Name, sourceShard)
 	}
-	return runTurning(ctx, spec, func(shard int) bool { return shard%len(spec.From.Shards) == i })
+	for {
+		err := runTurning(ctx, spec, func(shard int) bool { return shard%len(spec.From.Shards) == i })
+		if !errors.Is(err, state.ErrDropped) {
+			return err
+		}
+		slog.Warn("take the link out of the file, or this node will create it anew when it is restarted", "link", spec.Name, "reason", err)
+		if err := awaitLink(ctx, spec); err != nil {
+			return err
+		}
+	}
+}
+
+func awaitLink(ctx context.Context, spec Spec) error {
+	for {
+		if err := pg.Sleep(ctx, job.Promptly.Last); err != nil {
+			return err
+		}
+		if l, err := state.FindCurrent(ctx, spec); err == nil && !l.Dropping {
+			return nil
+		}
+	}
 }
 
 // runTurning runs a link's readers, and after each reversal those of its

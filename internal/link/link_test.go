@@ -20,6 +20,7 @@ import (
 	"waybill/internal/pgtest"
 	"waybill/internal/sequence"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 const accounts = `CREATE TABLE accounts (id serial PRIMARY KEY, balance int NOT NULL, note text);
@@ -197,6 +198,25 @@ func TestANodeLeavesADroppedLinkDropped(t *testing.T) {
 	p.source.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "0")
 }
 
+func TestANodesJobDoesNotCreateADroppedLinkAnew(t *testing.T) {
+	p := newPair(t, "")
+	p.spec.Name = "dr"
+	defer task.Background(t.Context(), func(ctx context.Context) {
+		if err := RunReader(ctx, p.spec, "source"); ctx.Err() == nil {
+			t.Errorf("the job ended, so its node would start it again: %v", err)
+		}
+	})()
+	p.wait()
+	_, err := Drop(patient(t), p.spec)
+	pgtest.Must(t, err)
+	p.source.Await("SELECT count(*) FROM pg_locks WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND "+
+		fmt.Sprint("classid = ", pg.LockReaderAlive), "0")
+	p.source.Exec(accounts)
+	p.once()
+	p.source.Exec("UPDATE accounts SET balance = 0")
+	p.wait() // the job has taken up the new link
+}
+
 func TestANodeThatCannotSeeTheTargetDoesNotTakeAReversalForADrop(t *testing.T) {
 	p := newPair(t, accounts)
 	away := p.spec
@@ -208,6 +228,9 @@ func TestANodeThatCannotSeeTheTargetDoesNotTakeAReversalForADrop(t *testing.T) {
 	}
 	if _, err := reversalOf(ctx, p.spec, state.Direction{Spec: p.spec}, state.ErrDropped); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("when it was stopped, it ended with: %v", err)
+	}
+	if _, err := reversalOf(patient(t), p.spec, state.Direction{Spec: p.spec}, state.ErrDropped); !errors.Is(err, state.ErrDropped) {
+		t.Errorf("after a drop, it ended with: %v", err)
 	}
 }
 

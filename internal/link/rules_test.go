@@ -81,7 +81,7 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 	agree("id, tenant, bio")
 	_, err = handover.Switchover(patient(t), handover.Options{}, spec)
 	requireRefusal(err, "only part")
-	_, err = handover.Failover(patient(t), spec, 0)
+	_, err = handover.Failover(patient(t), spec, handover.FailoverOptions{})
 	requireRefusal(err, "only part")
 
 	unruled := spec
@@ -89,7 +89,7 @@ func TestALinkCarriesPartOfATable(t *testing.T) {
 	bare, err := state.Find(t.Context(), unruled)
 	pgtest.Must(t, err)
 	pgtest.Must(t, bare.Store(t.Context(), target.Connect())) // all that a sync does while the source is down
-	_, err = handover.Failover(patient(t), unruled, 0)
+	_, err = handover.Failover(patient(t), unruled, handover.FailoverOptions{})
 	requireRefusal(err, "a rule was removed")
 
 	customers.Where, customers.Omit, customers.Keep = "tenant < 3", []string{"bio", "badge"}, []string{"phone"}

@@ -147,6 +147,21 @@ func TestSwitchoverNoticesWhatGetsPastTheFence(t *testing.T) {
 	p.dropLeavesNothing()
 }
 
+func TestASwitchoverComparesRowsThatNoVerificationVouchesFor(t *testing.T) {
+	p := newPair(t, ledgerSchema+"; CREATE TABLE scratch ()")
+	p.spec.ExcludeTables = []string{"public.scratch"}
+	p.source.Exec("DROP TRIGGER record ON entry")
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.target.Exec("DELETE FROM entry WHERE id = 7")
+	result, err := handover.Switchover(patient(t), handover.Options{DryRun: true}, p.spec)
+	pgtest.Must(t, err)
+	if told := asJSON(result); !strings.Contains(told, "will compare them first") || !strings.Contains(told, "public.scratch") {
+		t.Errorf("the dry run says %s", told)
+	}
+	failsWith(t, p.trySwitch(patient(t)), "diverged")
+	p.source.Exec(addEntry)
+}
+
 func TestTheTargetTakesNoWriteThatWouldMissTheWayBack(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.spec.Name = "dr"

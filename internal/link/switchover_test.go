@@ -348,7 +348,7 @@ func TestHandoverOfFormat1(t *testing.T) {
 	pgtest.Must(t, err)
 	pgtest.Must(t, pg.Migrate(t.Context(), p.target.Connect()))
 	p.target.Exec(strings.ReplaceAll(string(fixture), "east.example:5432/shop", p.spec.From.Home().Address()))
-	result, err := handover.Failover(patient(t), p.spec, 0)
+	result, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{})
 	if err != nil || result.SafeTime == nil || result.SafeTime.Year() != 2026 {
 		t.Fatalf("got %s, error %v", asJSON(result), err)
 	}

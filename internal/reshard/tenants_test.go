@@ -102,7 +102,7 @@ func TestAnApplicationIsPlannedSplitAndRebalanced(t *testing.T) {
 	pgtest.Must(t, link.Once(ctx, spec))
 	_, err = handover.Switchover(ctx, handover.Options{DryRun: true}, spec)
 	requireError(t, err, "would stay behind")
-	_, err = handover.Failover(ctx, spec, 0)
+	_, err = handover.Failover(ctx, spec, handover.FailoverOptions{})
 	requireError(t, err, "public.users_id_seq")
 
 	s.site.IDs = site.Interleave

@@ -3,8 +3,10 @@
 package chaos
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"waybill/internal/config"
 	"waybill/internal/pgtest"
@@ -24,27 +26,22 @@ func (w *world) loseDisk() fault {
 
 // switchLinks hands the topic's link over to its other side, and the shop's link with it.
 func (w *world) switchLinks() fault {
-	return w.handOver(func() []string {
-		if w.mail.writer == 1 {
-			return []string{"switchover", "--back"}
-		}
-		return []string{"switchover"}
-	})
+	return w.handOver("switchover")
 }
 
 // failTopicOver does not wait for the link, nor for the old side to stop sending.
 func (w *world) failTopicOver() fault {
-	return w.handOver(func() []string { return []string{"failover", "post"} })
+	return w.handOver("failover", "post")
 }
 
 // handOver starts a command amid the round's other faults, and runs it again if those defeat it.
-func (w *world) handOver(choose func() []string) fault {
+func (w *world) handOver(words ...string) fault {
 	var command []string
 	var first *harness.Process
 	return fault{
 		victim: pairsOperator,
 		inject: func() {
-			command = choose()
+			command = append(slices.Clone(words), fmt.Sprintf("--back=%t", w.mail.writer == 1))
 			first = w.pairs.Start(command...)
 		},
 		finish: func() {

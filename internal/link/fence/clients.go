@@ -25,6 +25,17 @@ func (f Fence) TurnAway(ctx context.Context, conn *pgx.Conn) error {
 	return change(ctx, conn, "make new sessions read-only", sql)
 }
 
+// NotTurnedAway lists the roles whose own setting overrides the one that TurnAway makes.
+func (f Fence) NotTurnedAway(ctx context.Context, q pg.Querier) (roles []string, err error) {
+	if f.Covers != nil {
+		return nil, nil
+	}
+	err = q.QueryRow(ctx, `SELECT ARRAY(SELECT DISTINCT setrole::regrole::text FROM pg_db_role_setting, unnest(setconfig) entry
+		WHERE setrole <> 0 AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+			AND entry ~* ('^' || $1 || '=(of|[fn0])') ORDER BY 1)`, pg.Once, pg.FenceSetting).Scan(&roles)
+	return roles, err
+}
+
 // turnedAwaySince is the time of TurnAway, or nil.
 func (f Fence) turnedAwaySince(ctx context.Context, q pg.Querier) (since *time.Time, err error) {
 	const sql = `SELECT (SELECT split_part(prosrc, '-- since ', 2)::timestamptz FROM pg_proc WHERE oid = to_regprocedure($1))`

@@ -16,6 +16,7 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/link/verify"
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 	"waybill/internal/unstreamed"
 )
 
@@ -34,6 +35,14 @@ func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
 			return nil, err
 		}
 		found = append(found, outsiders...)
+		roles, err := m.Last.Fence().NotTurnedAway(ctx, conn)
+		if err != nil {
+			return nil, err
+		}
+		for _, role := range roles {
+			m.result.Warnings = append(m.result.Warnings, fmt.Sprintf(
+				"Role %s turns %s off, so its clients will not pass over %s by themselves. Reset that.", role, pg.FenceSetting, m.To.Shards[i].Name))
+		}
 	}
 	for _, conn := range m.leader.conns {
 		uncarried, err := unstreamed.Uncarried(ctx, conn, m.old.ID)
@@ -105,7 +114,11 @@ func (s *switchover) rehearse(ctx context.Context) error {
 		if late := m.refuseLag(status); late != nil { // which passes by itself
 			m.result.Warnings = append(m.result.Warnings, "Just now it would refuse: "+late.Error())
 		}
-		err := errors.Join(s.refuseRivals(ctx, m), m.refuseDiverged(status), m.refuseUnfit(ctx, status), m.check(ctx))
+		if status.Health != health.Diverged && !isVerified(status) {
+			m.result.Warnings = append(m.result.Warnings,
+				"No recent verification vouches for the rows, so the switchover will compare them first. To do that now, run "+m.given.Command("verify"))
+		}
+		err := errors.Join(s.refuseRivals(ctx, m), m.refuseDiverged(status), m.refuseUnfit(ctx, status), m.check(ctx), s.nameUnselected(ctx, m))
 		if err == nil || pg.Unavailable(err) || ctx.Err() != nil {
 			return err
 		}
@@ -122,6 +135,24 @@ func (s *switchover) rehearse(ctx context.Context) error {
 		return ErrFindings
 	}
 	return nil
+}
+
+// nameUnselected warns of the tables that none of the links carries.
+func (s *switchover) nameUnselected(ctx context.Context, m *move) error {
+	if m.old.Selection().All() {
+		return nil
+	}
+	leaves, err := share.ListLeaves(ctx, m.follower.home(), schema.Selection{})
+	for _, other := range s.at(pending) {
+		if other.To.Home().Address() == m.To.Home().Address() {
+			leaves = slices.DeleteFunc(leaves, other.old.Covers)
+		}
+	}
+	if len(leaves) > 0 {
+		m.result.Warnings = append(m.result.Warnings,
+			fmt.Sprintf("Tables that are in no link stay on %s: %d in all, such as %s.", m.result.From, len(leaves), leaves[0].Name))
+	}
+	return err
 }
 
 // findUnlinked names the databases that stay on the old servers.
@@ -176,9 +207,22 @@ func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
 	return m.old.RefuseUpstream(ctx)
 }
 
-// requireNotDiverged is for links that have caught up, which mends such things as a grant that overtook its role.
-func (s *switchover) requireNotDiverged(ctx context.Context, moves []*move) error {
-	return s.each(moves, func(m *move) error { return m.refuseDiverged(health.AsWritten(ctx, m.old.Spec)) })
+// requireEqual is for a link that has caught up, which mends such things as a grant that overtook its role.
+// It compares the rows unless a verification vouches for them, or an earlier run has paused the writes.
+func (m *move) requireEqual(ctx context.Context) error {
+	status := health.AsWritten(ctx, m.old.Spec)
+	if status.Health != health.Diverged && !isVerified(status) && !m.resumed {
+		slog.Info("verifying the rows, since no recent verification vouches for them; writes go on")
+		if _, err := verify.Run(ctx, m.old.Spec, state.VerifyOptions{}); err != nil {
+			return fmt.Errorf("verify the target: %w", err)
+		}
+		status = health.AsWritten(ctx, m.old.Spec)
+	}
+	return m.refuseDiverged(status)
+}
+
+func isVerified(s health.Status) bool {
+	return !slices.ContainsFunc(s.Lanes, func(l health.Lane) bool { return !l.Verified })
 }
 
 func (m *move) refuseDiverged(s health.Status) error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -22,6 +23,12 @@ import (
 // A failover spends at most this long trying to fence a source that may be gone.
 const fenceAttempt = 3 * time.Second
 
+// FailoverOptions say where a failover goes.
+type FailoverOptions struct {
+	Back           bool  // open the link's From
+	SequenceMargin int64 // each sequence is advanced this far past the highest value seen
+}
+
 // FailedOver is the result of a Failover.
 type FailedOver struct {
 	From string `json:"from"` // the old source
@@ -32,11 +39,15 @@ type FailedOver struct {
 	SafeTime *time.Time `json:"safe_time"`
 	Lossless bool       `json:"lossless"` // it finished a switchover that had already drained
 	Fenced   bool       `json:"fenced"`   // the old source was reached, and refuses writes
+	Already  bool       `json:"already"`  // To had the writes before, and From has rejoined
 
 	Warnings []string `json:"warnings,omitempty"`
 }
 
 func (f FailedOver) String() string {
+	if f.Already {
+		return f.To + " takes the writes already, and " + f.From + " follows it. Nothing was changed."
+	}
 	text := f.To + " takes the writes now. "
 	switch {
 	case f.Lossless:
@@ -53,16 +64,16 @@ func (f FailedOver) String() string {
 	return strings.Join(append([]string{text}, f.Warnings...), "\n")
 }
 
-// Failover opens the target for writes, and needs nothing of the source. Each
-// sequence is advanced by sequenceMargin past the highest value seen. If it is
-// killed, run it again.
-func Failover(ctx context.Context, spec state.Spec, sequenceMargin int64) (result FailedOver, err error) {
-	if sequenceMargin < 0 {
+// Failover opens the target for writes, and needs nothing of the source. If it is killed, run it again.
+func Failover(ctx context.Context, spec state.Spec, options FailoverOptions) (result FailedOver, err error) {
+	if options.SequenceMargin < 0 {
 		return result, &pg.UserError{What: "the sequence margin is negative", Next: "give 0 or more"}
 	}
 	d := state.Orient(ctx, spec)
-	// With a file, only a link whose old source has rejoined can be failed back.
-	again := d.Last != nil && (d.Turned && spec.Name == "" || spec.Name != "" && d.Last.Phase != state.Joined)
+	if options.Back && d.Last == nil {
+		return result, &pg.UserError{What: "cannot fail back", Cause: "the writes have never moved", Next: "see " + spec.Command("status")}
+	}
+	again := isRepeat(d, options)
 	t := &turn{Direction: state.Direction{Spec: d.Spec}}
 	if !again {
 		t.Spec = d.Reversed()
@@ -87,17 +98,34 @@ func Failover(ctx context.Context, spec state.Spec, sequenceMargin int64) (resul
 		return result, err
 	}
 	if t.Last.Phase.Before(state.Opened) {
-		if err := t.finishFailover(ctx, sequenceMargin); err != nil {
+		if err := t.finishFailover(ctx, options.SequenceMargin); err != nil {
 			return result, &pg.UserError{What: "the failover is decided but not finished", Err: err, Next: "run the same command again"}
 		}
 	}
-	result = FailedOver{SafeTime: t.Last.SafeTime, Lossless: t.Last.Planned}
+	result = FailedOver{SafeTime: t.Last.SafeTime, Lossless: t.Last.Planned, Already: t.Last.Phase == state.Joined}
 	result.To, result.From = t.Titles()
 	result.Fenced = t.Last.Phase == state.Joined || tryToFence(ctx, t.Direction) || t.Last.Planned
 	if result.Fenced {
 		result.Warnings = t.leftBehind(ctx)
 	}
 	return result, nil
+}
+
+// isRepeat reports that the link's last handover is the one that is asked for.
+func isRepeat(d state.Direction, options FailoverOptions) bool {
+	switch {
+	case d.Last == nil:
+		return false
+	case options.Back:
+		return !d.Turned
+	case d.Name == "":
+		return d.Turned
+	case d.Last.Phase != state.Joined:
+		return true // only a side that has rejoined can be failed back to
+	}
+	// A file reads the same whichever side writes. To run a failover twice must not take the writes from a side that is well.
+	isWell := !slices.ContainsFunc(d.From.Shards, func(shard pg.Endpoint) bool { return !d.Saw(shard) })
+	return d.Turned && !d.Last.Planned && isWell
 }
 
 func decideFailover(ctx context.Context, d state.Direction, home *pgx.Conn) (*state.Handover, error) {

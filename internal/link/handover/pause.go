@@ -64,7 +64,7 @@ func (s *switchover) prepare(ctx context.Context, moves []*move, bound bool) err
 			return err
 		}
 	}
-	if err := s.requireNotDiverged(ctx, moves); err != nil {
+	if err := s.all(ctx, moves, (*move).requireEqual); err != nil {
 		return err
 	}
 	slog.Info("preparing the fence and the new side; writes go on")

@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync/atomic"
 	"time"
@@ -163,13 +164,11 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	l, err := look(ctx, r.spec)
 	switch {
 	case known != nil && (errors.Is(err, state.ErrNoLink) || err == nil && (l.Dropping || l.ID != known.ID)):
-		// This reader may have made its slot again while the link was being dropped.
-		err := r.source.With(ctx, func(conn *pgx.Conn) error { return state.Unregister(ctx, conn, known.ID) })
-		return nil, state.Refusal{Err: errors.Join(state.ErrDropped, err)}
+		return nil, r.leave(ctx, known)
 	case err != nil:
 		return nil, err
 	case l.Dropping:
-		return nil, state.Refusal{Err: &pg.UserError{What: "the link is partly dropped", Next: "run " + r.spec.Command("drop") + " again"}}
+		return nil, state.Refusal{Err: fmt.Errorf("%w, but only in part; run %s again", state.ErrDropped, r.spec.Command("drop"))}
 	}
 	if err := l.LearnRules(ctx); err != nil {
 		return nil, err
@@ -178,6 +177,22 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	r.link.Store(l)
 	r.linked = true
 	return l, nil
+}
+
+// leave removes a link that has ended from the source, since this reader may have made its slot again meanwhile.
+func (r *reader) leave(ctx context.Context, ended *state.Link) error {
+	d := state.Orient(ctx, r.spec)
+	if !d.Saw(r.spec.To.Home()) {
+		return state.ErrRestart // it may have been a failover
+	}
+	err := r.source.With(ctx, func(conn *pgx.Conn) error {
+		// A rejoin knows the old source by its identity, which goes with the last of Waybill's tables. It clears the rest itself.
+		if rejoining, err := pg.Version(ctx, conn, state.HandoverTable); err != nil || d.Turned && rejoining == 0 {
+			return err
+		}
+		return state.Unregister(ctx, conn, ended.ID)
+	})
+	return state.Refusal{Err: errors.Join(state.ErrDropped, err)}
 }
 
 // recallParts leaves a source that is away to the session, which starts over if the link's parts are not the shard's.

@@ -46,7 +46,7 @@ func (d Direction) Lineage() []string {
 func Orient(ctx context.Context, spec Spec) Direction {
 	shards, targets := slices.Concat(spec.To.Shards, spec.From.Shards), len(spec.To.Shards)
 	seen := make([]sighting, len(shards))
-	peers := identify(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error { return seen[i].read(ctx, conn) })
+	peers, failures := identifyAnd(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error { return seen[i].read(ctx, conn) })
 	var all []Handover
 	for _, s := range seen {
 		all = append(all, s.handovers...)
@@ -72,7 +72,7 @@ func Orient(ctx context.Context, spec Spec) Direction {
 	}
 	d.Fenced = slices.ContainsFunc(sources, func(s sighting) bool { return slices.Contains(s.fences, family) })
 	for i, shard := range shards {
-		if !seen[i].whole {
+		if failures[i] != nil {
 			d.unseen = append(d.unseen, shard.Address())
 		}
 	}
@@ -87,7 +87,6 @@ type sighting struct {
 	links     []Row
 	handovers []Handover
 	fences    []string // those that are up
-	whole     bool     // all of that was read
 }
 
 func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
@@ -98,7 +97,6 @@ func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
 		return err
 	}
 	s.fences, err = fence.ListRaised(ctx, q)
-	s.whole = err == nil
 	return err
 }
 

@@ -39,27 +39,33 @@ func anyPair(ours, theirs []Peer, same func(a, b Peer) bool) bool {
 	})
 }
 
-// identify describes the shards that answer, and the others by address alone. also, if set, reads more from each.
-func identify(ctx context.Context, shards []pg.Endpoint, also func(context.Context, int, *pgx.Conn) error) []Peer {
-	peers := make([]Peer, len(shards))
+// identify describes the shards that answer, and the others by address alone.
+func identify(ctx context.Context, shards []pg.Endpoint) []Peer {
+	peers, _ := identifyAnd(ctx, shards, nil)
+	return peers
+}
+
+// identifyAnd also reads more from each shard that has Waybill's tables, and returns each shard's error.
+func identifyAnd(ctx context.Context, shards []pg.Endpoint, also func(context.Context, int, *pgx.Conn) error) (peers []Peer, failures []error) {
+	peers = make([]Peer, len(shards))
 	for i, shard := range shards {
 		peers[i].Name, peers[i].Address = shard.Name, shard.Address()
 	}
-	_ = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+	failures = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
 		peers[i].Identity, err = pg.Identity(ctx, conn)
 		if err != nil || peers[i].Identity == "" || also == nil {
 			return err
 		}
 		return also(ctx, i, conn)
 	})
-	return peers
+	return peers, failures
 }
 
 // Find looks for the link that a Spec means. One reachable target shard is enough.
 func Find(ctx context.Context, spec Spec) (*Link, error) {
 	var sources []Peer
 	identifying := task.Go(func() error {
-		sources = identify(ctx, spec.From.Shards, nil)
+		sources = identify(ctx, spec.From.Shards)
 		return nil
 	})
 	links := make([][]Row, len(spec.To.Shards))

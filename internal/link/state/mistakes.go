@@ -35,7 +35,7 @@ func eachUpstream(ctx context.Context, spec Spec, check func(*pgx.Conn, Row) err
 // RefuseToWriteSource fails if a link runs the other way and reads a table that spec would write.
 func RefuseToWriteSource(ctx context.Context, spec Spec) error {
 	return eachUpstream(ctx, spec, func(conn *pgx.Conn, upstream Row) error {
-		writers := identify(ctx, spec.To.Shards, nil)
+		writers := identify(ctx, spec.To.Shards)
 		if upstream.Dropping || !anyPair(writers, upstream.Sources, SameIdentity) && !anyPair(writers, upstream.Sources, sameAddress) {
 			return nil
 		}
@@ -73,7 +73,7 @@ func (l *Link) RefuseUpstream(ctx context.Context) error {
 // database that feeds its source. That one's changes would pass for the target's own echoes.
 func refuseTwinTarget(ctx context.Context, spec Spec) error {
 	return eachUpstream(ctx, spec, func(_ *pgx.Conn, upstream Row) error {
-		for _, target := range identify(ctx, spec.To.Shards, nil) {
+		for _, target := range identify(ctx, spec.To.Shards) {
 			twin := func(feeder Peer) bool { return SameIdentity(target, feeder) && !sameAddress(target, feeder) }
 			if i := slices.IndexFunc(upstream.Sources, twin); i >= 0 {
 				return &pg.UserError{
@@ -104,14 +104,14 @@ func (l *Link) refuseCopiedTarget(entry Registration, targets []Peer) error {
 // original's. It fails for a side that could be either: a physical copy at an address not on record.
 func (l *Link) TargetIsCopy(ctx context.Context) (bool, error) {
 	entries := make([]Registration, len(l.From.Shards))
-	sources := identify(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+	sources, _ := identifyAnd(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
 		entries[i], err = ReadRegistration(ctx, conn, l.ID)
 		return err
 	})
 	if err := l.refuseMoved(sources, l.stored.Sources); err != nil {
 		return false, err
 	}
-	targets := identify(ctx, l.To.Shards, nil)
+	targets := identify(ctx, l.To.Shards)
 	for _, entry := range entries {
 		if l.refuseCopiedTarget(entry, targets) != nil {
 			return true, nil
