@@ -182,7 +182,7 @@ func (c *check) judgeFuture(ctx context.Context, s site.Site, shards []*shard) {
 		err = sequence.RequireChoice(ctx, s)
 	} else {
 		var positions []sequence.Position
-		positions, err = sequence.ReadShared(ctx, c.home.conn, m)
+		positions, err = sequence.ReadShared(ctx, c.home.conn, m, s.IDs)
 		for _, p := range positions {
 			shared = append(shared, p.Name.String())
 		}

@@ -40,7 +40,23 @@ type designer struct {
 	foreign []site.ForeignKey
 	keyOf   map[pg.Name]string // the column that places each table
 	keyType string
+
+	onUpdate []updateTrigger
 }
+
+// updateTrigger is one of the application's that an UPDATE of a table would fire. On and Trigger are quoted.
+type updateTrigger struct {
+	pg.Name     // the table's root
+	On, Trigger string
+	Always      bool
+}
+
+const updateTriggersSQL = `
+SELECT n.nspname, r.relname, t.tgrelid::regclass::text, quote_ident(t.tgname), t.tgenabled = 'A'
+FROM pg_trigger t JOIN pg_class r ON r.oid = coalesce(pg_partition_root(t.tgrelid), t.tgrelid) JOIN pg_namespace n ON n.oid = r.relnamespace
+WHERE NOT t.tgisinternal AND t.tgenabled IN ('O', 'A') AND t.tgtype & 16 > 0
+  AND (SELECT pronamespace FROM pg_proc WHERE oid = t.tgfoid) IS DISTINCT FROM to_regnamespace('waybill')
+ORDER BY 3, 4`
 
 // Plan follows a database's foreign keys from a column, given as schema.table.column. It changes nothing.
 func Plan(ctx context.Context, database pg.Endpoint, root string) (Design, error) {
@@ -71,6 +87,10 @@ func (d *designer) read(ctx context.Context, conn *pgx.Conn) error {
 		return err
 	}
 	d.major = pg.Major(conn.PgConn())
+	rows, _ := conn.Query(ctx, updateTriggersSQL) // CollectRows reports the error
+	if d.onUpdate, err = pgx.CollectRows(rows, pgx.RowToStructByPos[updateTrigger]); err != nil {
+		return err
+	}
 	d.foreign, err = site.ReadForeignKeys(ctx, conn)
 	d.foreign = slices.DeleteFunc(d.foreign, func(k site.ForeignKey) bool { return d.tables[k.Table] == nil || d.tables[k.Parent] == nil })
 	return err
@@ -183,10 +203,33 @@ func (d *designer) placeByParent(table pg.Name) bool {
 		column = d.Placement + "_" + column
 	}
 	d.place(table, column)
-	d.change(fmt.Sprintf("%s lacks the key, and gets it from %s; the application must fill it from now on", table, k.Parent),
-		"ALTER TABLE %s ADD %s %s;\nUPDATE %[1]s t SET %[2]s = p.%[4]s FROM %[5]s p WHERE %[6]s;\nALTER TABLE %[1]s ALTER %[2]s SET NOT NULL;",
-		table.SQL(), pg.Ident(column), d.keyType, pg.Ident(d.keyOf[k.Parent]), k.Parent.SQL(), k.Joins())
+	why := fmt.Sprintf("%s lacks the key, and gets it from %s; the application must fill it from now on", table, k.Parent)
+	if required < 0 {
+		why += fmt.Sprintf("; a row whose %s is NULL gets none, so give it one before the last statement", k.Columns[0])
+	}
+	fill := fmt.Sprintf("UPDATE %s t SET %s = p.%s FROM %s p WHERE %s;", table.SQL(), pg.Ident(column), pg.Ident(d.keyOf[k.Parent]), k.Parent.SQL(), k.Joins())
+	d.change(why, "ALTER TABLE %s ADD %s %s;\n%s\nALTER TABLE %[1]s ALTER %[2]s SET NOT NULL;", table.SQL(), pg.Ident(column), d.keyType, d.quietly(table, fill))
 	return true
+}
+
+// quietly keeps an update from firing the table's triggers, which would take it for the application's.
+func (d *designer) quietly(table pg.Name, update string) string {
+	var off, on string
+	for _, t := range d.onUpdate {
+		if t.Name != table {
+			continue
+		}
+		enable := "ENABLE"
+		if t.Always {
+			enable = "ENABLE ALWAYS"
+		}
+		off += fmt.Sprintf("ALTER TABLE ONLY %s DISABLE TRIGGER %s;\n", t.On, t.Trigger)
+		on += fmt.Sprintf("ALTER TABLE ONLY %s %s TRIGGER %s;\n", t.On, enable, t.Trigger)
+	}
+	if off == "" {
+		return update
+	}
+	return "BEGIN;\n" + off + update + "\n" + on + "COMMIT;"
 }
 
 func (d *designer) change(why, format string, arguments ...any) {
@@ -208,7 +251,11 @@ func (d *designer) widen(ctx context.Context, conn *pgx.Conn) error {
 			return fmt.Errorf("read the indexes of %s: %w", table, err)
 		}
 		for _, index := range indexes {
-			d.change(fmt.Sprintf("unique key %s can only hold within one %s", index.Index, d.keyOf[table]), "%s", index.with(d.keyOf[table]))
+			why := fmt.Sprintf("unique key %s can only hold within one %s", index.Index, d.keyOf[table])
+			if index.Views != "" {
+				why += "; drop these views first, and add that column to their GROUP BY: " + index.Views
+			}
+			d.change(why, "%s", index.with(d.keyOf[table]))
 		}
 	}
 	for _, k := range narrow {
@@ -223,11 +270,13 @@ func (d *designer) widen(ctx context.Context, conn *pgx.Conn) error {
 var (
 	// foreignKeyOptions finds what follows the two lists of columns.
 	foreignKeyOptions = regexp.MustCompile(`^FOREIGN KEY \((?:"[^"]*"|[^")])*\) REFERENCES (?:"[^"]*"|[^")])*\)(?: MATCH FULL)?`)
+	clearsOnUpdate    = regexp.MustCompile(`ON UPDATE SET (?:NULL|DEFAULT)`)
 	clearsOnDelete    = regexp.MustCompile(`ON DELETE SET (?:NULL|DEFAULT)( \(.*\))?`)
 )
 
 func (d *designer) widened(k site.ForeignKey) string {
 	options := foreignKeyOptions.ReplaceAllString(k.Definition, "")
+	options = clearsOnUpdate.ReplaceAllString(options, "ON UPDATE NO ACTION /* SET would clear the key too */")
 	if clears := clearsOnDelete.FindStringSubmatch(options); clears != nil && clears[1] == "" {
 		spared := clears[0] + " (" + pg.Idents(k.Columns) + ")"
 		if d.major < 15 {
@@ -245,12 +294,15 @@ type narrowIndex struct {
 	Constraint         string // its definition, if it backs one
 	Head, Definition   string // of CREATE INDEX: up to the list of columns, and the whole
 	Identity           bool
+	Views              string // that rely on it
 }
 
 const narrowIndexesSQL = `
 SELECT c.oid::regclass::text, x.oid::regclass::text, quote_ident(x.relname), coalesce(pg_get_constraintdef(k.oid), ''),
   format('CREATE UNIQUE INDEX %I ON %s%s USING %I (', x.relname, CASE x.relkind WHEN 'I' THEN 'ONLY ' END, c.oid::regclass, m.amname),
-  pg_get_indexdef(x.oid), i.indisreplident
+  pg_get_indexdef(x.oid), i.indisreplident, array_to_string(ARRAY(
+    SELECT w.ev_class::regclass::text FROM pg_depend d JOIN pg_rewrite w ON w.oid = d.objid AND d.classid = w.tableoid
+    WHERE d.refclassid = k.tableoid AND d.refobjid = k.oid ORDER BY 1), ', ')
 FROM pg_class c JOIN pg_index i ON i.indrelid = c.oid AND (i.indisunique OR i.indisexclusion)
 JOIN pg_class x ON x.oid = i.indexrelid AND NOT x.relispartition JOIN pg_am m ON m.oid = x.relam
 LEFT JOIN pg_constraint k ON k.conindid = x.oid AND k.conrelid = c.oid AND k.contype IN ('p', 'u', 'x')

@@ -1,6 +1,7 @@
 package reshard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,6 +40,13 @@ func (m *mover) outwardKeys(ctx context.Context, e end) (outward []site.ForeignK
 		return nil, err
 	}
 	moves := func(table pg.Name) bool { return slices.Contains(own.Named(m.placed.Name).Tables, table) }
+	heirs, err := own.Named(m.placed.Name).StrandedHeirs(ctx, e.conn)
+	if err != nil {
+		return nil, err
+	}
+	if len(heirs) > 0 {
+		return nil, &pg.UserError{What: "cannot move " + m.String(), Cause: heirs[0].What, Next: heirs[0].Fix}
+	}
 	for _, key := range keys {
 		switch obstacle, torn := own.Tears(key); {
 		case torn && (moves(key.Table) || moves(key.Parent)):
@@ -102,8 +110,8 @@ func (f *follower) withParents(ctx context.Context, work func() error) error {
 }
 
 func (f *follower) refreshReference(ctx context.Context) error {
-	tables, err := referenceTables(ctx, f.site)
-	if err != nil {
+	tables, lacking, err := referenceTables(ctx, f.site, f.to.Endpoint)
+	if err := cmp.Or(err, lacking); err != nil {
 		return err
 	}
 	return tables.Refresh(ctx, f.to.Endpoint, f.site.DataDir)
@@ -150,11 +158,26 @@ func isFed(ctx context.Context, s site.Site) (bool, error) {
 	return !slices.ContainsFunc(s.Placements, own), err
 }
 
-// referenceTables leaves out those that a link writes, which it does on every shard.
-func referenceTables(ctx context.Context, s site.Site) (reference.Tables, error) {
-	if len(s.Reference) == 0 {
-		return reference.Tables{}, nil
+// referenceTables is those to copy to a shard. It leaves out those that a link writes, which it does on every shard.
+// lacking reports that some table is not there, which is no reason to hold up the others.
+func referenceTables(ctx context.Context, s site.Site, shard pg.Endpoint) (tables reference.Tables, lacking, err error) {
+	if len(s.Reference) == 0 || shard.Name == s.Home().Name {
+		return tables, nil, nil
 	}
 	byLink, err := written(ctx, s)
-	return reference.Tables{Home: s.Home(), Roots: slices.DeleteFunc(slices.Clone(s.Reference), byLink)}, err
+	if err != nil {
+		return tables, nil, err
+	}
+	var copies []pg.Name
+	err = shard.Briefly(ctx, func(conn *pgx.Conn) (err error) {
+		copies, err = s.CopiesOn(ctx, conn)
+		return err
+	})
+	absent := slices.DeleteFunc(slices.Clone(s.Reference), func(table pg.Name) bool { return slices.Contains(copies, table) || byLink(table) })
+	if len(copies) < len(s.Reference) && len(absent) > 0 {
+		lacking = &pg.UserError{
+			What: fmt.Sprintf("%s has no reference table %s", shard.Name, absent[0]), Next: "create it there, or correct the site's reference",
+		}
+	}
+	return reference.Tables{Home: s.Home(), Roots: slices.DeleteFunc(copies, byLink)}, lacking, err
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"waybill/internal/fault"
 	"waybill/internal/link"
@@ -27,7 +28,9 @@ CREATE TABLE posts (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, author bigi
 INSERT INTO plans (price) VALUES (10);
 INSERT INTO tenants SELECT n, 1 FROM generate_series(1, 90) n;
 INSERT INTO users (tenant, email) SELECT id, 'user' || id FROM tenants;
-INSERT INTO posts (author) SELECT id FROM users`
+INSERT INTO posts (author) SELECT id FROM users;
+CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'a post was edited'; END $$;
+CREATE TRIGGER final BEFORE UPDATE ON posts FOR EACH ROW EXECUTE FUNCTION refuse()`
 
 // tend runs a node's job for the site, until the returned function is called.
 func (s *shop) tend() (stop func()) {
@@ -97,6 +100,7 @@ func TestAnApplicationIsPlannedSplitAndRebalanced(t *testing.T) {
 	for _, change := range design.Changes {
 		whole.Exec(change.SQL)
 	}
+	requireError(t, whole.Try("UPDATE posts SET author = author"), "a post was edited")
 	s.site.Placements[0].Tables, s.site.Reference = design.Tables, design.Reference
 	spec.To = s.site
 	pgtest.Must(t, link.Once(ctx, spec))
@@ -148,6 +152,34 @@ func TestAnApplicationIsPlannedSplitAndRebalanced(t *testing.T) {
 	requireWords(t, s.differences(), "public.plans", "title", "users_id_seq", "wrong shard", "tenants_plan_fkey", "not fenced")
 }
 
+func TestThePlanNamesWhatItsSQLCannotDo(t *testing.T) {
+	t.Parallel()
+	whole := pgtest.Source(t)
+	whole.Exec(tenantsSQL + `; CREATE TABLE likes (fan bigint REFERENCES users ON UPDATE SET NULL);
+		CREATE VIEW busy AS SELECT u.*, count(*) FROM users u JOIN posts p ON p.author = u.id GROUP BY u.id`)
+	design, err := Plan(t.Context(), whole.Endpoint("whole"), "public.tenants.id")
+	pgtest.Must(t, err)
+	requireWords(t, fmt.Sprint(design.Changes), "whose fan is NULL", "public.busy", "ON UPDATE NO ACTION")
+}
+
+func TestReferenceTablesThroughAMigration(t *testing.T) {
+	t.Parallel()
+	s := newShop(t, false)
+	e1, e2 := s.dbs["e1"], s.dbs["e2"]
+	s.migrate("CREATE SEQUENCE shared; CREATE TABLE rates (year int, id int DEFAULT nextval('shared')) PARTITION BY LIST (year)")
+	s.site.IDs = site.Interleave
+	s.site.Reference = []pg.Name{{Schema: "public", Name: "countries"}, {Schema: "public", Name: "rates"}}
+	pgtest.Must(t, Fence(t.Context(), s.site))
+	s.migrate("CREATE TABLE rates_1 PARTITION OF rates FOR VALUES IN (1); ALTER TABLE countries RENAME TO lands")
+	requireError(t, e2.Try("INSERT INTO rates_1 VALUES (1)"), "reference table")
+
+	s.site.Reference = append(s.site.Reference, pg.Name{Schema: "public", Name: "mistyped"})
+	s.tend()
+	e1.Exec("INSERT INTO lands VALUES ('fi'); INSERT INTO rates VALUES (1)")
+	e2.Await("SELECT (SELECT count(*) FROM lands), (SELECT count(*) FROM rates)", "3|1")
+	e2.Await("SELECT increment_by FROM pg_sequences WHERE sequencename = 'shared'", "2") // a trigger on a placed table may call it
+}
+
 func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, false)
@@ -167,6 +199,8 @@ func TestAMoveBreaksNoKeyAndLeavesItsRangeAnOwner(t *testing.T) {
 	s.site.IDs = site.Keep
 	s.migrate("CREATE TABLE notes (customer int REFERENCES accounts)")
 	refused("notes_customer_fkey", nothing)
+	s.migrate("DROP TABLE notes; CREATE TABLE notes () INHERITS (accounts)")
+	refused("inherits from", nothing)
 	s.migrate("DROP TABLE notes; ALTER TABLE accounts ADD country text REFERENCES countries, ADD UNIQUE (note)")
 	e1.Exec("INSERT INTO countries VALUES ('fi'); UPDATE accounts SET country = 'fi' WHERE customer = 7")
 	refused("accounts_country_fkey", nothing)
@@ -282,8 +316,20 @@ func TestALinkCarriesARangeThatAShardHasRegained(t *testing.T) {
 	promote()
 	l.loseSlot("e1")
 	l.once() // e1's lane recovers without the range
+	l.west["w1"].Exec("UPDATE accounts SET note = 'the only copy' WHERE customer = 105")
+	saved := health.Of(t.Context(), l.spec).RowsSaved
 	pgtest.Must(t, l.site.AcceptShards(t.Context()))
 	pgtest.Must(t, Fence(t.Context(), l.site))
 	l.purchase(105)
-	l.settle()
+	if status := l.settle(); status.RowsSaved == saved {
+		t.Fatalf("the range's rows were overwritten, and not saved: %+v", status)
+	}
+
+	t.Log("a sync does not end while no lane owes a range's changes")
+	l.west["w1"].Exec("UPDATE waybill.reached SET abandoned = true")
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	if link.Once(ctx, l.spec) == nil {
+		t.Fatal("it ended")
+	}
 }

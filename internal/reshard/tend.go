@@ -1,6 +1,7 @@
 package reshard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -10,6 +11,7 @@ import (
 
 	"waybill/internal/job"
 	"waybill/internal/pg"
+	"waybill/internal/reference"
 	"waybill/internal/sequence"
 	"waybill/internal/site"
 	"waybill/internal/task"
@@ -108,11 +110,6 @@ type referenceCopy struct {
 }
 
 func (c *referenceCopy) follow(ctx context.Context) error {
-	tables, err := referenceTables(ctx, c.site)
-	if err != nil || len(tables.Roots) == 0 {
-		c.stamp = ""
-		return err
-	}
 	m, err := c.site.Load(ctx)
 	if errors.Is(err, site.ErrNoMap) || err == nil && !ownsRange(m, c.shard.Name) {
 		return nil // a move brings it up to date first
@@ -120,6 +117,15 @@ func (c *referenceCopy) follow(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	tables, lacking, err := referenceTables(ctx, c.site, c.shard)
+	if err != nil || len(tables.Roots) == 0 {
+		c.stamp = ""
+		return cmp.Or(err, lacking)
+	}
+	return cmp.Or(c.refresh(ctx, tables), lacking)
+}
+
+func (c *referenceCopy) refresh(ctx context.Context, tables reference.Tables) error {
 	stamp, err := tables.Stamp(ctx)
 	if err != nil || stamp == c.stamp && time.Since(c.at) < recompareEvery {
 		return err

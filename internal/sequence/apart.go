@@ -85,9 +85,11 @@ func vacancy(kept []counter, gap int64) int64 {
 }
 
 // ReadShared reads the sequences that every shard of a site would draw from: those that serve a placed table, or no table.
-func ReadShared(ctx context.Context, conn *pgx.Conn, m *site.Map) ([]Position, error) {
-	found, err := readSequences(ctx, conn, func(_ pg.Name, _ string, tables []string) bool {
-		return len(tables) == 0 || servesAny(tables, func(_, root pg.Name) bool { return m.Placed(root) != nil })
+// A function may call any that no column owns, so those count too where that costs no refusal.
+func ReadShared(ctx context.Context, conn *pgx.Conn, m *site.Map, ids site.IDs) ([]Position, error) {
+	found, err := readSequences(ctx, conn, func(_ pg.Name, owner string, tables []string) bool {
+		return len(tables) == 0 || owner == "" && ids == site.Interleave ||
+			servesAny(tables, func(_, root pg.Name) bool { return m.Placed(root) != nil })
 	})
 	return slices.DeleteFunc(found, func(s Position) bool { return s.Cycle || !s.settable }), err
 }
@@ -105,7 +107,7 @@ func readOverlapping(ctx context.Context, s site.Site) ([][]counter, error) {
 				return nil // it is new, and owns nothing
 			}
 			if err == nil {
-				byShard[i], err = ReadShared(ctx, conn, m)
+				byShard[i], err = ReadShared(ctx, conn, m, s.IDs)
 			}
 			return err
 		})

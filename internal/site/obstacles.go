@@ -54,6 +54,13 @@ func (s Site) Hindrances(ctx context.Context, q pg.Querier, m *Map, covers func(
 	if err := found.keys(ctx, q, m, true); err != nil {
 		return nil, err
 	}
+	for _, p := range m.Placements() {
+		heirs, err := p.StrandedHeirs(ctx, q)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, heirs...)
+	}
 	keys, err := ReadForeignKeys(ctx, q)
 	for _, key := range keys {
 		if !covers(key.Table) || !covers(key.Parent) {
@@ -69,6 +76,25 @@ func (s Site) Hindrances(ctx context.Context, q pg.Querier, m *Map, covers func(
 		}
 	}
 	return found, err
+}
+
+// StrandedHeirs lists the tables that inherit from one of the placement's, and are not in it. Their rows show in the parent, and would not move.
+func (p *Placed) StrandedHeirs(ctx context.Context, q pg.Querier) ([]Obstacle, error) {
+	var tables []string
+	for _, table := range p.Tables {
+		tables = append(tables, table.SQL())
+	}
+	rows, _ := q.Query(ctx, `WITH placed AS (SELECT to_regclass(name) FROM unnest($1::text[]) name)
+		SELECT inhrelid::regclass::text, inhparent::regclass::text FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid AND NOT c.relispartition
+		WHERE inhparent IN (TABLE placed) AND (inhrelid IN (TABLE placed)) IS NOT TRUE ORDER BY 1`, pg.Once, tables) // CollectRows reports the error
+	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (Obstacle, error) {
+		var heir, parent string
+		err := row.Scan(&heir, &parent)
+		return Obstacle{
+			What: fmt.Sprintf("%s inherits from %s, and its rows would not be placed with that table's", heir, parent),
+			Fix:  fmt.Sprintf("add %s to placement %s", heir, p.Name),
+		}, err
+	})
 }
 
 // Plan is the map that Install would return. It checks the keys against the

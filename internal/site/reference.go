@@ -3,6 +3,7 @@ package site
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -36,13 +37,28 @@ FROM wanted w FULL JOIN guarded g USING (root) JOIN pg_class c ON c.oid = root J
 WHERE CASE WHEN w.root IS NULL THEN NOT EXISTS (SELECT FROM listed WHERE listed.root IS NULL)
   ELSE g.tgenabled IS DISTINCT FROM 'O' END`
 
+// CopiesOn lists the reference tables that a shard other than the home has, by their present names.
+func (s Site) CopiesOn(ctx context.Context, q pg.Querier) ([]pg.Name, error) {
+	rows, _ := q.Query(ctx, `WITH listed AS (SELECT to_regclass(name) AS root FROM unnest($1::text[]) name)
+		SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+		WHERE c.oid IN (TABLE listed) OR NOT c.relispartition AND EXISTS (SELECT FROM listed WHERE root IS NULL)
+			AND c.oid IN (SELECT tgrelid FROM pg_trigger WHERE tgname = 'waybill_reference')
+		ORDER BY 1, 2`, pg.Once, s.referenceSQL()) // CollectRows reports the error
+	return pgx.CollectRows(rows, pgx.RowToStructByPos[pg.Name])
+}
+
+func (s Site) referenceSQL() (names []string) {
+	for _, table := range s.Reference {
+		names = append(names, table.SQL())
+	}
+	return names
+}
+
 // guards lists the shard's tables that lack a guard, and those that should lose theirs.
 func (s Site) guards(ctx context.Context, q pg.Querier, shard string) (missing, needless []pg.Name, err error) {
 	var listed []string
 	if shard != s.Home().Name {
-		for _, table := range s.Reference {
-			listed = append(listed, table.SQL())
-		}
+		listed = s.referenceSQL()
 	}
 	var table pg.Name
 	var wanted bool
@@ -77,6 +93,21 @@ func (s Site) guardReference(ctx context.Context, conn *pgx.Conn, shard string) 
 	}
 	for _, table := range needless {
 		statements[table] = "DROP TRIGGER IF EXISTS waybill_reference ON " + table.SQL()
+	}
+	// A new partition inherits only the triggers for each row, and one of those guards it until it has its own.
+	tables, err := pg.LoadTables(ctx, conn, slices.Concat(missing, needless)...)
+	if err != nil {
+		return err
+	}
+	for name, table := range tables {
+		switch {
+		case !table.Partitioned || table.Root != name:
+		case slices.Contains(needless, name):
+			statements[name] += "; DROP TRIGGER IF EXISTS waybill_reference_rows ON " + name.SQL()
+		default:
+			statements[name] += fmt.Sprintf(`; CREATE OR REPLACE TRIGGER waybill_reference_rows AFTER INSERT
+				ON %s FOR EACH ROW EXECUTE FUNCTION waybill.reject_reference(%s)`, name.SQL(), pg.Literal(s.Home().Name))
+		}
 	}
 	for table, sql := range statements {
 		if err := AlterTable(ctx, conn, "guard "+table.String(), table, sql); err != nil {

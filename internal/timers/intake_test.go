@@ -320,6 +320,8 @@ func TestALostStoreStopsNoLaterMessage(t *testing.T) {
 	f.awaitPayloads(f.inbox, 1)
 	f.awaitReason("clear t --lost")
 	f.awaitReason("moving to store database")
+	_, err := Clear(t.Context(), f.spec, Selection{ID: new(int64(1))})
+	expectRefusal(t, err, "may hold more")
 	if cleared, err := Clear(t.Context(), f.spec, Selection{Lost: true}); cleared != 5 || err != nil {
 		t.Errorf("cleared %d: %v", cleared, err)
 	}

@@ -134,15 +134,22 @@ func (s *session) perform(ctx context.Context, what action, q question) (int64, 
 	if q.Selection == (Selection{Subscription: q.Subscription}) {
 		return s.clearAll(ctx, names)
 	}
-	picked, err := s.pick(ctx, q.Selection, names)
+	picked, unread, err := s.pick(ctx, q.Selection, names)
 	if err != nil {
 		return 0, err
 	}
+	var messages int64
 	if what == actionRetry {
-		return s.retry(picked, names), nil
+		messages = s.retry(picked, names)
+	} else {
+		messages, err = s.clearSome(picked, q.Selection, names), s.collect(ctx)
 	}
-	cleared := s.clearSome(picked, q.Selection, names)
-	return cleared, s.collect(ctx)
+	// An id is one message, so the damaged ledgers cannot have another.
+	if err == nil && unread > 0 && (messages == 0 || q.Key != nil) {
+		err = fmt.Errorf("that is done for %d messages, but %d damaged or missing ledgers may hold more; "+
+			"put them back and run this again, or run %s", messages, unread, s.spec.command("clear", "--lost"))
+	}
+	return messages, err
 }
 
 // confirmMove has nothing to move: an owner puts the topic in its own file's store as it starts.
@@ -158,10 +165,11 @@ func (s *session) confirmMove(store string) error {
 }
 
 // pick returns the messages of each ledger that have the id, the key or the damage that is asked for.
-func (s *session) pick(ctx context.Context, sel Selection, names []string) (map[ledger.ID]*roaring.Bitmap, error) {
+// It counts the ledgers that it could not look into.
+func (s *session) pick(ctx context.Context, sel Selection, names []string) (picked map[ledger.ID]*roaring.Bitmap, unread int, err error) {
 	var candidates []*ledgerRecord
 	s.catalog.with(func() { candidates = s.catalog.candidates(sel, names) })
-	picked := map[ledger.ID]*roaring.Bitmap{}
+	picked = map[ledger.ID]*roaring.Bitmap{}
 	for _, r := range candidates {
 		all := roaring.New()
 		all.AddRange(0, uint64(r.messages))
@@ -173,14 +181,15 @@ func (s *session) pick(ctx context.Context, sel Selection, names []string) (map[
 		switch damaged := s.noteDamage(r.ID, err); {
 		case damaged && sel.Lost:
 			picked[r.ID] = all
-		case damaged: // status names it
+		case damaged:
+			unread++
 		case err != nil:
-			return nil, err
+			return nil, 0, err
 		case !sel.Lost:
 			picked[r.ID] = matching(l, sel.matches)
 		}
 	}
-	return picked, nil
+	return picked, unread, nil
 }
 
 // deliverer is nil for a subscription that is no longer in the file.

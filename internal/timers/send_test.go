@@ -77,6 +77,10 @@ func TestOnlyGrantedRolesMaySend(t *testing.T) {
 		expectRefusal(t, as("member", sql), "permission denied")
 	}
 
+	f.db.Exec(`REVOKE USAGE ON SCHEMA waybill FROM "Senders"`) // as a restore without privileges does
+	f.setup()
+	pgtest.Must(t, as("member", "SELECT waybill.cancel('t', 'k')"))
+
 	f.spec.Senders = nil
 	f.setup()
 	expectRefusal(t, as("member", "SELECT waybill.send('t', '1')"), "permission denied for topic")

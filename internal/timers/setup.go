@@ -348,10 +348,18 @@ func (o outbox) createFirstSlot(ctx context.Context, conn *pgx.Conn) error {
 
 // admit opens the topic to exactly these senders.
 func (o outbox) admit(ctx context.Context, tx pgx.Tx, spec Spec, senders []string) error {
-	tag, err := tx.Exec(ctx, `UPDATE waybill.topic SET senders = $2::text[]::regrole[], max_payload = $3
+	_, err := tx.Exec(ctx, `UPDATE waybill.topic SET senders = $2::text[]::regrole[], max_payload = $3
 		WHERE number = $1 AND (senders IS DISTINCT FROM $2::text[]::regrole[] OR max_payload <> $3)`, o.number, senders, spec.MaxPayload)
-	if err == nil && tag.RowsAffected() > 0 && len(senders) > 1 {
-		_, err = tx.Exec(ctx, "GRANT USAGE ON SCHEMA waybill TO "+strings.Join(senders[1:], ", "))
+	if err != nil {
+		return err
+	}
+	// A restore without privileges keeps the row, and loses the grants.
+	var shutOut string
+	err = tx.QueryRow(ctx, `SELECT coalesce(string_agg(sender::text, ', '), '') FROM unnest($1::text[]::regrole[]) sender
+		WHERE sender NOT IN (SELECT grantee FROM pg_namespace, aclexplode(nspacl) WHERE nspname = 'waybill' AND privilege_type = 'USAGE')`,
+		senders[1:]).Scan(&shutOut)
+	if err == nil && shutOut != "" {
+		_, err = tx.Exec(ctx, "GRANT USAGE ON SCHEMA waybill TO "+shutOut)
 	}
 	return err
 }
