@@ -26,7 +26,8 @@ func handled(err error) error {
 type decoder struct {
 	handler   Handler
 	relations map[change.OID]*change.Relation
-	slab      []byte // rows are copied here, since the read buffer is reused
+	anew      map[change.OID]bool // described again since their last change
+	slab      []byte              // rows are copied here, since the read buffer is reused
 
 	txn   change.Txn
 	begun bool // the handler has heard of txn
@@ -41,7 +42,9 @@ type decoder struct {
 }
 
 func newDecoder(h Handler, spoolDir string) *decoder {
-	return &decoder{handler: h, relations: map[change.OID]*change.Relation{}, spoolDir: spoolDir, spools: map[uint32]*spool{}}
+	return &decoder{
+		handler: h, relations: map[change.OID]*change.Relation{}, anew: map[change.OID]bool{}, spoolDir: spoolDir, spools: map[uint32]*spool{},
+	}
 }
 
 // reset drops all intents. A new decoding session sends them again from their start.
@@ -119,6 +122,8 @@ func (d *decoder) content(kind byte, body []byte) error {
 	case 'R':
 		if rel := f.relation(); f.err == nil && !sameRelation(d.relations[rel.OID], rel) {
 			d.relations[rel.OID] = rel
+		} else if f.err == nil {
+			d.anew[rel.OID] = true
 		}
 		return f.err
 	case 'Y', 'O', 'M': // types and origins add nothing, and any role can forge a logical message
@@ -168,6 +173,9 @@ func (d *decoder) truncate(f *fields) error {
 func (d *decoder) emit(c change.Change, malformed error) error {
 	if malformed != nil {
 		return malformed
+	}
+	if c.Anew = d.anew[c.Relation.OID]; c.Anew {
+		delete(d.anew, c.Relation.OID)
 	}
 	if d.inEarly {
 		return handled(d.early.ChangeEarly(c))

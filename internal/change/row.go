@@ -51,6 +51,7 @@ func (r *Relation) Index(column string) int {
 type Change struct {
 	Op       Op
 	Crosses  bool // it stands for an update that took the row into or out of a link's filter
+	Anew     bool // the source has just described the table again, alike: its columns may be others of the same names
 	Relation *Relation
 	Old, New Tuple
 }

@@ -16,6 +16,9 @@ type Gap struct {
 	Tables []string   `json:"tables"`         // nil for all
 	File   string     `json:"file,omitempty"` // of saved rows
 	Kept   string     `json:"kept,omitempty"` // the table with the values that DDL destroyed
+
+	// Converted is a table whose values DDL gave another meaning, by its present name.
+	Converted string `json:"converted,omitempty"`
 }
 
 // Covers reports whether some of what a source shard committed at an instant may lie in the gap.
@@ -26,7 +29,8 @@ func (g Gap) Covers(source string, at time.Time) bool {
 func (r *Recorder) gapStatement(g Gap) Statement {
 	g.Source = r.lane.Source
 	text, _ := json.Marshal(g) // it has only text, and times that a server gave
-	return Statement{`INSERT INTO waybill.history_gap SELECT $1, source, since, until, reason, tables, file, kept, now() + $2::interval
+	return Statement{`INSERT INTO waybill.history_gap SELECT $1, source, since, until, reason, tables, file, kept, now() + $2::interval,
+			to_regclass($3::json ->> 'converted')
 		FROM json_populate_record(NULL::waybill.history_gap, $3)`, []string{r.lane.Link, r.lane.keepText(), string(text)}}
 }
 
@@ -44,8 +48,8 @@ func (s *Shelf) Gaps(ctx context.Context) ([]Gap, error) {
 		return nil, nil
 	}
 	var gaps []Gap
-	err := s.conn.QueryRow(ctx, "SELECT coalesce(json_agg(g ORDER BY until DESC), '[]') FROM waybill.history_gap g WHERE link = ANY ($1)",
-		s.links).Scan(&gaps)
+	err := s.conn.QueryRow(ctx, `SELECT coalesce(json_agg(g ORDER BY until DESC), '[]') FROM (
+		SELECT *, (SELECT rel::text FROM pg_class WHERE oid = rel) AS converted FROM waybill.history_gap WHERE link = ANY ($1)) g`, s.links).Scan(&gaps)
 	if err != nil {
 		return nil, fmt.Errorf("read the history's gaps: %w", err)
 	}

@@ -1,12 +1,15 @@
 package history
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"sync"
 	"time"
+	"unicode/utf8"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -80,12 +83,29 @@ func xidTerm(xid uint32) term { return termOf(xidTerms, xid>>6) }
 
 // keyTerm depends on neither the names nor the order of the key's columns, which DDL can change.
 // It depends on the term of the table's root, or a busy row would match the same id in every other table.
+// Values that some type holds equal have the same term.
 func keyTerm(root term, values []change.Value, key []int) term {
 	sum := uint32(root)
 	for _, at := range key {
-		sum += crc32.ChecksumIEEE(values[at].Data)
+		sum += crc32.ChecksumIEEE(foldCase(trimZeros(values[at].Data)))
 	}
 	return termOf(keyTerms, sum)
+}
+
+// trimZeros gives equal decimals the same text.
+func trimZeros(text []byte) []byte {
+	if bytes.IndexByte(text, '.') < 0 {
+		return text
+	}
+	return bytes.TrimSuffix(bytes.TrimRight(text, "0"), []byte("."))
+}
+
+// foldCase copies only a text that it may change.
+func foldCase(text []byte) []byte {
+	if slices.ContainsFunc(text, func(c byte) bool { return 'A' <= c && c <= 'Z' || c >= utf8.RuneSelf }) {
+		return bytes.ToLower(text)
+	}
+	return text
 }
 
 // page is one that is being written.

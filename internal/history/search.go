@@ -1,6 +1,7 @@
 package history
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -176,25 +177,26 @@ type Version struct {
 
 // Versions lists the changes to the rows that had a key, newest first. It reports false if no table has such a key.
 func (s *Shelf) Versions(ctx context.Context, f Filter, key Key) (versions []Version, fits bool, err error) {
-	sought := map[*Shape]string{}
+	sought := map[*Shape][]wanted{}
 	var terms []term
 	for _, shape := range s.called(f.Table) {
-		row, err := s.keyRow(ctx, shape, key)
+		values, err := s.wantedOf(ctx, shape, key)
 		if err != nil {
 			return nil, false, err
 		}
-		if row != nil {
-			sought[shape] = string(AppendKey(nil, row, shape.Key))
-			terms = append(terms, keyTerm(tableTerm(shape.ThenRoot), row, shape.Key))
+		if values != nil {
+			row := make([]change.Value, len(shape.Columns))
+			for i, at := range shape.Key {
+				row[at].Data = values[i].text
+			}
+			sought[shape], terms = values, append(terms, keyTerm(tableTerm(shape.ThenRoot), row, shape.Key))
 		}
 	}
-	var buffer []byte
 	has := func(shape *Shape, row []change.Value) bool {
-		if row == nil || sought[shape] == "" {
-			return false
-		}
-		buffer = AppendKey(buffer[:0], row, shape.Key)
-		return string(buffer) == sought[shape]
+		values := sought[shape]
+		return row != nil && values != nil && slices.EqualFunc(shape.Key, values, func(at int, w wanted) bool {
+			return row[at].Kind == change.Text && w.is(row[at].Data)
+		})
 	}
 	found := newest[Version]{limit: f.Limit, txn: func(v Version) change.Txn { return v.Txn }}
 	err = s.scan(ctx, "changes", []string{hasAny(terms)}, f, found.wants, func(part *Part, packed []byte) error {
@@ -220,40 +222,64 @@ func detach(row []change.Value) []change.Value {
 	return change.NewTuple(row...).Values(nil)
 }
 
-// keyRow is a row of a shape that has a key, or nil if the key is of other columns.
-func (s *Shelf) keyRow(ctx context.Context, shape *Shape, key Key) ([]change.Value, error) {
+// wanted is the value that one of a key's columns must have.
+type wanted struct {
+	text             []byte
+	decimal, anyCase bool // the column's type holds such other spellings equal
+}
+
+func (w wanted) is(text []byte) bool {
+	switch {
+	case w.decimal:
+		return bytes.Equal(trimZeros(text), trimZeros(w.text))
+	case w.anyCase:
+		return bytes.Equal(foldCase(text), foldCase(w.text))
+	}
+	return bytes.Equal(text, w.text)
+}
+
+// wantedOf has a value for each column of a shape's key, or is nil if the key is of other columns.
+func (s *Shelf) wantedOf(ctx context.Context, shape *Shape, key Key) (values []wanted, err error) {
 	if len(shape.Key) != len(key) {
 		return nil, nil
 	}
-	row := make([]change.Value, len(shape.Columns))
 	for _, at := range shape.Key {
 		names := []string{shape.Now[at], shape.Columns[at], ""}
 		given := slices.IndexFunc(names, func(name string) bool { _, ok := key[name]; return ok })
 		if given < 0 {
 			return nil, nil
 		}
-		text, err := s.respell(ctx, shape.Name, shape.Now[at], key[names[given]])
+		value, err := s.respell(ctx, shape, shape.Now[at], key[names[given]])
 		if err != nil {
 			return nil, err
 		}
-		row[at] = change.Value{Kind: change.Text, Data: []byte(text)}
+		values = append(values, value)
 	}
-	return row, nil
+	return values, nil
 }
 
+// keyTypeSQL describes the type beneath the domains of column $3, in table $1 or else in its root $2.
+const keyTypeSQL = `WITH RECURSIVE under(type, mod, collated) AS (
+		SELECT atttypid, atttypmod, attcollation FROM pg_attribute WHERE attrelid = coalesce(to_regclass($1), to_regclass($2)) AND attname = $3
+		UNION ALL SELECT typbasetype, typtypmod, collated FROM under JOIN pg_type ON oid = type AND typtype = 'd')
+	SELECT format_type(type, mod), type < 16384 AND typname <> 'varchar', typname = 'numeric',
+		typname = 'citext' OR EXISTS (SELECT FROM pg_collation c WHERE c.oid = collated AND NOT collisdeterministic)
+	FROM under JOIN pg_type y ON y.oid = type AND typtype <> 'd'`
+
 // respell writes a value as its column would, since a time or a uuid has many spellings. It leaves one that does not fit.
-func (s *Shelf) respell(ctx context.Context, table pg.Name, column, value string) (string, error) {
-	err := pg.ReadAndUnlock(ctx, s.conn, func() error {
+func (s *Shelf) respell(ctx context.Context, shape *Shape, column, value string) (w wanted, err error) {
+	err = pg.ReadAndUnlock(ctx, s.conn, func() error {
 		var typeName string
-		err := s.conn.QueryRow(ctx, `SELECT format_type(atttypid, atttypmod) FROM pg_attribute
-			WHERE attrelid = to_regclass($1) AND attname = $2 AND atttypid < 16384 AND atttypid <> 'varchar'::regtype`, table.SQL(), column).Scan(&typeName)
-		if err != nil {
+		var casts bool
+		err := s.conn.QueryRow(ctx, keyTypeSQL, shape.Name.SQL(), shape.Root.SQL(), column).Scan(&typeName, &casts, &w.decimal, &w.anyCase)
+		if err != nil || !casts {
 			return err
 		}
 		return s.conn.QueryRow(ctx, "SELECT format('%s', $1::text::"+typeName+")", pg.Once, value).Scan(&value)
 	})
+	w.text = []byte(value)
 	if errors.Is(err, pgx.ErrNoRows) || strings.HasPrefix(pg.Code(err), "22") {
-		return value, nil
+		return w, nil
 	}
-	return value, err
+	return w, err
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -39,7 +40,25 @@ type Shape struct {
 	Name, Root pg.Name  // now; for a table that was dropped, its last name
 	Now        []string // each column's present name, or "" if it has been dropped
 	Present    []string // all the columns that the table has now; nil if it is gone
+	Renamed    []Label  // since
 }
+
+// Label is an enum's label that a column could hold.
+type Label struct {
+	At        int // the column's position
+	Then, Now string
+}
+
+// In reports whether a row may have the label. Within an array or a record it is only looked for as text.
+func (l Label) In(row []change.Value) bool {
+	if row == nil || row[l.At].Kind != change.Text {
+		return false
+	}
+	text := string(row[l.At].Data)
+	return text == l.Then || strings.IndexAny(text, "{([") == 0 && strings.Contains(unquote.Replace(text), unquote.Replace(l.Then))
+}
+
+var unquote = strings.NewReplacer(`"`, "", `\`, "")
 
 func (s *Shape) fits(row []change.Value) bool { return row == nil || len(row) == len(s.Columns) }
 
@@ -85,7 +104,9 @@ const shapesSQL = `SELECT s.id, s.name, s.root, s.columns, s.key,
 	CASE WHEN c.oid = s.born THEN ARRAY(
 		SELECT coalesce(a.attname::text, '') FROM unnest(s.numbers) WITH ORDINALITY u(number, place)
 		LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = u.number AND NOT a.attisdropped ORDER BY place) ELSE s.columns END,
-	CASE WHEN c.oid IS NOT NULL THEN ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) END
+	CASE WHEN c.oid IS NOT NULL THEN ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) END,
+	(SELECT json_agg(json_build_object('at', l.at, 'then', l.label, 'now', e.enumlabel))
+		FROM jsonb_to_recordset(s.labels) l(at int, id oid, label name) JOIN pg_enum e ON e.oid = l.id AND e.enumlabel <> l.label)
 FROM (SELECT DISTINCT ON (id) * FROM waybill.history_shape WHERE part IN (SELECT name FROM waybill.history_part WHERE link = ANY ($1))
 	ORDER BY id, rel NULLS FIRST) s
 LEFT JOIN pg_class c ON c.oid = s.rel::oid AND c.relkind = 'r'
@@ -95,9 +116,10 @@ func (s *Shelf) readShapes(ctx context.Context) error {
 	var id int64
 	var names [4]string
 	var columns, key, now, present []string
+	var renamed []Label
 	rows, _ := s.conn.Query(ctx, shapesSQL, s.links) // ForEachRow reports the error
-	_, err := pgx.ForEachRow(rows, []any{&id, &names[0], &names[1], &columns, &key, &names[2], &names[3], &now, &present}, func() error {
-		shape := &Shape{Columns: columns, Now: now, Present: present}
+	_, err := pgx.ForEachRow(rows, []any{&id, &names[0], &names[1], &columns, &key, &names[2], &names[3], &now, &present, &renamed}, func() error {
+		shape := &Shape{Columns: columns, Now: now, Present: present, Renamed: slices.Clone(renamed)}
 		for _, name := range key {
 			shape.Key = append(shape.Key, slices.Index(columns, name))
 		}

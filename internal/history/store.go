@@ -163,19 +163,22 @@ func (r *Recorder) Protect(ctx context.Context) error {
 }
 
 // Purge is for a column that the target must no longer have. Pages mix tables, so it empties
-// each part that has any of its values, and leaves a gap up to an instant.
-func Purge(ctx context.Context, conn *pgx.Conn, loss Loss, until time.Time) error {
+// each part that has any of its values, and leaves a gap up to an instant. A partition that was dropped
+// counts whatever its columns were called, since a rename after that left no trace in it.
+func Purge(ctx context.Context, conn *pgx.Conn, loss Loss, root pg.Name, until time.Time) error {
 	if version, err := pg.Version(ctx, conn, Component); err != nil || version == 0 {
 		return err
 	}
 	reason := "a rule began to omit " + pg.Qualified(loss.Table.String(), loss.Column) + ", so earlier history was erased"
 	var names []string
 	err := conn.QueryRow(ctx, `WITH parts AS (SELECT * FROM waybill.history_part p WHERE to_regclass(format('waybill.%I', name)) IS NOT NULL
-			AND EXISTS (SELECT FROM waybill.history_shape s JOIN pg_attribute a ON a.attrelid = s.rel AND a.attname = $2
-				WHERE s.part = p.name AND s.rel = to_regclass($1) AND (a.attnum = ANY (s.numbers) OR $2 = ANY (s.columns)))),
+			AND EXISTS (SELECT FROM waybill.history_shape s JOIN pg_attribute a ON a.attrelid = to_regclass($1) AND a.attname = $2
+				WHERE s.part = p.name AND CASE WHEN EXISTS (SELECT FROM pg_class WHERE oid = s.rel)
+					THEN s.rel = a.attrelid AND (a.attnum = ANY (s.numbers) OR $2 = ANY (s.columns))
+					ELSE s.tree = pg_partition_root(a.attrelid) OR s.root = $5 AND $2 = ANY (s.columns) END)),
 		gaps AS (INSERT INTO waybill.history_gap (link, source, until, reason, expires_at)
 			SELECT link, source, $3, $4, now() + max(keep) FROM parts GROUP BY link, source)
-		SELECT ARRAY(SELECT format('waybill.%I', name) FROM parts)`, loss.Table.SQL(), loss.Column, until, reason).Scan(&names)
+		SELECT ARRAY(SELECT format('waybill.%I', name) FROM parts)`, loss.Table.SQL(), loss.Column, until, reason, root.String()).Scan(&names)
 	if err == nil && len(names) > 0 {
 		_, err = conn.Exec(ctx, "TRUNCATE "+strings.Join(names, ", "))
 	}

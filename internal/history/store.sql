@@ -23,6 +23,8 @@ CREATE TABLE waybill.history_shape (
   columns text[] NOT NULL,
   numbers smallint[] NOT NULL,
   key text[] NOT NULL,
+  tree regclass,                  -- the top of its partition tree, which may outlive it
+  labels jsonb,                   -- of the enums in its columns
   PRIMARY KEY (part, id)
 );
 
@@ -36,7 +38,8 @@ CREATE TABLE waybill.history_gap (
   tables text[],
   file text,
   kept text,
-  expires_at timestamptz NOT NULL
+  expires_at timestamptz NOT NULL,
+  rel regclass                    -- a table that was converted
 );
 
 -- Default privileges would open a new part to roles that may not read the tables behind it.
@@ -67,9 +70,10 @@ BEGIN
 END $$;
 
 CREATE FUNCTION waybill.history_mention(part text, id bigint, quoted text, name text, root text, columns text[],
-  numbers smallint[], key text[]) RETURNS void LANGUAGE plpgsql AS $$
+  numbers smallint[], key text[], labels jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  INSERT INTO waybill.history_shape VALUES (part, id, to_regclass(quoted), to_regclass(quoted), name, root, columns, numbers, key)
+  INSERT INTO waybill.history_shape VALUES (part, id, to_regclass(quoted), to_regclass(quoted), name, root, columns, numbers, key,
+    pg_partition_root(to_regclass(quoted)), labels)
   ON CONFLICT DO NOTHING;
   PERFORM waybill.history_protect(ARRAY[part], id);
 END $$;

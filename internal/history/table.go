@@ -22,8 +22,9 @@ type Table struct {
 	oid        change.OID
 	columns    []string
 	numbers    []int16
-	key        []int // positions; none unless the target can find a row by what the stream sends
-	whole      bool  // the stream sends each old row itself
+	labels     string // as labelsSQL lists them
+	key        []int  // positions; none unless the target can find a row by what the stream sends
+	whole      bool   // the stream sends each old row itself
 
 	lookUpSQL string // finds rows by an array for each of the key's columns
 	where     string // what a TRUNCATE removes
@@ -35,6 +36,15 @@ func Named(name, root pg.Name) *Table {
 	t.identify()
 	return t
 }
+
+// labelsSQL lists the enum labels that the columns $2 of table $1 can hold, even within other types. History has only their text.
+const labelsSQL = `WITH RECURSIVE used(at, type) AS (
+		SELECT array_position($2::name[], attname) - 1, atttypid FROM pg_attribute WHERE attrelid = $1 AND attname = ANY ($2::name[]) AND atttypid >= 16384
+		UNION SELECT at, part FROM used JOIN pg_type y ON y.oid = type, unnest(ARRAY[typelem, typbasetype]
+			|| ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid)
+			|| ARRAY(SELECT rngsubtype FROM pg_range WHERE y.oid IN (rngtypid, rngmultitypid))) part WHERE part >= 16384)
+	SELECT coalesce(jsonb_agg(jsonb_build_object('at', at, 'id', e.oid, 'label', enumlabel) ORDER BY at, e.oid)::text, '')
+	FROM used JOIN pg_enum e ON enumtypid = type`
 
 // Bind prepares to record a relation whose columns the target has. where, unless empty, limits what a TRUNCATE removes.
 func (r *Recorder) Bind(ctx context.Context, rel *change.Relation, target *pg.Table, where string) (*Table, error) {
@@ -54,7 +64,7 @@ func (r *Recorder) Bind(ctx context.Context, rel *change.Relation, target *pg.Ta
 		t.lookUpSQL = t.lookUp(target)
 	}
 	err := r.conn.QueryRow(ctx, `SELECT ARRAY(SELECT attnum FROM unnest($2::name[]) WITH ORDINALITY c(name, n)
-		JOIN pg_attribute ON attrelid = $1 AND attname = c.name ORDER BY n)`, t.oid, t.columns).Scan(&t.numbers)
+		JOIN pg_attribute ON attrelid = $1 AND attname = c.name ORDER BY n), (`+labelsSQL+`)`, t.oid, t.columns).Scan(&t.numbers, &t.labels)
 	if err != nil {
 		return nil, fmt.Errorf("describe %s for the history: %w", t.name, err)
 	}
@@ -63,7 +73,7 @@ func (r *Recorder) Bind(ctx context.Context, rel *change.Relation, target *pg.Ta
 }
 
 func (t *Table) identify() {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %q %v %v %v", t.name, t.root, t.oid, t.columns, t.numbers, t.key, t.whole))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %q %v %v %v %s", t.name, t.root, t.oid, t.columns, t.numbers, t.key, t.whole, t.labels))
 	t.id = int64(binary.BigEndian.Uint64(sum[:]))
 	t.nameTerm, t.rootTerm = tableTerm(t.name), tableTerm(t.root)
 }
@@ -98,8 +108,8 @@ func (t *Table) mention(part string) Statement {
 	for _, at := range t.key {
 		key.add([]byte(t.columns[at]))
 	}
-	return Statement{"SELECT waybill.history_mention($1, $2, $3, $4, $5, $6, $7, $8)", []string{
-		part, strconv.FormatInt(t.id, 10), t.name.SQL(), t.name.String(), t.root.String(), columns.String(), numbers.String(), key.String(),
+	return Statement{"SELECT waybill.history_mention($1, $2, $3, $4, $5, $6, $7, $8, nullif($9, '')::jsonb)", []string{
+		part, strconv.FormatInt(t.id, 10), t.name.SQL(), t.name.String(), t.root.String(), columns.String(), numbers.String(), key.String(), t.labels,
 	}}
 }
 

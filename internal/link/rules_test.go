@@ -184,3 +184,75 @@ func TestTwoRulesThatOnceHadOneTableKeepTheirOwnPartitions(t *testing.T) {
 	pgtest.Must(t, Once(patient(t), p.spec))
 	p.target.Expect("SELECT (TABLE visits), (TABLE old)", "1|2")
 }
+
+func TestARenameLetsNoOmittedValueThrough(t *testing.T) {
+	eachRole(t, func(t *testing.T, p *pair) {
+		renames := map[string]string{
+			"aside":   "ALTER TABLE % RENAME name TO old; ALTER TABLE % RENAME ssn TO name",
+			"swapped": "ALTER TABLE % RENAME name TO old; ALTER TABLE % RENAME ssn TO name; ALTER TABLE % RENAME old TO ssn",
+			"alike":   "ALTER TABLE % DROP name; ALTER TABLE % RENAME ssn TO name; ALTER TABLE % ADD ssn text",
+			"kept":    "ALTER TABLE % DROP name; ALTER TABLE % RENAME ssn TO name",
+		}
+		p.spec.Name = "europe"
+		for table := range renames {
+			p.source.Exec("CREATE TABLE " + table + " (id int PRIMARY KEY, name text, ssn text)")
+			rule := rows.Rule{Schema: "public", Table: table, Omit: []string{"ssn"}}
+			if table == "kept" {
+				rule.Keep = []string{"name"}
+			}
+			p.spec.Rules = append(p.spec.Rules, rule)
+		}
+		pgtest.Must(t, Once(patient(t), p.spec))
+		// The column is dropped from the target in the end, so a trigger tells what it ever held.
+		p.target.Exec(`CREATE TABLE seen (what text); GRANT ALL ON seen TO PUBLIC; CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql
+			AS 'BEGIN INSERT INTO public.seen VALUES (TG_TABLE_NAME || NEW::text); RETURN NULL; END'`)
+		for table := range renames {
+			p.target.Exec(strings.ReplaceAll("CREATE TRIGGER see AFTER INSERT OR UPDATE ON % FOR EACH ROW EXECUTE FUNCTION see();"+
+				"ALTER TABLE % ENABLE ALWAYS TRIGGER see", "%", table))
+		}
+		stop := startNode(t, p.spec)
+		for table := range renames {
+			p.source.Exec("INSERT INTO " + table + " VALUES (1, 'Ada', 'secret')")
+		}
+		p.target.Await("SELECT count(*) FROM seen", "4")
+		var migration string
+		for table, sql := range renames {
+			migration += strings.ReplaceAll(sql+"; UPDATE % SET id = 2;", "%", table)
+		}
+		p.source.Exec(migration)
+		p.target.Await("SELECT count(*) FROM pg_attribute WHERE attrelid = 'alike'::regclass AND attname = 'name'", "0")
+		stop()
+		if err := Once(patient(t), p.spec); err == nil || !strings.Contains(err.Error(), "under omit or keep") {
+			t.Errorf("the link goes on: %v", err)
+		}
+		p.target.Expect("SELECT what FROM seen WHERE what ~ 'secret'", "")
+		p.target.Expect("SELECT to_jsonb(k) ? 'name' FROM kept k", "f")
+
+		for i := range p.spec.Rules {
+			p.spec.Rules[i].Omit, p.spec.Rules[i].Keep = []string{"name"}, nil
+		}
+		pgtest.Must(t, Once(patient(t), p.spec))
+		p.target.Expect("SELECT k.id, a.id FROM kept k, alike a", "2|2")
+		p.target.Expect("SELECT what FROM seen WHERE what ~ 'secret'", "")
+	})
+}
+
+func TestAFilterThatMeansOtherRowsIsReconciled(t *testing.T) {
+	p := newPair(t, `CREATE FUNCTION bound() RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT 1';
+		CREATE FUNCTION ok(int) RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT $1 = public.bound()';
+		CREATE TABLE swapped (id int PRIMARY KEY, a int, b int); INSERT INTO swapped VALUES (1, 1, 0), (2, 0, 1);
+		CREATE TABLE called AS TABLE swapped`)
+	p.spec.Name = "europe"
+	p.spec.Rules = rows.Rules{{Schema: "public", Table: "swapped", Where: "a = 1"}, {Schema: "public", Table: "called", Where: "ok(a)"}}
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.source.Exec("ALTER TABLE swapped RENAME a TO c; ALTER TABLE swapped RENAME b TO a; ALTER TABLE swapped RENAME c TO b")
+	pgtest.Must(t, Once(patient(t), p.spec))
+	p.target.Expect("SELECT id FROM swapped", "2")
+
+	defer startNode(t, p.spec)()
+	p.source.Exec("INSERT INTO called VALUES (3, 1), (4, 0)")
+	pgtest.Must(t, Wait(patient(t), p.spec))
+	p.source.Exec("CREATE OR REPLACE FUNCTION bound() RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT 0'; INSERT INTO called VALUES (5, 1), (6, 0)")
+	pgtest.Must(t, Wait(patient(t), p.spec))
+	p.target.Expect("SELECT id FROM called ORDER BY id", "2\n4\n6")
+}

@@ -186,7 +186,7 @@ func (p *pair) confinement() pg.Confinement { return p.target.Confinement(len(p.
 
 // writable says why the target's table cannot take the source's rows, if it cannot.
 func (p *pair) writable(j Job) error {
-	refuse := func(cause string) error {
+	refuse := func(cause string) *pg.UserError {
 		return &pg.UserError{
 			What:  fmt.Sprintf("cannot write table %s on %s", p.Table, j.Target.Endpoint.Name),
 			Cause: cause,
@@ -202,9 +202,14 @@ func (p *pair) writable(j Job) error {
 		return refuse("it is partitioned on one side only")
 	}
 	for _, c := range p.sent() {
-		if p.target.Column(c.Name) == nil {
-			return refuse("it has no column " + pg.Ident(c.Name))
+		if p.target.Column(c.Name) != nil {
+			continue
 		}
+		refusal := refuse("it has no column " + pg.Ident(c.Name))
+		if p.Rule.Omits() { // to define it there could let an omitted column through
+			refusal.Next = "if a column that the rule left out has taken that name, list it under omit or keep"
+		}
+		return refusal
 	}
 	return nil
 }

@@ -37,6 +37,9 @@ type Effects struct {
 	Changed bool         // the target's tables may differ from their cached descriptions
 	Stale   []change.OID // source leaves whose rows must be reconciled by digest
 
+	// Converted lists the tables whose values may have another meaning, after DDL that no event told of. Only BeforeCommit hears of them.
+	Converted []change.OID
+
 	// EndBatch asks for a commit before further rows: a new enum label cannot be used until then.
 	EndBatch bool
 
@@ -61,7 +64,7 @@ type Loss = plan.Loss
 
 // Mirror keeps one target shard's schema equal to one source shard's. After an
 // error, or a rollback of a transaction that it worked in, open a new one.
-// Table, Leaves and Owes may be called from any goroutine.
+// Table, Leaves, RuledColumns and Owes may be called from any goroutine.
 type Mirror struct {
 	// BeforeCommit, if set, runs last in each transaction of Converge and Rebase,
 	// and in any other of the Mirror's own that makes a table stale.
@@ -80,6 +83,7 @@ type Mirror struct {
 	budget  int  // statements in each transaction of its own
 	waiting bool // some DDL may be waiting for the peers
 	leaves  atomic.Pointer[map[change.OID]Leaf]
+	ruled   atomic.Pointer[map[change.OID][]plan.Column]
 	owes    atomic.Bool
 }
 
@@ -105,6 +109,7 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 		return nil, fmt.Errorf("load the mirrored schema: %w", err)
 	}
 	m.leaves.Store(new(m.own.Leaves()))
+	m.ruled.Store(new(m.own.RuledColumns(*m.leaves.Load())))
 	m.owes.Store(m.own.Owes())
 	return m, nil
 }
@@ -149,6 +154,9 @@ func (m *Mirror) Table(oid change.OID) (Leaf, bool) {
 // Leaves lists the selected tables that hold rows, by their present names on the target.
 func (m *Mirror) Leaves() []Leaf { return plan.SortedLeaves(*m.leaves.Load()) }
 
+// RuledColumns lists the source's columns as the mirror last heard of them. It is nil unless the table has a rule.
+func (m *Mirror) RuledColumns(table change.OID) []plan.Column { return (*m.ruled.Load())[table] }
+
 // Owes reports that something was refused or is newly selected, so that a Converge may get further than the last.
 func (m *Mirror) Owes() bool { return m.owes.Load() }
 
@@ -186,7 +194,7 @@ func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 // Converge follows a whole catalog, in transactions of its own. The lane must
 // not be ahead of the catalog's snapshot.
 func (m *Mirror) Converge(ctx context.Context, catalog *Catalog) (Effects, error) {
-	return m.converge(ctx, func(s *plan.State) []change.OID {
+	return m.converge(ctx, catalog, func(s *plan.State) []change.OID {
 		stale := s.Disturbed(catalog.objects)
 		s.AbsorbCatalog(catalog.objects)
 		return stale
@@ -197,12 +205,12 @@ func (m *Mirror) Converge(ctx context.Context, catalog *Catalog) (Effects, error
 // after a fork, a restore or an upgrade. It matches objects by name. A table or
 // column that the source lacks stays on the target, and NotFollowed names it.
 func (m *Mirror) Rebase(ctx context.Context, catalog *Catalog) (Effects, error) {
-	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Rebase(catalog.objects) })
+	return m.converge(ctx, catalog, func(s *plan.State) []change.OID { return s.Rebase(catalog.objects) })
 }
 
 // Withdraw is Converge for a mirror that waits in vain, with DDL that its source has since taken back. A lane that is behind the catalog must then recover.
 func (m *Mirror) Withdraw(ctx context.Context, catalog *Catalog) (Effects, error) {
-	return m.converge(ctx, func(s *plan.State) []change.OID { return s.Withdraw(catalog.objects) })
+	return m.converge(ctx, catalog, func(s *plan.State) []change.OID { return s.Withdraw(catalog.objects) })
 }
 
 // WouldWait reports whether the mirror would still wait for other source shards after a Withdraw.
@@ -216,9 +224,9 @@ func (m *Mirror) HasUnsharedDrops() bool { return m.own.HasUnsharedDrops(m.peers
 // Knows reports that the mirror has taken in every change that a catalog shows.
 func (m *Mirror) Knows(catalog *Catalog) bool { return m.own.Knows(catalog.objects) }
 
-func (m *Mirror) converge(ctx context.Context, absorb func(*plan.State) (stale []change.OID)) (Effects, error) {
+func (m *Mirror) converge(ctx context.Context, catalog *Catalog, absorb func(*plan.State) (stale []change.OID)) (Effects, error) {
 	return m.rounds(ctx, func(r *run) error {
-		r.alwaysReport = true
+		r.alwaysReport, r.effects.Converted = true, m.own.Disturbed(catalog.objects)
 		for _, oid := range absorb(m.own) {
 			r.stale[oid] = true
 		}

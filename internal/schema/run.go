@@ -144,6 +144,7 @@ func (r *run) conclude(locked bool) (Effects, error) {
 // publishLeaves makes the present tables visible. One that is new, or in another partition tree, is stale.
 func (r *run) publishLeaves() {
 	leaves := r.m.own.Leaves()
+	r.m.ruled.Store(new(r.m.own.RuledColumns(leaves)))
 	before := *r.m.leaves.Swap(&leaves)
 	for oid, leaf := range leaves {
 		if before[oid].RootOID != leaf.RootOID {

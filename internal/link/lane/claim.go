@@ -115,6 +115,9 @@ func (l *Lane) openMirror(ctx context.Context) error {
 	l.mirror = l.Mirror
 	l.Mirror.BeforeCommit = func(ctx context.Context, effects schema.Effects) error {
 		l.Note(cursor.Staled(effects.Stale))
+		if err := l.noteConverted(ctx, effects.Converted); err != nil {
+			return err
+		}
 		if err := state.Execute(ctx, l.Conn, l.tail()...); err != nil {
 			return err
 		}

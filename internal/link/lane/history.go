@@ -68,7 +68,7 @@ func (l *Lane) keep(ctx context.Context, loss schema.Loss) error {
 	leaves := l.Leaves()
 	at := slices.IndexFunc(leaves, func(leaf schema.Leaf) bool { return leaf.Name == loss.Table })
 	if at >= 0 && loss.Column != "" && !l.Source.Layout.Rule(leaves[at]).Carries(loss.Column) {
-		return history.Purge(ctx, l.Conn, history.Loss(loss), l.Stored().Last.Time)
+		return history.Purge(ctx, l.Conn, history.Loss(loss), leaves[at].Root, l.Stored().Last.Time)
 	}
 	if l.recorder == nil || at >= 0 && !l.records(leaves[at]) {
 		return nil
@@ -89,6 +89,23 @@ func (l *Lane) keepRewritten(ctx context.Context, events []schema.Event) error {
 	for _, e := range events {
 		if leaf, known := l.Mirror.Table(e.Rewritten); known && l.records(leaf) && !l.Stored().IsStale(leaf.OID) {
 			if err := l.keep(ctx, schema.Loss{Table: leaf.Name}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// noteConverted is for such DDL that only a comparison of catalogs has found. It came before now, by either clock.
+func (l *Lane) noteConverted(ctx context.Context, tables []change.OID) error {
+	at := slices.MaxFunc([]time.Time{time.Now(), l.Stored().Last.Time}, time.Time.Compare)
+	for _, table := range tables {
+		if leaf, known := l.Mirror.Table(table); known && l.records(leaf) {
+			err := l.recorder.StoreGap(ctx, history.Gap{
+				Since: &at, Until: at, Tables: []string{leaf.Name.String()}, Converted: leaf.Name.SQL(),
+				Reason: "a comparison of the schemas found that the table was rewritten or converted",
+			})
+			if err != nil {
 				return err
 			}
 		}

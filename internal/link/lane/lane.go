@@ -27,6 +27,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
+	"waybill/internal/schema/plan"
 )
 
 // durableEvery bounds how long the slot waits for a lane that meets no heartbeat.
@@ -58,6 +59,9 @@ func (h *Handle) Standing() *Standing { return h.standing.Load() }
 
 // Leaves lists the link's tables that hold rows, by their present names on the target.
 func (h *Handle) Leaves() []schema.Leaf { return h.mirror.Leaves() }
+
+// RuledColumns is the mirror's.
+func (h *Handle) RuledColumns(table change.OID) []plan.Column { return h.mirror.RuledColumns(table) }
 
 // OwesDDL reports that the target refused some, or that more is selected than it has.
 func (h *Handle) OwesDDL() bool { return h.mirror.Owes() }

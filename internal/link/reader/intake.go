@@ -45,7 +45,7 @@ func newIntake(ctx context.Context, f *feed, lanes []*lane.Lane) *intake {
 	}
 	return &intake{
 		ctx: ctx, source: f.source, points: f.points, out: out,
-		router: newRouter(f.source, out, lanes[0].Leaves(), &f.unsupplied), overlap: newOverlap(f.source, lanes),
+		router: newRouter(f.source, out, lanes, &f.unsupplied), overlap: newOverlap(f.source, lanes),
 	}
 }
 

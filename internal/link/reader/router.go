@@ -24,6 +24,7 @@ import (
 type router struct {
 	source     *source.Shard
 	out        *lane.Fanout
+	lanes      []*lane.Handle
 	unsupplied *verify.Unsupplied
 	plain      bool // neither site has a placement
 
@@ -45,13 +46,16 @@ type route struct {
 	keys       *site.Router // nil if every target shard has the table
 }
 
-func newRouter(s *source.Shard, out *lane.Fanout, leaves []schema.Leaf, unsupplied *verify.Unsupplied) *router {
+func newRouter(s *source.Shard, out *lane.Fanout, lanes []*lane.Lane, unsupplied *verify.Unsupplied) *router {
 	r := &router{
 		source: s, out: out, unsupplied: unsupplied, plain: s.Layout.Plain(),
 		routes: map[*change.Relation]route{}, known: map[change.OID]schema.Leaf{},
 		rulings: map[*change.Relation]*ruling{}, prepared: map[string]string{},
 	}
-	for _, leaf := range leaves {
+	for _, l := range lanes {
+		r.lanes = append(r.lanes, l.Handle)
+	}
+	for _, leaf := range lanes[0].Leaves() {
 		r.known[leaf.OID] = leaf
 	}
 	return r

@@ -22,7 +22,8 @@ type ruling struct {
 	rule       *rows.Rule // nil if the table has none
 	projection *rows.Projection
 	verdicts   *rows.Verdicts // nil if the rule has no filter, or the table is opaque
-	opaque     bool           // its changes do not say on which side of the filter their rows are
+	opaque     bool           // its changes do not say which of their rows, or of their values, the rule carries
+	checked    bool           // by namesHold
 
 	ask func(operands []change.Value) (bool, error)
 }
@@ -43,6 +44,41 @@ func (r *router) rulingFor(ctx context.Context, rel *change.Relation) (*ruling, 
 	}
 	r.rulings[rel] = u
 	return u, nil
+}
+
+// namesHold reports that the names by which a rule goes still mean, in a change, the columns that the lanes know by them.
+// The stream has only names, and a rename need fire no event. But columns keep their order, and new ones come last.
+// So a column is where it was, unless the source has since dropped it or one before it.
+func (r *router) namesHold(ctx context.Context, txn change.Txn, rule *rows.Rule, rel *change.Relation) (bool, error) {
+	if rule == nil || !rule.Omits() && len(rule.Reads) == 0 {
+		return true, nil
+	}
+	var generated map[int16]bool // has each column that is left; a transaction can be decoded before its own DDL is visible
+	err := r.conn.QueryRow(ctx, `SELECT json_object_agg(attnum, attgenerated <> '') FROM pg_attribute
+		WHERE attrelid = $1 AND NOT attisdropped AND xmax::text::int8 <> $2`, rel.OID, int64(txn.XID)).Scan(&generated)
+	if err != nil {
+		return false, fmt.Errorf("read the columns of %s.%s: %w", rel.Schema, rel.Name, err)
+	}
+	eventsTell := generated == nil && r.source.LogsDDL // the table has been dropped since
+	for _, l := range r.lanes {
+		known, at, intact := l.RuledColumns(rel.OID), 0, true
+		for _, c := range known {
+			isGenerated, left := generated[c.Number]
+			if !isGenerated {
+				intact = intact && (left || eventsTell) && rel.Index(c.Name) == at
+				at++
+			}
+			carried := rule.Carries(c.Name)
+			read := slices.ContainsFunc(rule.Reads, func(o rows.Operand) bool { return o.Name == c.Name })
+			if c.Omitted && carried || !intact && (read || !carried) {
+				return false, nil
+			}
+		}
+		if known == nil {
+			return false, nil
+		}
+	}
+	return true, nil
 }
 
 // asker has the source evaluate a rule's condition.
@@ -83,6 +119,12 @@ func (r *router) narrow(ctx context.Context, txn change.Txn, c change.Change) (c
 	u, err := r.rulingFor(ctx, c.Relation)
 	if err != nil {
 		return c, err
+	}
+	if !u.opaque && (!u.checked || c.Anew) {
+		if u.checked, err = r.namesHold(ctx, txn, u.rule, c.Relation); err != nil {
+			return c, err
+		}
+		u.opaque = !u.checked
 	}
 	stale := change.Change{Op: lane.OpStale, Relation: u.projection.Relation}
 	switch {

@@ -5,6 +5,7 @@
 package share
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -30,6 +31,8 @@ type Layout struct {
 
 	rules rows.Rules
 	ruled map[change.OID]*rows.Rule // by table or part
+
+	meanings map[change.OID]string // of their filters
 
 	existing map[change.OID]bool // the source's tables when From and To were matched with them
 
@@ -140,7 +143,7 @@ func (l Layout) Assignments(leaves []schema.Leaf) map[string]string {
 			assigned[leaf.Root.SQL()] = text
 		}
 		if rule := l.Rule(leaf); rule != nil {
-			assigned[RuleKey(leaf)] = rule.String()
+			assigned[RuleKey(leaf)] = rule.String() + cmp.Or(l.meanings[leaf.OID], l.meanings[leaf.RootOID])
 		}
 	}
 	return assigned

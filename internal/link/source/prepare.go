@@ -85,7 +85,11 @@ func (s *Shard) Locate(ctx context.Context, conn *pgx.Conn, entry state.Registra
 	if s.Layout, err = s.Layout.WithRules(ctx, conn, selection); err != nil {
 		return err
 	}
-	return s.Layout.LocateParts(ctx, conn)
+	if err := s.Layout.LocateParts(ctx, conn); err != nil {
+		return err
+	}
+	s.Layout, err = s.Layout.WithMeanings(ctx, conn)
+	return err
 }
 
 // AwaitOwner repeats try for as long as it fails because a range is changing owner.
@@ -115,8 +119,8 @@ func (s *Shard) fence(ctx context.Context) error {
 	return err
 }
 
-// RequireLayout restarts the session if a table has joined or left a placement, or a key or a ruled table was renamed, as q sees the
-// source. It returns the target's map, with its tables called as they are there.
+// RequireLayout restarts the session if a table has joined or left a placement, a key or a ruled table was renamed, or a filter
+// means other rows, as q sees the source. It returns the target's map, with its tables called as they are there.
 func (s *Shard) RequireLayout(ctx context.Context, q pg.Querier) (*site.Map, error) {
 	if _, err := s.Layout.WithRules(ctx, q, s.Link.Selection()); err != nil {
 		s.Restart(err)
@@ -130,7 +134,11 @@ func (s *Shard) RequireLayout(ctx context.Context, q pg.Querier) (*site.Map, err
 	if err != nil {
 		return nil, err
 	}
-	if !from.SameMembers(s.Layout.From) || !to.SameMembers(s.Layout.To) {
+	sameFilters, err := s.Layout.MeansSame(ctx, q)
+	if err != nil {
+		return nil, err
+	}
+	if !sameFilters || !from.SameMembers(s.Layout.From) || !to.SameMembers(s.Layout.To) {
 		return nil, s.StartOver()
 	}
 	return to, nil

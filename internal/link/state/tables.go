@@ -41,7 +41,8 @@ var (
 
 	// UndoTables is where a source shard lists the transactions that it has taken back, each with the one that did so.
 	UndoTables = pg.Component{Name: "undo", Drop: "DROP TABLE waybill.undone", Steps: []string{`CREATE TABLE waybill.undone (
-		xid bigint NOT NULL, commit_time timestamptz NOT NULL, by_xid bigint NOT NULL, undone_at timestamptz NOT NULL)`}}
+		xid bigint NOT NULL, commit_time timestamptz NOT NULL, by_xid bigint NOT NULL, undone_at timestamptz NOT NULL,
+		lane text NOT NULL, by_lane text NOT NULL)`}}
 )
 
 // asJSON encodes this package's plain structs and maps, which cannot fail.

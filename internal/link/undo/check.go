@@ -32,7 +32,7 @@ type rule struct {
 	lock              string // keeps it true until the commit
 }
 
-func (s *shard) check(ctx context.Context, u *undoing) error {
+func (s *shard) check(ctx context.Context, u *undoing, repeated bool) error {
 	for _, st := range s.ordered {
 		if _, err := s.tx.Exec(ctx, "ANALYZE "+st.name+" (layout, takes, puts)"); err != nil {
 			return err
@@ -46,11 +46,8 @@ func (s *shard) check(ctx context.Context, u *undoing) error {
 			return err
 		}
 	}
-	repeated, err := s.hasUndone(ctx, u)
-	if err != nil {
-		return err
-	}
 	for _, st := range s.ordered {
+		var err error
 		if st.takes() {
 			err = st.locate(ctx, u.result)
 		}
@@ -76,6 +73,11 @@ func (st *stage) locate(ctx context.Context, r *Result) error {
 		}
 		if _, err := st.shard.tx.Exec(ctx, sql); err != nil {
 			return fmt.Errorf("find the rows of %s: %w", st.Name, err)
+		}
+		if st.keyless && added != "" {
+			if _, err := st.reject(ctx, r, st.ambiguousSQL(n, layout), "several rows match it, which differ only in columns that history lacks"); err != nil {
+				return err
+			}
 		}
 	}
 	if _, err := st.reject(ctx, r, "takes AND place IS NULL", changedSince); err != nil {
@@ -104,13 +106,26 @@ func (st *stage) spareUnrecordedValues(ctx context.Context, r *Result) error {
 	return nil
 }
 
-// locateSQL compares rows by their text, which every type has, and which tells 1.0 from 1.00.
-func (st *stage) locateSQL(n int, layout []bool) string {
+// images is the known columns, or the others, of a row t and of what a line s takes. Rows are
+// compared by their text, which every type has, and which tells 1.0 from 1.00.
+func (st *stage) images(layout []bool, known bool) (actual, wanted string) {
 	image := func(item func(int, *pg.Column) string) string {
-		return "ROW(" + st.list(layout, true, item) + `)::text COLLATE "C"`
+		return "ROW(" + st.list(layout, known, item) + `)::text COLLATE "C"`
 	}
-	actual := image(func(_ int, c *pg.Column) string { return "t." + pg.Ident(c.Name) })
-	wanted := image(func(i int, _ *pg.Column) string { return "s.a" + strconv.Itoa(i) })
+	return image(func(_ int, c *pg.Column) string { return "t." + pg.Ident(c.Name) }),
+		image(func(i int, _ *pg.Column) string { return "s.a" + strconv.Itoa(i) })
+}
+
+// ambiguousSQL holds for the lines of a keyless table that could mean any of several unequal rows.
+func (st *stage) ambiguousSQL(n int, layout []bool) string {
+	actual, wanted := st.images(layout, true)
+	unknown, _ := st.images(layout, false)
+	return fmt.Sprintf("s.takes AND s.layout = %d AND %s IN (SELECT %s FROM ONLY %s t GROUP BY 1 HAVING min(%s) <> max(%[5]s))",
+		n, wanted, actual, st.Name.SQL(), unknown)
+}
+
+func (st *stage) locateSQL(n int, layout []bool) string {
+	actual, wanted := st.images(layout, true)
 	lines := fmt.Sprintf("s.takes AND s.layout = %d", n)
 	lock := st.shard.locking("UPDATE OF t")
 	if st.keyless {
@@ -206,6 +221,10 @@ func fromCatalog[T any](ctx context.Context, s *shard, sql string) ([]T, error) 
 	for _, st := range s.ordered {
 		tables = append(tables, st.OID)
 	}
+	return about[T](ctx, s, sql, tables)
+}
+
+func about[T any](ctx context.Context, s *shard, sql string, tables []change.OID) ([]T, error) {
 	rows, _ := s.tx.Query(ctx, sql, tables) // CollectRows reports the error
 	found, err := pgx.CollectRows(rows, pgx.RowTo[T])
 	if err != nil {
@@ -347,6 +366,12 @@ func (e keyEnd) afterwards(stages []*stage, matches func(values []string) string
 	return fmt.Sprintf("EXISTS (SELECT FROM %s t WHERE %s)", e.Rows, strings.Join(conditions, " AND ")), staged
 }
 
+func sameText(key []string) func(other []string) string {
+	return func(other []string) string {
+		return fmt.Sprintf("ROW(%s)::text = ROW(%s)::text", strings.Join(other, ", "), strings.Join(key, ", "))
+	}
+}
+
 func none(tests []string) string {
 	return strings.Join(slices.Concat([]string{"true"}, tests), " AND NOT ")
 }
@@ -377,9 +402,7 @@ func (s *shard) addForeignRules(k foreignKey) {
 			continue
 		}
 		now := k.Parent.staged(st, "s.a")
-		_, replaced := k.Parent.afterwards(parents, func(parent []string) string {
-			return fmt.Sprintf("ROW(%s)::text = ROW(%s)::text", strings.Join(parent, ", "), strings.Join(now, ", "))
-		})
+		_, replaced := k.Parent.afterwards(parents, sameText(now))
 		actual, staged := k.Child.afterwards(children, func(child []string) string { return k.matches(now, child) })
 		for _, referred := range append(staged, actual) {
 			s.rules = append(s.rules, rule{

@@ -2,9 +2,11 @@ package undo
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"waybill/internal/history"
+	"waybill/internal/pg"
 )
 
 // A doubt is a conflict of a whole table, which no row shows. It is the user's to judge, so --skip-conflicts writes the rows after all.
@@ -34,6 +36,11 @@ func (u *undoing) admitDoubts(ctx context.Context) error {
 
 // admitConversions finds later DDL that gave a table's rows new values, as USING does.
 func (u *undoing) admitConversions(ctx context.Context) error {
+	for _, gap := range u.result.Gaps {
+		if name, err := pg.ParseName(gap.Converted); err == nil && u.tables[name] != nil {
+			u.doubt(u.tables[name], fmt.Sprintf("table %s was rewritten or converted since, and its old rows would not be converted", name))
+		}
+	}
 	later, err := u.archive.search(ctx, history.Filter{Since: u.txns[0].Time, Large: true})
 	for piece, tally := range tallies(later) {
 		t := u.tables[piece.Shelf.Shape(tally).Name]

@@ -2,12 +2,14 @@ package undo
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"hash/maphash"
 	"slices"
 
 	"waybill/internal/change"
 	"waybill/internal/history"
+	"waybill/internal/pg"
 )
 
 const changedSince = "the row has been changed or deleted since"
@@ -20,9 +22,9 @@ func (u *undoing) stage(ctx context.Context) error {
 		return err
 	}
 	f := fold{live: map[rowKey][]*lineage{}, origins: map[rowKey]*lineage{}}
-	err = u.eachChange(ctx, func(t *table, before, after []change.Value) error {
-		if repeated.has(t, before) || repeated.has(t, after) {
-			f.add(t, before, after)
+	err = u.eachChange(ctx, func(t *table, before, after []change.Value, flaw string) error {
+		if flaw != "" || repeated.has(t, before) || repeated.has(t, after) {
+			f.add(t, before, after, flaw)
 			return nil
 		}
 		return u.send(ctx, t, before, after)
@@ -32,18 +34,25 @@ func (u *undoing) stage(ctx context.Context) error {
 	}
 	f.pair()
 	for _, l := range f.rows {
-		if l.broken {
-			u.result.conflict(Conflict{l.table.Name, l.table.describeKey(l.latest()), changedSince})
+		if l.before == nil && l.after == nil {
+			continue
+		}
+		if l.broken || l.flaw != "" {
+			u.result.conflict(Conflict{l.table.Name, l.table.describeKey(l.latest()), cmp.Or(l.flaw, changedSince)})
 		} else if err := u.send(ctx, l.table, values(l.before), values(l.after)); err != nil {
 			return err
 		}
 	}
 	u.archive.close()
-	return u.flush(ctx)
+	if err := u.flush(ctx); err != nil {
+		return err
+	}
+	return u.eachShard(func(s *shard) error { return s.giveUpUnfitTables(ctx, u.result) })
 }
 
 // eachChange reads the changes in the order in which the source made them. The rows are reused.
-func (u *undoing) eachChange(ctx context.Context, use func(t *table, before, after []change.Value) error) error {
+// flaw, unless empty, says why their text no longer means what it did.
+func (u *undoing) eachChange(ctx context.Context, use func(t *table, before, after []change.Value, flaw string) error) error {
 	const maxColumns = 1600
 	before, after := make([]change.Value, maxColumns), make([]change.Value, maxColumns)
 	mapped := func(c history.Change) error {
@@ -51,7 +60,7 @@ func (u *undoing) eachChange(ctx context.Context, use func(t *table, before, aft
 		if m == nil {
 			return nil
 		}
-		return use(m.table, m.row(before, c.Before), m.row(after, c.After))
+		return use(m.table, m.row(before, c.Before), m.row(after, c.After), relabelled(c))
 	}
 	for _, t := range u.txns {
 		for _, piece := range t.pieces {
@@ -67,6 +76,15 @@ func (u *undoing) eachChange(ctx context.Context, use func(t *table, before, aft
 		}
 	}
 	return nil
+}
+
+func relabelled(c history.Change) string {
+	for _, l := range c.Shape.Renamed {
+		if c.Shape.Now[l.At] != "" && (l.In(c.Before) || l.In(c.After)) {
+			return "it has the enum label " + pg.Literal(l.Then) + ", which has been renamed to " + pg.Literal(l.Now)
+		}
+	}
+	return ""
 }
 
 // keySet holds hashes of keys. One that it has by chance is only folded for nothing.
@@ -96,7 +114,7 @@ func (u *undoing) repeatedKeys(ctx context.Context) (*keySet, error) {
 		return repeated, nil
 	}
 	var all []uint64
-	err := u.eachChange(ctx, func(t *table, before, after []change.Value) error {
+	err := u.eachChange(ctx, func(t *table, before, after []change.Value, _ string) error {
 		start := len(all)
 		for _, row := range [...][]change.Value{before, after} {
 			if row != nil {
@@ -120,6 +138,7 @@ type lineage struct {
 	table         *table
 	before, after change.Tuple // nil where it did not exist
 	broken        bool         // another transaction changed it between two of these
+	flaw          string       // of any of its changes
 }
 
 func (l *lineage) latest() []change.Value {
@@ -159,7 +178,7 @@ type fold struct {
 	origins map[rowKey]*lineage   // by first key
 }
 
-func (f *fold) add(t *table, before, after []change.Value) {
+func (f *fold) add(t *table, before, after []change.Value, flaw string) {
 	var l *lineage
 	if before != nil {
 		l = f.resume(keyOf(t, before), before)
@@ -175,6 +194,7 @@ func (f *fold) add(t *table, before, after []change.Value) {
 			f.origins[key] = l
 		}
 	}
+	l.flaw = cmp.Or(l.flaw, flaw)
 	if l.after = tuple(after); after == nil {
 		return
 	}
@@ -229,6 +249,7 @@ func (f *fold) pair() {
 		for _, inserted := range f.live[key] {
 			if inserted.before == nil && inserted.after != nil && !inserted.broken && t.layout(row, nil) == t.layout(nil, values(inserted.after)) {
 				deleted.after, inserted.after = inserted.after, nil
+				deleted.flaw = cmp.Or(deleted.flaw, inserted.flaw)
 				break
 			}
 		}

@@ -20,6 +20,7 @@ const beginSQL = "BEGIN; SET LOCAL lock_timeout = '5s'; SET LOCAL work_mem = '64
 // shard is the undo's transaction on one shard of the source. A plan writes only to its stages, and locks no row.
 type shard struct {
 	pg.Endpoint
+	lane    string // by which history knows its transactions
 	conn    *pgx.Conn
 	tx      pgx.Tx
 	writes  bool
@@ -43,7 +44,14 @@ func (s *shard) begin(ctx context.Context, writes bool, read []state.Peer) (err 
 	if err != nil {
 		return err
 	}
-	if read != nil && !slices.ContainsFunc(read, func(p state.Peer) bool { return p.Identity == identity }) {
+	for _, p := range read {
+		if p.Identity == identity && (s.lane == "" || p.Name == s.Name) { // a physical copy shares its original's identity
+			s.lane = p.Key
+		}
+	}
+	if read == nil {
+		s.lane = identity
+	} else if s.lane == "" {
 		return &pg.UserError{What: "it is not the database that the history came from", Next: "check the source's address"}
 	}
 	begin := beginSQL
@@ -140,34 +148,50 @@ type undone struct {
 	CommitTime time.Time `json:"commit_time"`
 	By         uint32    `json:"by_xid"`
 	At         time.Time `json:"undone_at"`
+
+	// Each shard numbers its own transactions.
+	Lane   string `json:"lane"`
+	ByLane string `json:"by_lane"`
 }
 
 func readUndone(ctx context.Context, q pg.Querier) ([]undone, error) {
 	return pg.Stored[undone](ctx, q, state.UndoTables, "SELECT to_jsonb(u) FROM waybill.undone u")
 }
 
-// hasUndone reports that one of the transactions was taken back, on the shard or by a former writer, by an undo that still stands.
-func (s *shard) hasUndone(ctx context.Context, u *undoing) (bool, error) {
-	records, err := readUndone(ctx, s.tx)
-	records = append(records, u.archive.undone...)
+// hasUndone reports that one of the transactions was taken back by an undo that still stands.
+// Its rows may have moved since, so the records of every shard count, and those of a former writer.
+func (u *undoing) hasUndone(ctx context.Context) (bool, error) {
+	records := slices.Clone(u.archive.undone)
+	for _, s := range u.shards {
+		more, err := readUndone(ctx, s.tx)
+		if err != nil {
+			return false, fmt.Errorf("%s: %w", s.Endpoint, err)
+		}
+		records = append(records, more...)
+	}
 	slices.SortFunc(records, func(a, b undone) int { return b.At.Compare(a.At) })
-	takenBack := map[uint32]bool{}
+	type id struct {
+		lane string
+		xid  uint32
+	}
+	takenBack := map[id]bool{}
 	for _, record := range records {
-		if takenBack[record.By] {
+		if takenBack[id{record.ByLane, record.By}] {
 			continue
 		}
-		takenBack[record.XID] = true
+		takenBack[id{record.Lane, record.XID}] = true
 		if slices.ContainsFunc(u.txns, func(t *transaction) bool { return t.XID == record.XID && t.Time.Equal(record.CommitTime) }) {
 			return true, nil
 		}
 	}
-	return false, err
+	return false, nil
 }
 
 func (s *shard) noteUndone(ctx context.Context, txns []*transaction) error {
 	var rows []string
 	for _, t := range txns {
-		rows = append(rows, fmt.Sprintf("(%d, '%s', pg_current_xact_id()::text::int8 & 4294967295, clock_timestamp())", t.XID, t.Time.Format(time.RFC3339Nano)))
+		rows = append(rows, fmt.Sprintf("(%d, '%s', pg_current_xact_id()::text::int8 & 4294967295, clock_timestamp(), %s, %s)",
+			t.XID, t.Time.Format(time.RFC3339Nano), pg.Literal(t.Lane), pg.Literal(s.lane)))
 	}
 	return s.exec(ctx, "INSERT INTO waybill.undone VALUES "+strings.Join(rows, ", "))
 }

@@ -3,9 +3,12 @@ package undo
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
@@ -160,12 +163,34 @@ func (st *stage) flush(ctx context.Context) error {
 }
 
 func (st *stage) copyIn(ctx context.Context, lines *[]byte, columns string) error {
-	if len(*lines) == 0 {
+	text := *lines
+	if *lines = nil; len(text) == 0 || st.unfit != "" {
 		return nil
 	}
-	_, err := st.shard.conn.PgConn().CopyFrom(ctx, bytes.NewReader(*lines), "COPY "+st.name+" (n, layout"+columns+") FROM STDIN")
-	*lines = nil
+	err := st.shard.attempt(ctx, func() error {
+		_, err := st.shard.conn.PgConn().CopyFrom(ctx, bytes.NewReader(text), "COPY "+st.name+" (n, layout"+columns+") FROM STDIN")
+		return err
+	})
+	if failure, ok := errors.AsType[*pgconn.PgError](err); ok && strings.HasPrefix(failure.Code, dataException) {
+		st.unfit = failure.Message
+		return nil
+	}
 	return err
+}
+
+// giveUpUnfitTables leaves out every row of a table that has refused an old value, on whichever shard.
+func (s *shard) giveUpUnfitTables(ctx context.Context, r *Result) error {
+	for _, st := range s.ordered {
+		if st.unfit == "" {
+			continue
+		}
+		r.conflict(Conflict{Table: st.Name, Reason: "an old value does not fit its column's present type, so none of its rows can be taken back: " + st.unfit})
+		st.inserts, st.updates, st.deletes = 0, 0, 0
+		if err := s.exec(ctx, "TRUNCATE "+st.name); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // createSQL uses no domain, whose checks are the table owner's code. That role may have to read the stage, and no other session can.

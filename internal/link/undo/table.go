@@ -24,6 +24,7 @@ type table struct {
 	layouts [][]bool     // the sets of columns that its rows have values for
 	router  *site.Router // nil if the home shard has the table
 	emptied bool         // by TRUNCATE or DROP, either of which can restart its sequences
+	unfit   string       // what the source said of an old value that it could not read
 }
 
 // mapping turns the rows of one shape into those of its table.
@@ -88,6 +89,9 @@ func (u *undoing) admitRule(m *mapping, tally history.Tally) {
 		}
 		if tally.Deleted > 0 {
 			u.doubt(m.table, "a rule omits column "+pg.Ident(column.Name)+", so the rows would come back with its default")
+		}
+		if m.keyless && tally.Inserted+tally.Updated > 0 {
+			u.doubt(m.table, "it has no key, and a rule omits column "+pg.Ident(column.Name)+", so other rows could pass for these")
 		}
 		if tally.Updated > 0 {
 			u.result.warn("a rule omits column %s, so any changes to it stay", pg.Qualified(m.Root.String(), column.Name))

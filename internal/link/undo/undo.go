@@ -181,9 +181,18 @@ func (u *undoing) close() {
 
 // check takes the rows that conflict out of the stages, and counts the rest.
 func (u *undoing) check(ctx context.Context) error {
-	err := u.eachShard(func(s *shard) error { return s.check(ctx, u) })
+	repeated, err := u.hasUndone(ctx)
+	if err == nil {
+		err = u.eachShard(func(s *shard) error { return s.check(ctx, u, repeated) })
+	}
+	if err == nil {
+		err = u.spareReferenceRows(ctx)
+	}
 	if err == nil && u.result.ConflictCount > 0 && len(u.shards) > 1 {
 		err = u.eachShard(func(s *shard) error { return s.giveUpSplitRows(ctx, u.result) })
+		if err == nil {
+			err = u.spareReferenceRows(ctx) // for the rows that stay after all
+		}
 	}
 	if err != nil {
 		return err

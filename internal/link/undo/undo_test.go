@@ -22,6 +22,7 @@ import (
 	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/reshard"
 	"waybill/internal/rows"
 	"waybill/internal/site"
 )
@@ -208,6 +209,14 @@ func TestLaterWritesStayAndConflictsAreNamed(t *testing.T) {
 			p.refused(left, "(id)=(3) another row has its value in customer_email", "(id)=(2) the row of public.customer")
 			p.undo(cleared)
 			p.refused(cleared, "taken back already")
+
+			// No row is left, so the target sees no difference that the conversion made.
+			emptied := p.commit("DELETE FROM payment")
+			p.source.Exec("ALTER TABLE payment ALTER amount TYPE numeric(6, 2) USING amount / 100")
+			p.sync()
+			p.source.Exec("ALTER TABLE payment RENAME TO receipt")
+			p.sync()
+			p.refused(emptied, "would not be converted")
 		})
 	}
 }
@@ -317,16 +326,24 @@ func TestGapsSwitchoverAndExpiry(t *testing.T) {
 }
 
 func TestHistoryOmitsWhatARuleOmits(t *testing.T) {
-	p := newPair(t, "CREATE TABLE person (id int PRIMARY KEY, tenant int, ssn text); INSERT INTO person SELECT i, i % 2, 'secret' FROM generate_series(1, 6) i")
+	p := newPair(t, `CREATE TABLE person (id int PRIMARY KEY, tenant int, ssn text); INSERT INTO person SELECT i, i % 2, 'secret' FROM generate_series(1, 6) i;
+		CREATE TABLE call (day int, tax text) PARTITION BY LIST (day); CREATE TABLE old PARTITION OF call FOR VALUES IN (0);
+		CREATE TABLE new PARTITION OF call DEFAULT; INSERT INTO call VALUES (0, 'secret'), (1, 'ann'), (5, 'bob')`)
 	p.sync()
-	p.commit("DELETE FROM person WHERE id = 1")
+	p.commit("DELETE FROM person WHERE id = 1; DROP TABLE old; ALTER TABLE call RENAME tax TO ssn; ALTER TABLE call RENAME TO visit")
 	p.sync()
-	p.spec.Rules = rows.Rules{{Schema: "public", Table: "person", Where: "tenant = 1", Omit: []string{"ssn"}}}
+	kept := p.target.Value("SELECT name FROM waybill.history_part WHERE NOT paged")
+	p.spec.Rules = rows.Rules{
+		{Schema: "public", Table: "person", Where: "tenant = 1", Omit: []string{"ssn"}}, {Schema: "public", Table: "visit", Omit: []string{"ssn"}},
+	}
 	p.sync()
+	p.target.Expect("TABLE waybill."+kept, "")
+	p.commit("UPDATE visit SET day = 2 WHERE ssn = 'ann'")
+	twin := p.commit("UPDATE visit SET day = 2 WHERE ssn = 'bob'")
 	deleted := p.commit("DELETE FROM person WHERE id = 3")
 	entered := p.commit("UPDATE person SET tenant = 1 WHERE id = 2")
 	p.sync()
-	p.target.Expect("SELECT count(*) FROM waybill.history_part WHERE NOT paged", "0")
+	p.target.Expect("SELECT count(*) FROM waybill.history_part WHERE NOT paged", "1")
 	if erased := p.list(undo.Query{Key: history.Key{"id": "1"}}); len(erased.Versions) > 0 || !strings.Contains(fmt.Sprint(erased.Gaps), "erased") {
 		t.Errorf("the history from before the rule is %+v", erased)
 	}
@@ -335,6 +352,9 @@ func TestHistoryOmitsWhatARuleOmits(t *testing.T) {
 	}
 	p.refused(deleted, "omits column")
 	p.refused(entered, "filter")
+	p.refused(twin, "other rows could pass", "several rows match")
+	p.run(undo.Options{Apply: true, SkipConflicts: true}, twin)
+	p.source.Expect("TABLE visit ORDER BY ssn", "2|ann\n2|bob")
 }
 
 func TestEachRowGoesToItsShard(t *testing.T) {
@@ -390,6 +410,64 @@ func TestAnUndoDoubtsWhatHistoryCannotShow(t *testing.T) {
 	if _, err := undo.Run(p.ctx, p.spec, []string{cents}, undo.Options{Apply: true}); err == nil || !strings.Contains(err.Error(), "not the database") {
 		t.Errorf("an undo on a stranger: %v", err)
 	}
+}
+
+func TestValuesThatHaveOtherSpellings(t *testing.T) {
+	p := newPair(t, `CREATE EXTENSION citext; CREATE TYPE tier AS ENUM ('pro', 'promo'); CREATE DOMAIN price AS numeric;
+		CREATE TABLE member (mail citext PRIMARY KEY, tier tier, past tier[]); CREATE TABLE rate (id price PRIMARY KEY, n numeric);
+		CREATE TABLE tag (id text PRIMARY KEY); INSERT INTO tag VALUES ('a'), ('A'); INSERT INTO rate VALUES (1.50, 1.25), (15, 2);
+		INSERT INTO member VALUES ('Ann@x', 'pro', NULL), ('bo@x', 'promo', '{pro}'), ('cy@x', 'promo', NULL)`)
+	p.sync()
+	deleted := p.commit("DELETE FROM member; DELETE FROM rate; DELETE FROM tag")
+	p.source.Exec("ALTER TYPE tier RENAME VALUE 'pro' TO 'legacy'; ALTER TYPE tier ADD VALUE 'pro'; ALTER TABLE rate ALTER n TYPE int")
+	p.source.Exec("INSERT INTO member VALUES ('di@x', 'pro')")
+	later := p.commit("DELETE FROM member")
+	p.sync()
+	for _, key := range []string{"ann@X", "1.5", "a"} {
+		if versions := p.list(undo.Query{Key: history.Key{"": key}}).Versions; len(versions) != 1 {
+			t.Errorf("the versions of %s are %+v", key, versions)
+		}
+	}
+	p.undo(later)
+	p.refused(deleted, "(Ann@x) it has the enum label 'pro'", "(bo@x)", "does not fit", "would not be converted")
+	p.run(undo.Options{Apply: true, SkipConflicts: true}, deleted)
+	p.source.Expect("SELECT mail, tier, (SELECT count(*) FROM rate), (SELECT count(*) FROM tag) FROM member ORDER BY 1", "cy@x|promo|0|2\ndi@x|pro|0|2")
+}
+
+func TestAnUndoLooksAtEveryShard(t *testing.T) {
+	const schema = `CREATE TABLE plan (id int PRIMARY KEY, name text); CREATE TABLE note (tenant int); ALTER TABLE note REPLICA IDENTITY FULL;
+		CREATE TABLE account (tenant int PRIMARY KEY, plan int REFERENCES plan)`
+	p := newPair(t, schema)
+	second := pgtest.Source(t)
+	second.Exec(schema)
+	name := func(table string) pg.Name { return pg.Name{Schema: "public", Name: table} }
+	p.spec.From = site.Site{
+		Name: "fleet", Shards: []pg.Endpoint{p.source.Endpoint("east"), second.Endpoint("far")}, Reference: []pg.Name{name("plan")},
+		Placements: []site.Placement{{
+			Name: "tenant", Tables: []pg.Name{name("account"), name("note")},
+			Range: []site.RangeColumn{{Name: "tenant"}}, Starts: map[string][]string{"east": nil, "far": {"100"}},
+		}},
+	}
+	p.sync()
+	const plans = "INSERT INTO plan VALUES (7), (8)"
+	offered := p.commit(plans)
+	second.Exec("SET LOCAL session_replication_role = replica; " + plans)
+	renamed := p.commit("UPDATE plan SET name = 'oops'")
+	joined := commit(second, "far", "INSERT INTO account VALUES (200, 7); INSERT INTO note VALUES (150)")
+	p.sync()
+	p.undo(renamed)
+	p.refused(offered, "(id)=(7) a row of public.account on shard far")
+	if r := p.run(undo.Options{}, offered, joined); !r.Complete {
+		t.Errorf("the row that refers to it goes too, and the plan is %+v", r)
+	}
+
+	cleared := commit(second, "far", "DELETE FROM note")
+	p.sync()
+	p.undo(cleared)
+	_, err := reshard.Move(p.ctx, p.spec.From, reshard.Key{Placement: "tenant", At: "[150]"}, "east")
+	pgtest.Must(t, err)
+	p.refused(cleared, "taken back already")
+	p.source.Expect("TABLE note", "150")
 }
 
 func TestHistoryOfVersionOneIsTakenBack(t *testing.T) {

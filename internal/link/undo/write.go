@@ -16,7 +16,10 @@ import (
 	"waybill/internal/pg"
 )
 
-const exclusionViolation = "23P01"
+const (
+	exclusionViolation = "23P01"
+	dataException      = "22" // a class
+)
 
 var errCascade = errors.New("a foreign key's action would change rows that the undo must leave alone, so nothing was changed; " +
 	"undo fewer transactions at once, or on a source of one shard use a role that may set session_replication_role")
@@ -195,10 +198,10 @@ func (st *stage) advanceSequences(ctx context.Context) error {
 	return nil
 }
 
-// refusal describes a constraint that only the write could find broken. Its rows cannot be left out, so nothing is written.
+// refusal describes a constraint or a type that only the write could find broken. Its rows cannot be left out, so nothing is written.
 func refusal(err error) (Conflict, bool) {
 	failure, ok := errors.AsType[*pgconn.PgError](err)
-	if !ok || !strings.HasPrefix(failure.Code, "23") {
+	if !ok || !strings.HasPrefix(failure.Code, "23") && !strings.HasPrefix(failure.Code, dataException) {
 		return Conflict{}, false
 	}
 	c := Conflict{Reason: strings.TrimSpace("the source refuses the undo as a whole: " + failure.Message + ". " + failure.Detail)}

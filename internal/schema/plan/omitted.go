@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"waybill/internal/change"
 	"waybill/internal/rows"
 )
 
@@ -17,6 +18,7 @@ import (
 const (
 	attrOmittedBy attribute = "omitted_by" // the schema and the table of the rule
 	attrOmittedAs attribute = "omitted_as" // the name that the column had then
+	attrKeptThen  attribute = "kept_then"  // the rule's keep at the time, which was about other columns
 )
 
 func stub(o *object) *object {
@@ -37,7 +39,8 @@ func (s *Objects) veiled(rules rows.Rules, o *object) *object {
 	parent := s.get(o.parent)
 	switch rule := s.ruleOf(rules, parent); {
 	case o.is(kindColumn) && !rule.Carries(o.name):
-		return stub(o).with(attrOmittedBy, formatList([]string{rule.Schema, rule.Table})).with(attrOmittedAs, o.name)
+		return stub(o).with(attrOmittedBy, formatList([]string{rule.Schema, rule.Table})).with(attrOmittedAs, o.name).
+			with(attrKeptThen, formatList(rule.Keep))
 	case o.is(kindColumn, kindTable, kindOmitted):
 		return o
 	case parent.is(kindOmitted), s.get(o.ref(attrOwnedBy)).is(kindOmitted), s.mentionsOmitted(o, parent):
@@ -116,10 +119,35 @@ func (s *State) staysOmitted(o *object) *object {
 		return o
 	}
 	rule := cmp.Or(s.wanted.ruleOf(s.Selection.Rules, s.wanted.get(o.parent)), s.Selection.Rules.For(by[0], by[1]))
-	if rule.Carries(old.get(attrOmittedAs)) || slices.Contains(rule.Keep, o.name) {
+	keptThen, _ := parseList(old.get(attrKeptThen))
+	if rule.Carries(old.get(attrOmittedAs)) || slices.Contains(rule.Keep, o.name) && !slices.Contains(keptThen, o.name) {
 		return o
 	}
 	return old.at(o.parent, o.name)
+}
+
+// Column is a column of a table on the source.
+type Column struct {
+	Number  int16
+	Name    string
+	Omitted bool
+}
+
+// RuledColumns lists the columns of each table that has a rule, in their order.
+func (s *State) RuledColumns(leaves map[change.OID]Leaf) map[change.OID][]Column {
+	columns := map[change.OID][]Column{}
+	for oid := range leaves {
+		table := relationKey(oid)
+		if s.wanted.ruleOf(s.Selection.Rules, s.wanted.get(table)) == nil {
+			continue
+		}
+		for _, o := range s.wanted.sorted(s.wanted.within[table]) {
+			if o.is(kindColumn) || o.has(attrOmittedBy) {
+				columns[oid] = append(columns[oid], Column{o.key.column, o.name, o.is(kindOmitted)})
+			}
+		}
+	}
+	return columns
 }
 
 // Conceal is an event as it may be stored on the target while it waits.
