@@ -222,6 +222,7 @@ func TestARenameLetsNoOmittedValueThrough(t *testing.T) {
 		p.source.Exec(migration)
 		p.target.Await("SELECT count(*) FROM pg_attribute WHERE attrelid = 'alike'::regclass AND attname = 'name'", "0")
 		stop()
+		p.target.Exec("UPDATE waybill.lane SET forked = true, recovery = 'a fork'") // a recovery that goes by names
 		if err := Once(patient(t), p.spec); err == nil || !strings.Contains(err.Error(), "under omit or keep") {
 			t.Errorf("the link goes on: %v", err)
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/schema/plan"
 )
@@ -55,6 +56,15 @@ func loadObjects(ctx context.Context, q pg.Querier, link string, s *plan.State) 
 	fields := []any{&row.Key, &row.Wanted, &row.Applied, &row.Problem, &row.NeedsRows, &row.Alarm}
 	_, err := pgx.ForEachRow(rows, fields, func() error { return s.Load(row) })
 	return err
+}
+
+// WouldConvert lists the tables that a Converge of one source shard's mirror would report as Converted. It only reads.
+func WouldConvert(ctx context.Context, q pg.Querier, link, source string, catalog *Catalog) ([]change.OID, error) {
+	s := plan.NewState(source)
+	if err := pg.IfInstalled(ctx, q, MirrorComponent, func() error { return loadObjects(ctx, q, link, s) }); err != nil {
+		return nil, fmt.Errorf("load the mirrored schema: %w", err)
+	}
+	return s.Disturbed(catalog.objects), nil
 }
 
 // knownRoots spares a node, which asks every second, from reading a whole mirror that has not changed.

@@ -2,11 +2,12 @@ package undo
 
 import (
 	"context"
-	"fmt"
 	"slices"
 
 	"waybill/internal/history"
+	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/schema"
 )
 
 // A doubt is a conflict of a whole table, which no row shows. It is the user's to judge, so --skip-conflicts writes the rows after all.
@@ -25,6 +26,9 @@ func (u *undoing) admitDoubts(ctx context.Context) error {
 	if err := u.admitConversions(ctx); err != nil {
 		return err
 	}
+	if err := u.admitUnshippedConversions(ctx); err != nil {
+		return err
+	}
 	var unstreamed bool
 	err := u.shards[0].tx.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_largeobject_metadata)
 		OR EXISTS (SELECT FROM pg_class WHERE (relkind, relpersistence) = ('r', 'u') AND relnamespace IS DISTINCT FROM to_regnamespace('waybill'))`).Scan(&unstreamed)
@@ -38,7 +42,7 @@ func (u *undoing) admitDoubts(ctx context.Context) error {
 func (u *undoing) admitConversions(ctx context.Context) error {
 	for _, gap := range u.result.Gaps {
 		if name, err := pg.ParseName(gap.Converted); err == nil && u.tables[name] != nil {
-			u.doubt(u.tables[name], fmt.Sprintf("table %s was rewritten or converted since, and its old rows would not be converted", name))
+			u.doubtConverted(u.tables[name])
 		}
 	}
 	later, err := u.archive.search(ctx, history.Filter{Since: u.txns[0].Time, Large: true})
@@ -49,4 +53,34 @@ func (u *undoing) admitConversions(ctx context.Context) error {
 		}
 	}
 	return err
+}
+
+// admitUnshippedConversions finds those that the link has yet to follow. A migration runs on every shard, so the homes tell.
+func (u *undoing) admitUnshippedConversions(ctx context.Context) error {
+	source, target, link := u.shards[0], u.archive.shelves[0], u.archive.row
+	if target.Shelf == nil || u.archive.read == nil {
+		return nil
+	}
+	lane, err := state.LaneKey{Link: link.ID, Source: source.lane}.Read(ctx, target.Conn())
+	if err != nil {
+		return err
+	}
+	if now, err := schema.Fingerprint(ctx, source.tx); err != nil || now == lane.Fingerprint {
+		return err
+	}
+	catalog, err := schema.Describe(ctx, source.conn, link.Selection())
+	if err != nil {
+		return err
+	}
+	converted, err := schema.WouldConvert(ctx, target.Conn(), link.ID, source.lane, catalog)
+	for _, t := range u.tables {
+		if slices.Contains(converted, t.OID) {
+			u.doubtConverted(t)
+		}
+	}
+	return err
+}
+
+func (u *undoing) doubtConverted(t *table) {
+	u.doubt(t, "table "+t.Name.String()+" was rewritten or converted since, and its old rows would not be converted")
 }

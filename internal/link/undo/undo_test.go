@@ -212,7 +212,9 @@ func TestLaterWritesStayAndConflictsAreNamed(t *testing.T) {
 
 			// No row is left, so the target sees no difference that the conversion made.
 			emptied := p.commit("DELETE FROM payment")
+			p.sync()
 			p.source.Exec("ALTER TABLE payment ALTER amount TYPE numeric(6, 2) USING amount / 100")
+			p.refused(emptied, "would not be converted")
 			p.sync()
 			p.source.Exec("ALTER TABLE payment RENAME TO receipt")
 			p.sync()

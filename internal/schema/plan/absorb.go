@@ -221,7 +221,7 @@ func (s *State) Rebase(catalog *Objects) (stale []change.OID) {
 		s.touch(k)
 	}
 	stale = s.Disturbed(catalog)
-	s.wanted, s.applied = NewObjects(), NewObjects()
+	s.wanted, s.applied = s.escaped(addresses), NewObjects()
 	keys, taken := map[key]key{}, map[key]bool{}
 	for k, have := range old.byKey {
 		if twin := addresses[old.address(have)]; twin != nil && sameDefinition(have, twin) {

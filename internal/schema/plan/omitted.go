@@ -126,6 +126,23 @@ func (s *State) staysOmitted(o *object) *object {
 	return old.at(o.parent, o.name)
 }
 
+// escaped has the stubs that staysOmitted holds back, under the keys of their namesakes in a catalog whose OIDs are new.
+func (s *State) escaped(addresses map[string]*object) *Objects {
+	stubs := NewObjects()
+	for _, old := range s.wanted.byKey {
+		if !old.has(attrOmittedBy) {
+			continue
+		}
+		if twin := addresses[s.wanted.address(&object{parent: old.parent, kind: kindColumn, name: old.name})]; twin != nil {
+			moved := *old
+			moved.key, moved.parent = twin.key, twin.parent
+			stubs.put(&moved)
+			s.touch(twin.key)
+		}
+	}
+	return stubs
+}
+
 // Column is a column of a table on the source.
 type Column struct {
 	Number  int16
