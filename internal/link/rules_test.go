@@ -257,3 +257,20 @@ func TestAFilterThatMeansOtherRowsIsReconciled(t *testing.T) {
 	pgtest.Must(t, Wait(patient(t), p.spec))
 	p.target.Expect("SELECT id FROM called ORDER BY id", "2\n4\n6")
 }
+
+func TestANewPartitionOmitsWhatWasRenamed(t *testing.T) {
+	eachRole(t, func(t *testing.T, p *pair) {
+		p.source.Exec("CREATE TABLE visits (day int PRIMARY KEY, name text, ssn text) PARTITION BY LIST (day)")
+		p.spec.Name, p.spec.Rules = "europe", rows.Rules{{Schema: "public", Table: "visits", Omit: []string{"ssn"}}}
+		pgtest.Must(t, Once(patient(t), p.spec))
+		p.source.Exec(`ALTER TABLE visits DROP name; ALTER TABLE visits RENAME ssn TO name;
+			CREATE TABLE monday PARTITION OF visits DEFAULT; INSERT INTO visits VALUES (1, 'secret')`)
+		if err := Once(patient(t), p.spec); err == nil {
+			t.Error("the link goes on")
+		}
+		p.target.Expect("SELECT m FROM monday m", "")
+		p.spec.Rules[0].Omit = []string{"name"}
+		pgtest.Must(t, Once(patient(t), p.spec))
+		p.target.Expect("TABLE visits", "1")
+	})
+}

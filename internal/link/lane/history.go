@@ -23,6 +23,9 @@ func (l *Lane) openHistory(ctx context.Context) (err error) {
 	l.alignedAt = l.Stored().ShipTime
 	if s.Link.HistoryMS != 0 {
 		l.Mirror.BeforeLoss = l.keep
+		if err := l.purgeLeafless(ctx); err != nil {
+			return err
+		}
 	}
 	if s.Link.HistoryMS < 0 {
 		return history.Suspend(ctx, l.Conn, s.Key.Link, s.Key.Source, l.Stored().Last.Time)
@@ -42,6 +45,22 @@ func (l *Lane) openHistory(ctx context.Context) (err error) {
 	l.recorder.Begin = func(ctx context.Context) error {
 		_, err := l.writer.Write(ctx, l.head(), nil)
 		return err
+	}
+	return nil
+}
+
+// purgeLeafless is for a table whose partitions have all been dropped. To omit its column destroys no value, so keep would not hear of it.
+func (l *Lane) purgeLeafless(ctx context.Context) error {
+	for _, rule := range l.Source.Link.Ruled.Active() {
+		root := pg.Name{Schema: rule.Schema, Name: rule.Table}
+		if slices.ContainsFunc(l.Leaves(), func(leaf schema.Leaf) bool { return leaf.Root == root }) {
+			continue
+		}
+		for _, column := range rule.Omit {
+			if err := history.Purge(ctx, l.Conn, history.Loss{Table: root, Column: column}, root, l.Stored().Last.Time); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }

@@ -330,22 +330,26 @@ func TestGapsSwitchoverAndExpiry(t *testing.T) {
 func TestHistoryOmitsWhatARuleOmits(t *testing.T) {
 	p := newPair(t, `CREATE TABLE person (id int PRIMARY KEY, tenant int, ssn text); INSERT INTO person SELECT i, i % 2, 'secret' FROM generate_series(1, 6) i;
 		CREATE TABLE call (day int, tax text) PARTITION BY LIST (day); CREATE TABLE old PARTITION OF call FOR VALUES IN (0);
-		CREATE TABLE new PARTITION OF call DEFAULT; INSERT INTO call VALUES (0, 'secret'), (1, 'ann'), (5, 'bob')`)
+		CREATE TABLE new PARTITION OF call DEFAULT; INSERT INTO call VALUES (0, 'secret'), (1, 'ann'), (5, 'bob');
+		CREATE TABLE bare (LIKE call) PARTITION BY LIST (day); CREATE TABLE last PARTITION OF bare DEFAULT; INSERT INTO bare VALUES (0, 'secret')`)
 	p.sync()
-	p.commit("DELETE FROM person WHERE id = 1; DROP TABLE old; ALTER TABLE call RENAME tax TO ssn; ALTER TABLE call RENAME TO visit")
+	p.commit("DELETE FROM person WHERE id = 1; DROP TABLE old, last; ALTER TABLE call RENAME tax TO ssn; ALTER TABLE call RENAME TO visit")
 	p.sync()
-	kept := p.target.Value("SELECT name FROM waybill.history_part WHERE NOT paged")
+	kept := p.target.Query("SELECT name FROM waybill.history_part WHERE NOT paged")
 	p.spec.Rules = rows.Rules{
 		{Schema: "public", Table: "person", Where: "tenant = 1", Omit: []string{"ssn"}}, {Schema: "public", Table: "visit", Omit: []string{"ssn"}},
+		{Schema: "public", Table: "bare", Omit: []string{"tax"}},
 	}
 	p.sync()
-	p.target.Expect("TABLE waybill."+kept, "")
+	for _, name := range kept {
+		p.target.Expect("TABLE waybill."+name, "")
+	}
 	p.commit("UPDATE visit SET day = 2 WHERE ssn = 'ann'")
 	twin := p.commit("UPDATE visit SET day = 2 WHERE ssn = 'bob'")
 	deleted := p.commit("DELETE FROM person WHERE id = 3")
 	entered := p.commit("UPDATE person SET tenant = 1 WHERE id = 2")
 	p.sync()
-	p.target.Expect("SELECT count(*) FROM waybill.history_part WHERE NOT paged", "1")
+	p.target.Expect("SELECT count(*) FROM waybill.history_part WHERE NOT paged", "2")
 	if erased := p.list(undo.Query{Key: history.Key{"id": "1"}}); len(erased.Versions) > 0 || !strings.Contains(fmt.Sprint(erased.Gaps), "erased") {
 		t.Errorf("the history from before the rule is %+v", erased)
 	}

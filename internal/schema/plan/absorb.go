@@ -120,8 +120,12 @@ func (s *State) AbsorbCatalog(catalog *Objects) {
 			s.touch(k)
 		}
 	}
-	for _, o := range catalog.byKey {
-		s.want(o)
+	for _, last := range []bool{false, true} { // a partition's column is omitted with its root's
+		for _, o := range catalog.byKey {
+			if last == (o.is(kindColumn) && catalog.get(o.parent).has(attrPartitionOf)) {
+				s.want(o)
+			}
+		}
 	}
 	s.review()
 }

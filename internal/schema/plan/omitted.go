@@ -114,6 +114,9 @@ func (s *Objects) Veil(rules rows.Rules) {
 // Its table's rows then cannot be written, until the file says what is meant.
 func (s *State) staysOmitted(o *object) *object {
 	old := s.wanted.get(o.key)
+	if o.is(kindColumn) && !old.has(attrOmittedBy) {
+		old = s.inheritedStub(o)
+	}
 	by, _ := parseList(old.get(attrOmittedBy)) // veiled wrote it
 	if len(by) != 2 || !o.is(kindColumn) {
 		return o
@@ -126,6 +129,26 @@ func (s *State) staysOmitted(o *object) *object {
 	return old.at(o.parent, o.name)
 }
 
+// inheritedStub is the stub of a partition's column if its root's is one, or nil.
+func (s *State) inheritedStub(column *object) *object {
+	table := s.wanted.get(column.parent)
+	if len(s.Selection.Rules) == 0 || !table.has(attrPartitionOf) {
+		return nil
+	}
+	for k := range s.wanted.within[s.wanted.root(table).key] {
+		if o := s.wanted.get(k); o.has(attrOmittedBy) && o.name == column.name {
+			return o.inPlaceOf(column)
+		}
+	}
+	return nil
+}
+
+func (o *object) inPlaceOf(other *object) *object {
+	moved := *o
+	moved.key, moved.parent = other.key, other.parent
+	return &moved
+}
+
 // escaped has the stubs that staysOmitted holds back, under the keys of their namesakes in a catalog whose OIDs are new.
 func (s *State) escaped(addresses map[string]*object) *Objects {
 	stubs := NewObjects()
@@ -134,9 +157,7 @@ func (s *State) escaped(addresses map[string]*object) *Objects {
 			continue
 		}
 		if twin := addresses[s.wanted.address(&object{parent: old.parent, kind: kindColumn, name: old.name})]; twin != nil {
-			moved := *old
-			moved.key, moved.parent = twin.key, twin.parent
-			stubs.put(&moved)
+			stubs.put(old.inPlaceOf(twin))
 			s.touch(twin.key)
 		}
 	}
