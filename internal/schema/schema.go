@@ -39,6 +39,15 @@ const (
 //go:embed sql/*.sql
 var sqlFiles embed.FS
 
+// systemSchemas selects the system's schemas that users can create objects in.
+const systemSchemas = "SELECT oid FROM pg_namespace WHERE nspname IN ('pg_catalog', 'information_schema') AND oid < 16384"
+
+// usersTrigger is a condition on a trigger's or an event trigger's columns. Waybill's own run its own functions.
+func usersTrigger(name, function string) string {
+	return "(" + name + " !~ '^waybill_' OR (SELECT home.nspname <> 'waybill' FROM pg_proc run" +
+		" JOIN pg_namespace home ON home.oid = run.pronamespace WHERE run.oid = " + function + "))"
+}
+
 // loadSQL returns an embedded file, with each {{name}} replaced as the pairs say.
 func loadSQL(name string, pairs ...string) string {
 	text, err := sqlFiles.ReadFile("sql/" + name + ".sql")
@@ -48,6 +57,7 @@ func loadSQL(name string, pairs ...string) string {
 	sql := strings.NewReplacer(pairs...).Replace(string(text))
 	return strings.NewReplacer(
 		"{{user_schemas}}", pg.UserSchemas, "{{user_relation}}", pg.UserRelation, "{{other_name}}", plan.OtherNameSQL,
-		"{{fence_setting}}", pg.FenceSetting, "{{fenced_functions}}", pg.FencedFunctionsSQL,
+		"{{fence_setting}}", pg.FenceSetting, "{{fenced_functions}}", pg.FencedFunctionsSQL, "{{system_schemas}}", systemSchemas,
+		"{{user_trigger}}", usersTrigger("tgname", "tgfoid"), "{{user_event_trigger}}", usersTrigger("evtname", "evtfoid"),
 	).Replace(sql)
 }

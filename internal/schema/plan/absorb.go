@@ -114,6 +114,7 @@ func resolve(s *State, dropped droppedObject) key {
 
 // AbsorbCatalog takes in everything that the source has.
 func (s *State) AbsorbCatalog(catalog *Objects) {
+	s.letGo(catalog)
 	for k := range s.wanted.byKey {
 		if catalog.get(k) == nil {
 			s.wanted.remove(k)
@@ -221,6 +222,7 @@ func (s *State) losesColumn(table key) bool {
 // matching names. It returns the tables whose rows may differ for that reason.
 func (s *State) Rebase(catalog *Objects) (stale []change.OID) {
 	old, addresses := s.applied, catalog.byAddress()
+	s.letGoByName(catalog, addresses)
 	for k := range s.wanted.byKey {
 		s.touch(k)
 	}

@@ -12,6 +12,7 @@ type attribute string
 
 const (
 	attrAccessMethod         attribute = "access_method"
+	attrAdded                attribute = "added"
 	attrArguments            attribute = "arguments"
 	attrAttachedTo           attribute = "attached_to"
 	attrBody                 attribute = "body"
@@ -65,6 +66,7 @@ const (
 	attrSchema               attribute = "schema"
 	attrShape                attribute = "shape"
 	attrShortName            attribute = "short_name"
+	attrStandsFor            attribute = "stands_for"
 	attrStatement            attribute = "statement"
 	attrStatistics           attribute = "statistics"
 	attrStorage              attribute = "storage"

@@ -39,12 +39,19 @@ type comparison struct {
 	state          *State
 	source, target *Objects
 	found          []Difference
+
+	releases map[string]bool                 // of the target's extensions
+	added    map[pg.Ignore]bool              // what was added to the source's extensions
+	strays   map[key]bool                    // see strayRows
+	tables   map[*Objects]map[string]*object // see twin
 }
 
 // Compare lists how the target's objects differ from those that a state wants, by name. It takes nothing
 // on trust from what the state has applied. What the state holds back or ignores is no difference.
 func Compare(s *State, target *Objects, sides Sides) []Difference {
 	c := &comparison{Sides: sides, state: s, source: s.wanted, target: target}
+	c.releases, c.added, c.tables = target.releases(), s.wanted.entriesWith(attrAdded), map[*Objects]map[string]*object{}
+	c.strays = c.strayRows()
 	c.within(key{}, key{})
 	for i, d := range c.found {
 		c.found[i].Prospect = c.prospect(d)
@@ -75,6 +82,10 @@ func (c *comparison) within(source, target key) {
 		delete(unmatched, address)
 		switch {
 		case goal == nil || c.isIncidental(c.source, goal):
+		case goal.has(attrAdded):
+			if lacksMember(goal, actual, c.releases) {
+				c.missing(goal)
+			}
 		case actual == nil:
 			c.missing(goal)
 		default:
@@ -85,7 +96,7 @@ func (c *comparison) within(source, target key) {
 	}
 	ofTarget := Wanting(c.target, c.state.Selection, nil)
 	for _, address := range slices.Sorted(maps.Keys(unmatched)) {
-		if o := unmatched[address]; ofTarget.belongs(o, maxNeeds) && !c.isIncidental(c.target, o) {
+		if o := unmatched[address]; ofTarget.belongs(o, maxNeeds) && !c.isIncidental(c.target, o) && !c.strays[o.key] {
 			c.extra(o)
 		}
 	}
@@ -95,7 +106,7 @@ func (c *comparison) within(source, target key) {
 func (c *comparison) isIncidental(set *Objects, o *object) bool {
 	if set == c.target && o.is(kindStatement) {
 		isOwnGrant := o.get(attrClass) == string(pg.KindGrant) && o.get(attrRole) == c.Role
-		return isOwnGrant || o.get(attrClass) == string(pg.KindTablespace)
+		return isOwnGrant || o.get(attrAdded) == addedPerhaps || o.get(attrClass) == string(pg.KindTablespace)
 	}
 	return o.is(kindForeignKey) && o.has(attrClone) // each server names these itself
 }
@@ -108,6 +119,8 @@ func (c *comparison) missing(goal *object) {
 	switch {
 	case goal.is(kindColumn):
 		d.Detail = "column " + pg.Ident(goal.name) + " is missing"
+	case goal.has(attrAdded):
+		d.Detail = goal.name + ": " + errAdded.Error()
 	case goal.is(kindStatement):
 		d.Detail = "lacks " + goal.name + parenthesised(goal.get(attrValue))
 	}
@@ -129,6 +142,8 @@ func (c *comparison) extra(actual *object) {
 	case actual.is(kindColumn):
 		d.Detail = "column " + pg.Ident(actual.name) + " is extra: " + c.Source + " has no such column"
 		d.Fix = dropSQL(c.target, actual)
+	case c.added[c.target.looseEntry(actual)]:
+		d.Detail = "is no longer followed: on " + c.Source + " it belongs to an extension"
 	case !actual.is(kindLabel, kindDefaultGrants) && !actual.has(attrClone):
 		d.Fix = dropSQL(c.target, actual)
 	}

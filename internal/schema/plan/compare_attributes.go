@@ -83,6 +83,8 @@ func (c *comparison) excuses(goal, actual *object, name attribute) bool {
 	switch name {
 	case attrRelease: // an older server cannot have a newer one's extensions
 		return c.TargetMajor < c.SourceMajor || isNewer(actual.get(name), goal.get(name))
+	case attrAccessMethod:
+		return goal.has(attrPartitionKey) && min(c.SourceMajor, c.TargetMajor) < partitionedMethodSince && isHeap(goal) && isHeap(actual)
 	case attrVirtual:
 		return c.TargetMajor < 18
 	case attrReplicaIdentity: // which a link sets on a table that has no key

@@ -28,8 +28,9 @@ const (
 //go:embed others.sql
 var OthersSQL string
 
-// OtherNameSQL names one of those, given pg_identify_object's columns. Versions differ in how they word a transform.
-const OtherNameSQL = `type || ' ' || CASE type WHEN 'transform' THEN replace(identity, ' on language ', ' language ') ELSE identity END`
+// OtherNameSQL names one of those, given pg_identify_object's columns. Versions differ in how they word a transform, and json.
+const OtherNameSQL = `type || ' ' || regexp_replace(CASE type WHEN 'transform' THEN replace(identity, ' on language ', ' language ') ELSE identity END,
+	'pg_catalog[.]"?json"?(?=[^a-z_"]|$)', 'json', 'g')`
 
 // traits is how one kind of object is named, found and ordered.
 type traits struct {

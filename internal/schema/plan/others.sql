@@ -13,7 +13,7 @@ SELECT * FROM (
   UNION ALL SELECT tableoid, oid, xmin FROM pg_ts_parser
   UNION ALL SELECT tableoid, oid, xmin FROM pg_ts_template
   UNION ALL SELECT tableoid, oid, xmin FROM pg_foreign_data_wrapper
-  UNION ALL SELECT tableoid, oid, xmin FROM pg_foreign_server WHERE srvname !~ '^waybill_'
-  UNION ALL SELECT 1418, umid, NULL FROM pg_user_mappings WHERE srvname !~ '^waybill_'
+  UNION ALL SELECT tableoid, oid, xmin FROM pg_foreign_server WHERE srvname !~ '^waybill_[0-9a-f]{8}_[0-9a-f]{8}_' -- a lifecycle view's
+  UNION ALL SELECT 1418, umid, NULL FROM pg_user_mappings WHERE srvname !~ '^waybill_[0-9a-f]{8}_[0-9a-f]{8}_'
   UNION ALL SELECT tableoid, oid, xmin FROM pg_type WHERE typtype = 'b' AND typarray <> 0
 ) other(catalog, id, writer) WHERE id >= 16384

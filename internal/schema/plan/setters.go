@@ -65,7 +65,18 @@ func setConstraint(p *Planner, have, goal *object) []Way {
 	return statement(p.applied.alterOnly(p.applied.get(have.parent)) + "ADD CONSTRAINT " + name + " " + class + " USING INDEX " + name + " " + timing)
 }
 
+// partitionedMethodSince is the version from which a partitioned table may name the access method of its future partitions.
+const partitionedMethodSince = 17
+
+func isHeap(table *object) bool { return cmp.Or(table.get(attrAccessMethod), "heap") == "heap" }
+
 func setAccessMethod(p *Planner, have, goal *object) []Way {
+	switch {
+	case goal.has(attrPartitionKey) && p.Major < partitionedMethodSince && isHeap(goal):
+		return nil
+	case goal.has(attrPartitionKey) && !goal.has(attrAccessMethod):
+		return statement(p.applied.alterOnly(have) + "SET ACCESS METHOD DEFAULT")
+	}
 	return statement(p.applied.alterOnly(have) + "SET ACCESS METHOD " + pg.Ident(cmp.Or(goal.get(attrAccessMethod), "heap")))
 }
 

@@ -144,7 +144,7 @@ const maxNeeds = 24
 // belongs reports whether the selection puts o on the target. What is there
 // already stays followed, even if a rename takes it out of the selection.
 func (s *State) belongs(o *object, limit int) bool {
-	if o == nil || o.is(kindOmitted) {
+	if o == nil || o.is(kindOmitted) || o.comesWithExtension() {
 		return false
 	}
 	if limit == 0 || s.applied.get(o.key) != nil {

@@ -24,6 +24,7 @@ func (s *State) AwaitsStatements() bool {
 // something. One that is not as Waybill left it is the target's own, and is left alone.
 func (s *State) Recognise(actual *Objects, database string) {
 	s.database = database
+	releases := actual.releases()
 	for k := range s.unsettled {
 		have, goal, found := s.applied.get(k), s.goal(k), actual.get(k) // its key comes from its name
 		if !have.is(kindStatement) && !goal.is(kindStatement) {
@@ -31,6 +32,10 @@ func (s *State) Recognise(actual *Objects, database string) {
 		}
 		untouched := have != nil && found.get(attrStatement) == have.get(attrStatement)
 		switch {
+		case goal.has(attrAdded) && lacksMember(goal, found, releases):
+			s.forget(k)
+		case goal.has(attrAdded):
+			s.record(goal)
 		case found == nil, goal == nil && !untouched, goal == nil && have.has(attrByHand):
 			s.forget(k)
 		case goal != nil && (!untouched || goal.has(attrByHand)):
@@ -45,6 +50,9 @@ func inDatabase(statement, database string) string {
 }
 
 func setStatement(p *Planner, _, goal *object) []Way {
+	if goal.has(attrAdded) {
+		return refuse(errAdded)
+	}
 	if goal.has(attrByHand) {
 		return refuse(errByHand)
 	}

@@ -40,7 +40,7 @@ FROM ({{others}}) o, pg_identify_object(o.catalog, o.id, 0) i, LATERAL (
   WHERE o.catalog IN (2616, 2753) AND f.oid = coalesce(c.opcfamily, o.id)
 
   UNION ALL
-  SELECT NULL, NULL, NULL, format('CREATE CAST %s %s%s', i.identity,
+  SELECT NULL, NULL, NULL, format('CREATE CAST %s %s%s', substr({{other_name}}, length('cast ') + 1),
     CASE castmethod WHEN 'b' THEN 'WITHOUT FUNCTION' WHEN 'i' THEN 'WITH INOUT' ELSE 'WITH FUNCTION ' || castfunc::regprocedure END,
     CASE castcontext WHEN 'a' THEN ' AS ASSIGNMENT' WHEN 'i' THEN ' AS IMPLICIT' END), NULL
   FROM pg_cast WHERE (tableoid, oid) = (o.catalog, o.id)

@@ -19,7 +19,7 @@ CROSS JOIN LATERAL (
     'bound', CASE WHEN c.relispartition THEN md5(above.keys || c.relpartbound::text) || ' ' || pg_get_expr(c.relpartbound, 0) END,
     'inherits', CASE WHEN NOT c.relispartition THEN above.keys END,
     'of_type', (SELECT '1259.' || typrelid || '.0' FROM pg_type WHERE oid = c.reloftype),
-    'access_method', (SELECT amname::text FROM pg_am WHERE oid = c.relam AND amname <> 'heap'),
+    'access_method', (SELECT amname::text FROM pg_am WHERE oid = c.relam AND (amname <> 'heap' OR c.relkind = 'p')),
     'options', nullif(c.reloptions || ARRAY(SELECT 'toast.' || unnest(reloptions) FROM pg_class WHERE oid = c.reltoastrelid), '{}')::text,
     'row_security', CASE WHEN c.relrowsecurity THEN 't' END,
     'force_row_security', CASE WHEN c.relforcerowsecurity THEN 't' END,
@@ -124,7 +124,7 @@ CROSS JOIN LATERAL (
     'enabled', nullif(g.tgenabled, 'O')::text,
     'clone', CASE WHEN g.tgparentid <> 0 THEN 't' END,
     'needs', CASE WHEN g.tgfoid >= 16384 THEN '1255.' || g.tgfoid || '.0' END]
-  FROM pg_trigger g WHERE g.tgrelid = c.oid AND g.tgname !~ '^waybill_'
+  FROM pg_trigger g WHERE g.tgrelid = c.oid AND {{user_trigger}}
     -- Version 14 calls a partition's clone of a user's trigger internal.
     AND (NOT g.tgisinternal OR g.tgparentid <> 0 AND current_setting('server_version_num')::int < 150000)
 

@@ -5,7 +5,7 @@ SELECT 3466::oid, v.oid, 0, NULL::text, 'event trigger', v.evtname::text, v.evto
   'definition', format('ON %I %s EXECUTE FUNCTION %s()', v.evtevent,
     'WHEN TAG IN (' || (SELECT string_agg(quote_literal(tag), ', ') FROM unnest(v.evttags) tag) || ')', v.evtfoid::regproc),
   'enabled', nullif(v.evtenabled, 'O')::text]
-FROM pg_event_trigger v WHERE v.oid = ANY ($1) AND v.evtname !~ '^waybill_'
+FROM pg_event_trigger v WHERE v.oid = ANY ($1) AND {{user_event_trigger}}
   AND NOT EXISTS (SELECT FROM pg_depend e WHERE e.deptype = 'e' AND e.classid = 3466 AND e.objid = v.oid)
 
 UNION ALL

@@ -107,6 +107,40 @@ statement(class, subject, what, value, sql, undo, role, needs, by_hand, meant) A
     WHERE c.oid >= 16384 AND c.relkind IN ('f', 'i', 'I') AND {{user_schemas}} AND (a.attfdwoptions IS NOT NULL OR a.attstattarget >= 0)
 
     UNION ALL
+    -- An identity's sequence is otherwise logged if its table is. Before 15, it always is.
+    SELECT 'option', s.oid::regclass::text, NULL, NULL, head || CASE s.relpersistence WHEN 'u' THEN 'UNLOGGED' ELSE 'LOGGED' END,
+      head || CASE s.relpersistence WHEN 'u' THEN 'LOGGED' ELSE 'UNLOGGED' END, NULL, '1259.' || s.oid || '.0'
+    FROM pg_class s JOIN pg_namespace n ON n.oid = s.relnamespace, format('ALTER SEQUENCE %s SET ', s.oid::regclass) head
+    WHERE s.relkind = 'S' AND {{user_schemas}} AND current_setting('server_version_num')::int >= 150000
+      AND EXISTS (SELECT FROM pg_class WHERE relpersistence = 'u') AND s.relpersistence <> (
+        SELECT t.relpersistence FROM pg_depend d JOIN pg_class t ON t.oid = d.refobjid
+        WHERE (d.classid, d.objid, d.deptype) = (1259, s.oid, 'i'))
+
+    UNION ALL
+    -- Where built-in text search is not as initdb made it. To carry that after the rows would leave their indexes wrong.
+    SELECT 'object', 'text search configuration ' || name, format('the changed mapping for %s in %s', token.alias, name),
+      coalesce(mapped.dictionaries, 'none'), CASE WHEN mapped.dictionaries IS NULL
+        THEN format('ALTER TEXT SEARCH CONFIGURATION %s DROP MAPPING FOR %I', name, token.alias)
+        ELSE format('ALTER TEXT SEARCH CONFIGURATION %s ALTER MAPPING FOR %I WITH %s', name, token.alias, mapped.dictionaries) END,
+      NULL, NULL, NULL
+    FROM pg_ts_config c CROSS JOIN format('%s.%I', c.cfgnamespace::regnamespace, c.cfgname) name CROSS JOIN ts_token_type('default') token
+    LEFT JOIN (
+      SELECT mapcfg, maptokentype, string_agg(mapdict::regdictionary::text, ', ' ORDER BY mapseqno)
+      FROM pg_ts_config_map WHERE mapcfg < 16384 GROUP BY 1, 2) mapped(config, token, dictionaries) ON (mapped.config, mapped.token) = (c.oid, token.tokid)
+    WHERE c.oid < 16384 AND mapped.dictionaries IS DISTINCT FROM CASE
+      WHEN token.alias IN ('blank', 'tag', 'protocol', 'entity') THEN NULL
+      WHEN c.cfgname = 'simple' OR token.alias !~ '^(ascii)?h?word$|^hword_(ascii)?part$' THEN 'simple'
+      WHEN c.cfgname IN ('hindi', 'russian') AND token.alias ~ 'ascii' THEN 'english_stem'
+      ELSE c.cfgname || '_stem' END
+
+    UNION ALL
+    SELECT 'object', 'text search dictionary ' || name, 'the changed options of ' || name, coalesce(dictinitoption, 'none'), NULL, NULL, NULL, NULL
+    FROM pg_ts_dict, format('%s.%I', dictnamespace::regnamespace, dictname) name, substring(dictname::text, '^(.*)_stem$') tongue
+    WHERE oid < 16384 AND dictinitoption IS DISTINCT FROM 'language = ' || quote_literal(tongue) || CASE WHEN tongue = ANY (
+      '{danish,dutch,english,finnish,french,german,hungarian,italian,nepali,norwegian,portuguese,russian,spanish,swedish,turkish}')
+      THEN ', stopwords = ' || quote_literal(tongue) ELSE '' END
+
+    UNION ALL
     SELECT 'extension', x.extname::text, NULL, NULL, head || ' DEPENDS' || tail, head || ' NO DEPENDS' || tail, NULL,
       e.classid || '.' || e.objid || '.0'
     FROM pg_extension x JOIN pg_depend e ON (e.refclassid, e.refobjid, e.deptype) = (3079, x.oid, 'x'),
@@ -142,17 +176,43 @@ statement(class, subject, what, value, sql, undo, role, needs, by_hand, meant) A
         CASE WHEN puballtables THEN 'in all tables' END, (
           SELECT 'in ' || string_agg(format('%I.%I', schemaname, tablename), ', ' ORDER BY schemaname, tablename)
           FROM pg_publication_tables t WHERE t.pubname = p.pubname AND NOT puballtables)), NULL, NULL, NULL, NULL
-    FROM pg_publication p WHERE pubname !~ '^waybill_'
+    FROM pg_publication p
+    -- Waybill's own get one of its tables before any other.
+    WHERE puballtables OR pubname !~ '^waybill_' OR NOT coalesce((
+      SELECT bool_or(n.nspname = 'waybill') FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid
+      JOIN pg_namespace n ON n.oid = c.relnamespace WHERE r.prpubid = p.oid), pubname ~ '^waybill_[a-z0-9]{12}$')
 
     UNION ALL
     SELECT 'subscription', subname::text, 'subscription ' || quote_ident(subname), NULL, NULL, NULL, NULL, NULL
     FROM pg_subscription WHERE subdbid = ANY ($1)
   ) plain(class, subject, what, value, sql, undo, role, needs)
+),
+
+described(what, attrs) AS (
+  SELECT what, ARRAY['class', class, 'subject', subject, 'value', value, 'statement', sql, 'undo', undo, 'role', role, 'needs', needs,
+    'by_hand', CASE WHEN by_hand THEN 't' END, 'meant', CASE WHEN meant THEN 't' END]
+  FROM statement
+
+  UNION ALL
+  SELECT label || coalesce(' of extension ' || quote_ident(u.extname), ''), ARRAY['class', class,
+    'subject', CASE class WHEN 'object' THEN label ELSE concat(quoted[1], '.' || quoted[2]) END,
+    'value', (SELECT 'digest ' || left(md5(pg_get_functiondef(oid)), 8) FROM pg_proc
+      WHERE u.extension IS NULL AND (tableoid, oid) = (u.catalog, u.id) AND prokind <> 'a'),
+    'stands_for', coalesce('1259.' || nullif(t.typrelid, 0), u.catalog || '.' || u.id) || '.0', 'needs', '3079.' || u.extension || '.0',
+    'release', u.extname || ' ' || u.release, 'added', u.added, 'by_hand', 't']
+  FROM ({{unfollowed}}) u(catalog, id, extension, extname, release, added)
+  LEFT JOIN pg_type t ON u.catalog = 1247 AND t.oid = u.id, pg_identify_object(u.catalog, u.id, 0) i,
+  LATERAL (SELECT {{other_name}}, CASE
+    WHEN u.catalog = 1255 THEN 'function' WHEN u.catalog = 1247 AND t.typtype <> 'b' THEN 'type' WHEN u.catalog = 3466 THEN 'trigger'
+    WHEN u.catalog IN (1259, 3456) THEN regexp_replace(i.type, '.* ', '') ELSE 'object' END,
+    -- As findings write names: in quotes only if they have unusual characters.
+    ARRAY(SELECT CASE WHEN part ~ '^[a-z0-9_]+$' THEN part ELSE quote_ident(part) END
+      FROM unnest(CASE WHEN u.catalog IN (1247, 1255, 1259, 3456, 3466) THEN parse_ident(
+        coalesce(i.schema || '.' || i.name, i.identity), false) END) part)) named(label, class, quoted)
+  WHERE i.identity IS NOT NULL -- or it has been dropped since the snapshot
 )
 
 -- These have no OID, so their key comes from their name.
 SELECT 1::oid, ('x' || left(md5(what), 8))::bit(32)::int8::oid, ('x' || right(md5(what), 3))::bit(12)::int, NULL::text,
-  'statement', what, NULL::oid, NULL::aclitem[], NULL::"char", NULL::xid, NULL::xid, NULL::xid, ARRAY[
-  'class', class, 'subject', subject, 'value', value, 'statement', sql, 'undo', undo, 'role', role, 'needs', needs,
-  'by_hand', CASE WHEN by_hand THEN 't' END, 'meant', CASE WHEN meant THEN 't' END]
-FROM statement
+  'statement', what, NULL::oid, NULL::aclitem[], NULL::"char", NULL::xid, NULL::xid, NULL::xid, attrs
+FROM described

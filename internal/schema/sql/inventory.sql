@@ -6,5 +6,5 @@ SELECT
   ARRAY(SELECT oid FROM pg_proc WHERE oid >= 16384 AND pronamespace IN (TABLE schemas)),
   ARRAY(TABLE schemas UNION ALL SELECT oid FROM pg_extension UNION ALL SELECT oid FROM pg_collation WHERE oid >= 16384),
   ARRAY(SELECT id FROM ({{others}}) other),
-  ARRAY(SELECT oid FROM pg_event_trigger WHERE evtname !~ '^waybill_' UNION ALL SELECT oid FROM pg_default_acl),
+  ARRAY(SELECT oid FROM pg_event_trigger WHERE {{user_event_trigger}} UNION ALL SELECT oid FROM pg_default_acl),
   ARRAY(SELECT oid FROM pg_database WHERE datname = current_database())

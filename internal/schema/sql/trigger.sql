@@ -127,7 +127,7 @@ BEGIN
       types := types || part.contypid;
       named := named || ('1259.' || part.conindid || '.0');
     WHEN 'pg_trigger' THEN -- a fence puts one on every table, and no lane should stop for each
-      tables := tables || ARRAY(SELECT tgrelid FROM pg_trigger WHERE oid = command.objid AND tgname !~ '^waybill_');
+      tables := tables || ARRAY(SELECT tgrelid FROM pg_trigger WHERE oid = command.objid AND {{user_trigger}});
     WHEN 'pg_rewrite' THEN tables := tables || (SELECT ev_class FROM pg_rewrite WHERE oid = command.objid);
     WHEN 'pg_policy' THEN tables := tables || (SELECT polrelid FROM pg_policy WHERE oid = command.objid);
     WHEN 'pg_statistic_ext' THEN tables := tables || (SELECT stxrelid FROM pg_statistic_ext WHERE oid = command.objid);

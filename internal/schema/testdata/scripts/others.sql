@@ -25,6 +25,7 @@ CREATE TYPE mood AS ENUM ('low', 'high');
 CREATE FUNCTION rank(mood) RETURNS int LANGUAGE sql IMMUTABLE RETURN 1;
 CREATE CAST (mood AS int) WITH FUNCTION rank(mood) AS ASSIGNMENT;
 CREATE CAST (mood AS varchar) WITH INOUT;
+CREATE CAST (mood AS json) WITH INOUT;
 CREATE CONVERSION latin FOR 'LATIN1' TO 'UTF8' FROM iso8859_1_to_utf8;
 CREATE TRUSTED LANGUAGE plain HANDLER plpgsql_call_handler INLINE plpgsql_inline_handler VALIDATOR plpgsql_validator;
 CREATE ACCESS METHOD tree TYPE INDEX HANDLER bthandler;
