@@ -76,7 +76,8 @@ func linksFile(ctx context.Context, from, to string, allDatabases bool) ([]byte,
 		return nil, err
 	}
 	for _, name := range closed {
-		slog.Warn("a database gets no link, since the role lacks the rights there", "database", name, "role", source.User())
+		slog.Warn("a database gets no link, since it is a template, allows no connections, or the role lacks the rights there",
+			"database", name, "role", source.User())
 	}
 	if len(databases) == 0 {
 		return nil, &pg.UserError{What: "found no database to link on " + server(source), Next: "connect as a role that owns them"}

@@ -106,12 +106,72 @@ func TestRolesAreNotCopiedBackOverTheOriginals(t *testing.T) {
 func TestOutsiders(t *testing.T) {
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	source.Exec(`SELECT pg_create_logical_replication_slot(name, 'pgoutput')
-		FROM unnest('{debezium,moved,waybill_abcdefghijkl_12345678}'::text[]) name`)
+		FROM unnest('{debezium,moved,waybill_abcdefghijkl_12345678,waybill_publications_feed,waybill_topic_feed}'::text[]) name`)
 	target.Exec("SELECT pg_create_logical_replication_slot('moved', 'pgoutput')")
 	source.Exec("CREATE SUBSCRIPTION feed CONNECTION '' PUBLICATION p WITH (connect = false, slot_name = NONE)")
 	defer source.Exec("DROP SUBSCRIPTION feed")
 	found, err := Outsiders(t.Context(), source.Connect(), target.Connect(), "old")
-	if err != nil || names(found) != "debezium,feed" {
+	if err != nil || names(found) != "debezium,waybill_publications_feed,waybill_topic_feed,feed" {
 		t.Fatalf("got %v, error %v", found, err)
 	}
+}
+
+func TestWhatAWholeServerHas(t *testing.T) {
+	old := pgtest.Open(t, pgtest.NewServer(t, pgtest.TargetInstall(t)), "postgres")
+	target := pgtest.Open(t, pgtest.NewServer(t, pgtest.TargetInstall(t)), "postgres")
+	for _, options := range []string{"shop CONNECTION LIMIT 40", "tpl IS_TEMPLATE true", "shut ALLOW_CONNECTIONS false"} {
+		old.Exec("CREATE DATABASE " + options)
+	}
+	source := pgtest.Open(t, old.Server, "shop")
+	from := source.Connect()
+	found, err := Unlinked(t.Context(), from, "old", []pg.Endpoint{source.Endpoint("old")})
+	if err != nil || names(found) != "shut,tpl" {
+		t.Errorf("got %v, error %v", found, err)
+	}
+	open, closed, err := Databases(t.Context(), source.Endpoint("old"))
+	if got := fmt.Sprint(open, closed); err != nil || got != "[postgres shop] [shut tpl]" {
+		t.Errorf("got %s, error %v", got, err)
+	}
+	pgtest.Must(t, Provide(t.Context(), source.Endpoint("old"), target.Endpoint("new").InDatabase("shop"), Scope{Create: true}))
+	target.Expect("SELECT datconnlimit FROM pg_database WHERE datname = 'shop'", "40")
+	target = pgtest.Open(t, target.Server, "shop")
+	to := target.Connect()
+
+	mend := func(left string) []pg.Finding {
+		t.Helper()
+		roles, err := CompareRoles(t.Context(), from, to, Scope{Create: true})
+		pgtest.Must(t, err)
+		pgtest.Must(t, pgx.BeginFunc(t.Context(), to, func(tx pgx.Tx) error { return roles.Mend(t.Context(), tx) }))
+		found := roles.Findings("new")
+		if names(found) != left {
+			t.Fatalf("got %v, want %q", found, left)
+		}
+		return found
+	}
+	const state = `SELECT (SELECT setconfig FROM pg_db_role_setting WHERE (setdatabase, setrole) = (0, 0)),
+		has_parameter_privilege('app', 'log_statement', 'SET WITH GRANT OPTION'), has_parameter_privilege('app', 'log_duration', 'SET'),
+		has_parameter_privilege('app', 'session_replication_role', 'SET')`
+	source.Exec("CREATE ROLE app LOGIN; ALTER ROLE ALL SET work_mem = '7MB'")
+	if pg.Major(from.PgConn()) < 15 {
+		t.Skip("parameters have no grants")
+	}
+	source.Exec("GRANT SET ON PARAMETER log_statement TO app WITH GRANT OPTION; GRANT SET ON PARAMETER log_duration TO PUBLIC")
+	target.Exec("CREATE ROLE app LOGIN; GRANT SET ON PARAMETER session_replication_role TO app")
+
+	t.Log("a server with databases of its own is only told what would change for all of them")
+	target.Exec("CREATE DATABASE own")
+	source.Exec("CREATE TABLE t (); GRANT SELECT ON t TO app")
+	mend("public")
+	target.Expect(state, "NULL|t|f|t")
+	target.Exec("DROP DATABASE own")
+	mend("")
+	target.Expect(state, "{work_mem=7MB}|t|t|t")
+
+	t.Log("a grant is taken back, and a setting that may be the target's own is left")
+	source.Exec("REVOKE GRANT OPTION FOR SET ON PARAMETER log_statement FROM app; REVOKE SET ON PARAMETER log_duration FROM PUBLIC")
+	target.Exec("ALTER ROLE ALL SET work_mem = '9MB'")
+	found = mend("public")
+	target.Expect(state, "{work_mem=9MB}|f|f|t")
+	target.Exec(found[0].Fix)
+	mend("")
 }

@@ -44,7 +44,7 @@ func createRoles(ctx context.Context, source, target *pgx.Conn, users []string, 
 	return pgx.BeginFunc(ctx, target, func(tx pgx.Tx) error { return roles.mend(ctx, tx, true) })
 }
 
-// likenessSQL gives the options of CREATE DATABASE that would make one like the present: its owner, and its locale.
+// likenessSQL gives the options of CREATE DATABASE that would make one like the present: its owner, locale and connection limit.
 // to_jsonb reaches the columns that older servers lack. $1 says that the target knows of locale providers.
 const likenessSQL = `SELECT pg_get_userbyid(datdba), datdba = 10, concat_ws(' ',
 	format('ENCODING %L LC_COLLATE %L LC_CTYPE %L', pg_encoding_to_char(encoding), datcollate, datctype),
@@ -52,13 +52,14 @@ const likenessSQL = `SELECT pg_get_userbyid(datdba), datdba = 10, concat_ws(' ',
 		WHEN 'i' THEN format('LOCALE_PROVIDER icu ICU_LOCALE %L', coalesce(j ->> 'datlocale', j ->> 'daticulocale'))
 		WHEN 'b' THEN format('LOCALE_PROVIDER builtin BUILTIN_LOCALE %L', j ->> 'datlocale')
 		ELSE CASE WHEN $1 THEN 'LOCALE_PROVIDER libc' END END,
-	'ICU_RULES ' || quote_literal(j ->> 'daticurules'))
+	'ICU_RULES ' || quote_literal(j ->> 'daticurules')), datconnlimit
 FROM pg_database d, to_jsonb(d) j WHERE datname = current_database()`
 
 func createDatabase(ctx context.Context, source, server *pgx.Conn, target pg.Endpoint, ignore pg.IgnoreList) error {
 	var owner, locale string
 	var ownerIsFirst bool
-	if err := source.QueryRow(ctx, likenessSQL, pg.Major(server.PgConn()) >= 15).Scan(&owner, &ownerIsFirst, &locale); err != nil {
+	var limit int
+	if err := source.QueryRow(ctx, likenessSQL, pg.Major(server.PgConn()) >= 15).Scan(&owner, &ownerIsFirst, &locale, &limit); err != nil {
 		return fmt.Errorf("describe the source database: %w", err)
 	}
 	// Each server has its own first superuser, which Waybill's role there may have no right to name.
@@ -73,6 +74,9 @@ func createDatabase(ctx context.Context, source, server *pgx.Conn, target pg.End
 	}
 	if !ignore.Has(pg.KindCollation, "default") {
 		create += " " + locale
+	}
+	if limit > 0 && !ignore.Has(pg.KindOption, "database") { // 0 could keep Waybill out
+		create += fmt.Sprintf(" CONNECTION LIMIT %d", limit)
 	}
 	switch _, err := server.Exec(ctx, create); {
 	case pg.Code(err) == duplicateDatabase, pg.Code(err) == pg.UniqueViolation: // another process was quicker

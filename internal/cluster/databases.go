@@ -19,7 +19,7 @@ import (
 const maintenanceDatabase = "postgres"
 
 // linkSlots matches the names of the slots that links read.
-const linkSlots = "^waybill_[a-z0-9]{12}_"
+const linkSlots = "^waybill_[a-z0-9]{12}_[a-z0-9]{8}"
 
 // inDatabase runs use on another database of an endpoint's server.
 func inDatabase(ctx context.Context, server pg.Endpoint, database string, use func(*pgx.Conn) error) error {
@@ -35,20 +35,25 @@ func onServer(ctx context.Context, server pg.Endpoint, use func(*pgx.Conn) error
 	return err
 }
 
-// Databases lists those of a server that a link can read, and those that belong to its administrators alone.
+// usersDatabase is a condition on pg_database that leaves out the templates that every server has.
+const usersDatabase = "datname NOT IN ('template0', 'template1')"
+
+// Databases lists those of a server that should get a link, and the others: templates, those that allow no
+// connections, and those that belong to its administrators alone.
 func Databases(ctx context.Context, server pg.Endpoint) (open, closed []string, err error) {
 	err = onServer(ctx, server, func(conn *pgx.Conn) error {
 		return conn.QueryRow(ctx, `SELECT array_agg(datname ORDER BY datname) FILTER (WHERE open),
 				array_agg(datname ORDER BY datname) FILTER (WHERE NOT open)
-			FROM pg_database, has_database_privilege(oid, CASE datname WHEN $1 THEN 'CREATE' ELSE 'CONNECT' END) open
-			WHERE datallowconn AND NOT datistemplate`, maintenanceDatabase).Scan(&open, &closed)
+			FROM pg_database, LATERAL (SELECT datallowconn AND NOT datistemplate
+				AND has_database_privilege(oid, CASE datname WHEN $1 THEN 'CREATE' ELSE 'CONNECT' END)) d(open)
+			WHERE `+usersDatabase, maintenanceDatabase).Scan(&open, &closed)
 	})
 	return open, closed, err
 }
 
-// Unlinked names the databases of q's server that take writes and feed no link. linked has at least one that does.
+// Unlinked names the databases of q's server that feed no link and have not handed over their writes. linked has at least one that does.
 func Unlinked(ctx context.Context, q pg.Querier, server string, linked []pg.Endpoint) ([]pg.Finding, error) {
-	rows, _ := q.Query(ctx, `SELECT datname FROM pg_database d WHERE datallowconn AND NOT datistemplate
+	rows, _ := q.Query(ctx, `SELECT datname FROM pg_database d WHERE `+usersDatabase+`
 		AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = d.oid AND slot_name ~ $2)
 		AND NOT EXISTS (SELECT FROM pg_db_role_setting
 			WHERE setdatabase = d.oid AND setrole = 0 AND $1 || '=on' = ANY (setconfig))

@@ -16,6 +16,7 @@ type difference struct {
 	sql    string
 	advice string // stands in for sql where that holds a secret
 	isNew  bool   // the role itself is missing
+	byHand bool   // it is only advised
 }
 
 const passwordAdvice = "pg_dumpall --roles-only on the source, and its ALTER ROLE for this role on the target"
@@ -41,7 +42,8 @@ func (c *comparison) differences() []difference {
 			have = &role{Attributes: newAttributes}
 			creations = append(creations, difference{role: name, detail: "is missing", sql: createRole(name), isNew: true})
 		}
-		for _, d := range slices.Concat(c.attributes(name, want, have), c.groups(name, want, have), c.settings(name, want, have)) {
+		for _, d := range slices.Concat(c.attributes(name, want, have), c.groups(name, want, have), c.settings(name, want, have),
+			parameters(pg.Ident(name), want, have)) {
 			d.role, d.isNew = name, isNew
 			rest = append(rest, d)
 		}
@@ -51,7 +53,49 @@ func (c *comparison) differences() []difference {
 			rest = append(rest, difference{role: name, detail: "can log in, and is gone from the source", sql: alter(name, "NOLOGIN")})
 		}
 	}
-	return append(creations, rest...)
+	return slices.Concat(creations, rest, c.forEveryone())
+}
+
+// everyone stands for all roles in findings. No role can have this name.
+const everyone = "public"
+
+// forEveryone compares what holds for all roles. A target with databases of its own would have it change for those too.
+func (c *comparison) forEveryone() []difference {
+	if c.ignore.Has(pg.KindRole, everyone) {
+		return nil
+	}
+	want, have := &c.source.Everyone, &c.target.Everyone
+	found := slices.Concat(c.settings(everyone, want, have), parameters("PUBLIC", want, have))
+	for i := range found {
+		found[i].role, found[i].byHand = everyone, found[i].byHand || !c.target.replaces(c.source)
+	}
+	return found
+}
+
+// replicaMode is what Waybill's role, or a group of it, is granted on a target alone.
+const replicaMode = "SET ON PARAMETER session_replication_role"
+
+func parameters(grantee string, want, have *role) (found []difference) {
+	for _, privilege := range slices.Sorted(maps.Keys(want.Parameters)) {
+		grantable, grant := want.Parameters[privilege], "GRANT "+privilege+" TO "+grantee
+		switch had, held := have.Parameters[privilege]; {
+		case held && had == grantable, privilege == replicaMode && want.Own, have.First:
+		case grantable:
+			found = append(found, difference{detail: "lacks " + privilege + " with grant option", sql: grant + " WITH GRANT OPTION"})
+		case !held:
+			found = append(found, difference{detail: "lacks " + privilege, sql: grant})
+		case !have.spared():
+			found = append(found, difference{
+				detail: "may grant " + privilege + ", and the source's may not", sql: "REVOKE GRANT OPTION FOR " + privilege + " FROM " + grantee,
+			})
+		}
+	}
+	for _, privilege := range slices.Sorted(maps.Keys(have.Parameters)) {
+		if _, wanted := want.Parameters[privilege]; !wanted && privilege != replicaMode && !have.spared() && !want.First {
+			found = append(found, difference{detail: "has " + privilege + ", and the source's does not", sql: "REVOKE " + privilege + " FROM " + grantee})
+		}
+	}
+	return found
 }
 
 // spared reports a role on which the target's administration, or Waybill's work there, depends.
@@ -59,7 +103,12 @@ func (r *role) spared() bool { return r.Own || r.First }
 
 func createRole(name string) string { return "CREATE ROLE " + pg.Ident(name) }
 
-func alter(name, how string) string { return "ALTER ROLE " + pg.Ident(name) + " " + how }
+func alter(name, how string) string {
+	if name == everyone {
+		return "ALTER ROLE ALL " + how
+	}
+	return "ALTER ROLE " + pg.Ident(name) + " " + how
+}
 
 func (c *comparison) attributes(name string, want, have *role) (found []difference) {
 	if have.spared() {
@@ -141,13 +190,17 @@ func (c *comparison) settings(name string, want, have *role) (found []difference
 	all := slices.Concat(slices.Collect(maps.Keys(want.Settings)), slices.Collect(maps.Keys(have.Settings)))
 	for _, setting := range slices.Compact(slices.Sorted(slices.Values(all))) {
 		value, wanted := want.Settings[setting]
+		// What holds for everyone holds for Waybill too, and a value that is there may be the server's own.
+		byHand := name == everyone && (have.Settings[setting] != "" || changesSession(setting) || setting == pg.FenceSetting)
 		switch {
 		case value == have.Settings[setting], c.ignore.Has(pg.KindSetting, setting):
 		case have.spared() && (!wanted || changesSession(setting)):
 		case !wanted:
-			found = append(found, difference{detail: "sets " + setting + ", and the source's does not", sql: alter(name, "RESET "+pg.Ident(setting))})
+			found = append(found, difference{
+				detail: "sets " + setting + ", and the source's does not", sql: alter(name, "RESET "+pg.Ident(setting)), byHand: byHand,
+			})
 		default:
-			d := difference{detail: "lacks the source's " + setting, sql: alter(name, "SET "+pg.Ident(setting)+" TO "+value)}
+			d := difference{detail: "lacks the source's " + setting, sql: alter(name, "SET "+pg.Ident(setting)+" TO "+value), byHand: byHand}
 			if strings.Contains(setting, ".") { // an application's own settings often hold keys
 				d.advice = "pg_dumpall --roles-only on the source, and its ALTER ROLE for " + setting + " on the target"
 			}

@@ -19,7 +19,7 @@ type outsider struct {
 
 const outsidersSQL = `
 SELECT 'slot', slot_name::text, false FROM pg_replication_slots
-WHERE database = current_database() AND NOT temporary AND slot_name !~ $1 AND slot_name !~ '^waybill_topic_'
+WHERE database = current_database() AND NOT temporary AND slot_name !~ $1 AND slot_name !~ '^waybill_topic_[0-9a-f]{8}_'
 UNION ALL
 SELECT 'subscription', subname::text, subenabled FROM pg_subscription
 WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())`

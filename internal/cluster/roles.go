@@ -127,7 +127,7 @@ func (r *Roles) Mend(ctx context.Context, target pgx.Tx) error {
 func (r *Roles) mend(ctx context.Context, target pgx.Tx, onlyNew bool) error {
 	var left []difference
 	for _, d := range r.found {
-		if onlyNew && !d.isNew {
+		if d.byHand || onlyNew && !d.isNew {
 			left = append(left, d)
 			continue
 		}

@@ -24,6 +24,7 @@ var (
 // roster is the roles of one server, as seen from one of its databases.
 type roster struct {
 	Roles     map[string]*role `json:"roles"`
+	Everyone  role             `json:"everyone"`  // what ALTER ROLE ALL has set, and what PUBLIC is granted
 	Databases []string         `json:"databases"` // the others
 
 	// HalfSwitched says that this database has handed over its writes, while another of the server still feeds a link.
@@ -42,6 +43,7 @@ type role struct {
 	Password   string                `json:"password"`   // hashed
 	Groups     map[string]membership `json:"groups"`
 	Settings   map[string]string     `json:"settings"`
+	Parameters map[string]bool       `json:"parameters"` // such as SET ON PARAMETER x, and whether it may be passed on
 }
 
 type membership struct{ Admin, Inherit, Set bool }
@@ -64,8 +66,13 @@ func readRoster(ctx context.Context, conn *pgx.Conn) (*roster, error) {
 	if hasPasswords {
 		catalog = "pg_authid"
 	}
+	parameters := "pg_parameter_acl"
+	if pg.Major(conn.PgConn()) < 15 {
+		parameters = "(SELECT '' AS parname, NULL::aclitem[] AS paracl)"
+	}
 	if err == nil {
-		err = conn.QueryRow(ctx, strings.ReplaceAll(rolesSQL, "{{catalog}}", catalog), linkSlots, pg.FenceSetting).Scan(&r)
+		sql := strings.NewReplacer("{{catalog}}", catalog, "{{parameters}}", parameters).Replace(rolesSQL)
+		err = conn.QueryRow(ctx, sql, linkSlots, pg.FenceSetting).Scan(&r)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the roles: %w", err)
