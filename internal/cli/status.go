@@ -140,7 +140,11 @@ func writeLinkStatus(w io.Writer, s health.Status) {
 			humanize.Comma(s.RowsRecovered), humanize.Comma(s.RowsDrifted), humanize.Comma(s.RowsSaved), humanize.Comma(s.RowsDiscarded)))
 	}
 	for _, object := range s.NotFollowed {
-		add("not followed", object)
+		if s.Health == health.Healthy {
+			add("remark", object)
+		} else {
+			add("not followed", object)
+		}
 	}
 	for _, table := range s.NotStreamed {
 		add("note", table)

@@ -73,8 +73,10 @@ func linkFindings(l health.Status) (findings []finding) {
 		}
 		findings = append(findings, finding{what, broken || l.State == health.Blocked || l.State == health.Stopped})
 	}
-	if len(l.NotFollowed) > 0 {
-		findings = append(findings, warning("does not follow %s", english.Plural(len(l.NotFollowed), "schema change", "")))
+	if n := len(l.NotFollowed); n > 0 && l.Health == health.Healthy {
+		findings = append(findings, warning("has %s on its definitions; see waybill status", english.Plural(n, "remark", "")))
+	} else if n > 0 {
+		findings = append(findings, warning("does not follow %s", english.Plural(n, "schema change", "")))
 	}
 	return findings
 }

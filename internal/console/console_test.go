@@ -89,6 +89,10 @@ func TestOnlyAHealthyStreamingLinkIsNoConcern(t *testing.T) {
 			t.Errorf("%s and %s: got %s, want %s", c.state, c.health, got, c.want)
 		}
 	}
+	remarked := health.Status{Name: "dr", State: health.Streaming, Health: health.Healthy, NotFollowed: []string{"the connection limit"}}
+	if got := Concerns(Status{Links: []health.Status{remarked}}); len(got) != 1 || !strings.HasPrefix(got[0].What, "has 1 remark") {
+		t.Errorf("of a healthy link it says %v", got)
+	}
 }
 
 func TestHistoryKeepsAnHourAndShowsAnOutageAsAGap(t *testing.T) {
