@@ -198,19 +198,21 @@ func (s *session) nameEndlessIn(ctx context.Context, sh *shard, table *partition
 	return nil
 }
 
-// packAdopted gives back the space of the rows that have just left an adopted partition. A failure costs only that space.
-func (mg *migration) packAdopted(ctx context.Context, segments []*dueSegment) {
-	packed := map[*partition.Table]bool{}
-	for _, seg := range segments {
-		for _, p := range seg.parts {
-			old := p.table.Adopted()
-			if mg.readOnly || old == nil || p.OID != old.OID || p.whole() || packed[p.table] {
+// packAdopted gives back the space of the rows that have left an adopted partition. A failure costs only that space.
+func (mg *migration) packAdopted(ctx context.Context, st *stage) {
+	if mg.readOnly || st.index > 0 { // in a later stage, an open part's load is found by its rows' xmin
+		return
+	}
+	for _, sh := range st.shards {
+		for _, table := range sh.tables {
+			old := table.Adopted()
+			// A release finds its rows by their xmin too, which packing would change.
+			if old == nil || old.Unmovable || mg.holdOn(st, table.Axis.Moments(old.Window)) != nil {
 				continue
 			}
-			packed[p.table] = true
-			p.shard.unwatch() // its session's snapshot would keep the rows' space in use
-			if err := p.table.Pack(ctx, p.shard.work, *old); err != nil {
-				mg.report.warn(mg.Name, fmt.Sprintf("cannot give back the free space of %s yet: %v", p, err))
+			sh.unwatch()
+			if err := table.Pack(ctx, sh.work, *old); err != nil {
+				mg.report.warn(mg.Name, fmt.Sprintf("cannot give back the free space of %s on %s yet: %v; the next run tries again", old.Name, sh.Name, err))
 			}
 		}
 	}

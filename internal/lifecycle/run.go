@@ -74,10 +74,10 @@ func (mg *migration) drain(ctx context.Context, st *stage) error {
 		}
 		mg.report.fail(mg.Name, fmt.Errorf("stage %s: %w", st.Name, err))
 	}
-	mg.packAdopted(ctx, segments)
 	if err := mg.readTables(ctx, st); err != nil {
 		return err
 	}
+	mg.packAdopted(ctx, st)
 	return mg.nameEndless(ctx, st)
 }
 

@@ -95,6 +95,9 @@ func (w *lockWatch) leave() {
 	time.AfterFunc(spareFor, func() { stopWatches(spareFor) })
 }
 
+// StopIdleWatches is for work that needs VACUUM to free rows at once, which a watch's snapshot prevents.
+func StopIdleWatches() { stopWatches(0) }
+
 // stopWatches stops those that have had no user for some time.
 func stopWatches(unusedFor time.Duration) {
 	var stopping task.WaitGroup
