@@ -38,6 +38,7 @@ func bindRunFlags(flags *pflag.FlagSet, o *lifecycle.Options) {
 	flags.StringVar(&o.ReportDir, "report-dir", o.ReportDir, "the `folder` for reports (default reports under data_dir)")
 	flags.BoolVar(&o.DryRun, "dry-run", o.DryRun, "report what is due, and change nothing")
 	flags.BoolVar(&o.AcceptOrphans, "accept-orphans", o.AcceptOrphans, "go on although most subjects are missing from the registry")
+	flags.StringVar(&o.AcceptCast, "accept-cast", o.AcceptCast, "a plain cast converts this `column` in the files from before its type changed")
 	flags.BoolVar(&o.AcceptSource, "accept-source", o.AcceptSource, "go on although the first stage is at a new address, or was restored")
 }
 
@@ -111,6 +112,8 @@ func refuseBlanketConsent(groups []lifecycle.Spec) error {
 		flag = "--accept-orphans"
 	case options.AcceptSource:
 		flag = "--accept-source"
+	case options.AcceptCast != "":
+		flag = "--accept-cast=" + options.AcceptCast
 	default:
 		return nil
 	}

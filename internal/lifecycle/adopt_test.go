@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/schema"
 	"waybill/internal/task"
 )
 
@@ -82,19 +84,80 @@ func TestAPlainTableIsAdoptedWhileItIsWritten(t *testing.T) {
 	w.run()
 	pgtest.SameLines(t, want, rowsOf(append(w.hots, w.warm), "samples"))
 	w.hot.Expect("SELECT min(ts) >= '"+yesterday+"', (SELECT count(*) FROM audit) FROM samples", fmt.Sprint("t|", written))
+}
 
-	// Another test's open transaction can keep VACUUM from freeing anything, so the rows are packed again until it has ended.
-	s := newSession(w.Spec, false)
-	defer s.close(t.Context())
-	pgtest.Must(t, s.connectAll(t.Context()))
-	table := s.home().tables[samples]
-	pgtest.Eventually(t, func() error {
-		pgtest.Must(t, table.Pack(t.Context(), s.home().work, *table.Adopted()))
-		if size := w.hot.Value("SELECT pg_relation_size('samples_adopted') / count(*) FROM samples"); len(size) > 3 || size > "420" {
-			return fmt.Errorf("each row still takes %s bytes", size)
-		}
-		return nil
-	})
+// The server is the test's own, since a transaction in any database can keep VACUUM from freeing rows.
+func TestAnAdoptedTableGivesItsSpaceBackButNotUnderAHold(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1).straightToCold(30)
+	w.hot = pgtest.NewDB(t, pgtest.NewServer(t, pgtest.SourceInstall(t), "autovacuum=off"))
+	w.Stages[0].Site.Shards[0], w.Time, w.Stages[0].TTL = w.hot.Endpoint("e0"), "ts", 25*day
+	w.hot.Exec(`CREATE TABLE samples AS SELECT now() - ago * interval '1 day' AS ts, repeat('x', 400) filler
+		FROM unnest('{30,20,10,0}'::int[]) ago, generate_series(1, CASE ago WHEN 30 THEN 3000 WHEN 20 THEN 10 ELSE 1500 END)`)
+	_, err := Adopt(t.Context(), w.Spec)
+	pgtest.Must(t, err)
+	const packed = "SELECT pg_relation_size('samples_adopted') / count(*) < 520 FROM samples"
+	w.run()
+	w.hot.Expect(packed, "t")
+
+	w.Stages[0].TTL = 15 * day
+	w.run()
+	w.hot.Exec("INSERT INTO samples SELECT now(), repeat('x', 400) FROM generate_series(1, 300)") // the restored rows come last
+	hold := w.restore(Wanted{Since: time.Now().Add(-25 * day)}).Holds[0]
+	w.Stages[0].TTL = 5 * day
+	w.run()
+	equal(t, "rows removed", w.release(hold, false), 10)
+	equal(t, "rows moved by the run that packs", w.run().Summary.RowsMoved, 0)
+	w.hot.Expect(packed, "t")
+}
+
+func TestNewPartitionsKeepTheReplicaIdentityAndOptions(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1)
+	w.Time, w.Premake, w.Tables = "ts", 3, append(w.Tables, pg.Name{Schema: "public", Name: "keyed"})
+	w.hot.Exec(`CREATE TABLE samples (ts timestamptz, note text) WITH (autovacuum_vacuum_scale_factor = 0.01, toast.autovacuum_enabled = off);
+		CREATE TABLE keyed (ts timestamptz NOT NULL, id int NOT NULL, CONSTRAINT other UNIQUE (ts, id), CONSTRAINT chosen UNIQUE (id, ts));
+		ALTER TABLE samples REPLICA IDENTITY FULL; ALTER TABLE keyed REPLICA IDENTITY USING INDEX chosen;
+		CREATE PUBLICATION cdc FOR TABLE samples, keyed WITH (publish_via_partition_root)`)
+	_, err := Adopt(t.Context(), w.Spec)
+	pgtest.Must(t, err)
+	w.hot.Exec(`INSERT INTO samples VALUES (now() + '2 days'), (now() + '1 year'); INSERT INTO keyed SELECT ts, 1 FROM samples;
+		UPDATE samples SET note = ''; UPDATE keyed SET id = 2`)
+	w.hot.Expect(`SELECT DISTINCT c.relreplident, c.reloptions, toast.reloptions FROM pg_partition_tree('samples')
+		JOIN pg_class c ON c.oid = relid JOIN pg_class toast ON toast.oid = c.reltoastrelid`, "f|{autovacuum_vacuum_scale_factor=0.01}|{autovacuum_enabled=off}")
+	w.hot.Expect("SELECT bool_and(indisreplident) FROM pg_partition_tree('chosen') JOIN pg_index ON indexrelid = relid", "t")
+
+	// What a link has set stays on that one table, so that dropping the link undoes all of it.
+	w.Tables = append(w.Tables, pg.Name{Schema: "public", Name: "linked"})
+	pgtest.Must(t, pg.Migrate(t.Context(), w.hot.Connect(), schema.SourceComponent))
+	w.hot.Exec("CREATE TABLE linked (ts timestamptz); ALTER TABLE linked REPLICA IDENTITY FULL; INSERT INTO waybill.full_identity VALUES ('linked', 'd')")
+	_, err = Adopt(t.Context(), w.Spec)
+	pgtest.Must(t, err)
+	w.hot.Expect("SELECT relid FROM pg_partition_tree('linked') JOIN pg_class ON oid = relid WHERE relreplident = 'f'", "linked_adopted")
+}
+
+func TestWhatWouldBreakAfterAnAdoptionIsNamedBefore(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1).asOwner()
+	w.Time, w.Options.DryRun = "ts", true
+	w.hot.Exec(`CREATE TABLE samples (ts timestamptz, tsx date); CREATE TABLE samples2 ();
+		CREATE VIEW alone AS SELECT ts FROM ONLY samples; CREATE VIEW harmless AS SELECT ts FROM samples, ONLY samples2;
+		CREATE FUNCTION purge() RETURNS void LANGUAGE plpgsql AS 'BEGIN delete from only samples; END';
+		CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.ts = now(); RETURN NEW; END';
+		CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN IF NEW.ts = now() THEN NEW.tsx := NEW.ts; END IF; RETURN NEW; END';
+		CREATE TRIGGER stamp BEFORE INSERT ON samples FOR EACH ROW EXECUTE FUNCTION stamp();
+		CREATE TRIGGER harmless BEFORE UPDATE ON samples FOR EACH ROW EXECUTE FUNCTION stamp();
+		CREATE TRIGGER look BEFORE INSERT ON samples FOR EACH ROW EXECUTE FUNCTION look();
+		ALTER TABLE samples ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY`)
+	adopted, err := Adopt(t.Context(), w.Spec)
+	pgtest.Must(t, err)
+	contains(t, strings.Join(adopted.Obstacles, "\n"), "view public.alone", "function public.purge()", "trigger stamp", "BYPASSRLS")
+	equal(t, strings.Join(adopted.Obstacles, "\n"), len(adopted.Obstacles), 4)
+
+	w.hot.Exec(`DROP TABLE samples CASCADE; CREATE TABLE samples (ts timestamptz) PARTITION BY RANGE (ts);
+		ALTER TABLE samples ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY`)
+	_, err = Erase(t.Context(), w.Spec, "ts IS NULL", false)
+	contains(t, fmt.Sprint(err), "BYPASSRLS")
 }
 
 func TestAPartitionThatCanNeverExpireIsNamed(t *testing.T) {

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"math"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -22,10 +24,15 @@ func (s *session) trackColumns(ctx context.Context) error {
 		}
 		s.began = cmp.Or(s.began, id-1)
 	}
+	column, known := s.Options.AcceptCast, false
 	for _, name := range s.Tables {
 		if err := s.trackTable(ctx, name, id); err != nil {
 			return err
 		}
+		known = known || s.histories[name].Column(column).Name != ""
+	}
+	if column != "" && !known {
+		return &pg.UserError{What: "no table of the group has a column " + pg.Ident(column), Next: "correct --accept-cast"}
 	}
 	return nil
 }
@@ -51,15 +58,51 @@ func (s *session) trackTable(ctx context.Context, name pg.Name, id int64) error 
 	if s.histories[name], err = holder.tables[name].Track(ctx, holder.control, history, database, id); err != nil || s.readOnly {
 		return err
 	}
-	for _, c := range s.histories[name].Columns {
-		if c.Unknown && history.Version > 0 && !history.Column(c.Name).Unknown && s.report != nil {
-			s.report.warn(s.Name, fmt.Sprintf("column %s of %s gave each row a value of its own; in rows that had left it is NULL",
-				pg.Ident(c.Name), name))
+	for i, c := range s.histories[name].Columns {
+		if c.Name == s.Options.AcceptCast {
+			s.histories[name].Columns[i].Accepted = id
+		} else if history.Version > 0 {
+			s.warnOfChange(name, history, c)
 		}
 	}
 	_, err = s.home().control.Exec(ctx, `INSERT INTO waybill.lifecycle_columns VALUES ($1, $2, $3)
 		ON CONFLICT (group_name, root) DO UPDATE SET history = excluded.history`, s.Name, name.String(), s.histories[name])
 	return err
+}
+
+// warnOfChange says what the rows that have left cannot follow for certain.
+func (s *session) warnOfChange(table pg.Name, before partition.History, c partition.TrackedColumn) {
+	var old partition.TrackedColumn
+	for _, other := range before.Columns {
+		if s.histories[table].Present(other.Name, before.LastRenaming()) == c.Name {
+			old = other
+		}
+	}
+	files := s.stages[len(s.stages)-1].Cold() || s.Subject != nil
+	switch {
+	case c.Unknown && !old.Unknown:
+		s.warn(fmt.Sprintf("column %s of %s gave each row a value of its own; in rows that had left it is NULL", pg.Ident(c.Name), table))
+	case c.Guessed && !old.Guessed:
+		s.warn(guess(table, c))
+	case old.Name == "" || old.Type == c.Type || !files:
+	case partition.Widens(old.Type, c.Type):
+		s.warn(fmt.Sprintf("column %s of %s is now %s; rows in files keep their values, whatever a USING clause did to the others",
+			pg.Ident(c.Name), table, c.Type))
+	default:
+		s.warn(s.retypedError(table, c.Name, old.Type, c.Type).Error())
+	}
+}
+
+// warn says a thing once in a command, in its report if it has one.
+func (s *session) warn(text string) {
+	if slices.Contains(s.warned, text) {
+		return
+	}
+	if s.warned = append(s.warned, text); s.report != nil {
+		s.report.warn(s.Name, text)
+	} else {
+		slog.Warn(text, "group", s.Name)
+	}
 }
 
 // renameColumns repeats in a later stage the renamings that it has yet to make.

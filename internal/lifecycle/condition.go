@@ -11,6 +11,8 @@ import (
 	"waybill/internal/pg"
 )
 
+const undefinedColumn = "42703"
+
 // condition is the user's SQL for choosing rows. The empty one chooses all.
 type condition string
 
@@ -44,6 +46,9 @@ func (c condition) within(ctx context.Context, conn *pgx.Conn, work func(pgx.Tx)
 // fits reports whether a table has the condition's columns. It refuses anything but one whole
 // expression: text that closed a parenthesis, or began a statement, could not stand in brackets too.
 func (c condition) fits(ctx context.Context, sh *shard, table *partition.Table) (bool, error) {
+	if err := partition.RequireVisible(ctx, sh.control, table.Name); err != nil {
+		return false, fmt.Errorf("%s: %w", sh.Name, err)
+	}
 	if c == "" {
 		return true, nil
 	}
@@ -52,7 +57,6 @@ func (c condition) fits(ctx context.Context, sh *shard, table *partition.Table) 
 		_, err := tx.Conn().PgConn().Prepare(ctx, "", sql, nil)
 		return err
 	})
-	const undefinedColumn = "42703"
 	if err == nil || pg.Code(err) == undefinedColumn {
 		return err == nil, nil
 	}
@@ -60,6 +64,25 @@ func (c condition) fits(ctx context.Context, sh *shard, table *partition.Table) 
 		What: fmt.Sprintf("--where cannot be read for %s on %s", table.Name, sh.Name),
 		Next: `write one condition on the table's own columns, such as "customer_id = 7"`, Err: err,
 	}
+}
+
+// reads reports whether the condition, which fits a table, cannot do without one of its columns.
+func (c condition) reads(ctx context.Context, sh *shard, table *partition.Table, column string) (bool, error) {
+	var others []string
+	for _, other := range table.Columns {
+		if other.Name != column {
+			others = append(others, other.Name)
+		}
+	}
+	err := c.within(ctx, sh.control, func(tx pgx.Tx) error {
+		sql := fmt.Sprintf("SELECT FROM (SELECT %s FROM %s) %s WHERE %s", pg.Idents(others), table.Name.SQL(), pg.Ident(table.Name.Name), c.SQL())
+		_, err := tx.Conn().PgConn().Prepare(ctx, "", sql, nil)
+		return err
+	})
+	if pg.Code(err) == undefinedColumn || pg.Missing(err) {
+		return true, nil
+	}
+	return false, err
 }
 
 func (c condition) fitsNone(tables []pg.Name) error {

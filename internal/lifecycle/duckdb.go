@@ -58,6 +58,7 @@ type duckView struct {
 	*session
 	on      shelf
 	name    pg.Name
+	table   *partition.Table
 	history partition.History
 	listed  []file
 	columns []cold.Shown
@@ -71,8 +72,9 @@ func (v *duckView) create(ctx context.Context, all []file) (string, error) {
 		return "", nil
 	}
 	holder := v.stages[at].holder(v.name)
+	v.table = holder.tables[v.name]
 	var err error
-	if v.columns, err = cold.Show(ctx, holder.control, holder.tables[v.name].Table); err != nil {
+	if v.columns, err = cold.Show(ctx, holder.control, v.table.Table); err != nil {
 		return "", err
 	}
 	var files []file
@@ -89,7 +91,10 @@ func (v *duckView) create(ctx context.Context, all []file) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	notes := v.fit(shapes)
+	notes, err := v.fit(ctx, holder, shapes)
+	if err != nil {
+		return "", err
+	}
 	branches := []string{v.branch(shape{})}
 	for _, shape := range shapes {
 		branches = append(branches, v.branch(shape))
@@ -102,48 +107,95 @@ func (v *duckView) create(ctx context.Context, all []file) (string, error) {
 	return sql, nil
 }
 
-// stored is a shape's columns, by their present names.
-func (v *duckView) stored(s shape) map[string]cold.Column {
-	columns := map[string]cold.Column{}
-	for _, c := range s.header.Columns {
-		if c.Of == "" {
-			columns[v.history.Present(c.Name, s.files[0].origin())] = c
-		}
+func (v *duckView) reading(s shape) reading {
+	if len(s.files) == 0 {
+		return reading{}
 	}
-	return columns
+	return v.read(v.table, s.header.Types(), s.files[0].origin())
 }
 
 // fit settles which columns the view has, and their types. It returns comments that explain them.
-func (v *duckView) fit(shapes []shape) (notes string) {
-	v.columns = slices.DeleteFunc(v.columns, func(c cold.Shown) bool {
-		lacks := func(s shape) bool { return v.stored(s)[c.Name].Name == "" }
-		if v.history.Column(c.Name).Expression == "" || !slices.ContainsFunc(shapes, lacks) {
-			return false
-		}
-		notes += fmt.Sprintf("-- %q is left out: older files lack it, and only PostgreSQL can compute it.\n", c.Name)
-		return true
-	})
-	for i, c := range v.columns {
-		if slices.ContainsFunc(shapes, func(s shape) bool { return slices.Contains(s.header.Beyond, v.stored(s)[c.Name].Name) }) {
-			v.columns[i].Approximate = true
-			notes += fmt.Sprintf("-- %q is a DOUBLE: it has values that no DECIMAL can hold.\n", c.Name)
+func (v *duckView) fit(ctx context.Context, holder *shard, shapes []shape) (notes string, err error) {
+	note := func(format string, args ...any) {
+		if line := "-- " + strings.Join(strings.Fields(fmt.Sprintf(format, args...)), " ") + ".\n"; !strings.Contains(notes, line) {
+			notes += line
 		}
 	}
-	return notes
+	lacked, beyond := map[string]bool{}, map[string]bool{}
+	for _, s := range shapes {
+		r := v.reading(s)
+		for _, c := range r.guessed {
+			note("%s", guess(v.name, c))
+		}
+		for _, c := range v.columns {
+			if doubt := r.doubts[c.Name]; doubt != nil {
+				note("%q cannot be read: %v", c.Name, doubt)
+			}
+			lacked[c.Name] = lacked[c.Name] || r.stored[c.Name] == "" && r.doubts[c.Name] == nil
+			beyond[c.Name] = beyond[c.Name] || slices.Contains(s.header.Beyond, r.stored[c.Name])
+		}
+	}
+	v.columns = slices.DeleteFunc(v.columns, func(c cold.Shown) bool {
+		if v.history.Column(c.Name).Expression == "" || !lacked[c.Name] {
+			return false
+		}
+		note("%q is left out: older files lack it, and only PostgreSQL can compute it", c.Name)
+		return true
+	})
+	for i := range v.columns {
+		c := &v.columns[i]
+		c.Approximate = beyond[c.Name]
+		if older := v.history.Column(c.Name).Older; older != nil && lacked[c.Name] {
+			if err := c.SetOlder(ctx, holder.control, *older); err != nil {
+				return "", err
+			}
+		}
+		if c.Approximate {
+			note("%q is a DOUBLE: it has values that no DECIMAL can hold", c.Name)
+		}
+		if alias := v.alias(i); alias != c.Name {
+			note("%q is called %q: DuckDB ignores the case of names", c.Name, alias)
+		}
+	}
+	return notes, nil
+}
+
+// alias numbers all the columns whose names differ only in case, so that none answers to another's name.
+func (v *duckView) alias(i int) string {
+	named := func(columns []cold.Shown, name string) (n int) {
+		for _, c := range columns {
+			if strings.EqualFold(c.Name, name) {
+				n++
+			}
+		}
+		return n
+	}
+	name := v.columns[i].Name
+	if named(v.columns, name) == 1 {
+		return name
+	}
+	alias := fmt.Sprint(name, "_", named(v.columns[:i+1], name))
+	for named(v.columns, alias) > 0 {
+		alias += "_"
+	}
+	return alias
 }
 
 // branch reads the files of one shape. For no files it gives just the types.
 func (v *duckView) branch(s shape) string {
-	stored := v.stored(s)
+	r := v.reading(s)
 	list := make([]string, len(v.columns))
 	for i, c := range v.columns {
 		value := "NULL::" + c.DuckType()
-		if column, found := stored[c.Name]; found {
-			value = c.From(column)
-		} else if older := v.history.Column(c.Name).Older; older != nil && len(s.files) > 0 {
-			value = c.FromText(cold.Literal(*older))
+		switch stored, found := r.stored[c.Name]; {
+		case r.doubts[c.Name] != nil: // only a query that needs the column fails
+			value = "error(" + cold.Literal(r.doubts[c.Name].Error()) + ")::" + c.DuckType()
+		case found:
+			value = c.From(s.header, stored, func(text string) string { return r.labels[c.Name].SQL(text, cold.Literal) })
+		case len(s.files) > 0:
+			value = c.Older()
 		}
-		list[i] = value + " AS " + pg.Ident(c.Name)
+		list[i] = value + " AS " + pg.Ident(v.alias(i))
 	}
 	if len(s.files) == 0 {
 		return "  SELECT " + strings.Join(list, ", ") + " WHERE false"

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -113,8 +114,37 @@ func (e *eraser) checkCondition(ctx context.Context, st *stage, sh *shard) error
 		}
 		if fits {
 			e.fitting[table] = true
+			if err := e.requireSameEquality(ctx, sh, table); err != nil {
+				return err
+			}
 		} else if sh == st.holder(name) {
 			e.Skipped = append(e.Skipped, fmt.Sprintf("%s in stage %s", name, st.Name))
+		}
+	}
+	return nil
+}
+
+// requireSameEquality refuses a table in which the condition's texts would compare otherwise than in the first stage.
+func (e *eraser) requireSameEquality(ctx context.Context, sh *shard, table *partition.Table) error {
+	holder := e.stages[0].holder(table.Name)
+	if holder == nil {
+		return nil
+	}
+	first := holder.tables[table.Name]
+	for _, c := range first.Columns {
+		want, have := first.Collations[c.Name], table.Collations[c.Name]
+		if want == have || !want.Loose && !have.Loose {
+			continue
+		}
+		read, err := e.where.reads(ctx, sh, table, c.Name)
+		if err != nil {
+			return err
+		}
+		if read {
+			return &pg.UserError{
+				What: fmt.Sprintf("column %s of %s has another collation on %s than on %s, so other rows would match", pg.Ident(c.Name), table.Name, sh.Name, holder.Name),
+				Next: fmt.Sprintf("run ALTER TABLE %s ALTER COLUMN %s TYPE %s%s on %s, and erase again", table.Name, pg.Ident(c.Name), c.Type, want.Clause(), sh.Name),
+			}
 		}
 	}
 	return nil
@@ -224,6 +254,11 @@ var errUnsteady = &pg.UserError{
 func (e *eraser) matches(ctx context.Context, on shelf, f file) (matching rowSet, err error) {
 	sh := e.lastSite().shards[0]
 	err = e.unpack(ctx, sh, on, f, nil, func(u unpacked) error {
+		for column, doubt := range u.doubts {
+			if read, err := e.where.reads(ctx, sh, u.table, column); err != nil || read {
+				return cmp.Or(err, doubt)
+			}
+		}
 		return e.where.within(ctx, u.conn, func(tx pgx.Tx) error {
 			matching, err = selectRows(ctx, tx, "SELECT "+rowNumber+" FROM "+u.rows.SQL()+" AND "+e.where.SQL())
 			return err
@@ -323,13 +358,14 @@ func (e *eraser) rewriteArchived(ctx context.Context, on shelf, f file, matching
 
 func (e *eraser) copies() []string {
 	copies := []string{
-		"backups, WAL archives and standbys of the databases, and their deleted row versions until VACUUM has reused the space",
-		"backups of the cold stage and the archive, and older object versions in a bucket that keeps them",
+		"backups, WAL archives and standbys of the databases, and their deleted row versions until VACUUM has reused the space; " +
+			"erase again if one takes a database's place",
+		"backups of the cold stage and the archive, and older object versions in a bucket that keeps them; erase again if you put a file back",
 		"saved rows and the history for undo, if a link reads these tables; to list them, run waybill saved list",
 	}
 	for _, st := range e.stages {
 		for _, other := range st.writer.Others {
-			copies = append(copies, fmt.Sprintf("site %s, until its link has applied the deletions", other.Name))
+			copies = append(copies, fmt.Sprintf("site %s, until its link has applied the deletions; after a failover to it, erase again", other.Name))
 		}
 	}
 	if e.Subject != nil {

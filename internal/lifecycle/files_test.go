@@ -181,7 +181,9 @@ func TestRowsThatHaveMovedAlreadyAreNotMovedAgain(t *testing.T) {
 	w.release(w.restore(Wanted{Subject: new("disk")}).Holds[0], true)
 	w.hot.Exec("INSERT INTO samples TABLE backup; UPDATE waybill.identity SET birthplace = '[]'")
 	w.Options.AcceptSource = true
-	equal(t, "rows moved", w.run().Summary.RowsMoved, 24)
+	report := w.run()
+	equal(t, "rows moved", report.Summary.RowsMoved, 24)
+	contains(t, fmt.Sprint(report.Warnings), "erase them again")
 	equal(t, "rows", w.inCold("SELECT count(*), count(DISTINCT s) FROM samples s"), "48|48")
 }
 

@@ -137,7 +137,7 @@ func TestLaterStagesFollowTheSchema(t *testing.T) {
 	w.hot.Expect("SELECT count(unit) FROM waybill.samples_all", "48")
 
 	w.hot.Exec("DROP VIEW waybill.samples_all; ALTER TABLE samples ALTER host TYPE varchar(9)")
-	w.fail(`ALTER TABLE public.samples ALTER COLUMN "host" TYPE character varying(9)`)
+	w.fail(`ALTER TABLE public.samples ALTER COLUMN "host" TYPE character varying(9)`, "USING")
 	w.warm.Exec("ALTER TABLE samples RENAME ts TO at")
 	w.fail("one name in every stage")
 }

@@ -171,6 +171,11 @@ func (s *session) follow(ctx context.Context, from *shard, to *stage, name pg.Na
 				Next: "give the time column one name in every stage",
 			}
 		}
+		for _, c := range s.histories[name].Columns {
+			if target := sh.tables[name]; c.Guessed && target != nil && target.Column(c.Name) == nil {
+				s.warn(guess(name, c))
+			}
+		}
 		if err := source.Follow(ctx, from.control, sh.work, s.histories[name]); err != nil {
 			return fmt.Errorf("prepare %s on %s: %w", name, sh.Name, err)
 		}

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
+
 	"waybill/internal/lifecycle/archive"
 	"waybill/internal/lifecycle/segment"
 	"waybill/internal/pg"
@@ -286,7 +288,12 @@ func (r *restorer) place(ctx context.Context, f file, u unpacked) (err error) {
 		return &pg.UserError{What: fmt.Sprintf("a range of %s is moving between shards", name), Next: "let the move end, and restore again"}
 	}
 	if len(u.strays) > 0 {
-		return &pg.UserError{What: fmt.Sprintf("table %s in stage %s has no column %s", name, r.into.Name, pg.Ident(u.strays[0])), Next: "add it, and restore again"}
+		return strayError(name, u.strays[0])
+	}
+	for _, c := range u.table.Columns {
+		if doubt := u.doubts[c.Name]; doubt != nil {
+			return doubt
+		}
 	}
 	// The load's name outlasts an erasure, which gives the file another.
 	source := fmt.Sprintf("%s/part-%016x.parquet", f.folder(), f.origin())
@@ -317,5 +324,13 @@ func (r *restorer) loadUnder(ctx context.Context, h hold, ship shipment) (err er
 	}
 	rows, err := r.load(ctx, r.into, ship)
 	r.rows += rows
+	const notNullViolation = "23502"
+	if refusal, is := errors.AsType[*pgconn.PgError](err); is && refusal.Code == notNullViolation && refusal.ColumnName != "" {
+		column := pg.Ident(refusal.ColumnName)
+		return &pg.UserError{
+			What: fmt.Sprintf("its rows left before column %s of %s had to have a value, and some have none", column, table.Name),
+			Next: fmt.Sprintf("run ALTER TABLE %s ALTER COLUMN %s DROP NOT NULL in stage %s, and restore again", table.Name, column, r.into.Name),
+		}
+	}
 	return err
 }

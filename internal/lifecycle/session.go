@@ -36,6 +36,7 @@ type session struct {
 	holds   []hold
 	kept    []hold // have ended, with their rows from the archive left in place
 	report  *Report
+	warned  []string
 }
 
 // stage is a Stage that is connected.

@@ -107,7 +107,9 @@ type Options struct {
 
 	// Each lets one command past a hold. Only flags set them.
 	AcceptOrphans bool // most subjects are missing from the registry
-	AcceptSource  bool // the first stage is not the database that filled the later ones
+
+	AcceptCast   string // a column whose values in the existing files need only a cast to its present type
+	AcceptSource bool   // the first stage is not the database that filled the later ones
 }
 
 // DefaultOptions keeps archives and reports under dataDir.

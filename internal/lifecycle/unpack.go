@@ -31,7 +31,7 @@ type unpacked struct {
 	table   *partition.Table
 	rows    rows.Query  // has all of the table's columns, and rowNumber
 	columns []pg.Column // those that the file, or the table's history, has values for
-	strays  []string    // the file's columns that the table lacks, though it never dropped them
+	reading
 }
 
 // unpack lends a file's rows to use, on a shard's control session. Of an archive's file, subject can choose some.
@@ -47,11 +47,12 @@ func (s *session) unpack(ctx context.Context, sh *shard, on shelf, f file, subje
 	if _, err := u.conn.Exec(ctx, "DROP TABLE IF EXISTS "+unpackedTable.SQL()); err != nil {
 		return err
 	}
-	var values map[string]string
+	var values, types map[string]string
 	if on.archived() {
-		values, err = unpackArchived(ctx, u.conn, *on.archive, f, subject)
+		values, types, err = unpackArchived(ctx, u.conn, *on.archive, f, subject)
 	} else {
 		err = cold.With(ctx, on.store, f.Key, func(opened *cold.File) (err error) {
+			types = opened.Types()
 			values, err = opened.Unpack(ctx, u.conn, unpackedTable)
 			return err
 		})
@@ -60,8 +61,19 @@ func (s *session) unpack(ctx context.Context, sh *shard, on shelf, f file, subje
 		err = errors.New("it could not be read a moment ago; try again")
 	}
 	if err == nil {
-		u.shape(values, s.histories[name], f.origin())
+		u.reading = s.read(u.table, types, f.origin())
+		for _, c := range u.guessed {
+			s.warn(guess(name, c))
+		}
+		u.shape(values, s.histories[name])
 		err = use(u)
+	}
+	const invalidText = "22P02"
+	if pg.Code(err) == invalidText && len(s.histories[name].Enums) > 0 {
+		err = &pg.UserError{
+			What: "a value does not fit its type", Err: err,
+			Next: "if it is a label that was renamed, rename it back, run the group once, and rename it again",
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", on.path(f.Key), err)
@@ -70,18 +82,12 @@ func (s *session) unpack(ctx context.Context, sh *shard, on shelf, f file, subje
 	return err
 }
 
-func (u *unpacked) shape(stored map[string]string, history partition.History, origin int64) {
-	values := map[string]string{}
-	for _, name := range slices.Sorted(maps.Keys(stored)) {
-		present := history.Present(name, origin)
-		if values[present] = stored[name]; u.table.Column(present) == nil && !slices.Contains(history.Dropped, present) {
-			u.strays = append(u.strays, present)
-		}
-	}
+func (u *unpacked) shape(values map[string]string, history partition.History) {
 	plain, all := []string{"n AS " + rowNumber}, []string{rowNumber}
 	for _, c := range u.table.Columns {
 		tracked, name := history.Column(c.Name), pg.Ident(c.Name)
-		value, found := values[c.Name]
+		stored, found := u.stored[c.Name]
+		value := u.labels[c.Name].SQL(values[stored], pg.Literal)
 		cast := "::" + c.BaseType
 		if !found && c.TypeOID == c.BaseOID {
 			cast = "::" + c.Type
@@ -89,6 +95,7 @@ func (u *unpacked) shape(stored map[string]string, history partition.History, or
 		if c.CheckedInput { // it stays text until the load, which confines the checks that reading it runs
 			cast = ""
 		}
+		cast += u.table.Collations[c.Name].Clause()
 		if !found && tracked.Older != nil {
 			value = pg.Literal(*tracked.Older) + "::text"
 		}
@@ -107,25 +114,27 @@ func (u *unpacked) shape(stored map[string]string, history partition.History, or
 
 var errEnough = errors.New("read far enough")
 
-func unpackArchived(ctx context.Context, conn *pgx.Conn, a archive.Archive, f file, subject *string) (map[string]string, error) {
+func unpackArchived(ctx context.Context, conn *pgx.Conn, a archive.Archive, f file, subject *string) (values, types map[string]string, err error) {
 	part, _ := archive.PartOf(f.Key)
-	var names []string // a file's records all have the same columns
-	err := a.Read(ctx, part, func(record *archive.Record) error {
-		names = slices.Sorted(maps.Keys(record.Columns()))
+	values, types = map[string]string{}, map[string]string{}
+	err = a.Read(ctx, part, func(record *archive.Record) error { // a file's records all have the same columns
+		for name, value := range record.Columns() {
+			types[name] = value.Type
+		}
 		return errEnough
 	})
 	if err != nil && !errors.Is(err, errEnough) {
-		return nil, err
+		return nil, nil, err
 	}
-	definitions, values := []string{"n int8"}, map[string]string{}
+	definitions, names := []string{"n int8"}, slices.Sorted(maps.Keys(types))
 	for i, name := range names {
 		values[name] = fmt.Sprint("c", i)
 		definitions = append(definitions, values[name]+" text")
 	}
 	if _, err := conn.Exec(ctx, "CREATE TABLE "+unpackedTable.SQL()+" ("+strings.Join(definitions, ", ")+")"); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return values, pg.CopyValues(ctx, conn, unpackedTable, func(yield func([][]byte) error) error {
+	return values, types, pg.CopyValues(ctx, conn, unpackedTable, func(yield func([][]byte) error) error {
 		var n uint64
 		return a.Read(ctx, part, func(record *archive.Record) error {
 			if n++; subject != nil && record.Measure != *subject {

@@ -16,15 +16,20 @@ import (
 
 func duckdb(t *testing.T, sql string) string {
 	t.Helper()
+	output, err := tryDuckDB(t, sql)
+	if err != nil {
+		t.Fatalf("duckdb: %v\n%s", err, output)
+	}
+	return output
+}
+
+func tryDuckDB(t *testing.T, sql string) (string, error) {
 	program, err := exec.LookPath("duckdb")
 	if err != nil {
 		program = "/opt/waybill-tools/bin/duckdb"
 	}
 	output, err := exec.CommandContext(t.Context(), program, "-list", "-noheader", "-c", "SET autoinstall_known_extensions = false; "+sql).CombinedOutput()
-	if err != nil {
-		t.Fatalf("duckdb: %v\n%s", err, output)
-	}
-	return strings.TrimSpace(string(output))
+	return strings.TrimSpace(string(output)), err
 }
 
 // awkward fills a world's samples with values of many types. Those of the

@@ -200,6 +200,7 @@ func (s *session) takeOver(ctx context.Context) error {
 		if st.drained && !next.turned { // the switchover cut no run short, and its link has removed every row that moved
 			continue
 		}
+		s.warn(fmt.Sprintf("stage %s has changed databases; if rows were erased that this one still had, erase them again", st.Name))
 		if err := s.removeMoved(ctx, st); err != nil {
 			return fmt.Errorf("look in stage %s for rows that the other side had moved: %w", st.Name, err)
 		}

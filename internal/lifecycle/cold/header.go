@@ -40,6 +40,17 @@ type Header struct {
 // Window is the segment that the file belongs to.
 func (h Header) Window() segment.Window { return segment.Between(h.From, h.To) }
 
+// Types is the PostgreSQL types of the table's own columns, by name.
+func (h Header) Types() map[string]string {
+	types := map[string]string{}
+	for _, c := range h.Columns {
+		if c.Of == "" {
+			types[c.Name] = c.Type
+		}
+	}
+	return types
+}
+
 // Column is one column, with its PostgreSQL type and the form that it takes in the file.
 type Column struct {
 	Name      string `json:"name"`

@@ -2,6 +2,7 @@ package partition
 
 import (
 	"context"
+	_ "embed" // the catalog query
 	"fmt"
 	"strings"
 
@@ -58,7 +59,41 @@ func (t *Table) create(ctx context.Context, tx pgx.Tx, p *Partition) error {
 	if err := tx.QueryRow(ctx, "SELECT $1::regclass::oid", p.Name.SQL()).Scan(&p.OID); err != nil {
 		return err
 	}
-	return t.Attach(ctx, tx, *p)
+	if err := t.Attach(ctx, tx, *p); err != nil {
+		return err
+	}
+	var newest Partition
+	for _, other := range t.Partitions {
+		if newest.OID == 0 || other.Window.From.After(newest.Window.From) {
+			newest = other
+		}
+	}
+	return t.inherit(ctx, tx, p.Name, newest)
+}
+
+//go:embed inherit.sql
+var inheritSQL string
+
+func (t *Table) inherit(ctx context.Context, tx pgx.Tx, name pg.Name, neighbour Partition) error {
+	lent, err := lentIdentity(ctx, tx, neighbour)
+	if err != nil {
+		return err
+	}
+	var sql string
+	if err := tx.QueryRow(ctx, inheritSQL, t.OID, neighbour.OID, name.SQL(), lent).Scan(&sql); err != nil || sql == "" {
+		return err
+	}
+	_, err = tx.Exec(ctx, sql)
+	return err
+}
+
+// lentIdentity reports a replica identity that a link has set. The link sees to new tables, and takes back only what it gave.
+func lentIdentity(ctx context.Context, tx pgx.Tx, p Partition) (lent bool, err error) {
+	err = tx.QueryRow(ctx, "SELECT has_table_privilege(to_regclass('waybill.full_identity'), 'SELECT') IS TRUE").Scan(&lent)
+	if err == nil && lent {
+		err = tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM waybill.full_identity WHERE relation::oid = $1)", p.OID).Scan(&lent)
+	}
+	return lent, err
 }
 
 func (t *Table) freeName(ctx context.Context, tx pgx.Tx, suffix string) (pg.Name, error) {

@@ -55,11 +55,10 @@ type definition struct{ column, withDefault string }
 
 // definitions gives the SQL for each column. A generated column becomes a plain
 // one that keeps its values.
-func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[string]definition, error) {
-	type detail struct{ Name, Type, Collation, Default string }
-	rows, _ := from.Query(ctx, `SELECT attname::text, format_type(atttypid, atttypmod),
-		CASE WHEN attcollation <> typcollation THEN attcollation::regcollation::text ELSE '' END, coalesce(pg_get_expr(adbin, adrelid), '')
-		FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+func (t *Table) definitions(ctx context.Context, from pg.Querier, to *pgx.Conn) (map[string]definition, error) {
+	type detail struct{ Name, Type, Default string }
+	rows, _ := from.Query(ctx, `SELECT attname::text, format_type(atttypid, atttypmod), coalesce(pg_get_expr(adbin, adrelid), '')
+		FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
 		WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped`, t.OID) // CollectRows reports the error
 	details, err := pgx.CollectRows(rows, pgx.RowToStructByPos[detail])
 	if err != nil {
@@ -67,14 +66,13 @@ func (t *Table) definitions(ctx context.Context, from, to pg.Querier) (map[strin
 	}
 	definitions := map[string]definition{}
 	for _, d := range details {
-		sql, collated := pg.Ident(d.Name)+" "+d.Type, false
-		if d.Collation != "" {
-			if err := to.QueryRow(ctx, "SELECT to_regcollation($1) IS NOT NULL", d.Collation).Scan(&collated); err != nil {
-				return nil, err
-			}
+		sql := pg.Ident(d.Name) + " " + d.Type
+		collated, err := t.Collations[d.Name].follow(ctx, from, to)
+		if err != nil {
+			return nil, err
 		}
 		if collated {
-			sql += " COLLATE " + d.Collation
+			sql += t.Collations[d.Name].Clause()
 		}
 		defined := definition{sql, sql}
 		if constant.MatchString(d.Default) {
@@ -108,7 +106,8 @@ func (t *Table) changes(target *pg.Table, definitions map[string]definition, his
 		case held.Type != c.Type:
 			return nil, &pg.UserError{
 				What: fmt.Sprintf("column %s of %s is %s there, and %s in the stage before", pg.Ident(c.Name), t.Name, held.Type, c.Type),
-				Next: fmt.Sprintf("run ALTER TABLE %s ALTER COLUMN %s TYPE %s there", t.Name, pg.Ident(c.Name), c.Type),
+				Next: fmt.Sprintf("run ALTER TABLE %s ALTER COLUMN %s TYPE %s%s there, with the same USING clause if the first stage's had one",
+					t.Name, pg.Ident(c.Name), c.Type, t.Collations[c.Name].Clause()),
 			}
 		}
 	}

@@ -28,3 +28,27 @@ func TestVersion1OfAColumnHistoryOpensWhole(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 }
+
+func TestALabelThatWasReusedDoesNotClaimOlderRows(t *testing.T) {
+	renaming := func(id int64, to string) Renaming {
+		return Renaming{ID: id, Labels: map[string]Relabeling{"e": {From: []string{"a"}, To: []string{to}}}}
+	}
+	h := History{Enums: map[string][]Label{"e": {{2, "second"}, {1, "first"}}}, Renamings: []Renaming{renaming(10, "first"), renaming(20, "second")}}
+	for id, want := range map[int64]string{5: "first", 15: "second", 25: "a"} {
+		if got := h.Relabeled("e", id).apply("a"); got != want {
+			t.Errorf("in file %d it is %s, want %s", id, got, want)
+		}
+	}
+}
+
+func TestWidens(t *testing.T) {
+	for types, want := range map[[2]string]bool{
+		{"integer", "bigint"}: true, {"bigint", "integer"}: false, {"integer", "numeric(12,2)"}: false,
+		{"numeric(10,2)", "numeric(12,4)"}: true, {"numeric(10,2)", "numeric(10,4)"}: false, {"numeric", "numeric(10,2)"}: false,
+		{"character varying(5)", "text"}: true, {"text", "character varying(5)"}: false,
+	} {
+		if Widens(types[0], types[1]) != want {
+			t.Errorf("%v: want %t", types, want)
+		}
+	}
+}

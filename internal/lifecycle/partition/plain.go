@@ -75,6 +75,13 @@ func (p Plain) Obstacles(ctx context.Context, q pg.Querier) ([]string, error) {
 			pg.Ident(p.Time))}, nil
 	}
 	obstacles, err := p.catalogObstacles(ctx, q)
+	if err != nil {
+		return nil, err
+	}
+	err = RequireVisible(ctx, q, p.Name)
+	if hidden, is := errors.AsType[*pg.UserError](err); is {
+		return append(obstacles, hidden.Error()), nil
+	}
 	if err != nil || column.NotNull {
 		return obstacles, err
 	}
@@ -182,8 +189,12 @@ func (p Plain) swap(ctx context.Context, tx pgx.Tx, old Partition, unit time.Dur
 	if obstacles, err := p.catalogObstacles(ctx, tx); err != nil || len(obstacles) > 0 {
 		return cmp.Or(err, errors.New("it changed just now: "+strings.Join(obstacles, "; ")))
 	}
+	lent, err := lentIdentity(ctx, tx, old)
+	if err != nil {
+		return err
+	}
 	var before, after string
-	if err := tx.QueryRow(ctx, swapSQL, old.OID, old.Name.Name, p.Time, p.rest().SQL()).Scan(&before, &after); err != nil {
+	if err := tx.QueryRow(ctx, swapSQL, old.OID, old.Name.Name, p.Time, p.rest().SQL(), lent).Scan(&before, &after); err != nil {
 		return err
 	}
 	if err := run(ctx, tx, before); err != nil {
@@ -196,7 +207,10 @@ func (p Plain) swap(ctx context.Context, tx pgx.Tx, old Partition, unit time.Dur
 	if err := parent.Attach(ctx, tx, old); err != nil {
 		return err
 	}
-	return run(ctx, tx, after)
+	if err := run(ctx, tx, after); err != nil {
+		return err
+	}
+	return parent.inherit(ctx, tx, p.rest(), old)
 }
 
 // run executes definitions that the server printed, some of which name operators without their schema.

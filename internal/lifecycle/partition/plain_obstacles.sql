@@ -1,7 +1,33 @@
 -- What keeps the table $1 from being partitioned by its column $2, each with its cure. $3 is the names that it will need.
 WITH t AS (
   SELECT c.*, c.oid::regclass AS name, attnum AS time FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attname = $2
-  WHERE c.oid = $1::regclass)
+  WHERE c.oid = $1::regclass),
+-- The names as regular expressions, with or without their quotes.
+spelled AS (
+  SELECT names[1] AS in_schema, names[2] AS the_table, names[3] AS the_column FROM (
+    SELECT array_agg('"?' || regexp_replace(replace(word, '"', '""'), '([^[:alnum:]_])', '\\\1', 'g') || '"?' ORDER BY n) AS names
+    FROM t JOIN pg_namespace s ON s.oid = relnamespace, unnest(ARRAY[nspname, relname, $2]) WITH ORDINALITY words(word, n)) escaped),
+users AS (
+  SELECT classid, objid FROM t JOIN pg_depend ON (refclassid, refobjid) = ('pg_class'::regclass, t.oid)),
+code(object, text) AS (
+  SELECT CASE rulename WHEN '_RETURN' THEN pg_describe_object('pg_class'::regclass, ev_class, 0) ELSE pg_describe_object(tableoid, oid, 0) END,
+    pg_get_ruledef(oid) FROM pg_rewrite WHERE (tableoid, oid) IN (TABLE users)
+  UNION ALL
+  SELECT pg_describe_object(tableoid, oid, 0), concat(pg_get_expr(polqual, polrelid), ' ', pg_get_expr(polwithcheck, polrelid))
+  FROM pg_policy WHERE (tableoid, oid) IN (TABLE users)
+  UNION ALL
+  SELECT pg_describe_object(tableoid, oid, 0), coalesce(pg_get_function_sqlbody(oid), prosrc)
+  FROM pg_proc WHERE (tableoid, oid) IN (TABLE users) OR oid >= 16384 AND prosrc ~* 'only' AND pronamespace::regnamespace::text <> 'waybill')
+SELECT format('%s names it with ONLY, and would find no rows in a partitioned table; remove that word', object) FROM code, spelled
+WHERE text ~* format('(\m(from|join|update|into|using|table|truncate)|,)[\s(]*only[\s(]+(%s\.)?%s(?![\w$."])', in_schema, the_table)
+UNION ALL -- No catalog says what a function assigns, so this goes by its text, and by the trigger's arguments.
+SELECT format('the trigger %I sets the time column before an insert, when the row''s partition has been chosen; '
+  'give the column a DEFAULT, and take the assignment out of the trigger', tgname)
+FROM spelled, t JOIN pg_trigger ON tgrelid = t.oid JOIN pg_proc p ON p.oid = tgfoid
+WHERE tgtype & 7 = 7 AND tgenabled IN ('O', 'A') AND (
+  prosrc ~* format('\mnew\.%s\s*:=|(;|\*/|--[^\n]*\n|\m(begin|then|else|loop))\s*new\.%1$s\s*=|\minto\s+(strict\s+)?([\w."]+\s*,\s*)*new\.%1$s(?![\w$])', the_column)
+  OR p.prolang = (SELECT oid FROM pg_language WHERE lanname = 'c') AND $2 = ANY (string_to_array(encode(tgargs, 'escape'), '\000')))
+UNION ALL
 SELECT format('the %s %I lacks the time column; replace it with one on (%s, %I), which CREATE UNIQUE INDEX CONCURRENTLY can prepare',
   CASE WHEN indisprimary THEN 'primary key' ELSE 'unique key' END, i.relname,
   (SELECT string_agg(pg_get_indexdef(indexrelid, n, true), ', ') FROM generate_series(1, indnkeyatts) n), $2::name)

@@ -1,6 +1,6 @@
 -- The statements that rename the table $1 to $2, and put in its place one that is partitioned by $3 and has the
 -- default partition $4: those before the old table is attached, and those after. Definitions are
--- printed now, with the table's present name, and so refer to the new table when they run.
+-- printed now, with the table's present name, and so refer to the new table when they run. $5 leaves out its replica identity.
 WITH t AS (
   SELECT c.*, c.oid::regclass::text AS name, format('%s.%I', relnamespace::regnamespace, $2::text) AS old
   FROM pg_class c WHERE oid = $1),
@@ -58,6 +58,10 @@ steps(rank, sql) AS (
     UNION ALL SELECT name, format('(%I)', attname), attacl FROM pg_attribute WHERE attrelid = t.oid AND NOT attisdropped
     UNION ALL SELECT 'SEQUENCE ' || seq, '', acl FROM sequences WHERE attidentity <> '') granted(object, columns, acl), aclexplode(acl)
   WHERE grantee <> relowner
+  UNION ALL
+  SELECT 14, format('ALTER TABLE %s REPLICA IDENTITY %s', name, CASE relreplident WHEN 'n' THEN 'NOTHING' ELSE coalesce((
+    SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = $1 AND indisreplident), 'FULL') END)
+  FROM t WHERE relreplident <> 'd' AND NOT $5
   UNION ALL
   SELECT 14, format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', name) FROM t WHERE relrowsecurity
   UNION ALL

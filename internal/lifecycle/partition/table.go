@@ -29,6 +29,7 @@ type Table struct {
 	Axis       segment.Axis
 	Partitions []Partition // without Default
 	Default    *Partition
+	Collations map[string]Collation // by column
 
 	// UnitKnown is false for an epoch column when nothing shows its unit.
 	UnitKnown bool
@@ -71,7 +72,7 @@ func Read(ctx context.Context, q pg.Querier, name pg.Name, reading Reading) (*Ta
 	t := &Table{Table: found[name]}
 	var key *string
 	var children []Partition
-	if err := q.QueryRow(ctx, tableSQL, t.OID).Scan(&key, &children); err != nil {
+	if err := q.QueryRow(ctx, tableSQL, t.OID).Scan(&key, &children, &t.Collations); err != nil {
 		return nil, fmt.Errorf("list the partitions of %s: %w", name, err)
 	}
 	if !t.Partitioned {
@@ -134,6 +135,18 @@ func (t *Table) findUnit(ctx context.Context, q pg.Querier, bounds []string) err
 		t.Axis.Unit = time.Second // any unit reads zero rightly
 	}
 	return nil
+}
+
+// RequireVisible refuses a table in which row security hides rows from this role.
+func RequireVisible(ctx context.Context, q pg.Querier, name pg.Name) error {
+	var hidden bool
+	if err := q.QueryRow(ctx, "SELECT row_security_active($1::text)", name.SQL()).Scan(&hidden); err != nil || !hidden {
+		return err
+	}
+	return &pg.UserError{
+		What: fmt.Sprintf("row security hides rows of %s from Waybill's role", name),
+		Next: fmt.Sprintf("connect as a role with BYPASSRLS, or as the owner after ALTER TABLE %s NO FORCE ROW LEVEL SECURITY", name),
+	}
 }
 
 // All is the partitions, with the default one.

@@ -3,6 +3,7 @@ package partition
 import (
 	"context"
 	_ "embed" // the catalog query
+	"errors"
 	"fmt"
 	"slices"
 
@@ -28,7 +29,11 @@ func (t *Table) followTypes(ctx context.Context, from pg.Querier, to *pgx.Conn) 
 		return err
 	}
 	for _, u := range types {
-		if err := u.follow(ctx, to); err != nil {
+		err := u.follow(ctx, to)
+		if _, explained := errors.AsType[*pg.UserError](err); explained {
+			return err
+		}
+		if err != nil {
 			return &pg.UserError{What: "cannot create type " + u.Name, Next: "create it there yourself", Err: err}
 		}
 	}
@@ -46,6 +51,13 @@ func (u userType) follow(ctx context.Context, to *pgx.Conn) error {
 	if err == nil && !exists {
 		_, err = to.Exec(ctx, u.Create+"; SELECT "+pg.Literal(u.Name)+"::regtype")
 	}
+	if lost, fresh := without(labels, u.Labels), without(u.Labels, labels); len(lost) > 0 && len(fresh) > 0 {
+		from, to := pg.Literal(lost[0]), pg.Literal(fresh[0])
+		return &pg.UserError{
+			What: fmt.Sprintf("type %s has the label %s only there, and %s only in the stage before", u.Name, from, to),
+			Next: fmt.Sprintf("if it was renamed, run ALTER TYPE %s RENAME VALUE %s TO %s there; otherwise add the value there", u.Name, from, to),
+		}
+	}
 	// Backwards, so that the label which each goes before is there already.
 	for i, position := len(u.Labels)-1, ""; i >= 0 && err == nil; i-- {
 		label := pg.Literal(u.Labels[i])
@@ -55,6 +67,10 @@ func (u userType) follow(ctx context.Context, to *pgx.Conn) error {
 		position = " BEFORE " + label
 	}
 	return err
+}
+
+func without(all, some []string) []string {
+	return slices.DeleteFunc(slices.Clone(all), func(label string) bool { return slices.Contains(some, label) })
 }
 
 // ensureSchema looks first, because CREATE SCHEMA IF NOT EXISTS needs the right to create one.
