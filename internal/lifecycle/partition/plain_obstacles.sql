@@ -55,7 +55,7 @@ SELECT format('it belongs to role %s; connect as that role', relowner::regrole) 
 UNION ALL
 SELECT format('publication %I sends it, and its subscribers would get rows of tables that they lack; run ALTER PUBLICATION %1$I SET (publish_via_partition_root = true)', pubname)
 FROM t JOIN pg_publication_tables ON (quote_ident(schemaname) || '.' || quote_ident(tablename))::regclass = t.oid JOIN pg_publication USING (pubname)
-WHERE NOT pubviaroot AND pubname !~ '^waybill'
+WHERE NOT pubviaroot AND pubname !~ '^waybill_[a-z0-9]{12}$'
 UNION ALL
 SELECT format('%s depends on it, and would go on reading only the old rows; drop that, and create it again afterwards',
   pg_describe_object('pg_class'::regclass, v.oid, 0))

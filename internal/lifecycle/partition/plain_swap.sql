@@ -90,5 +90,5 @@ steps(rank, sql) AS (
       (SELECT '(' || string_agg(quote_ident(c), ', ') || ')' FROM jsonb_array_elements_text(to_jsonb(shown) -> 'attnames') c) END,
     'WHERE (' || (to_jsonb(shown) ->> 'rowfilter') || ')')
   FROM t JOIN pg_publication_rel r ON prrelid = t.oid JOIN pg_publication p ON p.oid = prpubid JOIN pg_publication_tables shown USING (pubname)
-  WHERE pubname !~ '^waybill' AND format('%I.%I', schemaname, tablename) = name)
+  WHERE pubname !~ '^waybill_[a-z0-9]{12}$' AND format('%I.%I', schemaname, tablename) = name)
 SELECT string_agg(sql, ';' ORDER BY rank) FILTER (WHERE rank < 10), string_agg(sql, ';' ORDER BY rank) FILTER (WHERE rank > 10) FROM steps
