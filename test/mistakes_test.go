@@ -144,6 +144,32 @@ func TestACopyOfTheTargetLeavesTheOriginalsSlotAlone(t *testing.T) {
 	s.expectRecovered(0, 0)
 }
 
+func TestACopyOfEitherSideLeavesAReversedLinkAlone(t *testing.T) {
+	t.Parallel()
+	const writable = "&target_session_attrs=read-write" // which must not keep Waybill from the fenced side
+	old, leader := pgtest.Target(t), pgtest.Target(t)
+	old.Exec("CREATE TABLE stock (id int PRIMARY KEY)")
+	forth := harness.Link(t, old.URL()+writable, leader.URL()+writable)
+	forth.Must("sync", "--once")
+	forth.Must("switchover")
+	oldCopy, leaderCopy := pgtest.Target(t), pgtest.Target(t)
+	restoreDump(t, old, oldCopy)
+	restoreDump(t, leader, leaderCopy)
+	for range 2 {
+		harness.Link(t, oldCopy.URL(), leader.URL()).Must("drop")
+		harness.Link(t, old.URL(), leaderCopy.URL()).Must("drop")
+		oldCopy.Exec("DELETE FROM stock")
+	}
+	if old.Try("DELETE FROM stock") == nil {
+		t.Fatal("the old source takes writes")
+	}
+	leader.Expect("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()", "1")
+	leader.Exec("INSERT INTO stock VALUES (1)")
+	harness.Link(t, leader.URL()+writable, old.URL()+writable).Must("sync", "--once")
+	forth.Must("switchover", "--back")
+	pgtest.Equal(t, leader, old)
+}
+
 func TestAChainEndsInACopyOfItsStart(t *testing.T) {
 	t.Parallel()
 	first := ownSource(t, pgtest.SourceInstall(t))
@@ -179,6 +205,7 @@ func TestSwappedSidesNeverWriteToTheSource(t *testing.T) {
 		requireText(t, swapped.Expect(2, "sync", "--once").Stderr, "it is the source of the link")
 		pgtest.SameLines(t, before, source.Contents())
 	}
+	requireText(t, swapped.Expect(2, "drop").Stderr, "runs the other way")
 }
 
 func TestARejoinSavesUnshippedRowsBeforeAMigrationRewritesThem(t *testing.T) {

@@ -24,11 +24,14 @@ func (a *app) dropCommand() *cobra.Command {
 		return eachLink(cmd.Context(), a, specs, link.Drop, func(w io.Writer, dropped link.Dropped) {
 			if len(dropped.Left) == 0 {
 				fmt.Fprintln(w, done)
-				return
+			} else {
+				fmt.Fprintln(w, "Dropped, except for:")
 			}
-			fmt.Fprintln(w, "Dropped, except for:")
 			for _, left := range dropped.Left {
 				fmt.Fprintln(w, " ", left)
+			}
+			if dropped.Writer != "" && specs[0].File != "" {
+				fmt.Fprintf(w, "%s has the writes, so any topic or group that has followed them must now name that site.\n", dropped.Writer)
 			}
 		})
 	}).withTables().oneUnlessAll().cmd

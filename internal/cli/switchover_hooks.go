@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -23,13 +24,13 @@ func hookFlag(into *handover.Hook, name string) pflag.Value {
 		if strings.TrimSpace(command) == "" {
 			return nil, errors.New("the command is empty") // as from a variable that is not set
 		}
-		return func(ctx context.Context, links []link.Spec) error { return runHook(ctx, name, command, links) }, nil
+		return func(ctx context.Context, pause handover.Pause) error { return runHook(ctx, name, command, pause) }, nil
 	})
 }
 
-func runHook(ctx context.Context, name, command string, links []link.Spec) error {
+func runHook(ctx context.Context, name, command string, pause handover.Pause) error {
 	shell := exec.CommandContext(ctx, "/bin/sh", "-c", command)
-	shell.Env = append(os.Environ(), hookVariables(name, links)...)
+	shell.Env = append(os.Environ(), hookVariables(name, pause)...)
 	shell.Stdout, shell.Stderr = os.Stderr, os.Stderr
 	// A hook that is cut short must take its children along, or one could pause a pooler after the abort has resumed it.
 	shell.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
@@ -41,24 +42,23 @@ func runHook(ctx context.Context, name, command string, links []link.Spec) error
 }
 
 // hookVariables has one line in a variable for each link, and the servers of the first.
-func hookVariables(hook string, links []link.Spec) []string {
-	variable := func(name string, links []link.Spec, value func(link.Spec) string) string {
+func hookVariables(hook string, pause handover.Pause) []string {
+	eachLink := func(name string, value func(link.Spec) string) string {
 		var lines []string
-		for _, l := range links {
+		for _, l := range pause.Links {
 			lines = append(lines, value(l))
 		}
 		return "WAYBILL_" + name + "=" + strings.Join(lines, "\n")
 	}
-	variables := []string{"WAYBILL_HOOK=" + hook, variable("LINKS", links, func(l link.Spec) string { return l.Name })}
-	for prefix, side := range map[string]func(link.Spec) site.Site{
-		"FROM": func(l link.Spec) site.Site { return l.From },
-		"TO":   func(l link.Spec) site.Site { return l.To },
-	} {
-		host, port := side(links[0]).Home().Server()
-		variables = append(variables,
-			variable(prefix, links, func(l link.Spec) string { return side(l).Name }),
-			variable(prefix+"_DATABASES", links, func(l link.Spec) string { return side(l).Home().Database() }),
-			"WAYBILL_"+prefix+"_HOST="+host, "WAYBILL_"+prefix+"_PORT="+strconv.Itoa(int(port)))
+	describe := func(prefix string, server handover.Server, side func(link.Spec) site.Site) []string {
+		return []string{
+			eachLink(prefix, func(l link.Spec) string { return side(l).Name }),
+			eachLink(prefix+"_DATABASES", func(l link.Spec) string { return side(l).Home().Database() }),
+			"WAYBILL_" + prefix + "_HOST=" + server.Host, "WAYBILL_" + prefix + "_PORT=" + strconv.Itoa(int(server.Port)),
+		}
 	}
-	return variables
+	return slices.Concat(
+		[]string{"WAYBILL_HOOK=" + hook, eachLink("LINKS", func(l link.Spec) string { return l.Name })},
+		describe("FROM", pause.From, func(l link.Spec) site.Site { return l.From }),
+		describe("TO", pause.To, func(l link.Spec) site.Site { return l.To }))
 }

@@ -12,23 +12,45 @@ import (
 	"waybill/internal/history"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
+	"waybill/internal/site"
 )
 
 // Dropped is the result of a Drop.
 type Dropped struct {
 	// Left says what remains on shards that could not be reached.
 	Left []string `json:"left"`
+
+	// Writer names the link's To if that has the writes, as after a switchover.
+	Writer string `json:"writer,omitempty"`
 }
 
 // Drop removes a link's slots and objects from both sides, or from the one that can be reached. Users' rows stay.
 func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	d := &Dropped{Left: []string{}}
 	way := state.Orient(ctx, spec)
+	if way.Last != nil {
+		if copied, found := way.CopiedSide(ctx); found {
+			return *d, cleanCopy(ctx, way, copied)
+		}
+	}
+	if way.Turned {
+		d.Writer, _ = way.Titles()
+	}
 	err := d.drop(ctx, way)
 	if err == nil && way.Last != nil {
 		err = d.dropHistory(ctx, way)
 	}
 	return *d, err
+}
+
+// cleanCopy removes a reversed link and its fence from a copy of one side, and leaves the originals alone.
+func cleanCopy(ctx context.Context, way state.Direction, copied site.Site) error {
+	return state.OnEach(ctx, copied, "drop the link", func(conn *pgx.Conn) error {
+		if err := history.Remove(ctx, conn, way.Lineage()); err != nil {
+			return err
+		}
+		return state.ForgetHandovers(ctx, conn, way.Last.Family, way.Spec, way.Lineage())
+	})
 }
 
 // dropHistory removes what the link kept on either side before it was last reversed.
@@ -169,12 +191,22 @@ func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) e
 		}
 	}
 	switch {
-	case errors.Is(lookErr, state.ErrNoLink) && (found || len(d.Left) == 0):
+	case errors.Is(lookErr, state.ErrNoLink) && found:
 		return nil
+	case errors.Is(lookErr, state.ErrNoLink) && len(d.Left) == 0:
+		return refuseSwapped(ctx, spec)
 	case !found:
 		return lookErr
 	}
 	d.Left = append(d.Left, fmt.Sprintf("site %s cannot be reached, so its waybill schema remains; %s", spec.To.Name, dropAgain(spec)))
+	return nil
+}
+
+// refuseSwapped is for a drop that has found nothing, which would leave its user thinking that the slot is gone.
+func refuseSwapped(ctx context.Context, spec Spec) error {
+	if l, err := state.Find(ctx, spec.Reversed()); err == nil && (spec.Name == "" || l.StoredName() == spec.Name) {
+		return &pg.UserError{What: "nothing was dropped", Cause: "the link between these two runs the other way", Next: "swap the two sides"}
+	}
 	return nil
 }
 

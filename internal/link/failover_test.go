@@ -129,6 +129,36 @@ func TestAFailoverBesideARunningNodeCanBeRunTwice(t *testing.T) {
 	p.follows()
 }
 
+func TestAnOldSourceThatIsRestoredFromBeforeTheSwitchoverRejoins(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t))
+	p := pairOf(t, pgtest.NewDB(t, server), pgtest.Target(t), ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	backup := filepath.Join(server.Dir, "backup")
+	pgtest.Must(t, errors.Join(server.Stop(), server.Run(t.Context(), "/bin/cp", "-Rp", server.Data(), backup), server.Start(t.Context())))
+	startNode(t, p.spec)
+	p.wait()
+	back := p.switchOver()
+	back.follows()
+	pgtest.Must(t, errors.Join(server.Stop(), os.RemoveAll(server.Data()), os.Rename(backup, server.Data()), server.Start(t.Context())))
+	p.source.Await("SELECT to_regclass('waybill.handover') IS NOT NULL", "t")
+	p.source.Await("SELECT count(*) FROM waybill.handover", "1")
+	back.follows()
+}
+
+func TestARenamedLinkDoesNotWriteToTheSideThatTookOver(t *testing.T) {
+	p := newPair(t, ledgerSchema)
+	p.spec.Name = "dr"
+	p.once()
+	_, err := handover.Failover(patient(t), p.spec, handover.FailoverOptions{})
+	pgtest.Must(t, err)
+	_, err = handover.Failover(patient(t), p.spec, handover.FailoverOptions{Back: true})
+	failsWith(t, err, "does not follow")
+	p.spec.Name, p.spec.Tables, p.spec.Adopt = "renamed", []string{"public.*"}, true
+	failsWith(t, Once(patient(t), p.spec), "has taken over the writes")
+}
+
 func TestFailoverFencesASourceThatAnswers(t *testing.T) {
 	p := newPair(t, ledgerSchema)
 	p.once()

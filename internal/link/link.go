@@ -86,7 +86,7 @@ func reversalOf(ctx context.Context, given Spec, d state.Direction, ended error)
 		switch {
 		case ctx.Err() != nil:
 			return d, context.Cause(ctx)
-		case next.Generation() > d.Generation():
+		case next.Generation() > d.Generation(), next.Restored:
 			return next, nil
 		case !isOver(ended) || next.Saw(d.To.Home()):
 			return d, ended

@@ -27,7 +27,7 @@ func application(t *testing.T, db *pgtest.DB) (exec func(sql string), name strin
 // hooks returns options whose hooks add their names to a list.
 func hooks(called *[]string) handover.Options {
 	hook := func(name string) handover.Hook {
-		return func(context.Context, []Spec) error {
+		return func(context.Context, handover.Pause) error {
 			*called = append(*called, name)
 			return nil
 		}

@@ -30,7 +30,7 @@ func hostAndPort(host libpq.Host) string {
 }
 
 var roleChecks = map[string]pgconn.ValidateConnectFunc{
-	"read-write": pgconn.ValidateConnectTargetSessionAttrsReadWrite,
+	"read-write": requireWritableOrFenced,
 	"read-only":  pgconn.ValidateConnectTargetSessionAttrsReadOnly,
 	"primary":    pgconn.ValidateConnectTargetSessionAttrsPrimary,
 	"standby":    pgconn.ValidateConnectTargetSessionAttrsStandby,

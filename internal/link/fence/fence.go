@@ -57,7 +57,7 @@ func (f Fence) onDDL() string   { return "waybill." + pg.Ident("fence_ddl_"+f.ID
 
 // These two undo what is not a trigger: the rights on large objects, and the database's default for new sessions.
 func (f Fence) regrant() string { return "waybill." + pg.Ident("regrant_"+f.ID) + "()" }
-func (f Fence) readmit() string { return "waybill." + pg.Ident("readmit_"+f.ID) + "()" }
+func (f Fence) readmit() string { return "waybill." + pg.Ident(pg.ReadmitPrefix+f.ID) + "()" }
 
 const (
 	lowered = "BEGIN RETURN NULL; END"

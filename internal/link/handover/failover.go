@@ -70,8 +70,12 @@ func Failover(ctx context.Context, spec state.Spec, options FailoverOptions) (re
 		return result, &pg.UserError{What: "the sequence margin is negative", Next: "give 0 or more"}
 	}
 	d := state.Orient(ctx, spec)
-	if options.Back && d.Last == nil {
-		return result, &pg.UserError{What: "cannot fail back", Cause: "the writes have never moved", Next: "see " + spec.Command("status")}
+	if options.Back && (d.Last == nil || d.Turned && d.Last.Phase != state.Joined) {
+		from, _ := spec.Titles()
+		return result, &pg.UserError{
+			What: "cannot fail back", Cause: from + " does not follow the other side",
+			Next: "to lift any fence there and use it as it is, run " + spec.Command("drop"),
+		}
 	}
 	again := isRepeat(d, options)
 	t := &turn{Direction: state.Direction{Spec: d.Spec}}

@@ -42,7 +42,10 @@ func Rejoin(ctx context.Context, d state.Direction) (err error) {
 	if at < 0 {
 		return state.ErrDropped
 	}
-	switch t.Last = &rows[at]; {
+	if t.Last = &rows[at]; d.Restored {
+		t.Last.AwaitRejoin()
+	}
+	switch {
 	case t.Last.Generation > d.Generation():
 		return ErrTurned
 	case t.Last.Phase == state.Joined:
@@ -85,6 +88,11 @@ func (t *turn) join(ctx context.Context) error {
 	}
 	if err := t.follower.makeRoomForHandover(ctx); err != nil {
 		return err
+	}
+	if !started && t.Ended() && !t.Last.Planned {
+		if err := fenceFollower(ctx, t.Direction, writerPatience); err != nil {
+			return err
+		}
 	}
 	if !started && !t.Ended() { // once some shard there knows of the handover, the link may have run
 		if err := t.setUpReverse(ctx); err != nil {

@@ -56,6 +56,11 @@ func (s side) close() {
 
 func (s side) home() *pgx.Conn { return s.conns[0] }
 
+func (s side) server() Server {
+	reached := s.home().Config()
+	return Server{reached.Host, reached.Port}
+}
+
 // lock keeps apart the switchovers, failovers and rejoins that concern the site, until close.
 func (s side) lock(ctx context.Context) error {
 	_, err := s.home().Exec(ctx, fmt.Sprintf("SET LOCAL lock_timeout = %d; SELECT pg_advisory_lock(%d, 0)",

@@ -28,8 +28,20 @@ type Options struct {
 	BeforeFence, AfterOpen, OnAbort Hook
 }
 
-// Hook is the user's part in a pause. Each link leads from the side that has the writes to the one that is to get them.
-type Hook func(ctx context.Context, links []state.Spec) error
+// Hook is the user's part in a pause.
+type Hook func(context.Context, Pause) error
+
+// Pause is what a Hook is told.
+type Pause struct {
+	Links    []state.Spec // each from the side that has the writes to the one that is to get them
+	From, To Server       // of the first link
+}
+
+// Server is the host of an address that was reached.
+type Server struct {
+	Host string
+	Port uint16
+}
 
 // Switched is what a Switchover did to one link, or would do.
 type Switched struct {
@@ -286,9 +298,9 @@ func (h Hook) call(ctx context.Context, moves []*move) error {
 	if h == nil {
 		return nil
 	}
-	var links []state.Spec
+	pause := Pause{From: moves[0].follower.server(), To: moves[0].leader.server()}
 	for _, m := range moves {
-		links = append(links, m.Reversed())
+		pause.Links = append(pause.Links, m.Reversed())
 	}
-	return h(ctx, links)
+	return h(ctx, pause)
 }

@@ -78,6 +78,8 @@ func (s Status) amid(d state.Direction) Status {
 	switch {
 	case d.Last != nil && d.Last.CutShort():
 		s.Reason = d.Unfinished().Error()
+	case d.Restored:
+		s.Reason = "the old source was restored to a time before the handover, and takes writes until a sync reaches it"
 	case d.Ended():
 		s.Reason = d.HandedOver().Error()
 	case d.Last != nil && d.Last.Phase != state.Joined:

@@ -2,6 +2,7 @@ package state
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -17,6 +18,9 @@ type Direction struct {
 	Turned bool      // that is the reverse of the Spec that was given
 	Last   *Handover // nil if the link was never reversed
 	Fenced bool      // a switchover that is not yet decided has fenced the source
+
+	// Restored says that the old source is back at a time before the last handover. Last then reads as a failover's, until it rejoins.
+	Restored bool
 
 	unseen []string // the addresses of the shards that did not answer
 }
@@ -66,9 +70,9 @@ func Orient(ctx context.Context, spec Spec) Direction {
 			d.Last, d.Turned, family = h, h.Leads == onTarget, id
 		}
 	}
-	sources := seen[targets:]
+	sources, followers := seen[targets:], seen[:targets]
 	if d.Turned {
-		d.Spec, sources = spec.Reversed(), seen[:targets]
+		d.Spec, sources, followers = spec.Reversed(), followers, sources
 	}
 	d.Fenced = slices.ContainsFunc(sources, func(s sighting) bool { return slices.Contains(s.fences, family) })
 	for i, shard := range shards {
@@ -76,7 +80,32 @@ func Orient(ctx context.Context, spec Spec) Direction {
 			d.unseen = append(d.unseen, shard.Address())
 		}
 	}
+	if d.Restored = len(d.unseen) == 0 && d.wasRestored(ctx, followers); d.Restored {
+		d.Last.AwaitRejoin()
+	}
 	return d
+}
+
+// wasRestored tells a restore from a drop that reached only the old source, which leaves no trace of the link there.
+func (d Direction) wasRestored(ctx context.Context, followers []sighting) bool {
+	if d.Last == nil || !d.Last.Leads || d.Last.Phase != Joined {
+		return false
+	}
+	var earlier bool
+	for _, s := range followers {
+		for _, h := range s.handovers {
+			if h.Family == d.Last.Family && h.Generation >= d.Generation() {
+				return false
+			}
+			earlier = earlier || h.Family == d.Last.Family
+		}
+	}
+	entries := make([]Registration, len(d.To.Shards))
+	peers, failures := identifyAnd(ctx, d.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		entries[i], err = ReadRegistration(ctx, conn, d.Last.Family)
+		return err
+	})
+	return errors.Join(failures...) == nil && anyPair(peers, d.Last.Peers, SameIdentity) && (earlier || entries[0].Link != "")
 }
 
 // Saw reports whether a shard answered Orient.

@@ -175,6 +175,9 @@ func propose(ctx context.Context, spec Spec) (*Link, error) {
 	}
 	l := New(spec, row, nil)
 	err := cmp.Or(l.Selection().Validate(), l.LearnRules(ctx), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
+	if err == nil {
+		err = refuseToWriteLeader(ctx, spec)
+	}
 	if err == nil && l.Creates {
 		err = l.provide(ctx)
 	}

@@ -98,6 +98,9 @@ func (h *Handover) Key() string { return fmt.Sprintf("%s/%d", h.Family, h.Genera
 // CutShort reports a handover whose command has to be run again. A failover's ends before the old source joins.
 func (h *Handover) CutShort() bool { return h.Phase.Before(Opened) || h.Planned && h.Phase != Joined }
 
+// AwaitRejoin makes it read as a failover whose old source has yet to return.
+func (h *Handover) AwaitRejoin() { h.Planned, h.Phase = false, Opened }
+
 // SuccessorID needs no record, so what a killed switchover left can always be found.
 func SuccessorID(linkID string) string { return fmt.Sprintf("%.6x", sha256.Sum256([]byte(linkID))) }
 

@@ -162,6 +162,9 @@ func (l *Link) LearnRules(ctx context.Context) error {
 	return err
 }
 
+// StoredName is the link's name so far, whatever the Spec calls it.
+func (l *Link) StoredName() string { return l.stored.Label }
+
 // StoredSources is the source's shards as the target last saw them, whatever is at their addresses now.
 func (l *Link) StoredSources() []Peer { return l.stored.Sources }
 

@@ -8,9 +8,11 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/cluster"
 	"waybill/internal/link/share"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/site"
 )
 
 // These checks catch a Spec that names its sides the wrong way round, or names a copy of one.
@@ -49,6 +51,39 @@ func RefuseToWriteSource(ctx context.Context, spec Spec) error {
 		}
 		return err
 	})
+}
+
+// refuseToWriteLeader fails for a new link that would undo a handover, whose reverse link may have yet to exist.
+func refuseToWriteLeader(ctx context.Context, spec Spec) error {
+	var handovers []Handover
+	err := spec.To.Home().Briefly(ctx, func(conn *pgx.Conn) (err error) {
+		handovers, err = ReadHandovers(ctx, conn)
+		return err
+	})
+	if cluster.NoDatabase(err) {
+		return nil
+	}
+	for _, h := range handovers {
+		if sources := identify(ctx, spec.From.Shards); !h.Leads || !anyPair(sources, h.Peers, SameIdentity) && !anyPair(sources, h.Peers, sameAddress) {
+			continue
+		}
+		var leaves []schema.Leaf
+		err := spec.From.Home().Briefly(ctx, func(conn *pgx.Conn) (err error) {
+			leaves, err = share.ListLeaves(ctx, conn, schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables})
+			return err
+		})
+		if i := slices.IndexFunc(leaves, h.Retired.Covers); i >= 0 {
+			return &pg.UserError{
+				What:  "will not write to " + spec.To.Home().Address(),
+				Cause: fmt.Sprintf("it has taken over the writes to %s from this source", leaves[i].Name),
+				Next:  "give the link its earlier name or table patterns until the source has rejoined, or drop it by those",
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return err
 }
 
 // RefuseUpstream fails for a source in the middle of a chain. What the link before
@@ -121,6 +156,39 @@ func (l *Link) TargetIsCopy(ctx context.Context) (bool, error) {
 		}
 	}
 	return false, nil
+}
+
+// CopiedSide finds a side of a reversed link that is only a copy: it has the handover, and the other side knows another database.
+func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool) {
+	type view struct {
+		own, other []Peer
+		handedOver bool
+	}
+	var views [2]view
+	sides := [2]site.Site{d.From, d.To}
+	for i, side := range sides {
+		v := &views[i]
+		v.own, _ = identifyAnd(ctx, side.Shards, func(ctx context.Context, shard int, conn *pgx.Conn) error {
+			if shard > 0 {
+				return nil
+			}
+			handovers, err := ReadHandovers(ctx, conn)
+			if at := slices.IndexFunc(handovers, func(h Handover) bool { return h.Family == d.Last.Family }); at >= 0 {
+				v.other, v.handedOver = handovers[at].Peers, true
+				return err
+			}
+			entry, err := ReadRegistration(ctx, conn, d.Last.Family) // of an old source that has yet to rejoin
+			v.other = entry.Targets
+			return err
+		})
+	}
+	for i, v := range views {
+		known := views[1-i].other
+		if v.handedOver && len(known) > 0 && !anyPair(v.own, known, SameIdentity) && !anyPair(v.own, known, sameAddress) {
+			return sides[i], true
+		}
+	}
+	return copied, false
 }
 
 func (l *Link) refuseMoved(shards, recorded []Peer) error {
