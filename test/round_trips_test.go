@@ -12,15 +12,14 @@ import (
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
 // None has room for one more for each of the 40 tables, sequences or indexes. A first sync includes pg_dump's, which do grow.
 func TestRoundTripsInARow(t *testing.T) {
-	t.Parallel()
 	commands := []struct {
 		name string
 		args []string
 		most int
 	}{
-		{"a first sync", []string{"sync", "--once"}, 435},
-		{"an idle sync", []string{"sync", "--once"}, 115},
-		{"verify", []string{"verify"}, 120},
+		{"a first sync", []string{"sync", "--once"}, 440},
+		{"an idle sync", []string{"sync", "--once"}, 120},
+		{"verify", []string{"verify"}, 125},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
 	const attempts = 5

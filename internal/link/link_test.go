@@ -217,6 +217,16 @@ func TestANodesJobDoesNotCreateADroppedLinkAnew(t *testing.T) {
 	p.wait() // the job has taken up the new link
 }
 
+func TestAReplacedTargetIsNoDrop(t *testing.T) {
+	p := newPair(t, accounts)
+	running := task.Go(func() error { return RunReader(patient(t), p.spec, "source") })
+	p.wait()
+	admin := pgtest.Open(t, p.target.Server, "postgres")
+	admin.Exec("DROP DATABASE " + p.target.Name + " WITH (FORCE)")
+	admin.Exec("CREATE DATABASE " + p.target.Name + " TEMPLATE template0")
+	failsWith(t, running.Wait(), "replaced") // so its node starts the job again
+}
+
 func TestANodeThatCannotSeeTheTargetDoesNotTakeAReversalForADrop(t *testing.T) {
 	p := newPair(t, accounts)
 	away := p.spec

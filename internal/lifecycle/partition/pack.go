@@ -22,9 +22,9 @@ const (
 	snapshotPatience = 15 * time.Second
 )
 
-// pagesSQL counts the rows of about 2,000 pages, since each VACUUM that skips pages distorts reltuples.
-const pagesSQL = `SELECT pages, ceil(1.03 * (SELECT count(*) FROM %s TABLESAMPLE SYSTEM (percent)) * 100 / percent
-	    * (SELECT coalesce(avg(least(pg_column_size(sample.*), 2048)), 0) + 8 FROM (TABLE %[1]s LIMIT 1000) sample) / block
+// pagesSQL measures the rows of about 2,000 pages, since each VACUUM that skips pages distorts reltuples.
+const pagesSQL = `SELECT pages, ceil(1.03 * 100 / percent / block
+	    * (SELECT coalesce(sum(least(pg_column_size(sample.*), 2048) + 8), 0) FROM %s sample TABLESAMPLE SYSTEM (percent))
 	    / coalesce((SELECT option_value::float8 / 100 FROM pg_options_to_table(reloptions) WHERE option_name = 'fillfactor'), 1))::int8
 	FROM pg_class, CAST(current_setting('block_size') AS int) block, LATERAL (SELECT pg_relation_size(oid) / block AS pages) size,
 	  least(100, 2e5 / (pages + 1)) percent WHERE oid = $1`

@@ -211,18 +211,22 @@ func (m *move) refuseUnfit(ctx context.Context, s health.Status) error {
 // It compares the rows unless a verification vouches for them, or an earlier run has paused the writes.
 func (m *move) requireEqual(ctx context.Context) error {
 	status := health.AsWritten(ctx, m.old.Spec)
-	if status.Health != health.Diverged && !isVerified(status) && !m.resumed {
-		slog.Info("verifying the rows, since no recent verification vouches for them; writes go on")
-		if _, err := verify.Run(ctx, m.old.Spec, state.VerifyOptions{}); err != nil {
-			return fmt.Errorf("verify the target: %w", err)
-		}
-		status = health.AsWritten(ctx, m.old.Spec)
+	if status.Health == health.Diverged || isVerified(status) || m.resumed {
+		return m.refuseDiverged(status)
 	}
-	return m.refuseDiverged(status)
+	slog.Info("verifying the rows, since no recent verification vouches for them; writes go on")
+	report, err := verify.Run(ctx, m.old.Spec, state.VerifyOptions{})
+	if err != nil {
+		return fmt.Errorf("verify the target: %w", err)
+	}
+	if !report.Equal() {
+		return refusal("the link is diverged: the target differs from its source", "see how with "+m.Reversed().Command("verify"))
+	}
+	return nil
 }
 
 func isVerified(s health.Status) bool {
-	return !slices.ContainsFunc(s.Lanes, func(l health.Lane) bool { return !l.Verified })
+	return len(s.Lanes) > 0 && !slices.ContainsFunc(s.Lanes, func(l health.Lane) bool { return !l.Verified })
 }
 
 func (m *move) refuseDiverged(s health.Status) error {

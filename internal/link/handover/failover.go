@@ -128,7 +128,7 @@ func isRepeat(d state.Direction, options FailoverOptions) bool {
 		return true // only a side that has rejoined can be failed back to
 	}
 	// A file reads the same whichever side writes. To run a failover twice must not take the writes from a side that is well.
-	isWell := !slices.ContainsFunc(d.From.Shards, func(shard pg.Endpoint) bool { return !d.Saw(shard) })
+	isWell := d.Last.Leads && !slices.ContainsFunc(d.From.Shards, func(shard pg.Endpoint) bool { return !d.Saw(shard) })
 	return d.Turned && !d.Last.Planned && isWell
 }
 

@@ -164,7 +164,7 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	l, err := look(ctx, r.spec)
 	switch {
 	case known != nil && (errors.Is(err, state.ErrNoLink) || err == nil && (l.Dropping || l.ID != known.ID)):
-		return nil, r.leave(ctx, known)
+		return nil, r.leave(ctx, known, err != nil)
 	case err != nil:
 		return nil, err
 	case l.Dropping:
@@ -179,20 +179,31 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	return l, nil
 }
 
+var errTargetReplaced = errors.New("the target no longer knows the link, as if it had been replaced; the next start makes a first copy")
+
 // leave removes a link that has ended from the source, since this reader may have made its slot again meanwhile.
-func (r *reader) leave(ctx context.Context, ended *state.Link) error {
+// forgotten says that the target has no record of it.
+func (r *reader) leave(ctx context.Context, ended *state.Link, forgotten bool) error {
 	d := state.Orient(ctx, r.spec)
 	if !d.Saw(r.spec.To.Home()) {
 		return state.ErrRestart // it may have been a failover
 	}
+	why := state.ErrDropped
 	err := r.source.With(ctx, func(conn *pgx.Conn) error {
+		entry, err := state.ReadRegistration(ctx, conn, ended.ID)
+		if err != nil {
+			return err
+		}
+		if forgotten && entry.Link != "" && !d.Turned { // a drop clears the source first
+			why = errTargetReplaced
+		}
 		// A rejoin knows the old source by its identity, which goes with the last of Waybill's tables. It clears the rest itself.
 		if rejoining, err := pg.Version(ctx, conn, state.HandoverTable); err != nil || d.Turned && rejoining == 0 {
 			return err
 		}
 		return state.Unregister(ctx, conn, ended.ID)
 	})
-	return state.Refusal{Err: errors.Join(state.ErrDropped, err)}
+	return state.Refusal{Err: errors.Join(why, err)}
 }
 
 // recallParts leaves a source that is away to the session, which starts over if the link's parts are not the shard's.
