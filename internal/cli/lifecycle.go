@@ -39,7 +39,7 @@ func bindRunFlags(flags *pflag.FlagSet, o *lifecycle.Options) {
 	flags.BoolVar(&o.DryRun, "dry-run", o.DryRun, "report what is due, and change nothing")
 	flags.BoolVar(&o.AcceptOrphans, "accept-orphans", o.AcceptOrphans, "go on although most subjects are missing from the registry")
 	flags.StringVar(&o.AcceptCast, "accept-cast", o.AcceptCast, "a plain cast converts this `column` in the files from before its type changed")
-	flags.BoolVar(&o.AcceptSource, "accept-source", o.AcceptSource, "go on although the first stage is at a new address, or was restored")
+	flags.BoolVar(&o.AcceptSource, "accept-source", o.AcceptSource, "go on although a stage is at a new address, or was restored")
 }
 
 // shownDefaults are for --help. The file's settings apply unless a flag is given.

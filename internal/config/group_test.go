@@ -46,7 +46,7 @@ func TestAGroupIsRead(t *testing.T) {
 		got += fmt.Sprintln(s.Name, s.Site.Name+s.Store, s.Segment, s.TTL)
 	}
 	const want = `metrics measure [public.samples] {metric public.metrics name} {series_id public.series id} [value] [host] @daily Europe/Berlin 1ms ` +
-		`{discard kept/here /etc/waybill/waybill-data/measure /etc/waybill/logs /etc/waybill/waybill-data/reports false false false}
+		`{discard kept/here /etc/waybill/waybill-data/measure /etc/waybill/logs /etc/waybill/waybill-data/reports false false false }
 hot east 1d 168h0m0s
 warm attic 7d 720h0m0s
 cold /etc/waybill/cold 3mo 0s

@@ -138,3 +138,18 @@ func TestACopyOfTheFirstStageLeavesTheLaterOnesAlone(t *testing.T) {
 	w.run()
 	w.warm.Expect("SELECT count(*) FROM samples", "48")
 }
+
+func TestNoRowsGoToAnotherDatabaseThanTheStageHasUsed(t *testing.T) {
+	t.Parallel()
+	w := metrics(t, 1)
+	w.killAt("copied", 1)
+	staging := pgtest.Target(t)
+	w.Stages[1].Site.Shards[0] = staging.Endpoint(w.Stages[1].Site.Shards[0].Name)
+	w.fail("is not the database that stage warm has used", "--accept-source")
+	staging.Expect("SELECT to_regclass('samples')", "NULL")
+	w.Options.AcceptSource = true
+	w.run()
+	w.Options.AcceptSource = false
+	w.run()
+	staging.Expect("SELECT count(*) > 0 FROM samples", "t")
+}

@@ -64,7 +64,9 @@ func (s *session) readHolds(ctx context.Context) (err error) {
 // holdOn returns a hold on some of a stage's time, or nil.
 func (s *session) holdOn(st *stage, moments segment.Window) *hold {
 	for i, h := range s.holds {
-		if h.Stage == st.Name && h.held().Overlaps(moments) {
+		// A restore goes to the last site, which may have been renamed since.
+		renamed := st == s.lastSite() && !slices.ContainsFunc(s.stages, func(other *stage) bool { return other.Name == h.Stage })
+		if (h.Stage == st.Name || renamed) && h.held().Overlaps(moments) {
 			return &s.holds[i]
 		}
 	}

@@ -36,6 +36,7 @@ func TestARangeComesBackFromColdAndIsHeld(t *testing.T) {
 		pgtest.SameLines(t, narrow, rowsOf(w.warms, "samples"))
 	}
 	holds := w.restore(Wanted{Since: june(1, 0), Until: june(9, 0)}).Holds
+	w.Stages[1].Name = "renamed"
 	report := w.run()
 	equal(t, "summary", report.Summary, Summary{SegmentsRetained: 1})
 	contains(t, report.Segments[0].Reason, "restored rows")

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"errors"
+	"strconv"
 	"strings"
 	"time"
 
@@ -18,7 +19,7 @@ func (s Spec) schedule() (cron.Schedule, error) {
 	if strings.Contains(s.Schedule, "TZ=") {
 		return nil, errors.New("the time zone belongs in time_zone")
 	}
-	parsed, err := cron.ParseStandard(s.Schedule)
+	parsed, err := cron.ParseStandard(withoutLongSteps(s.Schedule))
 	fields, isCalendar := parsed.(*cron.SpecSchedule)
 	if !isCalendar {
 		return parsed, err
@@ -32,6 +33,22 @@ func (s Spec) schedule() (cron.Schedule, error) {
 		return nil, errors.New("that date never comes")
 	}
 	return calendar{fields, s.zone()}, nil
+}
+
+// withoutLongSteps rewrites a step that spans its whole field, as in */24 for hours. A crontab takes that, and the library does not.
+func withoutLongSteps(schedule string) string {
+	words := strings.Fields(schedule)
+	fields := []struct{ first, size int }{{0, 60}, {0, 24}, {1, 31}, {1, 12}, {0, 7}}
+	if len(words) != len(fields) {
+		return schedule
+	}
+	for i, field := range fields {
+		text, stepped := strings.CutPrefix(words[i], "*/")
+		if step, err := strconv.Atoi(text); stepped && err == nil && step >= field.size {
+			words[i] = strconv.Itoa(field.first)
+		}
+	}
+	return strings.Join(words, " ")
 }
 
 // calendar follows a zone's wall clock. A time that the clocks skip comes when they jump, and one that they

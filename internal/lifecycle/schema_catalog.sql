@@ -32,3 +32,6 @@ ALTER TABLE waybill.lifecycle_holds DROP CONSTRAINT lifecycle_holds_pkey, ADD PR
   ADD inherited boolean NOT NULL DEFAULT false, -- its rows were loaded in another database, so no receipt finds them
   ADD keeping boolean NOT NULL DEFAULT false,   -- some of its rows may have left their files
   ADD kept int8 NOT NULL DEFAULT 0;             -- it has ended, and its rows in archive files up to this id are live again
+
+-- Where each shard of each stage was last found, as a trust.Seat by site and shard.
+ALTER TABLE waybill.lifecycle_groups ADD seats jsonb;

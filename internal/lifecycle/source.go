@@ -18,6 +18,11 @@ func (ad admission) admit(ctx context.Context, st *stage) error {
 	if err := ad.requireOwnSource(ctx, st); err != nil {
 		return err
 	}
+	for _, sh := range st.shards {
+		if err := ad.requireOwnShard(ctx, st, sh); err != nil {
+			return err
+		}
+	}
 	if err := ad.noteTurn(ctx, st); err != nil {
 		return err
 	}
@@ -49,6 +54,44 @@ func (ad admission) requireOwnSource(ctx context.Context, st *stage) error {
 		}
 	}
 	return nil
+}
+
+// requireOwnShard holds the command unless a shard is the one that the first stage's home has on record.
+// Rows that went to a copy would be lost, and those that an older copy still has would move twice.
+func (ad admission) requireOwnShard(ctx context.Context, st *stage, sh *shard) error {
+	home, key := ad.home(), st.Site.Name+"/"+sh.Name
+	if sh == home || !home.installed {
+		return nil
+	}
+	var recorded trust.Seat
+	err := home.control.QueryRow(ctx, `SELECT coalesce(
+		(SELECT to_jsonb(g) -> 'seats' -> $2::text FROM waybill.lifecycle_groups g WHERE name = $1), '{}')`, ad.Name, key).Scan(&recorded)
+	if err != nil {
+		return fmt.Errorf("%s: %w", home.Name, err)
+	}
+	present, err := pg.FindSeat(ctx, sh.control, sh.Endpoint)
+	if err != nil {
+		return err
+	}
+	foreign := recorded.Identity != "" && !recorded.Keeps(present)
+	if foreign && !ad.Options.AcceptSource {
+		return &pg.UserError{
+			What:  fmt.Sprintf("held, because %s is not the database that stage %s has used", sh.Endpoint, st.Name),
+			Cause: "that was last seen at " + strings.Join(recorded.Addresses, " or "),
+			Next:  "correct the file; or, if this one has taken its place, run " + ad.Command("run", "--accept-source"),
+		}
+	}
+	if ad.readOnly {
+		return nil
+	}
+	if foreign {
+		if _, err := st.shards[0].control.Exec(ctx, unsettleSQL, ad.Name); err != nil {
+			return err
+		}
+	}
+	_, err = home.control.Exec(ctx, `UPDATE waybill.lifecycle_groups SET seats = jsonb_set(coalesce(seats, '{}'), ARRAY[$2::text], $3) WHERE name = $1`,
+		ad.Name, key, recorded.Updated(present, ""))
+	return err
 }
 
 // sourceRecord is what a shard knows of the first stage's home.

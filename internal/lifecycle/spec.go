@@ -106,10 +106,9 @@ type Options struct {
 	DryRun        bool
 
 	// Each lets one command past a hold. Only flags set them.
-	AcceptOrphans bool // most subjects are missing from the registry
-
-	AcceptCast   string // a column whose values in the existing files need only a cast to its present type
-	AcceptSource bool   // the first stage is not the database that filled the later ones
+	AcceptOrphans bool   // most subjects are missing from the registry
+	AcceptSource  bool   // a stage is not the database that the group has used so far
+	AcceptCast    string // a column whose values in the existing files need only a cast to its present type
 }
 
 // DefaultOptions keeps archives and reports under dataDir.

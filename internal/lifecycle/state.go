@@ -173,8 +173,8 @@ func (s *session) claim(ctx context.Context, sh *shard) error {
 		if owner != s.Name {
 			return &pg.UserError{
 				What: fmt.Sprintf("table %s on %s belongs to group %s", table, sh.Name, owner),
-				Next: "if that group has finished its last run for good, run DELETE FROM waybill.lifecycle_tables WHERE name = " +
-					pg.Literal(table.String()) + " there",
+				Next: "if you renamed the group, give it that name again, since its cold files and holds go by it; " +
+					"if it has ended for good, and those may be forgotten, run DELETE FROM waybill.lifecycle_tables WHERE name = " + pg.Literal(table.String()) + " there",
 			}
 		}
 	}

@@ -1,10 +1,12 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os/exec"
+	"regexp"
 	"strings"
 	"syscall"
 	"time"
@@ -13,6 +15,9 @@ import (
 )
 
 const commandPatience = 30 * time.Second
+
+// afterProgram is what a first item has too much if it was written as for a shell.
+var afterProgram = regexp.MustCompile(`(?s)[\s=].*`)
 
 // PasswordCommand is a program that prints a password, such as a token that lasts for minutes.
 type PasswordCommand struct {
@@ -64,7 +69,7 @@ func (c *PasswordCommand) run(ctx context.Context, variables ...string) (string,
 	case err != nil && ctx.Err() != nil:
 		fault = "did not finish in time"
 	case err != nil && !errors.Is(err, exec.ErrWaitDelay): // it may leave an agent running
-		fault = "failed: " + err.Error()
+		fault = "failed: " + cmp.Or(errors.Unwrap(err), err).Error() // a failure to start quotes the whole first item
 	case password == "":
 		fault = "printed nothing"
 	case strings.ContainsAny(password, "\n\x00"):
@@ -72,5 +77,5 @@ func (c *PasswordCommand) run(ctx context.Context, variables ...string) (string,
 	default:
 		return password, nil
 	}
-	return "", &commandError{c.Arguments[0], fault}
+	return "", &commandError{afterProgram.ReplaceAllString(c.Arguments[0], "..."), fault}
 }

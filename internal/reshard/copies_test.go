@@ -3,6 +3,7 @@ package reshard
 import (
 	"testing"
 
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -17,6 +18,10 @@ func TestNoRangeMovesBetweenAnOriginalAndACopy(t *testing.T) {
 	_, err := Move(t.Context(), s.site, at(5), "e2")
 	requireError(t, err, "waybill range setup east --moved")
 	s.dbs["e1"].Expect("SELECT count(*) FROM accounts", "100")
+
+	s.site.Reference = []pg.Name{{Schema: "public", Name: "countries"}}
+	requireError(t, (&referenceCopy{site: s.site, shard: s.site.Shards[1]}).follow(t.Context()), "--moved")
+	s.site.Reference = nil
 
 	pgtest.Must(t, s.site.AcceptShards(t.Context()))
 	s.move(5, "e2")

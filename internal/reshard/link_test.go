@@ -329,6 +329,18 @@ func TestALinkLoadsAroundAMove(t *testing.T) {
 	}
 }
 
+func TestAPartitionThatIsDroppedAfterAMoveCostsNoRecovery(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.purchase(5, 105)
+	l.once()
+	l.move(5, "e2")
+	l.migrate("DROP TABLE orders_0")
+	if status := l.settle(); status.Recoveries > 0 {
+		t.Fatalf("%+v", status)
+	}
+}
+
 func TestVerdictsTruncatesAndDDLAroundAMove(t *testing.T) {
 	t.Parallel()
 	l := newShop(t, false).link("w1")

@@ -130,6 +130,9 @@ func (c *referenceCopy) refresh(ctx context.Context, tables reference.Tables) er
 	if err != nil || stamp == c.stamp && time.Since(c.at) < recompareEvery {
 		return err
 	}
+	if err := c.site.RequireTogether(ctx, tables.Home, c.shard); err != nil {
+		return err
+	}
 	// A difference that no change on the home explains may be the only copy of something.
 	var saveIn string
 	if c.stamp == "" || stamp == c.stamp {

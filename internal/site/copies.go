@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/pg"
 	"waybill/internal/trust"
 )
@@ -50,29 +52,53 @@ func (e *Editor) requireOneSite(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var lineage string
+	lineage, err := e.site.lineageOf(seatings)
+	if err != nil {
+		return err
+	}
+	return e.storeSeats(ctx, seatings, lineage)
+}
+
+// RequireTogether is that refusal for work between some shards that have a map. It writes nothing.
+func (s Site) RequireTogether(ctx context.Context, shards ...pg.Endpoint) error {
+	seatings := make([]seating, len(shards))
+	for i, shard := range shards {
+		err := shard.Briefly(ctx, func(conn *pgx.Conn) (err error) {
+			seatings[i], err = readSeat(ctx, conn, shard)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	_, err := s.lineageOf(seatings)
+	return err
+}
+
+// lineageOf is a new one if no shard is where it was.
+func (s Site) lineageOf(seatings []seating) (lineage string, err error) {
 	var stayed, strangers []string
-	for _, s := range seatings {
+	for _, seat := range seatings {
 		switch {
-		case s.stored == nil:
-		case s.stored.Keeps(s.now) && (len(stayed) == 0 || s.stored.Lineage == lineage):
-			stayed, lineage = append(stayed, s.shard), s.stored.Lineage
+		case seat.stored == nil:
+		case seat.stored.Keeps(seat.now) && (len(stayed) == 0 || seat.stored.Lineage == lineage):
+			stayed, lineage = append(stayed, seat.shard), seat.stored.Lineage
 		default:
-			strangers = append(strangers, s.shard)
+			strangers = append(strangers, seat.shard)
 		}
 	}
 	if len(stayed) == 0 {
-		return e.storeSeats(ctx, seatings, rand.Text())
+		return rand.Text(), nil
 	}
 	if len(strangers) > 0 {
-		return &pg.UserError{
-			What: "site " + e.site.Name + " may mix originals with copies",
+		return "", &pg.UserError{
+			What: "site " + s.Name + " may mix originals with copies",
 			Cause: fmt.Sprintf("the database of %s is not the one that was last seen with %s",
 				strings.Join(strangers, ", "), strings.Join(stayed, ", ")),
-			Next: "correct the file; or, if it has replaced that one for good, run " + e.site.Command("range", "setup", e.site.Name, "--moved"),
+			Next: "correct the file; or, if it has replaced that one for good, run " + s.Command("range", "setup", s.Name, "--moved"),
 		}
 	}
-	return e.storeSeats(ctx, seatings, lineage)
+	return lineage, nil
 }
 
 // readSeats leaves out the shards that have no map yet.
@@ -81,19 +107,26 @@ func (e *Editor) readSeats(ctx context.Context) (seatings []seating, err error) 
 		if e.copies[shard.Name].version == 0 {
 			continue
 		}
-		conn, s := e.conns[shard.Name], seating{shard: shard.Name}
-		if err := pg.Migrate(ctx, conn, Component); err != nil {
+		if err := pg.Migrate(ctx, e.conns[shard.Name], Component); err != nil {
 			return nil, err
 		}
-		if err := conn.QueryRow(ctx, "SELECT seat FROM waybill.shard_map").Scan(&s.stored); err != nil {
-			return nil, fmt.Errorf("read where %s was: %w", shard.Name, err)
-		}
-		if s.now, err = pg.FindSeat(ctx, conn, shard); err != nil {
+		s, err := readSeat(ctx, e.conns[shard.Name], shard)
+		if err != nil {
 			return nil, err
 		}
 		seatings = append(seatings, s)
 	}
 	return seatings, nil
+}
+
+func readSeat(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint) (s seating, err error) {
+	s.shard = shard.Name
+	// to_jsonb also reads a map from before there was such a column.
+	if err := conn.QueryRow(ctx, "SELECT nullif(to_jsonb(m) -> 'seat', 'null') FROM waybill.shard_map m").Scan(&s.stored); err != nil {
+		return s, fmt.Errorf("read where %s was: %w", shard.Name, err)
+	}
+	s.now, err = pg.FindSeat(ctx, conn, shard)
+	return s, err
 }
 
 func (e *Editor) storeSeats(ctx context.Context, seatings []seating, lineage string) error {

@@ -4,16 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/change"
 	"waybill/internal/cursor"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
-	"waybill/internal/publish"
-	"waybill/internal/schema"
 	"waybill/internal/serial"
 )
 
@@ -110,17 +108,28 @@ func awaitsSchema(ctx context.Context, q pg.Querier, peer state.LaneKey) bool {
 func (b *batcher) pass(ctx context.Context, barrier serial.Barrier) error {
 	l := b.lane
 	// A close leaves no later chance to mend the range, so what is owed then falls to the next owner.
-	var now publish.Result
-	err := l.Source.Endpoint.With(ctx, func(conn *pgx.Conn) (err error) {
-		now, err = l.Source.Publish(ctx, conn)
-		return err
+	var owes bool
+	err := l.Source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
+		now, err := l.Source.Publish(ctx, conn)
+		if err != nil {
+			return err
+		}
+		var unsure []change.OID
+		for _, leaf := range l.LeavesOf(barrier.Placement) {
+			if !l.Stored().Streamed(leaf.OID, now.Membership) {
+				unsure = append(unsure, leaf.OID)
+				owes = owes || !l.Stored().Streamed(leaf.OID, l.Stored().Published)
+			}
+		}
+		if owes || len(unsure) == 0 {
+			return nil
+		}
+		// A table that has left the publication by being dropped, as a partition that has aged, missed nothing.
+		return conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ($1))", pg.Once, unsure).Scan(&owes)
 	})
 	if err != nil {
 		return err
 	}
-	owes := slices.ContainsFunc(l.LeavesOf(barrier.Placement), func(leaf schema.Leaf) bool {
-		return !l.Stored().Streamed(leaf.OID, now.Membership)
-	})
 	if err := b.write(ctx); err != nil {
 		return err
 	}

@@ -33,7 +33,11 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 			return report, nil
 		}
 		// A node may have started the link meanwhile, and then the difference is only its first copy.
-		if l, err = state.FindCurrent(ctx, spec); err != nil {
+		var patience time.Duration
+		if failure == nil && spec.File != "" && slices.ContainsFunc(report.Objects, func(f pg.Finding) bool { return f.Kind == pg.KindTable }) {
+			patience = startPatience
+		}
+		if l, err = awaitLink(ctx, spec, patience); err != nil {
 			return report, failure
 		}
 	}
@@ -65,6 +69,16 @@ func Run(ctx context.Context, spec state.Spec, options state.VerifyOptions) (*re
 		health.Remember(ctx, l)
 	}
 	return report, err
+}
+
+// awaitLink looks for a link until patience has run out, and at least once.
+func awaitLink(ctx context.Context, spec state.Spec, patience time.Duration) (*state.Link, error) {
+	for deadline := time.Now().Add(patience); ; {
+		l, err := state.FindCurrent(ctx, spec)
+		if err == nil || time.Now().After(deadline) || pg.Sleep(ctx, 100*time.Millisecond) != nil {
+			return l, err
+		}
+	}
 }
 
 func compareLanes(ctx context.Context, l *state.Link, options state.VerifyOptions) (*reconcile.Report, error) {
