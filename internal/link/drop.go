@@ -30,6 +30,8 @@ func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	way := state.Orient(ctx, spec)
 	if way.Last != nil {
 		if copied, found := way.CopiedSide(ctx); found {
+			d.Left = append(d.Left, fmt.Sprintf("%s is only a copy of the database that the link knows, so all of the link on the other side stays; "+
+				"if the original is gone, run drop with the original's address", copied.Home()))
 			return *d, cleanCopy(ctx, way, copied)
 		}
 	}

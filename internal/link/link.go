@@ -138,7 +138,7 @@ func watchDirection(ctx context.Context, given Spec, d state.Direction, refence 
 			return err
 		}
 		began := time.Now()
-		if state.Orient(ctx, given).Generation() > d.Generation() {
+		if now := state.Orient(ctx, given); now.Generation() > d.Generation() || now.Restored {
 			return handover.ErrTurned
 		}
 		if refence {

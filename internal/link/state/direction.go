@@ -88,24 +88,27 @@ func Orient(ctx context.Context, spec Spec) Direction {
 
 // wasRestored tells a restore from a drop that reached only the old source, which leaves no trace of the link there.
 func (d Direction) wasRestored(ctx context.Context, followers []sighting) bool {
-	if d.Last == nil || !d.Last.Leads || d.Last.Phase != Joined {
-		return false
-	}
-	var earlier bool
-	for _, s := range followers {
-		for _, h := range s.handovers {
-			if h.Family == d.Last.Family && h.Generation >= d.Generation() {
-				return false
-			}
-			earlier = earlier || h.Family == d.Last.Family
+	knows := func(generation int64) func(sighting) bool {
+		return func(s sighting) bool {
+			return slices.ContainsFunc(s.handovers, func(h Handover) bool { return h.Family == d.Last.Family && h.Generation >= generation })
 		}
 	}
-	entries := make([]Registration, len(d.To.Shards))
+	if d.Last == nil || !d.Last.Leads || d.Last.Phase != Joined || slices.ContainsFunc(followers, knows(d.Generation())) {
+		return false
+	}
+	// They may have been read just before they joined, so this looks again.
+	followers, entries := make([]sighting, len(followers)), make([]Registration, len(followers))
 	peers, failures := identifyAnd(ctx, d.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-		entries[i], err = ReadRegistration(ctx, conn, d.Last.Family)
-		return err
+		if entries[i], err = ReadRegistration(ctx, conn, d.Last.Family); err != nil {
+			return err
+		}
+		return followers[i].read(ctx, conn)
 	})
-	return errors.Join(failures...) == nil && anyPair(peers, d.Last.Peers, SameIdentity) && (earlier || entries[0].Link != "")
+	replaced := slices.ContainsFunc(peers, func(p Peer) bool { return !anyPair([]Peer{p}, d.Last.Peers, SameIdentity) })
+	if errors.Join(failures...) != nil || replaced || slices.ContainsFunc(followers, knows(d.Generation())) {
+		return false
+	}
+	return entries[0].Link != "" || slices.ContainsFunc(followers, knows(1))
 }
 
 // Saw reports whether a shard answered Orient.
