@@ -167,6 +167,9 @@ type Loss struct {
 // behind says that the table lacks some of the source's changes.
 func (r *Recorder) Keep(ctx context.Context, loss Loss, behind bool) error {
 	target, err := pg.LoadTable(ctx, r.conn, loss.Table)
+	if err == nil {
+		err = pg.RequireSafeReads(ctx, r.conn, target)
+	}
 	if err != nil {
 		return err
 	}

@@ -48,6 +48,9 @@ const labelsSQL = `WITH RECURSIVE used(at, type) AS (
 
 // Bind prepares to record a relation whose columns the target has. where, unless empty, limits what a TRUNCATE removes.
 func (r *Recorder) Bind(ctx context.Context, rel *change.Relation, target *pg.Table, where string) (*Table, error) {
+	if err := pg.RequireSafeReads(ctx, r.conn, target); err != nil {
+		return nil, err
+	}
 	t := &Table{name: target.Name, root: target.Root, oid: target.OID, whole: rel.FullIdentity, where: where}
 	for _, column := range rel.Columns {
 		t.columns = append(t.columns, column.Name)

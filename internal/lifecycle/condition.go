@@ -11,8 +11,6 @@ import (
 	"waybill/internal/pg"
 )
 
-const undefinedColumn = "42703"
-
 // condition is the user's SQL for choosing rows. The empty one chooses all.
 type condition string
 
@@ -57,7 +55,7 @@ func (c condition) fits(ctx context.Context, sh *shard, table *partition.Table) 
 		_, err := tx.Conn().PgConn().Prepare(ctx, "", sql, nil)
 		return err
 	})
-	if err == nil || pg.Code(err) == undefinedColumn {
+	if err == nil || pg.Code(err) == pg.UndefinedColumn {
 		return err == nil, nil
 	}
 	return false, &pg.UserError{
@@ -79,7 +77,7 @@ func (c condition) reads(ctx context.Context, sh *shard, table *partition.Table,
 		_, err := tx.Conn().PgConn().Prepare(ctx, "", sql, nil)
 		return err
 	})
-	if pg.Code(err) == undefinedColumn || pg.Missing(err) {
+	if pg.Code(err) == pg.UndefinedColumn || pg.Missing(err) {
 		return true, nil
 	}
 	return false, err

@@ -40,3 +40,10 @@ func TestARestoreRunsNoOwnersCodeAsASuperuser(t *testing.T) {
 	w.restore(Wanted{Since: june(1, 0), Until: june(9, 0)})
 	pgtest.SameLines(t, want, rowsOf(w.warms, "samples"))
 }
+
+func TestARunReadsNoTableWhosePlanningCallsItsOwnersCode(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1)
+	w.hot.Exec(pgtest.Hostile + samplesSchema + addDefault + "; SET LOCAL waybill.session = off; CREATE INDEX ON rest (ts) WHERE ok(0)")
+	w.fail("will not read table public.rest as a superuser")
+}

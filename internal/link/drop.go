@@ -29,7 +29,11 @@ func Drop(ctx context.Context, spec Spec) (Dropped, error) {
 	d := &Dropped{Left: []string{}}
 	way := state.Orient(ctx, spec)
 	if way.Last != nil {
-		if copied, found := way.CopiedSide(ctx); found {
+		copied, found, err := way.CopiedSide(ctx)
+		if err != nil {
+			return *d, err
+		}
+		if found {
 			d.Left = append(d.Left, fmt.Sprintf("%s is only a copy of the database that the link knows, so all of the link on the other side stays; "+
 				"if the original is gone, run drop with the original's address", copied.Home()))
 			return *d, cleanCopy(ctx, way, copied)
@@ -72,7 +76,7 @@ func (d *Dropped) dropHistory(ctx context.Context, way state.Direction) error {
 func (d *Dropped) drop(ctx context.Context, way state.Direction) error {
 	l, err := state.Find(ctx, way.Spec)
 	if err == nil {
-		isCopy, err := l.TargetIsCopy(ctx)
+		isCopy, err := l.TargetIsCopy(ctx, way)
 		if err != nil {
 			return err
 		}
@@ -206,10 +210,14 @@ func (d *Dropped) withoutTarget(ctx context.Context, spec Spec, lookErr error) e
 
 // refuseSwapped is for a drop that has found nothing, which would leave its user thinking that the slot is gone.
 func refuseSwapped(ctx context.Context, spec Spec) error {
-	if l, err := state.Find(ctx, spec.Reversed()); err == nil && (spec.Name == "" || l.StoredName() == spec.Name) {
+	l, err := state.Find(ctx, spec.Reversed())
+	switch {
+	case errors.Is(err, state.ErrNoLink):
+		return nil
+	case err == nil && (spec.Name == "" || l.StoredName() == spec.Name):
 		return &pg.UserError{What: "nothing was dropped", Cause: "the link between these two runs the other way", Next: "swap the two sides"}
 	}
-	return nil
+	return err
 }
 
 // dropHandovers removes a family's fences and records, and those of its links that are not in use.

@@ -21,6 +21,7 @@ reached(root, occasion, author, attname, depth, type, function, tree) AS (
       AND partrelid = ANY (m.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(m.oid)))
     UNION ALL SELECT 0, NULL, NULL, NULL, tree FROM pg_index, LATERAL (VALUES (indexprs), (indpred)) v(tree)
       WHERE indrelid = m.oid AND tree IS NOT NULL
+    UNION ALL SELECT 0, NULL, NULL, NULL, stxexprs FROM pg_statistic_ext WHERE stxrelid = m.oid AND stxexprs IS NOT NULL
     UNION ALL SELECT CASE attgenerated WHEN '' THEN 1 ELSE 0 END, NULL, NULL, NULL, adbin
       FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum WHERE adrelid = m.oid
     UNION ALL SELECT 0, NULL, NULL, tgfoid, tgqual FROM pg_trigger

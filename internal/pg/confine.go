@@ -101,7 +101,10 @@ const runnerBody = `BEGIN
 END`
 
 // The predicate has to be immutable when its index is made, and volatile in order to write.
+// Replica mode keeps the cell from users' event triggers.
 const makeCell = `IF NOT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass('%[1]s') AND relowner = %[2]d) THEN
+DECLARE usual text := current_setting('session_replication_role'); BEGIN
+  SET LOCAL session_replication_role = replica;
   DROP TABLE IF EXISTS %[1]s;
   DROP FUNCTION IF EXISTS %[1]s;
   CREATE FUNCTION %[1]s(cell boolean) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS %[3]s;
@@ -112,7 +115,8 @@ const makeCell = `IF NOT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass('%
   ALTER FUNCTION %[1]s VOLATILE;
   INSERT INTO %[1]s VALUES (true);
   EXECUTE format('ALTER TABLE %[1]s OWNER TO %%s', %[2]d::regrole);
-END IF;`
+  PERFORM set_config('session_replication_role', usual, true);
+END; END IF;`
 
 const makeView = `IF to_regclass('%[1]s') IS NULL THEN
   CREATE VIEW %[1]s AS SELECT ctid, tableoid, xmin, * FROM %[3]s;

@@ -15,6 +15,7 @@ const (
 	InvalidSchemaName     = "3F000"
 	DeadlockDetected      = "40P01"
 	InsufficientPrivilege = "42501"
+	UndefinedColumn       = "42703"
 	UndefinedObject       = "42704"
 	DuplicateObject       = "42710"
 	UndefinedFunction     = "42883"

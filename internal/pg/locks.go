@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 const (
@@ -57,7 +58,7 @@ func ExecWithShortLocks(ctx context.Context, tx pgx.Tx, what, sql string) error 
 // lock. It then gives up the locks that work took, which inside a snapshot's
 // transaction would otherwise hold up the application's DDL for as long as that lasts.
 func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error {
-	begin, end := readingSQL(conn)
+	begin, end := readingSQL(conn.PgConn())
 	_, err := conn.Exec(ctx, begin)
 	if err != nil {
 		return err
@@ -70,8 +71,8 @@ func ReadAndUnlock(ctx context.Context, conn *pgx.Conn, work func() error) error
 	return err
 }
 
-func readingSQL(conn *pgx.Conn) (begin, end string) {
-	if conn.PgConn().TxStatus() == 'I' {
+func readingSQL(conn *pgconn.PgConn) (begin, end string) {
+	if conn.TxStatus() == 'I' {
 		return "BEGIN; " + ShortLocksSQL, "ROLLBACK"
 	}
 	return "SAVEPOINT waybill_read; " + ShortLocksSQL, "ROLLBACK TO waybill_read; RELEASE waybill_read"
@@ -79,7 +80,7 @@ func readingSQL(conn *pgx.Conn) (begin, end string) {
 
 // ReadAtOnce is ReadWithShortLocks in one round trip, for queries that each return one value.
 func ReadAtOnce(ctx context.Context, conn *pgx.Conn, what string, queries []string) (answers []Answer, err error) {
-	begin, end := readingSQL(conn)
+	begin, end := readingSQL(conn.PgConn())
 	err = RetryLocked(ctx, what, func() error {
 		replies, err := Exchange(ctx, conn.PgConn(), begin, strings.Join(queries, ";"), end)
 		if err != nil {

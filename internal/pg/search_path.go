@@ -6,6 +6,7 @@ import (
 	_ "embed" // the catalog query
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -151,9 +152,12 @@ func (t *Table) PrimeSQL() string {
 	return t.code.path.around("SELECT FROM ONLY "+t.Name.SQL()+" LIMIT 0") + ";"
 }
 
-// Prime runs the PrimeSQL of the named tables.
+// Prime readies a session to read the named tables: see RequireSafeReads and PrimeSQL.
 func Prime(ctx context.Context, q Querier, names ...Name) error {
 	tables, err := LoadTables(ctx, q, names...)
+	if err == nil {
+		err = RequireSafeReads(ctx, q, slices.Collect(maps.Values(tables))...)
+	}
 	var sql string
 	for _, t := range tables {
 		sql += t.PrimeSQL()

@@ -51,6 +51,7 @@ SELECT c.oid, n.nspname, c.relname, coalesce(rn.nspname, n.nspname), coalesce(r.
     OR c.relispartition AND EXISTS (SELECT FROM pg_partitioned_table WHERE partexprs IS NOT NULL)
     OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND (atthasdef OR atttypid >= 16384))
     OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND coalesce(indexprs, indpred) IS NOT NULL)
+    OR EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = c.oid AND stxexprs IS NOT NULL)
     OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R')))
 FROM wanted w CROSS JOIN unsafe
 JOIN pg_class c ON c.oid = w.oid

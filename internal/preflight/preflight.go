@@ -68,6 +68,7 @@ func Check(ctx context.Context, in Input) *Report {
 	c.judgeIdentity()
 	for _, source := range c.sources {
 		c.judgeSource(source)
+		c.judgeCode(ctx, source)
 	}
 	c.judgePatterns()
 	c.judgeTopics()

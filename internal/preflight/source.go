@@ -1,8 +1,10 @@
 package preflight
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 
@@ -117,6 +119,24 @@ func (c *check) judgeSourceTables(s *shard, tables []table) {
 		c.add(Warning, s.Name, "tables without a usable key get REPLICA IDENTITY FULL, so that they stay updatable; "+
 			"their updates and deletes then write more WAL and apply more slowly: "+list(keyless),
 			"give each a primary key that is not deferrable, if it is large and often updated")
+	}
+}
+
+// judgeCode finds a table that a superuser may not read. A sync learns that by itself, as it begins to copy.
+func (c *check) judgeCode(ctx context.Context, s *shard) {
+	if !c.Thorough || !s.server.Superuser {
+		return
+	}
+	var names []pg.Name
+	for _, t := range s.selected(c.Selection) {
+		names = append(names, t.name)
+	}
+	tables, err := pg.LoadTables(ctx, s.conn, names...)
+	if err == nil {
+		err = pg.RequireSafeReads(ctx, s.conn, slices.Collect(maps.Values(tables))...)
+	}
+	if err != nil {
+		c.failure(Obstacle, s.Name, err)
 	}
 }
 

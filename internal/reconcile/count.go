@@ -94,7 +94,7 @@ func (s *session) count(ctx context.Context, scopes []Scope, old string, into ma
 		}
 		return nil
 	})
-	unreadable := pg.Missing(err) || pg.Code(err) == undefinedColumn
+	unreadable := pg.Missing(err) || pg.Code(err) == pg.UndefinedColumn
 	if err != nil && !unreadable {
 		return err
 	}

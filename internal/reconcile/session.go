@@ -13,8 +13,6 @@ import (
 	"waybill/internal/pg"
 )
 
-const undefinedColumn = "42703"
-
 // heapOnly keeps every read away from indexes, which may be what is broken. The
 // planner would also sort for a GROUP BY that it can hash in half the time.
 const heapOnly = `SET enable_indexscan = off; SET enable_indexonlyscan = off; SET enable_bitmapscan = off;
@@ -150,7 +148,7 @@ func (s *session) hold(ctx context.Context, tables ...*table) error {
 	switch {
 	case pg.FromCode(err):
 		return fmt.Errorf("a function in an index of %s fails on %s: %w", what, s.shard, err)
-	case pg.Missing(err) || pg.Code(err) == undefinedColumn:
+	case pg.Missing(err) || pg.Code(err) == pg.UndefinedColumn:
 		return fmt.Errorf("%s on %s: %w (%w)", what, s.shard, ErrRewritten, err)
 	case pg.Code(err) == pg.InsufficientPrivilege:
 		return &pg.UserError{

@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed" // the catalog query
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
@@ -71,6 +72,9 @@ func (s *session) survey(ctx context.Context, scopes []Scope) (map[pg.Name]*tabl
 func loadTables(ctx context.Context, q pg.Querier, names []pg.Name) (map[pg.Name]*table, error) {
 	described, err := pg.LoadTables(ctx, q, names...)
 	if err != nil {
+		return nil, err
+	}
+	if err := pg.RequireSafeReads(ctx, q, slices.Collect(maps.Values(described))...); err != nil {
 		return nil, err
 	}
 	byOID := make(map[change.OID]*pg.Table, len(described))

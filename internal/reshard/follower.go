@@ -148,8 +148,7 @@ func (f *follower) tryRound(ctx context.Context, then func(pg.Export) error) err
 
 // explain turns the failure of a statement that names a vanished table or column into errChanged.
 func explain(err error) error {
-	const undefinedColumn = "42703"
-	if pg.Missing(err) || pg.Code(err) == undefinedColumn {
+	if pg.Missing(err) || pg.Code(err) == pg.UndefinedColumn {
 		return errors.Join(errChanged, err)
 	}
 	return err

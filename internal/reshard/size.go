@@ -60,6 +60,9 @@ func weigh(ctx context.Context, s site.Site, p *site.Placed) (weights, []error) 
 		return shard.With(ctx, func(conn *pgx.Conn) error {
 			tables, err := pg.LoadTables(ctx, conn, p.Tables...)
 			for _, t := range tables {
+				if err := pg.RequireSafeReads(ctx, conn, t); err != nil {
+					return err
+				}
 				found, err := sample(ctx, conn, t, p.For(t.Name).Key, owned)
 				if err != nil {
 					return fmt.Errorf("measure %s on %s: %w", t.Name, shard.Name, err)

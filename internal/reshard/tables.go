@@ -126,6 +126,9 @@ func (m *mover) survey(ctx context.Context) (t tables, err error) {
 		}
 		t.leaves = append(t.leaves, described[name])
 	}
+	if err := pg.RequireSafeReads(ctx, m.from.conn, t.leaves...); err != nil {
+		return t, err
+	}
 	t.roots = slices.DeleteFunc(t.roots, func(name pg.Name) bool { return described[name] == nil })
 	if len(t.roots) == 0 {
 		return t, &pg.UserError{What: fmt.Sprintf("shard %s has none of the tables of placement %s", m.from.Name, m.placed.Name), Next: "create them, or if a link fills this site, run " + m.site.Command("sync", "--once")}

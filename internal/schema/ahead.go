@@ -69,7 +69,7 @@ func (f *forerunner) isPlain(step plan.Step) bool {
 			return false
 		}
 	}
-	return way.SQL != "" && reflect.DeepEqual(way, alone) && step.Evaluates == nil && !impliesOperator.MatchString(way.SQL)
+	return way.SQL != "" && reflect.DeepEqual(way, alone) && step.Evaluates == nil && step.Author == nil && !impliesOperator.MatchString(way.SQL)
 }
 
 // otherWays are those that would be taken in place of the expected one.

@@ -33,7 +33,7 @@ func (x *executor) execute(planner *plan.Planner, foreseen plan.Plan) error {
 	for step := range planner.Steps() {
 		outcome := plan.Outcome{Way: step.Expected(), Sent: true}
 		if !ahead.did(step) {
-			outcome = x.choose(step.Ways, step.Evaluates)
+			outcome = x.choose(step, step.Ways)
 		}
 		if x.fatal != nil {
 			return x.fatal
@@ -60,15 +60,15 @@ func (x *executor) recognise(s *plan.State) {
 }
 
 // choose takes the first way that applies, and its alternatives if it is refused.
-func (x *executor) choose(ways []plan.Way, evaluates *plan.Evaluation) plan.Outcome {
+func (x *executor) choose(step plan.Step, ways []plan.Way) plan.Outcome {
 	at := slices.IndexFunc(ways, x.applies)
 	if at < 0 {
 		return plan.Outcome{}
 	}
 	way := ways[at]
-	outcome := x.take(way, evaluates)
+	outcome := x.take(step, way)
 	if outcome.Sent && way.On.Covers(outcome.Err) {
-		return x.choose(way.Else, evaluates)
+		return x.choose(step, way.Else)
 	}
 	if outcome.Err == nil && way.Read.SQL != "" {
 		outcome.Actual, outcome.OID = plan.NewObjects(), x.oid(way.Read.SQL)
@@ -84,7 +84,7 @@ func (x *executor) applies(way plan.Way) bool {
 		(way.NoRole == "" || !x.hasRole(way.NoRole))
 }
 
-func (x *executor) take(way plan.Way, evaluates *plan.Evaluation) plan.Outcome {
+func (x *executor) take(step plan.Step, way plan.Way) plan.Outcome {
 	var err error
 	if way.First != "" {
 		_, err = x.value(way.First)
@@ -102,7 +102,7 @@ func (x *executor) take(way plan.Way, evaluates *plan.Evaluation) plan.Outcome {
 	if way.Cascade != nil {
 		outcome.Losses, outcome.Err = x.cascade(sql, way.Cascade)
 	} else {
-		outcome.Err = x.define(sql, x.confinement(evaluates))
+		outcome.Err = x.defineWithRights(step, sql)
 	}
 	return outcome
 }
@@ -131,29 +131,6 @@ func (x *executor) cascade(sql string, allowed *plan.Cascade) (plan.Losses, erro
 		x.control("ROLLBACK TO waybill_sweep")
 	}
 	return losses, err
-}
-
-// confinement finds the role that must run DDL which evaluates rows. Any failure to tell ends the session.
-func (x *executor) confinement(e *plan.Evaluation) pg.Confinement {
-	if e == nil {
-		return pg.Confinement{}
-	}
-	text, err := x.value(e.Owner)
-	x.abort(err)
-	reachesCode := func(table string) bool {
-		role, err := pg.CodeRole(x.ctx, x.db, x.oid(table), e.NewType)
-		x.abort(err)
-		return role != 0
-	}
-	if text == "" || !e.Expression && !slices.ContainsFunc(e.Tables, reachesCode) {
-		return pg.Confinement{}
-	}
-	owner, err := plan.ParseOID(text)
-	x.abort(err)
-	if x.preparable {
-		return pg.Confinement{Role: owner}.Preparable(x.conn)
-	}
-	return pg.Confinement{Role: owner}
 }
 
 // find returns a lookup's value, or "". One is refused only if a function's argument type is missing, and then so is the function.

@@ -18,7 +18,7 @@ func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) e
 	_, err := m.transact(ctx, func(r *run) error {
 		r.firstCopy, r.headChanged = true, true
 		var existing []pg.Name
-		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script)
+		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script, r.isLesser)
 		if m.options.Adopts {
 			return nil
 		}

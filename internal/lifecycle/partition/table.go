@@ -69,6 +69,9 @@ func Read(ctx context.Context, q pg.Querier, name pg.Name, reading Reading) (*Ta
 	if err != nil || found[name] == nil {
 		return nil, err
 	}
+	if err := pg.RequireSafeReads(ctx, q, found[name]); err != nil {
+		return nil, err
+	}
 	t := &Table{Table: found[name]}
 	var key *string
 	var children []Partition

@@ -205,9 +205,32 @@ func (l *Lane) judge(ctx context.Context, conn *pgx.Conn) error {
 			return err
 		}
 	}
+	if err := l.guardUnlogged(ctx, conn); err != nil {
+		return err
+	}
 	evidence, err := s.Evidence(ctx, conn, slot, l.Stored().Heartbeat)
 	if err != nil {
 		return err
 	}
 	return l.Record(ctx, cursor.Judged{Evidence: evidence, Source: s.Seat})
+}
+
+// guardUnlogged has the next comparison of the unlogged tables save what it removes, if the source has crashed or been
+// promoted since the lane last heard from it. Either empties them there, so the target has the only copy.
+func (l *Lane) guardUnlogged(ctx context.Context, conn *pgx.Conn) error {
+	stored := l.Stored()
+	if len(stored.Polled) == 0 {
+		return nil
+	}
+	var crashed bool // which also resets the statistics
+	err := conn.QueryRow(ctx, "SELECT stats_reset < greatest($1::timestamptz, $2) IS NOT TRUE FROM pg_stat_archiver",
+		stored.Last.Time, stored.ShipTime).Scan(&crashed)
+	if err != nil || !crashed && stored.Timeline == l.Source.History.Timeline {
+		return err
+	}
+	published, err := l.Source.Publish(ctx, conn)
+	for table := range published.Polled {
+		l.Note(cursor.Drifted{Table: table})
+	}
+	return err
 }

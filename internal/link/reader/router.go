@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"waybill/internal/change"
 	"waybill/internal/link/lane"
@@ -216,9 +217,12 @@ func (r *router) fetchUnchanged(ctx context.Context, txn change.Txn, rel *change
 	if err := r.connect(ctx); err != nil {
 		return false, err
 	}
-	sql := fmt.Sprintf("SELECT %s FROM ONLY %s WHERE %s",
-		pg.Idents(columns), pg.Name{Schema: rel.Schema, Name: rel.Name}.SQL(), strings.Join(conditions, " AND "))
-	result := r.conn.PgConn().ExecParams(ctx, sql, arguments, nil, formats, nil).Read()
+	table := pg.Name{Schema: rel.Schema, Name: rel.Name}
+	sql := fmt.Sprintf("SELECT %s FROM ONLY %s WHERE %s", pg.Idents(columns), table.SQL(), strings.Join(conditions, " AND "))
+	result := &pgconn.Result{Err: pg.Prime(ctx, r.conn, table)}
+	if result.Err == nil {
+		result = r.conn.PgConn().ExecParams(ctx, sql, arguments, nil, formats, nil).Read()
+	}
 	if pg.Unavailable(result.Err) || ctx.Err() != nil {
 		return false, errors.Join(result.Err, ctx.Err())
 	}

@@ -75,26 +75,33 @@ func Orient(ctx context.Context, spec Spec) Direction {
 		d.Spec, sources, followers = spec.Reversed(), followers, sources
 	}
 	d.Fenced = slices.ContainsFunc(sources, func(s sighting) bool { return slices.Contains(s.fences, family) })
-	for i, shard := range shards {
-		if failures[i] != nil {
-			d.unseen = append(d.unseen, shard.Address())
-		}
+	if d.noteUnseen(shards, failures); len(d.unseen) == 0 {
+		d.Restored, failures = d.wasRestored(ctx, followers)
+		d.noteUnseen(d.To.Shards, failures)
 	}
-	if d.Restored = len(d.unseen) == 0 && d.wasRestored(ctx, followers); d.Restored {
+	if d.Restored {
 		d.Last.AwaitRejoin()
 	}
 	return d
 }
 
+func (d *Direction) noteUnseen(shards []pg.Endpoint, failures []error) {
+	for i, failure := range failures {
+		if failure != nil {
+			d.unseen = append(d.unseen, shards[i].Address())
+		}
+	}
+}
+
 // wasRestored tells a restore from a drop that reached only the old source, which leaves no trace of the link there.
-func (d Direction) wasRestored(ctx context.Context, followers []sighting) bool {
+func (d Direction) wasRestored(ctx context.Context, followers []sighting) (restored bool, failures []error) {
 	knows := func(generation int64) func(sighting) bool {
 		return func(s sighting) bool {
 			return slices.ContainsFunc(s.handovers, func(h Handover) bool { return h.Family == d.Last.Family && h.Generation >= generation })
 		}
 	}
 	if d.Last == nil || !d.Last.Leads || d.Last.Phase != Joined || slices.ContainsFunc(followers, knows(d.Generation())) {
-		return false
+		return false, nil
 	}
 	// They may have been read just before they joined, so this looks again.
 	followers, entries := make([]sighting, len(followers)), make([]Registration, len(followers))
@@ -106,9 +113,9 @@ func (d Direction) wasRestored(ctx context.Context, followers []sighting) bool {
 	})
 	replaced := slices.ContainsFunc(peers, func(p Peer) bool { return !anyPair([]Peer{p}, d.Last.Peers, SameIdentity) })
 	if errors.Join(failures...) != nil || replaced || slices.ContainsFunc(followers, knows(d.Generation())) {
-		return false
+		return false, failures
 	}
-	return entries[0].Link != "" || slices.ContainsFunc(followers, knows(1))
+	return entries[0].Link != "" || slices.ContainsFunc(followers, knows(1)), nil
 }
 
 // Saw reports whether a shard answered Orient.

@@ -39,6 +39,11 @@ func anyPair(ours, theirs []Peer, same func(a, b Peer) bool) bool {
 	})
 }
 
+// meet reports that two lists of shards have one in common, by identity or by address.
+func meet(ours, theirs []Peer) bool {
+	return anyPair(ours, theirs, SameIdentity) || anyPair(ours, theirs, sameAddress)
+}
+
 // identify describes the shards that answer, and the others by address alone.
 func identify(ctx context.Context, shards []pg.Endpoint) []Peer {
 	peers, _ := identifyAnd(ctx, shards, nil)

@@ -38,7 +38,7 @@ func eachUpstream(ctx context.Context, spec Spec, check func(*pgx.Conn, Row) err
 func RefuseToWriteSource(ctx context.Context, spec Spec) error {
 	return eachUpstream(ctx, spec, func(conn *pgx.Conn, upstream Row) error {
 		writers := identify(ctx, spec.To.Shards)
-		if upstream.Dropping || !anyPair(writers, upstream.Sources, SameIdentity) && !anyPair(writers, upstream.Sources, sameAddress) {
+		if upstream.Dropping || !meet(writers, upstream.Sources) {
 			return nil
 		}
 		leaves, err := share.ListLeaves(ctx, conn, schema.Selection{Tables: spec.Tables, Exclude: spec.ExcludeTables})
@@ -63,8 +63,12 @@ func refuseToWriteLeader(ctx context.Context, spec Spec) error {
 	if cluster.NoDatabase(err) {
 		return nil
 	}
+	if err != nil || len(handovers) == 0 {
+		return err
+	}
+	sources := identify(ctx, spec.From.Shards)
 	for _, h := range handovers {
-		if sources := identify(ctx, spec.From.Shards); !h.Leads || !anyPair(sources, h.Peers, SameIdentity) && !anyPair(sources, h.Peers, sameAddress) {
+		if !h.Leads || !meet(sources, h.Peers) {
 			continue
 		}
 		var leaves []schema.Leaf
@@ -83,7 +87,7 @@ func refuseToWriteLeader(ctx context.Context, spec Spec) error {
 			return err
 		}
 	}
-	return err
+	return nil
 }
 
 // RefuseUpstream fails for a source in the middle of a chain. What the link before
@@ -124,7 +128,7 @@ func refuseTwinTarget(ctx context.Context, spec Spec) error {
 // refuseCopiedTarget keeps a copy from moving the slot that its original reads.
 // A shard that was restored in place, or beside others that are unchanged, is no copy.
 func (l *Link) refuseCopiedTarget(entry Registration, targets []Peer) error {
-	if len(entry.Targets) == 0 || anyPair(targets, entry.Targets, SameIdentity) || anyPair(targets, entry.Targets, sameAddress) {
+	if len(entry.Targets) == 0 || meet(targets, entry.Targets) {
 		return nil
 	}
 	original := entry.Targets[0].Address
@@ -137,12 +141,15 @@ func (l *Link) refuseCopiedTarget(entry Registration, targets []Peer) error {
 
 // TargetIsCopy reports that the link's target is a copy, so that the slots are its
 // original's. It fails for a side that could be either: a physical copy at an address not on record.
-func (l *Link) TargetIsCopy(ctx context.Context) (bool, error) {
+func (l *Link) TargetIsCopy(ctx context.Context, d Direction) (bool, error) {
 	entries := make([]Registration, len(l.From.Shards))
-	sources, _ := identifyAnd(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+	sources, failures := identifyAnd(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
 		entries[i], err = ReadRegistration(ctx, conn, l.ID)
 		return err
 	})
+	if err := d.unread(l.From.Shards, failures); err != nil {
+		return false, err
+	}
 	if err := l.refuseMoved(sources, l.stored.Sources); err != nil {
 		return false, err
 	}
@@ -159,7 +166,8 @@ func (l *Link) TargetIsCopy(ctx context.Context) (bool, error) {
 }
 
 // CopiedSide finds a side of a reversed link that is only a copy: it has the handover, and the other side knows another database.
-func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool) {
+// A side that is away is taken for the original; one that answers with an error is in doubt.
+func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool, err error) {
 	type view struct {
 		own, other []Peer
 		handedOver bool
@@ -168,27 +176,44 @@ func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool
 	sides := [2]site.Site{d.From, d.To}
 	for i, side := range sides {
 		v := &views[i]
-		v.own, _ = identifyAnd(ctx, side.Shards, func(ctx context.Context, shard int, conn *pgx.Conn) error {
+		var failures []error
+		v.own, failures = identifyAnd(ctx, side.Shards, func(ctx context.Context, shard int, conn *pgx.Conn) error {
 			if shard > 0 {
 				return nil
 			}
 			handovers, err := ReadHandovers(ctx, conn)
+			if err != nil {
+				return err
+			}
 			if at := slices.IndexFunc(handovers, func(h Handover) bool { return h.Family == d.Last.Family }); at >= 0 {
 				v.other, v.handedOver = handovers[at].Peers, true
-				return err
+				return nil
 			}
 			entry, err := ReadRegistration(ctx, conn, d.Last.Family) // of an old source that has yet to rejoin
 			v.other = entry.Targets
 			return err
 		})
+		if err := d.unread(side.Shards, failures); err != nil {
+			return copied, false, err
+		}
 	}
 	for i, v := range views {
 		known := views[1-i].other
-		if v.handedOver && len(known) > 0 && !anyPair(v.own, known, SameIdentity) && !anyPair(v.own, known, sameAddress) {
-			return sides[i], true
+		if v.handedOver && len(known) > 0 && !meet(v.own, known) {
+			return sides[i], true, nil
 		}
 	}
-	return copied, false
+	return copied, false, nil
+}
+
+// unread is the failures of a look at shards, less those of the shards that have been away since Orient.
+func (d Direction) unread(shards []pg.Endpoint, failures []error) error {
+	for i, failure := range failures {
+		if failure != nil && (d.Saw(shards[i]) || !pg.Unavailable(failure)) {
+			return fmt.Errorf("tell %s from a copy of it: %w", shards[i], failure)
+		}
+	}
+	return nil
 }
 
 func (l *Link) refuseMoved(shards, recorded []Peer) error {

@@ -58,6 +58,11 @@ func (u *undoing) mapTables(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	for _, s := range u.shards {
+		if err := pg.Prime(ctx, s.tx, names...); err != nil {
+			return err
+		}
+	}
 	for piece, tally := range tallies(u.txns) {
 		shape := piece.Shelf.Shape(tally)
 		if reason := obstacle(tally, shape, present[shape.Name]); reason != "" {

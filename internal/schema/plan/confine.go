@@ -3,6 +3,8 @@ package plan
 import (
 	"fmt"
 	"slices"
+
+	"waybill/internal/pg"
 )
 
 // PostgreSQL builds an index and fills a materialized view as its owner. But
@@ -45,14 +47,18 @@ func evaluation(applied *Objects, goal *object) *Evaluation {
 		Tables: slices.Compact([]string{applied.lookup(altered), applied.lookup(joining)})}
 }
 
-// A function whose role the target lacks would stay a superuser's, and pass for one that a superuser wrote.
-const disownSQL = `DO $disown$ DECLARE routine regprocedure := (SELECT p.oid FROM pg_proc p JOIN pg_roles r ON r.oid = p.proowner
-	WHERE p.oid = current_setting('waybill.routine')::oid AND r.rolname = current_user AND r.rolsuper);
-BEGIN
-  IF routine IS NOT NULL THEN EXECUTE format('ALTER ROUTINE %s OWNER TO pg_database_owner', routine); END IF;
-END $disown$`
+// ownerColumns names the owner of each kind of object that holds code, or runs it with its owner's rights.
+var ownerColumns = map[kind]string{
+	kindRoutine: "proowner FROM pg_proc", kindDomain: "typowner FROM pg_type",
+	kindTable: "relowner FROM pg_class", kindView: "relowner FROM pg_class", kindMatview: "relowner FROM pg_class",
+}
 
-// disown gives a routine to the database's owner until its own can have it.
-func disown(applied *Objects, routine *object) string {
-	return "SELECT set_config('waybill.routine', (" + applied.lookup(routine) + ")::text, true);" + disownSQL
+// disown gives such an object to the stand-in until its own role can have it. Otherwise it would pass for a superuser's.
+func disown(applied *Objects, o *object) string {
+	if ownerColumns[o.kind] == "" {
+		return ""
+	}
+	owner := fmt.Sprintf("SELECT %s WHERE oid = (%s)", ownerColumns[o.kind], applied.lookup(o))
+	isOurs := "EXISTS (SELECT FROM pg_roles WHERE rolname = current_user AND rolsuper AND oid = (" + owner + "))"
+	return "DO " + pg.Literal("BEGIN IF "+isOurs+" THEN "+applied.alter(o)+"OWNER TO "+StandIn+"; END IF; END")
 }

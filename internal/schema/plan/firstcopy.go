@@ -48,7 +48,8 @@ func FinishingJobs(s *State) (leaves, roots []Job) {
 		for _, table := range s.applied.parts(schema.key, kindTable) {
 			var statements []string
 			for _, index := range s.wanted.parts(table.key, kindIndex) {
-				if s.applied.get(index.key) == nil && s.goal(index.key) != nil && !table.has(attrPartitionKey) {
+				if s.applied.get(index.key) == nil && s.goal(index.key) != nil && !table.has(attrPartitionKey) &&
+					!s.wanted.runsCode(indexSQL(s.applied, index)) {
 					statements = append(statements, indexSQL(s.applied, index))
 				}
 			}
@@ -70,8 +71,9 @@ func FinishingJobs(s *State) (leaves, roots []Job) {
 
 // Start begins a first copy of a catalog on a target that has actual. It returns
 // the script's statements that are needed, and the existing tables, which must be empty.
+// isLesser says that a role has fewer rights than Waybill's.
 // It records only the users' own objects as applied: the rest are what an earlier start got to.
-func Start(s *State, catalog, actual *Objects, script Script) (statements []string, tables []pg.Name) {
+func Start(s *State, catalog, actual *Objects, script Script, isLesser func(role string) bool) (statements []string, tables []pg.Name) {
 	resumed, theirs := s.Phase == Empty && s.Revision != 0, s.applied.byAddress()
 	restart(s, catalog, Empty)
 	addresses, existing := actual.byAddress(), map[key]bool{}
@@ -88,7 +90,7 @@ func Start(s *State, catalog, actual *Objects, script Script) (statements []stri
 			s.record(asItIs(s, o, addresses[address], true))
 		}
 	}
-	return script.choose(s, existing), tables
+	return script.choose(s, existing, isLesser), tables
 }
 
 func restart(s *State, catalog *Objects, phase Phase) {

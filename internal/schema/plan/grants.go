@@ -24,9 +24,7 @@ func setOwner(p *Planner, have, goal *object) []Way {
 		return nil
 	}
 	missing := withoutRole(goal.get(attrOwner))
-	if have.is(kindRoutine) {
-		missing.First = disown(p.applied, have)
-	}
+	missing.First = disown(p.applied, have)
 	return []Way{missing, {SQL: p.applied.alter(have) + "OWNER TO " + pg.Ident(goal.get(attrOwner))}}
 }
 

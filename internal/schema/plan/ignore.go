@@ -77,7 +77,7 @@ func (p *Planner) overlook(s setting, have, goal *object) (ways []Way, ignored b
 	}
 	// What stayed a superuser's would lend that role's rights to code that someone else wrote.
 	isOurs := "SELECT true WHERE current_setting('is_superuser')::boolean AND current_user = " + pg.Literal(have.get(attrOwner))
-	return []Way{{If: isOurs, SQL: p.applied.alter(have) + "OWNER TO pg_database_owner"}}, true
+	return []Way{{If: isOurs, SQL: p.applied.alter(have) + "OWNER TO " + StandIn}}, true
 }
 
 // entryFor is the entry that would do away with a failure.

@@ -112,7 +112,7 @@ func (p *Planner) emit(action string, k key, evaluates *Evaluation, ways ...Way)
 	}
 	p.outcome = Outcome{Err: errUnreported}
 	if p.yield != nil {
-		goOn := p.yield(Step{Action: action + " " + describe(p, k), Ways: ways, Evaluates: evaluates})
+		goOn := p.yield(Step{Action: action + " " + describe(p, k), Ways: ways, Evaluates: evaluates, Author: p.author(k, ways)})
 		if !goOn {
 			p.yield = nil
 		}

@@ -63,12 +63,14 @@ const (
 	pgForeignServer = 1417
 )
 
-// choose leaves out what exists, what is not selected, and what depends on that.
-func (script Script) choose(s *State, existing map[key]bool) (statements []string) {
-	present, unselected := map[string]bool{}, map[string]bool{}
+// choose leaves out what exists, what is not selected, what its author must run, and what depends on that.
+func (script Script) choose(s *State, existing map[key]bool, isLesser func(role string) bool) (statements []string) {
+	present, unselected, owners := map[string]bool{}, map[string]bool{}, map[string]string{}
 	for _, e := range script.entries {
 		o, sql := s.wanted.get(e.key), strings.TrimSpace(e.sql)
 		finishes := e.key.catalog == pgAttrdef || e.key == key{} && strings.HasPrefix(sql, "ALTER ")
+		owners[e.id] = s.wanted.owned(o).get(attrOwner)
+		lesserOwns := func(id string) bool { return owners[id] != "" && isLesser(owners[id]) }
 		switch {
 		case existing[e.key]:
 			present[e.id] = true
@@ -76,6 +78,7 @@ func (script Script) choose(s *State, existing map[key]bool) (statements []strin
 			o == nil && e.key.catalog == pgForeignServer, // Waybill's own
 			o != nil && !s.belongs(o, maxNeeds),
 			len(s.wanted.omittedColumns(o)) > 0, // the planner creates it without them
+			s.wanted.runsCode(sql) && (lesserOwns(e.id) || o == nil && slices.ContainsFunc(e.needs, lesserOwns)),
 			slices.ContainsFunc(e.needs, func(id string) bool { return unselected[id] || finishes && present[id] }):
 			unselected[e.id] = true
 		case sql != "":

@@ -24,6 +24,7 @@ type Step struct {
 	Ways   []Way  // the first that applies is taken; if none does, there is nothing to do
 
 	Evaluates *Evaluation // set if the DDL checks or computes rows
+	Author    *Author     // set if it runs code even without rows
 }
 
 // Way is one means of making a change. One with a condition is for a target that is not as the state says.
