@@ -84,8 +84,7 @@ func connectTarget(t *testing.T, db *pgtest.DB, session string) *target {
 	conn := db.Connect()
 	_, err := conn.Exec(t.Context(), session)
 	pgtest.Must(t, err)
-	writer, err := NewWriter(t.Context(), conn)
-	pgtest.Must(t, err)
+	writer := NewWriter(conn, session == pg.ReplicaModeSQL)
 	return &target{DB: db, Writer: writer, t: t, conn: conn, tables: map[*change.Relation]*Table{}}
 }
 

@@ -45,17 +45,14 @@ type Writer struct {
 	cautious map[change.OID]int // by target table: runs still to be written in order
 }
 
-// NewWriter takes a connection that has already entered replica mode, if it can.
-func NewWriter(ctx context.Context, conn *pgx.Conn) (*Writer, error) {
-	w := &Writer{conn: conn.PgConn(), cautious: map[change.OID]int{}}
+// NewWriter takes a connection, and is told whether that is in replica mode.
+func NewWriter(conn *pgx.Conn, replica bool) *Writer {
+	w := &Writer{conn: conn.PgConn(), replica: replica, cautious: map[change.OID]int{}}
 	w.pipeline.wire.conn = w.conn
 	w.pipeline.wire.socket = pg.Direct(w.conn)
 	w.pipeline.cache.wire = &w.pipeline.wire
 	w.pipeline.cache.byShape = map[shape]*list.Element{}
-	if err := conn.QueryRow(ctx, "SELECT current_setting('session_replication_role') = 'replica'", pg.Once).Scan(&w.replica); err != nil {
-		return nil, fmt.Errorf("prepare to apply changes: %w", err)
-	}
-	return w, nil
+	return w
 }
 
 // Apply commits head, the batch and tail as one transaction, in one round trip.

@@ -233,8 +233,7 @@ func TestABatchIsOneWrite(t *testing.T) {
 	})
 	pgtest.Must(t, err)
 	defer pg.Close(conn)
-	writer, err := NewWriter(t.Context(), conn)
-	pgtest.Must(t, err)
+	writer := NewWriter(conn, false)
 	for _, sql := range []string{
 		"UPDATE account SET balance = 1 WHERE id = 1; DELETE FROM account WHERE id = 2; INSERT INTO account VALUES (0)",
 		"UPDATE account SET balance = 2; DELETE FROM account WHERE id > 30; INSERT INTO account SELECT generate_series(100, 600)",

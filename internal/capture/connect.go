@@ -18,12 +18,12 @@ import (
 const loopbackWindow = 32 << 10
 
 // connect opens a replication connection, which also takes simple SQL.
-func connect(ctx context.Context, source pg.Endpoint, onNotice func(*pgconn.Notice)) (*pgconn.PgConn, error) {
+func connect(ctx context.Context, source pg.Endpoint, onNotice func(*pgconn.Notice), setUp ...string) (*pgconn.PgConn, error) {
 	conn, err := source.ConnectWith(ctx, func(d pg.Driver) {
 		d.RuntimeParams["replication"] = "database"
 		d.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) { onNotice(n) }
 		d.Dialer.Control = narrowOnLoopback
-	})
+	}, setUp...)
 	if err != nil {
 		return nil, err
 	}

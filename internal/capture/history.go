@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strconv"
@@ -28,14 +29,14 @@ func ReadHistory(ctx context.Context, source pg.Endpoint) (trust.History, error)
 }
 
 func readHistory(ctx context.Context, conn *pgconn.PgConn) (history trust.History, err error) {
-	system, err := firstRow(ctx, conn, "IDENTIFY_SYSTEM")
+	replies, err := pg.Exchange(ctx, conn, "IDENTIFY_SYSTEM", "SELECT oid FROM pg_database WHERE datname = current_database()")
+	if err == nil {
+		err = cmp.Or(replies[0].Err, replies[1].Err)
+	}
 	if err != nil {
 		return history, err
 	}
-	database, err := firstRow(ctx, conn, "SELECT oid FROM pg_database WHERE datname = current_database()")
-	if err != nil {
-		return history, err
-	}
+	system, database := replies[0].Results[0].Rows[0], replies[1].Results[0].Rows[0]
 	history.Cluster = string(system[0]) + "/" + string(database[0])
 	if history.Timeline, err = strconv.ParseInt(string(system[1]), 10, 64); err != nil {
 		return history, err

@@ -45,7 +45,8 @@ func ReadSlot(ctx context.Context, q pg.Querier, name string) (Slot, error) {
 
 // CreateSlot makes a slot, once every write transaction now open in the cluster
 // has ended. From PostgreSQL 17 on, standbys can keep a copy of it.
-func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
+func CreateSlot(ctx context.Context, q pg.Querier, name string) error {
+	conn := pg.ConnOf(q)
 	sql := "SELECT pg_create_logical_replication_slot($1, 'pgoutput')"
 	if pg.Major(conn.PgConn()) >= 17 {
 		sql = "SELECT pg_create_logical_replication_slot($1, 'pgoutput', failover => true)"
@@ -53,7 +54,7 @@ func CreateSlot(ctx context.Context, conn *pgx.Conn, name string) error {
 	config, pid := conn.Config(), conn.PgConn().PID()
 	stop := task.Background(ctx, func(ctx context.Context) { reportWait(ctx, config, pid, name) })
 	defer stop()
-	if _, err := conn.Exec(ctx, sql, pg.Once, name); err != nil {
+	if _, err := q.Exec(ctx, sql, pg.Once, name); err != nil {
 		return fmt.Errorf("create slot %s: %w", name, err)
 	}
 	return nil

@@ -118,13 +118,11 @@ func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) 
 	r := &reading{Stream: s, decoder: newDecoder(h, s.SpoolDir), position: s.From}
 	defer r.decoder.reset()
 	var err error
-	if r.conn, err = connect(ctx, s.Source, func(n *pgconn.Notice) { r.notice((*pgconn.PgError)(n)) }); err != nil {
+	if r.conn, err = connect(ctx, s.Source, func(n *pgconn.Notice) { r.notice((*pgconn.PgError)(n)) }, limitDecodingMemory); err != nil {
 		return err
 	}
 	defer hangUp(r.conn)
-	if err = r.conn.Exec(ctx, limitDecodingMemory).Close(); err == nil {
-		err = read(r)
-	}
+	err = read(r)
 	var fromHandler handlerError
 	switch {
 	case err == nil:

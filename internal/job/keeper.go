@@ -2,6 +2,7 @@ package job
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 
 	"waybill/internal/pg"
+	"waybill/internal/progress"
 )
 
 // A lease's keeper has a connection that does nothing else. So however busy the
@@ -25,21 +27,13 @@ const (
 
 // listen opens the keeper's connection.
 func (l *Lease) listen(ctx context.Context) (*pgx.Conn, error) {
-	conn, err := l.claim.Shard.ConnectWith(ctx, func(d pg.Driver) {
+	return l.claim.Shard.ConnectWith(ctx, func(d pg.Driver) {
 		// Each wait ends by its context, which is no reason to cancel anything in the server.
 		d.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 			return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn()}
 		}
 		d.OnNotification = func(*pgconn.PgConn, *pgconn.Notification) { l.wakeKeeper() }
-	})
-	if err != nil {
-		return nil, err
-	}
-	if _, err = conn.Exec(ctx, "SET synchronous_commit = off; LISTEN "+l.claim.channel()); err != nil {
-		pg.Close(conn)
-		return nil, err
-	}
-	return conn, nil
+	}, "SET synchronous_commit = off", "LISTEN "+l.claim.channel())
 }
 
 func (l *Lease) wakeKeeper() {
@@ -62,7 +56,7 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 			conn, err = l.listen(limit)
 		}
 		if conn != nil {
-			err = l.exchange(limit, conn)
+			err = l.exchange(limit, conn, conn.PgConn())
 		}
 		stop()
 		cancel()
@@ -91,15 +85,21 @@ func (l *Lease) rest(ctx context.Context, conn *pgx.Conn) {
 	_ = pg.Sleep(ctx, gather)
 }
 
+// details is the part of a report that travels as JSON. A nil note takes an earlier one back.
+type details struct {
+	Progress *progress.Figures  `json:"progress"`
+	Notes    map[string]*string `json:"notes"`
+}
+
 // exchange stores the report and fetches new requests, in one statement.
-func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
+func (l *Lease) exchange(ctx context.Context, q pg.Querier, conn *pgconn.PgConn) error {
 	l.mu.Lock()
 	told, backlog, known := l.report, l.backlog, l.inbox.ids()
 	l.report.fresh, l.inbox.stale = false, false
 	notes := map[string]*string{}
 	for subject, text := range l.notes {
 		if notes[subject] = nil; text != "" {
-			notes[subject] = new(pg.Storable(conn.PgConn(), text))
+			notes[subject] = new(pg.Storable(conn, text))
 		}
 	}
 	l.mu.Unlock()
@@ -110,18 +110,22 @@ func (l *Lease) exchange(ctx context.Context, conn *pgx.Conn) error {
 	}
 	var open []string
 	var fresh []Request
-	err := conn.QueryRow(ctx, `WITH told AS (
+	encoded, err := json.Marshal(details{figures, notes})
+	if err != nil {
+		return err
+	}
+	err = q.QueryRow(ctx, `WITH told AS (
 			INSERT INTO waybill.job_status AS s SELECT $1, $2, $3, $4, $5, clock_timestamp(), clock_timestamp(),
-				$8, $9, jsonb_strip_nulls($10) `+l.epochSQL()+`
+				nullif($8::jsonb -> 'progress', 'null'), $9, jsonb_strip_nulls($8 -> 'notes') `+l.epochSQL()+`
 			ON CONFLICT (job) DO UPDATE SET owner = $2, state = $3, reason = $4, backlog = $5,
-				progress = $8, working = $9, notes = jsonb_strip_nulls(s.notes || $10),
+				progress = excluded.progress, working = $9, notes = jsonb_strip_nulls(s.notes || ($8 -> 'notes')),
 				since = CASE WHEN $6 THEN excluded.since ELSE s.since END, seen_at = excluded.seen_at
 			RETURNING 1),
 		open AS (SELECT id::text, kind, question, asked_at FROM waybill.job_request r
 			WHERE job = $1 AND answer IS NULL AND `+askerAliveSQL+`)
 		SELECT (SELECT array_agg(id) FROM open), (SELECT json_agg(open ORDER BY asked_at) FROM open WHERE id <> ALL ($7)) FROM told`,
-		l.claim.Name, pg.Storable(conn.PgConn(), l.claim.Owner), told.state, pg.Storable(conn.PgConn(), told.reason),
-		size, told.fresh, known, figures, working, notes).Scan(&open, &fresh)
+		l.claim.Name, pg.Storable(conn, l.claim.Owner), told.state, pg.Storable(conn, told.reason),
+		size, told.fresh, known, string(encoded), working).Scan(&open, &fresh)
 	switch {
 	case errors.Is(err, pgx.ErrNoRows), pg.Missing(err):
 		return errLost

@@ -26,9 +26,9 @@ type Claim struct {
 	Shard pg.Endpoint
 	Owner string // the process's name in status; "" is host:pid
 
-	// Prepare, if set, runs first in the transaction that starts the epoch. It can
-	// make the row that Job names, or refuse.
-	Prepare func(pgx.Tx) error
+	// Prepare, if set, is one statement that runs first in the transaction that starts the epoch.
+	// It can make the row that Job names, or refuse.
+	Prepare pg.Step
 
 	// Lost, if set, is called from another goroutine when a later epoch begins.
 	Lost func(error)
@@ -93,9 +93,7 @@ func (c Claim) Begin(ctx context.Context, conn *pgx.Conn) (*Lease, error) {
 		return err
 	})
 	err := cmp.Or(l.startEpoch(ctx), connecting.Wait())
-	if err == nil {
-		err = l.exchange(ctx, listener)
-	}
+	l.inbox.stale = true // a request may have come before the keeper was listening
 	if err == nil {
 		l.pool, err = c.Shard.Pool(2)
 	}
@@ -120,25 +118,22 @@ const (
 	Stopped  = "stopped"
 )
 
+// startEpoch also makes the first report, and fetches the requests that are waiting.
 func (l *Lease) startEpoch(ctx context.Context) error {
-	if err := pgx.BeginTxFunc(ctx, l.conn, pgx.TxOptions{BeginQuery: "BEGIN; " + Durably}, func(tx pgx.Tx) error { return l.raiseEpoch(ctx, tx) }); err != nil {
-		return fmt.Errorf("claim %s on %s: %w", l.claim.Name, l.claim.Shard.Name, err)
-	}
-	return l.claim.EvictWriters(ctx, l.conn)
-}
-
-func (l *Lease) raiseEpoch(ctx context.Context, tx pgx.Tx) error {
+	steps := []pg.Step{pg.Do(ctx, "BEGIN; "+Durably)}
 	if l.claim.Prepare != nil {
-		if err := l.claim.Prepare(tx); err != nil {
-			return err
-		}
+		steps = append(steps, l.claim.Prepare)
 	}
 	if l.claim.Table == "" {
-		if _, err := tx.Exec(ctx, "INSERT INTO waybill.job VALUES ($1) ON CONFLICT DO NOTHING", pg.Once, l.claim.Name); err != nil {
-			return err
-		}
+		steps = append(steps, pg.Do(ctx, "INSERT INTO waybill.job VALUES ($1) ON CONFLICT DO NOTHING", l.claim.Name))
 	}
-	return tx.QueryRow(ctx, l.claim.InterruptSQL(), pg.Once).Scan(&l.epoch, nil)
+	steps = append(steps, func(q pg.Querier) error { return q.QueryRow(ctx, l.claim.InterruptSQL()).Scan(&l.epoch, nil) })
+	if err := pg.Transact(ctx, l.conn, steps, nil); err != nil {
+		return fmt.Errorf("claim %s on %s: %w", l.claim.Name, l.claim.Shard.Name, err)
+	}
+	return pg.Together(ctx, l.conn,
+		func(q pg.Querier) error { return l.claim.EvictWriters(ctx, q) },
+		func(q pg.Querier) error { return l.exchange(ctx, q, l.conn.PgConn()) })
 }
 
 // Epoch tells this ownership from all others of the job.

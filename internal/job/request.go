@@ -21,6 +21,9 @@ import (
 // A process id can be used again, but only by a session that began later.
 const askerAliveSQL = "EXISTS (SELECT FROM pg_stat_get_activity(r.asker) a WHERE coalesce(a.backend_start <= r.asked_at, true))"
 
+// answersChannel wakes the commands that wait in a database.
+const answersChannel = "waybill_answers"
+
 // ErrForgotten reports that a job was removed while a request waited for it.
 var ErrForgotten = errors.New("it was dropped")
 
@@ -101,7 +104,8 @@ func (a Asked[Q, A]) Answer(ctx context.Context, answer A, failure error) error 
 		if failure != nil {
 			message = new(pg.Storable(conn.PgConn(), failure.Error()))
 		}
-		_, err := conn.Exec(ctx, "UPDATE waybill.job_request SET answer = $2, failure = $3 WHERE id = $1", pg.Once, a.id, text, message)
+		_, err := conn.Exec(ctx, "UPDATE waybill.job_request SET answer = $2, failure = $3 WHERE id = $1 RETURNING pg_notify('"+answersChannel+"', '')",
+			pg.Once, a.id, text, message)
 		return err
 	})
 	if err != nil {
@@ -128,16 +132,18 @@ func (k Kind[Q, A]) Ask(ctx context.Context, conn *pgx.Conn, j Job, question Q, 
 		return answer, err
 	}
 	var id string
-	err = conn.QueryRow(ctx, `WITH lapsed AS (DELETE FROM waybill.job_request r WHERE NOT `+askerAliveSQL+`)
-		INSERT INTO waybill.job_request (job, kind, question) VALUES ($1, $2, $3) RETURNING id::text, `+j.notifySQL(), pg.Once,
-		j.Name, string(k), text).Scan(&id, nil)
+	err = pg.Together(ctx, conn, pg.Do(ctx, "LISTEN "+answersChannel), func(q pg.Querier) error {
+		return q.QueryRow(ctx, `WITH lapsed AS (DELETE FROM waybill.job_request r WHERE NOT `+askerAliveSQL+`)
+			INSERT INTO waybill.job_request (job, kind, question) VALUES ($1, $2, $3) RETURNING id::text, `+j.notifySQL(),
+			j.Name, string(k), text).Scan(&id, nil)
+	})
 	if err != nil {
 		return answer, fmt.Errorf("leave a request for the owner of %s: %w", j.Name, err)
 	}
 	poll := `SELECT r.answer, r.failure, EXISTS (SELECT ` + pg.LockJobOwner.HoldersSQL(j.Key()) + `), coalesce(s.state, ''), coalesce(s.reason, '')
 		FROM waybill.job_request r LEFT JOIN waybill.job_status s ON s.job = r.job AND s.since > r.asked_at WHERE r.id = $1`
 	for began := time.Now(); ; {
-		if err := pg.Sleep(ctx, min(10*time.Millisecond+time.Since(began)/200, 100*time.Millisecond)); err != nil {
+		if err := pg.AwaitNotification(ctx, conn, min(10*time.Millisecond+time.Since(began)/2, 500*time.Millisecond)); err != nil {
 			return answer, err
 		}
 		var reply []byte

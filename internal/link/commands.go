@@ -26,7 +26,7 @@ import (
 // Check lists what a sync would do and what stands in its way. It changes nothing.
 func Check(ctx context.Context, spec Spec) *preflight.Report {
 	d := state.Orient(ctx, spec)
-	l, err := state.Find(ctx, d.Spec)
+	l, err := d.Find(ctx)
 	linked := err == nil || d.Last != nil
 	if err != nil { // the checks themselves report a side that cannot be read
 		l = state.New(d.Spec, state.Row{}, nil)
@@ -44,6 +44,9 @@ func Check(ctx context.Context, spec Spec) *preflight.Report {
 // Once applies everything that was committed before the call: rows, schema and
 // sequences. It creates the link if need be, and leaves the work to a node if one is running.
 func Once(ctx context.Context, spec Spec) error {
+	for _, shard := range spec.To.Shards {
+		shard.Anticipate(ctx, 3) // for the request, the lane and its lease
+	}
 	d := state.Orient(ctx, spec)
 	if err := d.RequireLink(); err != nil {
 		return err
@@ -51,7 +54,7 @@ func Once(ctx context.Context, spec Spec) error {
 	if err := handover.Rejoin(ctx, d); err != nil {
 		return err
 	}
-	l, err := state.FindOrCreate(ctx, d.Spec)
+	l, err := d.FindOrCreate(ctx)
 	if err != nil {
 		return err
 	}
@@ -168,7 +171,7 @@ func command(ctx context.Context, l *state.Link, ask func(context.Context) error
 			return err
 		}
 	}
-	return reader.StandIn(ctx, l.Spec, ask)
+	return reader.StandIn(ctx, l, ask)
 }
 
 // refuseOtherTables keeps a running node from answering for its own tables, when the command means others.

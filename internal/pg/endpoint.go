@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -87,24 +88,25 @@ func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
 }
 
 // ConnectWith is Connect that always opens a new session. adjust may be nil.
-func (e Endpoint) ConnectWith(ctx context.Context, adjust func(Driver)) (*pgx.Conn, error) {
+// The statements in setUp share the round trip of its settings.
+func (e Endpoint) ConnectWith(ctx context.Context, adjust func(Driver), setUp ...string) (*pgx.Conn, error) {
 	conn, err := e.open(ctx, adjust)
 	if err != nil {
 		return nil, err
 	}
-	if err := e.prepare(ctx, conn); err != nil {
+	if err := e.prepare(ctx, conn, strings.Join(setUp, ";")); err != nil {
 		Close(conn)
 		return nil, err
 	}
 	return conn, nil
 }
 
-func (e Endpoint) prepare(ctx context.Context, conn *pgx.Conn) error {
+func (e Endpoint) prepare(ctx context.Context, conn *pgx.Conn, setUp string) error {
 	inspection := ";" + inspectSQL
 	if conn.Config().RuntimeParams["replication"] != "" {
 		inspection = "" // it reads only the WAL
 	}
-	last, err := e.pinOwnSession(ctx, conn, inspection)
+	last, err := e.pinOwnSession(ctx, conn, ";"+setUp+inspection)
 	if err != nil {
 		return err
 	}

@@ -25,6 +25,7 @@ const (
 	QueryCanceled         = "57014"
 	WrongShard            = "WB001" // a write to a range that the shard does not own
 
+	inFailedTransaction  = "25P02"
 	invalidAuthorization = "28000"
 	cannotConnectNow     = "57P03"
 )

@@ -2,6 +2,7 @@ package pg
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -29,19 +30,22 @@ type Reply struct {
 type Answer struct {
 	Value string // the first, if there is one
 	Tag   pgconn.CommandTag
+	Rows  [][][]byte // as text
+
+	fields []pgconn.FieldDescription
 }
+
+// request is the messages that one Reply answers.
+type request []pgproto3.FrontendMessage
 
 // Exchange sends messages without waiting for replies, so that all take one round trip. Each is parsed and fails
 // on its own. After an error, and not for one in a Reply, the connection is closed.
 func Exchange(ctx context.Context, conn *pgconn.PgConn, messages ...string) ([]Reply, error) {
-	return Converse(ctx, conn, len(messages), func(send Sender) error {
-		for _, sql := range messages {
-			if err := send(&pgproto3.Query{String: sql}); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	requests := make([]request, len(messages))
+	for i, sql := range messages {
+		requests[i] = request{&pgproto3.Query{String: sql}}
+	}
+	return ask(ctx, conn, requests)
 }
 
 // Sender sends one message of the protocol.
@@ -49,6 +53,9 @@ type Sender func(pgproto3.FrontendMessage) error
 
 // Converse is Exchange for a caller that sends its queries itself, and perhaps rows for a COPY after them.
 func Converse(ctx context.Context, conn *pgconn.PgConn, queries int, speak func(Sender) error) ([]Reply, error) {
+	if err := context.Cause(ctx); err != nil {
+		return nil, err
+	}
 	hangUp := func() { _ = conn.Conn().Close() } // wakes whichever side is waiting
 	abandon := func() {
 		limit, cancel := context.WithTimeout(context.Background(), cancelGrace)
@@ -104,25 +111,63 @@ func speakBuffered(conn *pgconn.PgConn, speak func(Sender) error) error {
 
 func readReplies(conn *pgconn.PgConn, count int) ([]Reply, error) {
 	replies := make([]Reply, count)
-	var first []byte
+	var answer Answer
 	for at := 0; at < count; {
 		message, err := conn.ReceiveMessage(context.Background()) // Converse watches the context
 		if err != nil {
 			return nil, err
 		}
 		switch m := message.(type) {
-		case *pgproto3.DataRow:
-			if first == nil && len(m.Values) > 0 {
-				first = append([]byte{}, m.Values[0]...)
+		case *pgproto3.RowDescription:
+			for _, field := range m.Fields {
+				answer.fields = append(answer.fields, pgconn.FieldDescription{Name: string(field.Name), DataTypeOID: field.DataTypeOID})
 			}
+		case *pgproto3.DataRow:
+			answer.add(m.Values)
 		case *pgproto3.CommandComplete:
-			replies[at].Results = append(replies[at].Results, Answer{string(first), pgconn.NewCommandTag(string(m.CommandTag))})
-			first = nil
+			answer.Tag = pgconn.NewCommandTag(string(m.CommandTag))
+			replies[at].Results, answer = append(replies[at].Results, answer), Answer{}
 		case *pgproto3.ErrorResponse:
-			replies[at].Err, first = pgconn.ErrorResponseToPgError(m), nil
+			replies[at].Err, answer = pgconn.ErrorResponseToPgError(m), Answer{}
 		case *pgproto3.ReadyForQuery:
 			at++
 		}
 	}
 	return replies, nil
+}
+
+// add copies a row out of the driver's buffer.
+func (a *Answer) add(values [][]byte) {
+	row := make([][]byte, len(values))
+	for i, value := range values {
+		row[i] = bytes.Clone(value)
+	}
+	if len(a.Rows) == 0 && len(row) > 0 {
+		a.Value = string(row[0])
+	}
+	a.Rows = append(a.Rows, row)
+}
+
+// execute is Exchange for one message, whose failure is an error too.
+func execute(ctx context.Context, conn *pgconn.PgConn, sql string) ([]Answer, error) {
+	replies, err := Exchange(ctx, conn, sql)
+	if err != nil {
+		return nil, err
+	}
+	return replies[0].Results, replies[0].Err
+}
+
+// AwaitNotification waits for one, but no longer than limit. Unlike the driver's own limit, this cancels nothing in the server.
+func AwaitNotification(ctx context.Context, conn *pgx.Conn, limit time.Duration) error {
+	limited, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	socket := conn.PgConn().Conn()
+	interrupting := task.Go(func() error {
+		<-limited.Done()
+		return socket.SetReadDeadline(time.Now())
+	})
+	_, _ = conn.WaitForNotification(context.Background()) // the next statement meets any real error
+	cancel()
+	_, _ = interrupting.Wait(), socket.SetReadDeadline(time.Time{})
+	return context.Cause(ctx)
 }

@@ -39,6 +39,18 @@ func WithShortLocks(ctx context.Context, conn *pgx.Conn, what string, work func(
 	return RetryLocked(ctx, what, func() error { return pgx.BeginTxFunc(ctx, conn, begin, work) })
 }
 
+// ChangeWithShortLocks is WithShortLocks in two round trips, for work that takes a lock, looks, and then runs the SQL that decide returns.
+func ChangeWithShortLocks(ctx context.Context, conn *pgx.Conn, what, lock string, decide func(Querier) (sql string, err error)) error {
+	var sql string
+	look := func(q Querier) (err error) {
+		sql, err = decide(q)
+		return err
+	}
+	return RetryLocked(ctx, what, func() error {
+		return Transact(ctx, conn, []Step{Do(ctx, "BEGIN; "+ShortLocksSQL+";"+lock), look}, func() ([]Step, error) { return []Step{Do(ctx, sql)}, nil })
+	})
+}
+
 // ExecWithShortLocks is WithShortLocks for one step of a longer transaction, which keeps the locks.
 func ExecWithShortLocks(ctx context.Context, tx pgx.Tx, what, sql string) error {
 	var usual string

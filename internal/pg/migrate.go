@@ -41,14 +41,11 @@ var untidySQL = "EXISTS (\n" + backupGrantsSQL + ") OR EXISTS (SELECT FROM waybi
 
 // Migrate brings components up to date, creating the schema if need be. If all is in order it writes nothing, and takes one round trip.
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
-	components = append([]Component{core}, components...)
-	stored, untidy, err := versionsAnd(ctx, conn, untidySQL)
-	var sql string
-	if err == nil {
-		sql, err = migration(sightOf(conn.PgConn()), stored, components)
-	}
-	if err == nil && (sql != "" || untidy) {
-		err = WithShortLocks(ctx, conn, "update the waybill schema", func(tx pgx.Tx) error { return migrate(ctx, tx, components) })
+	current, err := Migrated(ctx, conn, components...)
+	if err == nil && !current {
+		err = ChangeWithShortLocks(ctx, conn, "update the waybill schema", schemaLock, func(q Querier) (string, error) {
+			return dueSQL(ctx, q, components)
+		})
 		sightOf(conn.PgConn()).versions = nil
 	}
 	if Code(err) == InsufficientPrivilege {
@@ -58,6 +55,16 @@ func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error
 		return fmt.Errorf("set up the waybill schema: %w", err)
 	}
 	return nil
+}
+
+// Migrated reports that Migrate would have nothing to do.
+func Migrated(ctx context.Context, q Querier, components ...Component) (bool, error) {
+	stored, untidy, err := versionsAnd(ctx, q, untidySQL)
+	if err != nil {
+		return false, err
+	}
+	sql, err := migration(sightOf(sessionOf(q)), stored, components)
+	return sql == "" && !untidy, err
 }
 
 // RequireCreate fails if a Migrate would lack the right to add tables.
@@ -80,19 +87,16 @@ func mayNotCreate(conn *pgx.Conn, cause error) error {
 	}
 }
 
-func migrate(ctx context.Context, tx pgx.Tx, components []Component) error {
-	if _, err := tx.Exec(ctx, schemaLock); err != nil {
-		return err
-	}
-	stored, err := versions(ctx, tx)
+// dueSQL is all that Migrate must run, once it has the lock.
+func dueSQL(ctx context.Context, q Querier, components []Component) (string, error) {
+	seen := sightOf(sessionOf(q))
+	seen.installed = false // so that it looks before it reads
+	stored, err := versions(ctx, q)
 	if err != nil {
-		return err
+		return "", err
 	}
-	sql, err := migration(sightOf(sessionOf(tx)), stored, components)
-	if err == nil {
-		_, err = tx.Exec(ctx, sql+setRightsSQL+";"+renameCopySQL)
-	}
-	return err
+	sql, err := migration(seen, stored, components)
+	return sql + setRightsSQL + ";" + renameCopySQL, err
 }
 
 // migration is the SQL that is due. It fails on whatever another role has made since the look.
@@ -104,7 +108,7 @@ func migration(seen *sight, stored map[string]int, components []Component) (stri
 	if !seen.installed {
 		sql.WriteString("CREATE TABLE waybill.format (component text PRIMARY KEY, version int NOT NULL);")
 	}
-	for _, c := range components {
+	for _, c := range append([]Component{core}, components...) {
 		if err := c.refuseLater(stored[c.Name]); err != nil {
 			return "", err
 		}
@@ -139,8 +143,8 @@ func versionsAnd(ctx context.Context, q Querier, condition string) (stored map[s
 	conn := sessionOf(q)
 	seen := sightOf(conn)
 	read := func() error {
-		results, err := conn.Exec(ctx, fmt.Sprintf(`SELECT 1 / (to_regnamespace('waybill')::oid = %d)::int;
-			SELECT coalesce(json_object_agg(component, version), '{}'), %s FROM waybill.format`, seen.schema, condition)).ReadAll()
+		results, err := execute(ctx, conn, fmt.Sprintf(`SELECT 1 / (to_regnamespace('waybill')::oid = %d)::int;
+			SELECT coalesce(json_object_agg(component, version), '{}'), %s FROM waybill.format`, seen.schema, condition))
 		if seen.versions = nil; err != nil {
 			return err
 		}
@@ -163,12 +167,7 @@ func versionsAnd(ctx context.Context, q Querier, condition string) (stored map[s
 	return stored, holds, err
 }
 
-func sessionOf(q Querier) *pgconn.PgConn {
-	if tx, ok := q.(pgx.Tx); ok {
-		return tx.Conn().PgConn()
-	}
-	return q.(*pgx.Conn).PgConn()
-}
+func sessionOf(q Querier) *pgconn.PgConn { return ConnOf(q).PgConn() }
 
 func (c Component) refuseLater(version int) error {
 	if version <= len(c.Steps) {

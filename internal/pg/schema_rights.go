@@ -49,7 +49,7 @@ func sightOf(conn *pgconn.PgConn) *sight {
 // No inspection could clear such a schema, since its owner may turn any table
 // into a view a moment later, and no session can give up its rights for good.
 func (s *sight) inspect(ctx context.Context, conn *pgconn.PgConn) error {
-	results, err := conn.Exec(ctx, inspectSQL).ReadAll()
+	results, err := execute(ctx, conn, inspectSQL)
 	if err != nil {
 		return fmt.Errorf("look up the owner of schema waybill: %w", err)
 	}

@@ -9,13 +9,11 @@ import (
 
 // FindSeat reads where the database at an endpoint is now. q is connected to it.
 func FindSeat(ctx context.Context, q Querier, at Endpoint) (trust.Seat, error) {
-	identity, err := Identity(ctx, q)
-	if err != nil {
-		return trust.Seat{}, err
-	}
-	now := trust.Seat{Identity: identity, Addresses: []string{at.Address()}}
-	err = q.QueryRow(ctx, `SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid)
-		FROM pg_database WHERE datname = current_database()`, Once).Scan(&now.Server)
+	now := trust.Seat{Addresses: []string{at.Address()}}
+	err := Together(ctx, q, Into(ctx, &now.Identity, Identity), func(q Querier) error {
+		return q.QueryRow(ctx, `SELECT concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid)
+			FROM pg_database WHERE datname = current_database()`).Scan(&now.Server)
+	})
 	if err != nil {
 		return trust.Seat{}, fmt.Errorf("identify %s: %w", at, err)
 	}

@@ -54,8 +54,8 @@ func Major(conn *pgconn.PgConn) int {
 const ReplicaModeSQL = "SET session_replication_role = replica"
 
 // EnterReplicaMode runs that, and reports false if the role may not.
-func EnterReplicaMode(ctx context.Context, conn *pgx.Conn) (bool, error) {
-	_, err := conn.Exec(ctx, ReplicaModeSQL)
+func EnterReplicaMode(ctx context.Context, q Querier) (bool, error) {
+	_, err := q.Exec(ctx, ReplicaModeSQL)
 	if Code(err) == InsufficientPrivilege {
 		return false, nil
 	}

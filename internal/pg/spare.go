@@ -30,7 +30,8 @@ const resetSQL = "CLOSE ALL; UNLISTEN *; RESET ROLE; RESET ALL; DISCARD TEMP; DI
 type spare struct {
 	address *libpq.Address
 	conn    *pgx.Conn
-	ready   *task.Task // its reset
+	ready   *task.Task // its reset, or its opening
+	giveUp  func()     // on opening it
 	expiry  *time.Timer
 }
 
@@ -88,7 +89,32 @@ func (e Endpoint) keep(conn *pgx.Conn, reset func() error) {
 		return
 	}
 	sightOf(conn.PgConn()).versions = nil
-	s := &spare{address: e.address, conn: conn, ready: task.Go(reset)}
+	s := &spare{address: e.address, conn: conn, ready: task.Go(reset), giveUp: func() {}}
+	s.offer()
+}
+
+// Anticipate has sessions opened in the background until that many are spare, for work that is about to want them.
+func (e Endpoint) Anticipate(ctx context.Context, sessions int) {
+	spares.Lock()
+	for _, s := range spares.kept {
+		if s.address == e.address {
+			sessions--
+		}
+	}
+	spares.Unlock()
+	for range sessions {
+		opening, giveUp := context.WithCancel(ctx)
+		s := &spare{address: e.address, giveUp: giveUp}
+		s.ready = task.Go(func() (err error) {
+			defer giveUp()
+			s.conn, err = e.ConnectWith(opening, nil)
+			return err
+		})
+		s.offer()
+	}
+}
+
+func (s *spare) offer() {
 	spares.Lock()
 	defer spares.Unlock()
 	spares.kept = append(spares.kept, s)
@@ -111,19 +137,34 @@ func takeSpare(wanted func(*spare) bool) *spare {
 
 func (s *spare) close() {
 	if s != nil {
+		s.giveUp()
 		_ = s.ready.Wait() // a failure changes nothing now
 		Close(s.conn)
+	}
+}
+
+func (s *spare) isReady() bool {
+	select {
+	case <-s.ready.Done():
+		return true
+	default:
+		return false
 	}
 }
 
 // reuse returns a spare session, or nil.
 func (e Endpoint) reuse(ctx context.Context) *pgx.Conn {
 	for ctx.Err() == nil {
-		s := takeSpare(func(s *spare) bool { return s.address == e.address })
+		s := takeSpare(func(s *spare) bool { return s.address == e.address && s.isReady() })
+		if s == nil {
+			s = takeSpare(func(s *spare) bool { return s.address == e.address })
+		}
 		if s == nil {
 			break
 		}
-		if s.ready.Wait() == nil && socketOf(s.conn.PgConn()).isQuiet() {
+		stop := context.AfterFunc(ctx, s.giveUp)
+		err := s.ready.Wait()
+		if stop(); err == nil && socketOf(s.conn.PgConn()).isQuiet() {
 			return s.conn
 		}
 		s.close()

@@ -112,7 +112,7 @@ const UserRelation = `NOT EXISTS (SELECT FROM pg_depend member WHERE member.dept
 
 // UserTables describes every plain and partitioned table in users' schemas, by name.
 func UserTables(ctx context.Context, q Querier) ([]*Table, error) {
-	return queryTables(ctx, q, `SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+	return QueryTables(ctx, q, `SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 		WHERE c.relkind IN ('r', 'p') AND `+UserSchemas)
 }
 
@@ -122,7 +122,7 @@ func LoadTables(ctx context.Context, q Querier, names ...Name) (map[Name]*Table,
 	for i, name := range names {
 		schemas[i], relations[i] = name.Schema, name.Name
 	}
-	tables, err := queryTables(ctx, q, `SELECT DISTINCT c.oid FROM unnest($1::name[], $2::name[]) w(schema, name)
+	tables, err := QueryTables(ctx, q, `SELECT DISTINCT c.oid FROM unnest($1::name[], $2::name[]) w(schema, name)
 		JOIN pg_namespace n ON n.nspname = w.schema
 		JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = w.name AND c.relkind IN ('r', 'p')`, schemas, relations)
 	byName := make(map[Name]*Table, len(tables))
@@ -146,7 +146,8 @@ type NoTableError struct{ Table Name }
 
 func (e *NoTableError) Error() string { return fmt.Sprintf("table %s does not exist", e.Table) }
 
-func queryTables(ctx context.Context, q Querier, wanted string, names ...[]string) ([]*Table, error) {
+// QueryTables describes the tables whose OIDs a query lists, in a column named oid.
+func QueryTables(ctx context.Context, q Querier, wanted string, names ...[]string) ([]*Table, error) {
 	arguments := []any{Once}
 	for _, list := range names {
 		arguments = append(arguments, list)

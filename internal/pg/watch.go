@@ -117,13 +117,11 @@ func (e Endpoint) watch(ctx context.Context, armed func()) error {
 		d.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 			return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn(), DeadlineDelay: LockTimeout}
 		}
-	})
+	}, "SET client_connection_check_interval = '250ms'") // closing must end the count too, or a lost cancellation would end healthy work
 	if err != nil {
 		return err
 	}
 	defer Close(conn)
-	// Closing the connection must end the count too, or a lost cancellation would end healthy work.
-	_, err = conn.Exec(ctx, "SET client_connection_check_interval = '250ms'")
 	for err == nil && ctx.Err() == nil {
 		err = countDown(ctx, conn, armed)
 	}

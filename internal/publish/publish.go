@@ -81,29 +81,49 @@ func Tables(ctx context.Context, conn *pgx.Conn, publication string, sel schema.
 	return published, nil
 }
 
+// look is a publication as it stands.
+type look struct {
+	creation  string // see creationSQL
+	chosenBy  []string
+	tables    []candidate
+	unawaited []change.OID // see awaitWriters
+	binary    bool
+}
+
+func (p publisher) look(ctx context.Context) (seen look, err error) {
+	err = pg.Together(ctx, p.conn, pg.Into(ctx, &seen.creation, p.creationSQL), func(q pg.Querier) (err error) {
+		seen.chosenBy, err = readPatterns(ctx, q, p.name)
+		return err
+	}, func(q pg.Querier) (err error) {
+		seen.tables, err = collectCandidates(q.Query(ctx, allCandidatesSQL, p.name))
+		return err
+	}, func(q pg.Querier) error {
+		return q.QueryRow(ctx, "SELECT array_agg(relation::oid ORDER BY relation::oid) FROM waybill.publishing WHERE publication = $1",
+			p.name).Scan(&seen.unawaited)
+	}, pg.Into(ctx, &seen.binary, p.binary))
+	return seen, err
+}
+
 func (p publisher) publish(ctx context.Context) (Result, error) {
-	created, err := p.create(ctx)
-	if err != nil {
-		return Result{}, err
-	}
 	if err := p.widenIdentities(ctx); err != nil {
 		return Result{}, err
 	}
-	chosenBy, err := readPatterns(ctx, p.conn, p.name)
-	if err != nil {
-		return Result{}, err
-	}
-	rechosen := !slices.Equal(chosenBy, p.sel.Tables)
-	for {
-		tables, err := collectCandidates(p.conn.Query(ctx, allCandidatesSQL, pg.Once, p.name))
+	for created := false; ; {
+		seen, err := p.look(ctx)
+		if err == nil && seen.creation != "" {
+			created = true
+			err = pg.ChangeWithShortLocks(ctx, p.conn, "create the publication", schema.SourceLock, func(q pg.Querier) (string, error) {
+				return p.creationSQL(ctx, q)
+			})
+		}
+		if err == nil {
+			err = requireNames(p.sel, seen.tables, seen.chosenBy)
+		}
 		if err != nil {
 			return Result{}, err
 		}
-		if err := requireNames(p.sel, tables, chosenBy); err != nil {
-			return Result{}, err
-		}
-		amiss := slices.DeleteFunc(slices.Clone(tables), p.inOrder)
-		if rechosen {
+		amiss := slices.DeleteFunc(slices.Clone(seen.tables), p.inOrder)
+		if !slices.Equal(seen.chosenBy, p.sel.Tables) {
 			now := p.sel.Tables
 			if len(amiss) > 0 {
 				now = nil // until they are mended, no patterns describe the tables
@@ -113,39 +133,28 @@ func (p publisher) publish(ctx context.Context) (Result, error) {
 			}
 		}
 		if len(amiss) == 0 {
-			return p.conclude(ctx, tables, created)
+			return p.conclude(seen, created), p.awaitWriters(ctx, seen.unawaited)
 		}
-		// A table that was renamed or dropped meanwhile fails its turn, and the next listing has it right.
+		// A table that was renamed or dropped meanwhile fails its turn, and the next look has it right.
 		if err := p.mendAll(ctx, amiss); err != nil && !pg.Missing(err) {
 			return Result{}, err
 		}
 	}
 }
 
-func (p publisher) create(ctx context.Context) (created bool, err error) {
+// creationSQL makes the publication, or has it send every operation again. It is "" if all is in order.
+func (p publisher) creationSQL(ctx context.Context, q pg.Querier) (sql string, err error) {
 	options := "publish = 'insert, update, delete, truncate', publish_via_partition_root = false"
 	if pg.Major(p.conn.PgConn()) >= 18 {
 		options += ", publish_generated_columns = stored" // or a generated column in an identity fails every update
 	}
-	statement := func(q pg.Querier) (sql string, err error) {
-		err = q.QueryRow(ctx, `SELECT coalesce((SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot
-			AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN '' ELSE 'ALTER PUBLICATION %s SET (%s)' END
-			FROM pg_publication p WHERE pubname = $1), 'CREATE PUBLICATION %s WITH (%s)')`, pg.Once, p.name).Scan(&sql)
-		return sql, err
+	err = q.QueryRow(ctx, `SELECT coalesce((SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot
+		AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN '' ELSE 'ALTER PUBLICATION %s SET (%s)' END
+		FROM pg_publication p WHERE pubname = $1), 'CREATE PUBLICATION %s WITH (%s)')`, p.name).Scan(&sql)
+	if err != nil || sql == "" {
+		return "", err
 	}
-	if sql, err := statement(p.conn); err != nil || sql == "" {
-		return false, err
-	}
-	return true, pg.WithShortLocks(ctx, p.conn, "create the publication", func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, schema.SourceLock); err != nil {
-			return err
-		}
-		sql, err := statement(tx)
-		if err == nil && sql != "" {
-			_, err = tx.Exec(ctx, fmt.Sprintf(sql, pg.Ident(p.name), options))
-		}
-		return err
-	})
+	return fmt.Sprintf(sql, pg.Ident(p.name), options), nil
 }
 
 func collectCandidates(rows pgx.Rows, _ error) ([]candidate, error) { // CollectRows reports the error
@@ -186,12 +195,9 @@ func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
 			keyed = append(keyed, c)
 		}
 	}
-	for _, group := range slices.Concat([][]candidate{own}, groups, slices.Collect(slices.Chunk(keyed, tablesPerTransaction))) {
-		if len(group) == 0 {
-			continue
-		}
-		err := pg.WithShortLocks(ctx, p.conn, "publish "+group[0].name.String(), func(tx pgx.Tx) error { return p.mend(ctx, tx, group) })
-		if err != nil {
+	chunks := slices.Collect(slices.Chunk(append(own, keyed...), tablesPerTransaction))
+	for _, group := range slices.Concat(chunks, groups) {
+		if err := p.mend(ctx, group); err != nil {
 			return err
 		}
 	}
@@ -199,25 +205,25 @@ func (p publisher) mendAll(ctx context.Context, amiss []candidate) error {
 }
 
 // mend decides under the tables' locks, so that none is published after losing its key.
-func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error {
+func (p publisher) mend(ctx context.Context, group []candidate) error {
 	// Nothing relies on this commit until awaitWriters has made a later one.
-	sql := []string{schema.SourceLock, "SET LOCAL synchronous_commit = off"}
+	locks := []string{schema.SourceLock, "SET LOCAL synchronous_commit = off"}
 	var oids []change.OID
 	for _, c := range group {
 		oids = append(oids, c.oid)
 		if p.wants(c) {
-			sql = append(sql, "LOCK ONLY "+c.name.SQL()+" IN SHARE UPDATE EXCLUSIVE MODE")
+			locks = append(locks, "LOCK ONLY "+c.name.SQL()+" IN SHARE UPDATE EXCLUSIVE MODE")
 		}
 	}
-	if _, err := tx.Exec(ctx, strings.Join(sql, ";")); err != nil {
-		return err
-	}
-	group, err := collectCandidates(tx.Query(ctx, someCandidatesSQL, pg.Once, p.name, oids))
-	if err != nil {
-		return err
-	}
-	var add, drop []string
-	sql = nil
+	what := "publish " + group[len(group)-1].name.String()
+	return pg.ChangeWithShortLocks(ctx, p.conn, what, strings.Join(locks, ";"), func(q pg.Querier) (string, error) {
+		locked, err := collectCandidates(q.Query(ctx, someCandidatesSQL, p.name, oids))
+		return p.mendingSQL(locked), err
+	})
+}
+
+func (p publisher) mendingSQL(group []candidate) string {
+	var add, drop, sql []string
 	for _, c := range slices.DeleteFunc(group, p.inOrder) {
 		if !p.wants(c) {
 			drop = append(drop, "ONLY "+c.name.SQL())
@@ -237,61 +243,40 @@ func (p publisher) mend(ctx context.Context, tx pgx.Tx, group []candidate) error
 	if len(drop) > 0 {
 		sql = append(sql, "ALTER PUBLICATION "+pg.Ident(p.name)+" DROP TABLE "+strings.Join(drop, ", "))
 	}
-	_, err = tx.Exec(ctx, strings.Join(sql, ";"))
-	return err
+	return strings.Join(sql, ";")
 }
 
-func (p publisher) conclude(ctx context.Context, tables []candidate, created bool) (Result, error) {
-	added, err := p.awaitWriters(ctx)
-	if err != nil {
-		return Result{}, err
-	}
-	published := Result{Created: created, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}}
-	for _, c := range tables {
+func (p publisher) conclude(seen look, created bool) Result {
+	published := Result{Created: created, Binary: seen.binary, Polled: map[change.OID]string{}, Membership: map[change.OID]change.OID{}}
+	for _, c := range seen.tables {
 		switch {
 		case c.own || !p.sel.Includes(c.name, c.root):
 		case c.obstacle != "":
 			published.Polled[c.oid] = c.obstacle
 		default:
 			published.Membership[c.oid] = c.membership
-			if _, found := slices.BinarySearch(added, c.oid); found {
+			if _, found := slices.BinarySearch(seen.unawaited, c.oid); found {
 				published.Added = append(published.Added, c.oid)
 			}
 		}
 	}
-	published.Binary, err = p.binary(ctx)
-	return published, err
+	return published
 }
 
 // binary looks at one table for each column type.
-func (p publisher) binary(ctx context.Context) (bool, error) {
-	rows, _ := p.conn.Query(ctx, `SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid IN (
-		SELECT min(a.attrelid) FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+func (p publisher) binary(ctx context.Context, q pg.Querier) (bool, error) {
+	tables, err := pg.QueryTables(ctx, q, `SELECT DISTINCT min(a.attrelid) AS oid FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
 		JOIN pg_attribute a ON a.attrelid = r.prrelid AND a.attnum > 0 AND NOT a.attisdropped
-		WHERE p.pubname = $1 AND r.prrelid NOT IN (SELECT oid FROM pg_class WHERE relnamespace = 'waybill'::regnamespace)
-		GROUP BY a.atttypid)`, pg.Once, p.name) // CollectRows reports the error
-	names, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pg.Name])
-	if err != nil {
-		return false, err
-	}
-	tables, err := pg.LoadTables(ctx, p.conn, names...)
-	for _, table := range tables {
-		if !table.Binary() {
-			return false, nil
-		}
-	}
-	return len(tables) == len(names), err // one that was just renamed is unknown, and text is always safe
+		WHERE p.pubname = `+pg.Literal(p.name)+` AND r.prrelid NOT IN (SELECT oid FROM pg_class WHERE relnamespace = 'waybill'::regnamespace)
+		GROUP BY a.atttypid`)
+	return !slices.ContainsFunc(tables, func(t *pg.Table) bool { return !t.Binary() }), err
 }
 
-// awaitWriters waits out the transactions that have written to newly published
-// tables, and returns those tables in order. It watches their locks and takes
-// none, so nobody queues behind it. The list is stored, so a crash cannot skip the wait.
-func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
-	var tables []change.OID
-	err := p.conn.QueryRow(ctx, `SELECT array_agg(relation::oid ORDER BY relation::oid)
-		FROM waybill.publishing WHERE publication = $1`, pg.Once, p.name).Scan(&tables)
-	if err != nil || len(tables) == 0 {
-		return nil, err
+// awaitWriters waits out the transactions that have written to newly published tables. It watches their
+// locks and takes none, so nobody queues behind it. The list of those tables is stored, so a crash cannot skip the wait.
+func (p publisher) awaitWriters(ctx context.Context, tables []change.OID) error {
+	if len(tables) == 0 {
+		return nil
 	}
 	// By transaction id, which outlasts PREPARE TRANSACTION. A writer with no id yet has written nothing.
 	const writers = `WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
@@ -302,7 +287,7 @@ func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 	var running []string
 	for attempt, watched := 0, tables; ; attempt, watched = attempt+1, nil {
 		if err := p.conn.QueryRow(ctx, writers, pg.Once, watched, running).Scan(&running); err != nil {
-			return nil, err
+			return err
 		}
 		if len(running) == 0 {
 			break
@@ -311,11 +296,11 @@ func (p publisher) awaitWriters(ctx context.Context) ([]change.OID, error) {
 			slog.Info("waiting for transactions that wrote to a table before it was published", "transactions", running)
 		}
 		if err := pg.Sleep(ctx, pg.Backoff(attempt, 5*time.Millisecond, 500*time.Millisecond)); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	_, err = p.conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1 AND relation::oid = ANY ($2)", pg.Once, p.name, tables)
-	return tables, err
+	_, err := p.conn.Exec(ctx, "DELETE FROM waybill.publishing WHERE publication = $1 AND relation::oid = ANY ($2)", pg.Once, p.name, tables)
+	return err
 }
 
 // Drop drops a publication, and gives tables back the replica identity

@@ -103,6 +103,9 @@ func (m *mover) copyHome(ctx context.Context, conn *pgx.Conn) error {
 	if err != nil {
 		return err
 	}
+	if err := pg.Migrate(ctx, conn, schema.MirrorComponent); err != nil {
+		return err
+	}
 	mirror, err := schema.OpenMirror(ctx, conn, schema.MirrorOptions{Link: furnishing, Source: "home", Sources: []string{"home"}, Head: pg.OriginMove.MarkSQL()})
 	if err != nil {
 		return err

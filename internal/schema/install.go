@@ -64,21 +64,22 @@ func describeTouched() string {
 // Install prepares a source. It reports whether DDL is logged by event
 // triggers; if the role may not create them, only Converge sees changes.
 func Install(ctx context.Context, conn *pgx.Conn) (events bool, err error) {
-	if err := pg.Migrate(ctx, conn, SourceComponent); err != nil {
-		return false, err
-	}
-	if current, err := triggersCurrent(ctx, conn); err != nil || current {
-		return current, err
-	}
-	err = pg.WithShortLocks(ctx, conn, "install the DDL trigger", func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, SourceLock); err != nil {
-			return err
-		}
-		if current, err := triggersCurrent(ctx, tx); err != nil || current {
-			return err
-		}
-		_, err := tx.Exec(ctx, dropTriggers+triggerSQL+"COMMENT ON FUNCTION waybill.ddl_log IS "+pg.Literal(triggerRelease))
+	var migrated bool
+	err = pg.Together(ctx, conn, pg.Into(ctx, &events, triggersCurrent), func(q pg.Querier) (err error) {
+		migrated, err = pg.Migrated(ctx, q, SourceComponent)
 		return err
+	})
+	if err == nil && !migrated {
+		err = pg.Migrate(ctx, conn, SourceComponent)
+	}
+	if err != nil || events {
+		return events, err
+	}
+	err = pg.ChangeWithShortLocks(ctx, conn, "install the DDL trigger", SourceLock, func(q pg.Querier) (string, error) {
+		if current, err := triggersCurrent(ctx, q); err != nil || current {
+			return "", err
+		}
+		return dropTriggers + triggerSQL + "COMMENT ON FUNCTION waybill.ddl_log IS " + pg.Literal(triggerRelease), nil
 	})
 	if pg.Code(err) == pg.InsufficientPrivilege {
 		return false, nil

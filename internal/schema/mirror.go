@@ -87,24 +87,20 @@ type Mirror struct {
 	owes    atomic.Bool
 }
 
-// OpenMirror loads a mirror's state, creating its tables if need be. The Mirror
+// OpenMirror loads a mirror's state, from a database that has MirrorComponent. The Mirror
 // goes on using conn, which must have no transaction open.
 func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mirror, error) {
-	if err := pg.Migrate(ctx, conn, MirrorComponent); err != nil {
-		return nil, err
-	}
 	m := &Mirror{conn: conn, options: options, own: plan.NewState(options.Source), budget: stepsPerTransaction, waiting: len(options.Sources) > 1}
 	m.holding.All = options.Hold
-	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(pgx.Tx) error {
-		err := conn.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user", pg.Once).Scan(&m.holding.ForcedSecurity)
-		if err == nil {
-			_, err = m.reload(ctx)
-		}
-		if err == nil {
-			m.queue, err = loadQueue(ctx, conn, options.Link, options.Source)
-		}
+	err := pg.Transact(ctx, conn, []pg.Step{pg.Do(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ"), func(q pg.Querier) error {
+		return q.QueryRow(ctx, "SELECT NOT (rolsuper OR rolbypassrls) FROM pg_roles WHERE rolname = current_user").Scan(&m.holding.ForcedSecurity)
+	}, func(q pg.Querier) error {
+		_, err := m.reload(ctx, q)
 		return err
-	})
+	}, func(q pg.Querier) (err error) {
+		m.queue, err = loadQueue(ctx, q, options.Link, options.Source)
+		return err
+	}}, nil)
 	if err != nil {
 		return nil, fmt.Errorf("load the mirrored schema: %w", err)
 	}
@@ -115,8 +111,8 @@ func OpenMirror(ctx context.Context, conn *pgx.Conn, options MirrorOptions) (*Mi
 }
 
 // reload reads whichever of the link's states another mirror has changed, and reports whether its own was one.
-func (m *Mirror) reload(ctx context.Context) (changed bool, err error) {
-	heads, err := loadHeads(ctx, m.conn, m.options.Link)
+func (m *Mirror) reload(ctx context.Context, q pg.Querier) (changed bool, err error) {
+	heads, err := loadHeads(ctx, q, m.options.Link)
 	if err != nil {
 		return false, err
 	}
@@ -129,7 +125,7 @@ func (m *Mirror) reload(ctx context.Context) (changed bool, err error) {
 		}
 		if at := slices.IndexFunc(known, func(k *plan.State) bool { return k.Source == s.Source && k.Revision == s.Revision }); at >= 0 {
 			s = known[at]
-		} else if err := loadObjects(ctx, m.conn, m.options.Link, s); err != nil {
+		} else if err := loadObjects(ctx, q, m.options.Link, s); err != nil {
 			return false, err
 		}
 		if s.Source != m.options.Source {
@@ -188,7 +184,11 @@ func (m *Mirror) Apply(ctx context.Context, events []Event) (Effects, error) {
 			return Effects{}, err
 		}
 	}
-	return r.conclude(locked)
+	saves, err := r.conclude(locked)
+	if err == nil {
+		err = pg.Together(ctx, m.conn, saves...)
+	}
+	return r.effects, err
 }
 
 // Converge follows a whole catalog, in transactions of its own. The lane must
@@ -287,24 +287,19 @@ func (m *Mirror) rounds(ctx context.Context, prepare func(*run) error) (Effects,
 
 // transact runs work in a transaction of the mirror's own, and stores the outcome with it.
 func (m *Mirror) transact(ctx context.Context, work func(*run) error) (effects Effects, err error) {
-	err = pgx.BeginFunc(ctx, m.conn, func(pgx.Tx) error {
-		r := m.newRun(ctx)
-		r.ownTransaction, r.preparable = true, false
-		if _, err := r.lock(true); err != nil {
-			return err
-		}
+	r := m.newRun(ctx)
+	r.ownTransaction, r.preparable = true, false
+	err = pg.Transact(ctx, m.conn, r.opening(), func() ([]pg.Step, error) {
 		if err := work(r); err != nil {
-			return err
+			return nil, err
 		}
-		if effects, err = r.conclude(true); err != nil {
-			return err
+		saves, err := r.conclude(true)
+		if err != nil || m.BeforeCommit == nil || !r.alwaysReport && len(r.effects.Stale) == 0 {
+			return saves, err
 		}
-		if m.BeforeCommit != nil && (r.alwaysReport || len(effects.Stale) > 0) {
-			return m.BeforeCommit(ctx, effects)
-		}
-		return nil
+		return saves, m.BeforeCommit(ctx, r.effects)
 	})
-	return effects, err
+	return r.effects, err
 }
 
 // Release enables the triggers and creates the foreign keys that a link held
@@ -332,6 +327,9 @@ func release(ctx context.Context, conn *pgx.Conn, link string) error {
 	for _, s := range heads {
 		if s.Phase == Empty {
 			continue // it has held nothing back
+		}
+		if err := pg.Migrate(ctx, conn, MirrorComponent); err != nil {
+			return err
 		}
 		m, err := OpenMirror(ctx, conn, MirrorOptions{Link: link, Source: s.Source, Sources: sources, Selection: s.Selection})
 		if err != nil {

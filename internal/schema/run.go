@@ -91,20 +91,23 @@ func (r *run) followQueue() error {
 	return err
 }
 
+func (r *run) lockKey() string {
+	return fmt.Sprintf("(%d, hashtext(%s))", pg.LockLinks, pg.Literal(r.m.options.Link))
+}
+
+// opening begins a transaction of the mirror's own, and does there what lock does.
+func (r *run) opening() []pg.Step {
+	return []pg.Step{pg.Do(r.ctx, "BEGIN;"+r.m.options.Head+"; SELECT pg_advisory_xact_lock"+r.lockKey()), pg.Into(r.ctx, &r.effects.Changed, r.m.reload)}
+}
+
 // lock takes the link's lock until the transaction ends, and brings the states in memory up to date.
 func (r *run) lock(wait bool) (locked bool, err error) {
-	key := fmt.Sprintf("(%d, hashtext(%s))", pg.LockLinks, pg.Literal(r.m.options.Link))
-	sql := "SELECT pg_try_advisory_xact_lock" + key
+	sql := "SELECT pg_try_advisory_xact_lock" + r.lockKey()
 	if wait {
-		sql = "SELECT true FROM pg_advisory_xact_lock" + key
+		sql = "SELECT true FROM pg_advisory_xact_lock" + r.lockKey()
 	}
-	if r.ownTransaction {
-		sql = r.m.options.Head + ";" + sql
-	}
-	results, err := r.conn.Exec(r.ctx, sql).ReadAll()
-	locked = err == nil && string(results[len(results)-1].Rows[0][0]) == "t"
-	if locked {
-		r.effects.Changed, err = r.m.reload(r.ctx)
+	if err = r.db.QueryRow(r.ctx, sql, pg.Once).Scan(&locked); locked {
+		r.effects.Changed, err = r.m.reload(r.ctx, r.db)
 	}
 	if err != nil {
 		return false, fmt.Errorf("lock the mirrored schema: %w", err)
@@ -112,10 +115,10 @@ func (r *run) lock(wait bool) (locked bool, err error) {
 	return locked, nil
 }
 
-// conclude stores what the run changed, and works out its effects.
-func (r *run) conclude(locked bool) (Effects, error) {
+// conclude works out the run's effects, and returns the steps that store what it changed.
+func (r *run) conclude(locked bool) (saves []pg.Step, err error) {
 	if r.fatal != nil {
-		return Effects{}, r.fatal
+		return nil, r.fatal
 	}
 	if locked {
 		r.m.waiting = r.effects.Waiting != ""
@@ -125,9 +128,7 @@ func (r *run) conclude(locked bool) (Effects, error) {
 				r.publishLeaves()
 			}
 			if len(rows) > 0 || own && r.headChanged {
-				if err := save(r.ctx, r.m.conn, r.m.options.Link, s, rows); err != nil {
-					return Effects{}, err
-				}
+				saves = append(saves, save(r.ctx, r.m.options.Link, s, rows)...)
 			}
 		}
 	}
@@ -138,7 +139,7 @@ func (r *run) conclude(locked bool) (Effects, error) {
 	}
 	r.effects.Unsettled = r.m.own.AwaitsRows()
 	r.m.owes.Store(r.m.own.Owes())
-	return r.effects, nil
+	return saves, nil
 }
 
 // publishLeaves makes the present tables visible. One that is new, or in another partition tree, is stale.

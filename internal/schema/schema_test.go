@@ -47,6 +47,7 @@ func started(t *testing.T, schema string) *lane {
 func (l *lane) open() {
 	l.t.Helper()
 	var err error
+	pgtest.Must(l.t, pg.Migrate(l.ctx, l.to, MirrorComponent))
 	l.mirror, err = OpenMirror(l.ctx, l.to, l.options)
 	pgtest.Must(l.t, err)
 }

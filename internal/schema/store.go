@@ -3,6 +3,7 @@ package schema
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"sync"
@@ -102,18 +103,26 @@ func MirroredRoots(ctx context.Context, q pg.Querier, link string) (roots []pg.N
 
 const objectsPerStatement = 5000
 
-func save(ctx context.Context, q pg.Querier, link string, s *plan.State, rows []plan.Row) error {
+// save gives the steps that store a state's head, and some of its objects.
+func save(ctx context.Context, link string, s *plan.State, rows []plan.Row) []pg.Step {
+	steps := []pg.Step{func(q pg.Querier) error { return saveHead(ctx, q, link, s) }}
+	for chunk := range slices.Chunk(rows, objectsPerStatement) {
+		steps = append(steps, func(q pg.Querier) error { return saveObjects(ctx, q, link, s.Source, chunk) })
+	}
+	return steps
+}
+
+func saveHead(ctx context.Context, q pg.Querier, link string, s *plan.State) error {
+	ignored, err := json.Marshal(s.Selection.Ignore)
+	if err != nil {
+		return err
+	}
 	// Past every revision that an earlier life of this link could have left in someone's memory.
-	err := q.QueryRow(ctx, `INSERT INTO waybill.mirror VALUES ($1, $2, $3, pg_current_xact_id()::text::int8 << 16, $4, $5, $6, $7, $8, $9)
+	err = q.QueryRow(ctx, `INSERT INTO waybill.mirror VALUES ($1, $2, $3, pg_current_xact_id()::text::int8 << 16, $4, $5, $6, $7, $8, $9)
 		ON CONFLICT (link, source) DO UPDATE SET phase = $3, revision = greatest(mirror.revision + 1, excluded.revision),
 			tables = $4, exclude = $5, hold = $6, hold_security = $7, released = $8, ignored = $9
 		RETURNING revision`, link, s.Source, int16(s.Phase), s.Selection.Tables, s.Selection.Exclude,
-		s.Holding.All, s.Holding.ForcedSecurity, s.Released, s.Selection.Ignore).Scan(&s.Revision)
-	for chunk := range slices.Chunk(rows, objectsPerStatement) {
-		if err == nil {
-			err = saveObjects(ctx, q, link, s.Source, chunk)
-		}
-	}
+		s.Holding.All, s.Holding.ForcedSecurity, s.Released, string(ignored)).Scan(&s.Revision)
 	if err != nil {
 		return fmt.Errorf("store the mirrored schema: %w", err)
 	}

@@ -17,6 +17,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 	"waybill/internal/task"
+	"waybill/internal/trust"
 )
 
 // Claim makes this process the owner of the lanes into some target shards. With
@@ -35,8 +36,8 @@ func Claim(ctx context.Context, s *source.Shard, targets []int, partial bool) (l
 	// Every lock comes first, in shard order: of two nodes one gets them all, and
 	// what a predecessor left in doubt can then be settled before any cursor is read.
 	for _, step := range []func(*Lane) error{
-		func(l *Lane) error { return s.Key.Job().Lock(ctx, l.Conn) },
-		func(l *Lane) error { return s.Key.SettleInDoubt(ctx, l.Conn, s.Link.To.Home()) },
+		func(l *Lane) error { return l.lock(ctx) },
+		func(l *Lane) error { return l.ready(ctx) },
 		func(l *Lane) error { return l.open(ctx) },
 	} {
 		for _, l := range lanes {
@@ -61,21 +62,49 @@ func ClaimAll(ctx context.Context, s *source.Shard, partial bool) ([]*Lane, erro
 	return Claim(ctx, s, targets, partial)
 }
 
+// lock also takes a first measure of the target's distance.
+func (l *Lane) lock(ctx context.Context) error {
+	sentAt := time.Now()
+	err := l.Source.Key.Job().Lock(ctx, l.Conn)
+	l.distance = distance(time.Since(sentAt))
+	return err
+}
+
+// ready settles what is in doubt, and sets up the lane's session and tables.
+func (l *Lane) ready(ctx context.Context) error {
+	s := l.Source
+	var migrated bool
+	err := pg.Together(ctx, l.Conn, func(q pg.Querier) error {
+		return s.Key.SettleInDoubt(ctx, q, s.Link.To.Home())
+	}, func(q pg.Querier) (err error) {
+		migrated, err = pg.Migrated(ctx, q, state.TargetComponents...)
+		return err
+	})
+	if err != nil || migrated {
+		return err
+	}
+	return pg.Migrate(ctx, l.Conn, state.TargetComponents...)
+}
+
 // open starts a new epoch, and reads the lane's position.
 func (l *Lane) open(ctx context.Context) error {
 	s := l.Source
-	if err := s.Link.Store(ctx, l.Conn); err != nil {
-		return err
-	}
 	claim := job.Claim{
 		Job: s.Key.Job(), Shard: l.Target, Owner: s.Link.Node, Lost: s.Restart,
-		Prepare: func(tx pgx.Tx) error { return s.Key.Ensure(ctx, tx, s.Link.Paused) },
+		Prepare: func(q pg.Querier) error { return s.Key.Ensure(ctx, q, s.Link.Paused) },
 	}
-	var err error
-	if l.Lease, err = claim.Begin(ctx, l.Conn); err != nil {
+	var replica bool
+	err := pg.Together(ctx, l.Conn, func(q pg.Querier) error { return s.Link.Write(ctx, q) },
+		pg.Do(ctx, "SET synchronous_commit = off"), pg.Into(ctx, &replica, pg.EnterReplicaMode),
+		func(pg.Querier) (err error) {
+			l.Lease, err = claim.Begin(ctx, l.Conn)
+			return err
+		})
+	if err != nil {
 		return err
 	}
-	stored, err := s.Key.ReadWhole(ctx, l.Conn)
+	var stored cursor.Stored
+	err = pg.Together(ctx, l.Conn, pg.Into(ctx, &stored, s.Key.ReadWhole), func(pg.Querier) error { return l.openMirror(ctx, replica) })
 	if err != nil {
 		return err
 	}
@@ -83,27 +112,13 @@ func (l *Lane) open(ctx context.Context) error {
 		return err
 	}
 	l.share(l.Stored())
-	sentAt := time.Now()
-	if _, err := l.Conn.Exec(ctx, "SET synchronous_commit = off"); err != nil {
-		return err
-	}
-	l.distance = distance(time.Since(sentAt))
-	if err := l.openMirror(ctx); err != nil {
-		return err
-	}
-	if l.writer, err = apply.NewWriter(ctx, l.Conn); err != nil {
-		return err
-	}
+	l.writer = apply.NewWriter(l.Conn, replica)
 	l.writer.Prepares = s.Link.Consistency == state.Atomic
 	l.ForgetTables()
 	return l.openHistory(ctx)
 }
 
-func (l *Lane) openMirror(ctx context.Context) error {
-	replica, err := pg.EnterReplicaMode(ctx, l.Conn)
-	if err != nil {
-		return err
-	}
+func (l *Lane) openMirror(ctx context.Context, replica bool) (err error) {
 	s := l.Source
 	l.Mirror, err = schema.OpenMirror(ctx, l.Conn, schema.MirrorOptions{
 		Link: s.Key.Link, Source: s.Key.Source, Sources: s.Link.Keys, Selection: s.Link.Selection(), Hold: !replica,
@@ -189,7 +204,16 @@ func (l *Lane) judge(ctx context.Context, conn *pgx.Conn) error {
 	if err := l.ReadRanges(ctx); err != nil {
 		return err
 	}
-	slot, err := capture.ReadSlot(ctx, conn, s.Slot)
+	var slot capture.Slot
+	var evidence trust.Evidence
+	heartbeat := l.Stored().Heartbeat
+	err := pg.Together(ctx, conn, func(q pg.Querier) (err error) {
+		slot, err = capture.ReadSlot(ctx, q, s.Slot)
+		return err
+	}, func(q pg.Querier) (err error) {
+		evidence, err = s.Evidence(ctx, q, heartbeat)
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -197,7 +221,6 @@ func (l *Lane) judge(ctx context.Context, conn *pgx.Conn) error {
 		return s.StartOver() // the next session makes a new one
 	}
 	l.floor = s.Pins.HoldSlot(l.Index, slot.Confirmed)
-	slot.Confirmed = l.floor
 	// A lane that starts afresh on a target that has been loaded before has lost its record.
 	if r := l.Stored(); r.Phase == cursor.New && l.Mirror.Phase() == schema.Complete && (r.Fingerprint == "" || r.Horizon != 0) {
 		ownFirst := slices.Concat([]pg.Endpoint{l.Target}, s.Link.To.Shards)
@@ -208,10 +231,12 @@ func (l *Lane) judge(ctx context.Context, conn *pgx.Conn) error {
 	if err := l.guardUnlogged(ctx, conn); err != nil {
 		return err
 	}
-	evidence, err := s.Evidence(ctx, conn, slot, l.Stored().Heartbeat)
-	if err != nil {
-		return err
+	if now := l.Stored().Heartbeat; now != heartbeat { // the record that was lost has been made up for
+		if evidence, err = s.Evidence(ctx, conn, now); err != nil {
+			return err
+		}
 	}
+	evidence.SlotUsable, evidence.SlotStart = true, l.floor
 	return l.Record(ctx, cursor.Judged{Evidence: evidence, Source: s.Seat})
 }
 

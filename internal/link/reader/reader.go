@@ -33,6 +33,7 @@ type reader struct {
 	log    *slog.Logger
 	memory *source.Memory
 
+	found      *state.Link // spares the first session a look
 	leavesSlot bool        // its command ends with the slot in place, and nothing to watch it
 	linked     bool        // the link is known to exist, so an outage is not a mistyped address
 	prepared   time.Time   // when a session last reached both sides
@@ -59,10 +60,10 @@ func Run(ctx context.Context, spec state.Spec, shard int, linked bool) error {
 
 // StandIn runs all of a link's readers while a command waits for their answers.
 // If a node is running they only stand by. If they fail, work's context ends with their error.
-func StandIn(ctx context.Context, spec state.Spec, work func(context.Context) error) error {
+func StandIn(ctx context.Context, l *state.Link, work func(context.Context) error) error {
 	ctx, finish := context.WithCancelCause(ctx)
 	reading := task.Go(func() error {
-		err := runForCommand(ctx, spec, true)
+		err := runForCommand(ctx, l.Spec, l)
 		_ = pg.Sleep(ctx, 200*time.Millisecond) // an answer given just before the failure still counts
 		finish(err)
 		return nil
@@ -73,13 +74,16 @@ func StandIn(ctx context.Context, spec state.Spec, work func(context.Context) er
 }
 
 // SeeOut runs a link's readers as StandIn does, until ctx ends, for a command that is about to retire the link.
-func SeeOut(ctx context.Context, spec state.Spec) error { return runForCommand(ctx, spec, false) }
+func SeeOut(ctx context.Context, spec state.Spec) error { return runForCommand(ctx, spec, nil) }
 
-func runForCommand(ctx context.Context, spec state.Spec, leavesSlot bool) error {
+// runForCommand takes the link from a command that has just found it, and will leave it in place. Otherwise found is nil.
+func runForCommand(ctx context.Context, spec state.Spec, found *state.Link) error {
 	readers, ctx := task.WithContext(ctx)
 	for shard := range spec.From.Shards {
 		r := newReader(spec, shard, true)
-		r.leavesSlot = leavesSlot
+		if r.leavesSlot = found != nil; found != nil && !found.Paused && !found.Dropping {
+			r.found = new(*found)
+		}
 		readers.Go(func() error { return r.run(ctx) })
 	}
 	return readers.Wait()
@@ -161,7 +165,10 @@ func (r *reader) locate(ctx context.Context) (*state.Link, error) {
 	if known == nil {
 		look = state.FindOrCreate
 	}
-	l, err := look(ctx, r.spec)
+	l, err := r.found, error(nil)
+	if r.found = nil; l == nil {
+		l, err = look(ctx, r.spec)
+	}
 	switch {
 	case known != nil && (errors.Is(err, state.ErrNoLink) || err == nil && (l.Dropping || l.ID != known.ID)):
 		return nil, r.leave(ctx, known, err != nil)

@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/capture"
 	"waybill/internal/job"
 	"waybill/internal/link/lane"
@@ -56,32 +54,18 @@ func (r *reader) runSession(ctx context.Context, s *source.Shard) (err error) {
 	r.session.Store(s)
 	defer r.session.Store(nil)
 
-	if r.leavesSlot && r.prepared.IsZero() {
-		if err := warnIfUnguarded(ctx, s); err != nil {
-			return err
-		}
-	}
 	if err := lane.Prepare(ctx, s, lanes); err != nil {
 		return err
+	}
+	if r.leavesSlot && r.prepared.IsZero() && s.Unguarded { // no process enforces max_retained_wal between commands
+		s.Log.Warn("max_slot_wal_keep_size is not set on the source: while no node runs, the slot keeps WAL without limit; " +
+			"set it, or when you are done run " + s.Link.Command("drop"))
 	}
 	r.prepared = time.Now()
 
 	tasks, tasksCtx := task.WithContext(ctx)
 	tasks.Go(func() error { return (&session{source: s, tasks: tasks}).serve(tasksCtx, lanes) })
 	return tasks.Wait()
-}
-
-// warnIfUnguarded matters between commands, when no process enforces max_retained_wal.
-func warnIfUnguarded(ctx context.Context, s *source.Shard) error {
-	return s.Endpoint.Briefly(ctx, func(conn *pgx.Conn) error {
-		var unlimited bool
-		err := conn.QueryRow(ctx, "SELECT current_setting('max_slot_wal_keep_size') = '-1'", pg.Once).Scan(&unlimited)
-		if unlimited {
-			s.Log.Warn("max_slot_wal_keep_size is not set on the source: while no node runs, the slot keeps WAL without limit; " +
-				"set it, or when you are done run " + s.Link.Command("drop"))
-		}
-		return err
-	})
 }
 
 // serve feeds the lanes that can go on together from the slot, and lets each of the others straggle.

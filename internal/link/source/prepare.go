@@ -65,7 +65,9 @@ func (s *Shard) prepare(ctx context.Context, conn *pgx.Conn, targets []*pgx.Conn
 			s.Memory.TextOnly.Store(true)
 		}
 	}
-	return entry.EnsureSlot(ctx, conn)
+	return pg.Together(ctx, conn, func(q pg.Querier) error {
+		return q.QueryRow(ctx, "SELECT current_setting('max_slot_wal_keep_size') = '-1'").Scan(&s.Unguarded)
+	}, func(q pg.Querier) error { return entry.EnsureSlot(ctx, q) })
 }
 
 // Locate is as much of Prepare as it takes to compare rows.

@@ -29,9 +29,9 @@ type catalogs struct {
 	hasOutbox   bool // the fingerprint leaves out Waybill's own tables
 }
 
-func readCatalogs(ctx context.Context, conn *pgx.Conn) (c catalogs, err error) {
+func readCatalogs(ctx context.Context, q pg.Querier) (c catalogs, err error) {
 	sql := "SELECT (" + schema.FingerprintSQL + "), to_regclass(" + pg.Literal(pg.OutboxTable.SQL()) + ") IS NOT NULL"
-	if err := conn.QueryRow(ctx, sql).Scan(&c.fingerprint, &c.hasOutbox); err != nil {
+	if err := q.QueryRow(ctx, sql, pg.Once).Scan(&c.fingerprint, &c.hasOutbox); err != nil {
 		return c, fmt.Errorf("fingerprint the schema: %w", err)
 	}
 	return c, nil

@@ -82,13 +82,14 @@ type Shard struct {
 	// Restart ends the session.
 	Restart func(error)
 
-	// These are set by Prepare. Locate sets all but the last three.
-	Seat    trust.Seat
-	Layout  share.Layout
-	Echoes  []pg.Origin // the target shards' identities
-	History trust.History
-	LogsDDL bool
-	Beats   *state.Heartbeats
+	// These are set by Prepare. Locate sets the first three.
+	Seat      trust.Seat
+	Layout    share.Layout
+	Echoes    []pg.Origin // the target shards' identities
+	History   trust.History
+	LogsDDL   bool
+	Beats     *state.Heartbeats
+	Unguarded bool // max_slot_wal_keep_size is not set
 
 	publishing sync.Mutex
 	published  publication
@@ -141,13 +142,13 @@ func (s *Shard) Stream() capture.Stream {
 	}
 }
 
-// Evidence is what the shard shows a lane whose cursor rests on a heartbeat.
-func (s *Shard) Evidence(ctx context.Context, q pg.Querier, slot capture.Slot, heartbeat string) (trust.Evidence, error) {
+// Evidence is what the shard shows a lane whose cursor rests on a heartbeat. The caller adds what it knows of the slot.
+func (s *Shard) Evidence(ctx context.Context, q pg.Querier, heartbeat string) (trust.Evidence, error) {
 	has, end, err := state.HasHeartbeat(ctx, q, heartbeat)
 	if err != nil {
 		return trust.Evidence{}, fmt.Errorf("look for the cursor's heartbeat on %s: %w", s.Endpoint.Name, err)
 	}
-	e := trust.Evidence{Read: true, History: s.History, HasHeartbeat: has, SlotUsable: slot.Usable, SlotStart: slot.Confirmed}
+	e := trust.Evidence{Read: true, History: s.History, HasHeartbeat: has}
 	e.History.End = end
 	return e, nil
 }

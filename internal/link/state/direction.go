@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/link/fence"
 	"waybill/internal/pg"
 )
@@ -22,6 +20,7 @@ type Direction struct {
 	// Restored says that the old source is back at a time before the last handover. Last then reads as a failover's, until it rejoins.
 	Restored bool
 
+	seen   sides    // as the Spec was given
 	unseen []string // the addresses of the shards that did not answer
 }
 
@@ -50,7 +49,7 @@ func (d Direction) Lineage() []string {
 func Orient(ctx context.Context, spec Spec) Direction {
 	shards, targets := slices.Concat(spec.To.Shards, spec.From.Shards), len(spec.To.Shards)
 	seen := make([]sighting, len(shards))
-	peers, failures := identifyAnd(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error { return seen[i].read(ctx, conn) })
+	peers, failures := identifyAnd(ctx, shards, func(ctx context.Context, i int, q pg.Querier) error { return seen[i].read(ctx, q) })
 	var all []Handover
 	for _, s := range seen {
 		all = append(all, s.handovers...)
@@ -69,6 +68,11 @@ func Orient(ctx context.Context, spec Spec) Direction {
 		if h != nil && (h.Generation > d.Generation() || h.Generation == d.Generation() && h.Leads && !d.Last.Leads) {
 			d.Last, d.Turned, family = h, h.Leads == onTarget, id
 		}
+	}
+	d.seen = sides{sources: peers[targets:], failures: failures[:targets]}
+	d.seen.untouched = errors.Join(failures...) == nil && !slices.ContainsFunc(peers, func(p Peer) bool { return p.Identity != "" })
+	for _, s := range seen[:targets] {
+		d.seen.links = append(d.seen.links, s.links)
 	}
 	sources, followers := seen[targets:], seen[:targets]
 	if d.Turned {
@@ -105,11 +109,11 @@ func (d Direction) wasRestored(ctx context.Context, followers []sighting) (resto
 	}
 	// They may have been read just before they joined, so this looks again.
 	followers, entries := make([]sighting, len(followers)), make([]Registration, len(followers))
-	peers, failures := identifyAnd(ctx, d.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-		if entries[i], err = ReadRegistration(ctx, conn, d.Last.Family); err != nil {
+	peers, failures := identifyAnd(ctx, d.To.Shards, func(ctx context.Context, i int, q pg.Querier) (err error) {
+		if entries[i], err = ReadRegistration(ctx, q, d.Last.Family); err != nil {
 			return err
 		}
-		return followers[i].read(ctx, conn)
+		return followers[i].read(ctx, q)
 	})
 	replaced := slices.ContainsFunc(peers, func(p Peer) bool { return !anyPair([]Peer{p}, d.Last.Peers, SameIdentity) })
 	if errors.Join(failures...) != nil || replaced || slices.ContainsFunc(followers, knows(d.Generation())) {
@@ -128,15 +132,8 @@ type sighting struct {
 	fences    []string // those that are up
 }
 
-func (s *sighting) read(ctx context.Context, q pg.Querier) (err error) {
-	if s.links, err = ReadRows(ctx, q); err != nil {
-		return err
-	}
-	if s.handovers, err = ReadHandovers(ctx, q); err != nil {
-		return err
-	}
-	s.fences, err = fence.ListRaised(ctx, q)
-	return err
+func (s *sighting) read(ctx context.Context, q pg.Querier) error {
+	return pg.Together(ctx, q, pg.Into(ctx, &s.links, ReadRows), pg.Into(ctx, &s.handovers, ReadHandovers), pg.Into(ctx, &s.fences, fence.ListRaised))
 }
 
 // choose picks the family that a Spec means, and its handover if it has had one.

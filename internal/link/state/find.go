@@ -50,43 +50,59 @@ func identify(ctx context.Context, shards []pg.Endpoint) []Peer {
 	return peers
 }
 
-// identifyAnd also reads more from each shard that has Waybill's tables, and returns each shard's error.
-func identifyAnd(ctx context.Context, shards []pg.Endpoint, also func(context.Context, int, *pgx.Conn) error) (peers []Peer, failures []error) {
+// identifyAnd also reads more from each shard in the same round trips, and returns each shard's error.
+func identifyAnd(ctx context.Context, shards []pg.Endpoint, also func(context.Context, int, pg.Querier) error) (peers []Peer, failures []error) {
 	peers = make([]Peer, len(shards))
 	for i, shard := range shards {
 		peers[i].Name, peers[i].Address = shard.Name, shard.Address()
 	}
-	failures = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-		peers[i].Identity, err = pg.Identity(ctx, conn)
-		if err != nil || peers[i].Identity == "" || also == nil {
-			return err
+	failures = Glance(ctx, shards, func(ctx context.Context, i int, conn *pgx.Conn) error {
+		steps := []pg.Step{pg.Into(ctx, &peers[i].Identity, pg.Identity)}
+		if also != nil {
+			steps = append(steps, func(q pg.Querier) error { return also(ctx, i, q) })
 		}
-		return also(ctx, i, conn)
+		return pg.Together(ctx, conn, steps...)
 	})
 	return peers, failures
 }
 
+// sides is what one look has found of the two sides of a Spec.
+type sides struct {
+	sources  []Peer
+	links    [][]Row // by target shard
+	failures []error // of the target shards
+
+	untouched bool // every shard has answered, and none has Waybill's tables
+}
+
 // Find looks for the link that a Spec means. One reachable target shard is enough.
 func Find(ctx context.Context, spec Spec) (*Link, error) {
-	var sources []Peer
-	identifying := task.Go(func() error {
-		sources = identify(ctx, spec.From.Shards)
-		return nil
-	})
-	links := make([][]Row, len(spec.To.Shards))
-	failures := Glance(ctx, spec.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-		links[i], err = ReadRows(ctx, conn)
+	seen := sides{links: make([][]Row, len(spec.To.Shards))}
+	var identifying task.WaitGroup
+	identifying.Go(func() { seen.sources = identify(ctx, spec.From.Shards) })
+	seen.failures = Glance(ctx, spec.To.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
+		seen.links[i], err = ReadRows(ctx, conn)
 		return err
 	})
-	if err := identifying.Wait(); err != nil {
-		return nil, err
+	identifying.Wait()
+	return seen.find(spec)
+}
+
+// Find is the function of that name. For a link that was never reversed, Orient has read all that it needs.
+func (d Direction) Find(ctx context.Context) (*Link, error) {
+	if d.Last != nil {
+		return Find(ctx, d.Spec)
 	}
-	for _, candidates := range links {
-		if row, ok := choose(spec, sources, candidates); ok {
-			return New(spec, row, sources), nil
+	return d.seen.find(d.Spec)
+}
+
+func (s sides) find(spec Spec) (*Link, error) {
+	for _, candidates := range s.links {
+		if row, ok := choose(spec, s.sources, candidates); ok {
+			return New(spec, row, s.sources), nil
 		}
 	}
-	if err := errors.Join(failures...); err != nil {
+	if err := errors.Join(s.failures...); err != nil {
 		return nil, err
 	}
 	return nil, &pg.UserError{
@@ -125,7 +141,7 @@ func FindCurrent(ctx context.Context, spec Spec) (*Link, error) {
 	if err := d.RequireLink(); err != nil {
 		return nil, err
 	}
-	return Find(ctx, d.Spec)
+	return d.Find(ctx)
 }
 
 // FindWhole is FindCurrent for commands that change no patterns, and need every source shard to have joined.
@@ -141,6 +157,16 @@ func FindWhole(ctx context.Context, spec Spec) (*Link, error) {
 // FindOrCreate also registers source shards that are new to the link.
 func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 	l, err := Find(ctx, spec)
+	return createIfNeeded(ctx, spec, l, err)
+}
+
+// FindOrCreate is to the function of that name what Direction.Find is to Find.
+func (d Direction) FindOrCreate(ctx context.Context) (*Link, error) {
+	l, err := d.Find(ctx)
+	return createIfNeeded(ctx, d.Spec, l, err)
+}
+
+func createIfNeeded(ctx context.Context, spec Spec, l *Link, err error) (*Link, error) {
 	if err == nil && l.RequireSources() == nil {
 		return l, l.LearnRules(ctx)
 	}
@@ -150,28 +176,38 @@ func FindOrCreate(ctx context.Context, spec Spec) (*Link, error) {
 	if err != nil && !errors.Is(err, ErrNoLink) {
 		return nil, err
 	}
-	err = spec.To.Home().With(ctx, func(conn *pgx.Conn) error {
+	err = spec.To.Home().Briefly(ctx, func(conn *pgx.Conn) error {
 		return pg.LockLinks.Holding(ctx, conn, func() error {
-			l, err = Find(ctx, spec)
+			d := Orient(ctx, spec)
+			if d.Turned {
+				l, err = Find(ctx, spec)
+			} else {
+				l, err = d.Find(ctx)
+			}
 			if errors.Is(err, ErrNoLink) {
-				l, err = propose(ctx, spec)
+				l, err = propose(ctx, spec, d)
 			}
 			if err != nil {
 				return err
 			}
-			if err := cmp.Or(l.LearnRules(ctx), l.EnrolSources(ctx)); err != nil {
+			if err := l.LearnRules(ctx); err != nil {
+				return err
+			}
+			enrolling := task.Go(func() error { return l.EnrolSources(ctx) })
+			err := pg.Migrate(ctx, conn, TargetComponents...)
+			if err := cmp.Or(enrolling.Wait(), err); err != nil {
 				return err
 			}
 			l.stored = l.Row
-			return l.Store(ctx, conn)
+			return l.Write(ctx, conn)
 		})
 	})
 	return l, err
 }
 
-func propose(ctx context.Context, spec Spec) (*Link, error) {
+func propose(ctx context.Context, spec Spec, d Direction) (*Link, error) {
 	row := Row{ID: strings.ToLower(rand.Text()[:12])}
-	switch d := Orient(ctx, spec); {
+	switch {
 	case d.Turned, d.Ended():
 		return nil, Refusal{d.HandedOver()}
 	case d.Last != nil:
@@ -179,9 +215,9 @@ func propose(ctx context.Context, spec Spec) (*Link, error) {
 		row.Paused = false
 	}
 	l := New(spec, row, nil)
-	err := cmp.Or(l.Selection().Validate(), l.LearnRules(ctx), refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec))
-	if err == nil {
-		err = refuseToWriteLeader(ctx, spec)
+	err := cmp.Or(l.Selection().Validate(), l.LearnRules(ctx))
+	if err == nil && !d.seen.untouched { // which leaves no link or handover to be mistaken about
+		err = cmp.Or(refuseTwinTarget(ctx, spec), RefuseToWriteSource(ctx, spec), refuseToWriteLeader(ctx, spec))
 	}
 	if err == nil && l.Creates {
 		err = l.provide(ctx)
@@ -202,7 +238,7 @@ func (l *Link) EnrolSources(ctx context.Context) error {
 			continue
 		}
 		peer := Peer{Name: shard.Name, Address: shard.Address()}
-		err := shard.With(ctx, func(conn *pgx.Conn) (err error) {
+		err := shard.Briefly(ctx, func(conn *pgx.Conn) (err error) {
 			if err := pg.Migrate(ctx, conn, SourceTables, schema.SourceComponent); err != nil {
 				return err
 			}

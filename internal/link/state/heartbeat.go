@@ -63,12 +63,8 @@ type Heartbeats struct {
 
 // OpenHeartbeats writes none yet. The caller must Close the result.
 func OpenHeartbeats(ctx context.Context, source pg.Endpoint, link string) (*Heartbeats, error) {
-	conn, err := source.ConnectWith(ctx, nil) // a kept connection's warm caches are of more use to others
+	conn, err := source.ConnectWith(ctx, nil, "SET synchronous_commit = local") // a kept connection's warm caches are of more use to others
 	if err != nil {
-		return nil, err
-	}
-	if _, err := conn.Exec(ctx, "SET synchronous_commit = local"); err != nil {
-		pg.Close(conn)
 		return nil, err
 	}
 	return &Heartbeats{link: link, conn: conn}, nil

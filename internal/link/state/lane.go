@@ -48,7 +48,7 @@ func (k LaneKey) CopyID() string { return k.Link + "/" + k.Source }
 
 // Ensure gives the lane its rows. One that has lost its cursor starts afresh.
 // It fails for a link that has been stopped since the caller read it, and keeps that from happening before tx ends.
-func (k LaneKey) Ensure(ctx context.Context, tx pgx.Tx, mayBeStopped bool) error {
+func (k LaneKey) Ensure(ctx context.Context, tx pg.Querier, mayBeStopped bool) error {
 	var stopped bool
 	err := tx.QueryRow(ctx, `WITH earlier AS (SELECT FROM waybill.cursor WHERE link = $1 AND source = $2),
 		cursor AS (INSERT INTO waybill.cursor (link, source) VALUES ($1, $2) ON CONFLICT DO NOTHING),
@@ -166,7 +166,7 @@ func (k LaneKey) PreparedName(target int, decision string) string {
 func (k LaneKey) preparedPrefix() string { return "waybill:" + k.Link + ":" + k.Source + ":" }
 
 // SettleInDoubt finishes what an earlier owner left prepared on one target shard. first is the shard that decides.
-func (k LaneKey) SettleInDoubt(ctx context.Context, conn *pgx.Conn, first pg.Endpoint) error {
+func (k LaneKey) SettleInDoubt(ctx context.Context, conn pg.Querier, first pg.Endpoint) error {
 	rows, _ := conn.Query(ctx, "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)", pg.Once,
 		k.preparedPrefix()) // CollectRows reports the error
 	inDoubt, err := pgx.CollectRows(rows, pgx.RowTo[string])

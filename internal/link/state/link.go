@@ -79,12 +79,20 @@ func (r Row) Lanes() []LaneKey {
 	return keys
 }
 
-// Store writes the row on one target shard, leaving its flags as they are, and adding to the tables that it follows.
+// TargetComponents is all that every link stores on a target shard.
+var TargetComponents = []pg.Component{TargetTables, schema.MirrorComponent, reconcile.Component}
+
+// Store is Write for a shard that may lack the tables.
 func (r Row) Store(ctx context.Context, conn *pgx.Conn) error {
-	if err := pg.Migrate(ctx, conn, TargetTables, schema.MirrorComponent, reconcile.Component); err != nil {
+	if err := pg.Migrate(ctx, conn, TargetComponents...); err != nil {
 		return err
 	}
-	_, err := conn.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
+	return r.Write(ctx, conn)
+}
+
+// Write writes the row on one target shard, leaving its flags as they are, and adding to the tables that it follows.
+func (r Row) Write(ctx context.Context, q pg.Querier) error {
+	_, err := q.Exec(ctx, `INSERT INTO waybill.link AS old SELECT * FROM json_populate_record(NULL::waybill.link, $1)
 		ON CONFLICT (id) DO UPDATE SET name = excluded.name, sources = excluded.sources, tables = excluded.tables,
 			exclude_tables = excluded.exclude_tables, verify_every_ms = excluded.verify_every_ms, ignored = excluded.ignored,
 			rules = excluded.rules, creates = excluded.creates, adopts = excluded.adopts, history_ms = excluded.history_ms,

@@ -143,8 +143,8 @@ func (l *Link) refuseCopiedTarget(entry Registration, targets []Peer) error {
 // original's. It fails for a side that could be either: a physical copy at an address not on record.
 func (l *Link) TargetIsCopy(ctx context.Context, d Direction) (bool, error) {
 	entries := make([]Registration, len(l.From.Shards))
-	sources, failures := identifyAnd(ctx, l.From.Shards, func(ctx context.Context, i int, conn *pgx.Conn) (err error) {
-		entries[i], err = ReadRegistration(ctx, conn, l.ID)
+	sources, failures := identifyAnd(ctx, l.From.Shards, func(ctx context.Context, i int, q pg.Querier) (err error) {
+		entries[i], err = ReadRegistration(ctx, q, l.ID)
 		return err
 	})
 	if err := d.unread(l.From.Shards, failures); err != nil {
@@ -177,11 +177,11 @@ func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool
 	for i, side := range sides {
 		v := &views[i]
 		var failures []error
-		v.own, failures = identifyAnd(ctx, side.Shards, func(ctx context.Context, shard int, conn *pgx.Conn) error {
+		v.own, failures = identifyAnd(ctx, side.Shards, func(ctx context.Context, shard int, q pg.Querier) error {
 			if shard > 0 {
 				return nil
 			}
-			handovers, err := ReadHandovers(ctx, conn)
+			handovers, err := ReadHandovers(ctx, q)
 			if err != nil {
 				return err
 			}
@@ -189,7 +189,7 @@ func (d Direction) CopiedSide(ctx context.Context) (copied site.Site, found bool
 				v.other, v.handedOver = handovers[at].Peers, true
 				return nil
 			}
-			entry, err := ReadRegistration(ctx, conn, d.Last.Family) // of an old source that has yet to rejoin
+			entry, err := ReadRegistration(ctx, q, d.Last.Family) // of an old source that has yet to rejoin
 			v.other = entry.Targets
 			return err
 		})

@@ -1,8 +1,10 @@
 package state
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -13,6 +15,7 @@ import (
 	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/rows"
+	"waybill/internal/task"
 )
 
 // Registration is a row of waybill.reader: a link, as one of its source shards knows it.
@@ -87,16 +90,28 @@ func RegisteredFor(ctx context.Context, q pg.Querier, spec Spec) ([]Registration
 // Register brings the link's entry on a source shard up to date, and returns it.
 // reached has a connection to each target shard, or nil for one that is away.
 func (l *Link) Register(ctx context.Context, conn *pgx.Conn, source int, reached []*pgx.Conn) (Registration, error) {
-	entry, err := ReadRegistration(ctx, conn, l.ID)
-	if err != nil {
+	peers := make([]Peer, len(reached))
+	identifying := task.Go(func() error {
+		return errors.Join(task.Each(reached, func(i int, target *pgx.Conn) error { return peers[i].read(ctx, target) })...)
+	})
+	var entry Registration
+	var migrated bool
+	err := pg.Together(ctx, conn, func(q pg.Querier) (err error) {
+		entry, err = ReadRegistration(ctx, q, l.ID)
+		return err
+	}, func(q pg.Querier) (err error) {
+		migrated, err = pg.Migrated(ctx, q, SourceTables)
+		return err
+	})
+	if err := cmp.Or(err, identifying.Wait()); err != nil {
 		return entry, err
 	}
 	if entry.Link != "" {
-		return l.writeEntry(ctx, conn, entry, reached)
+		return l.writeEntry(ctx, conn, entry, peers, migrated)
 	}
 	// Only a new link waits for one that is being dropped.
 	err = pg.LockRegistration.Holding(ctx, conn, func() (err error) {
-		entry, err = l.writeEntry(ctx, conn, Registration{Link: l.ID, Slot: l.Slot(source)}, reached)
+		entry, err = l.writeEntry(ctx, conn, Registration{Link: l.ID, Slot: l.Slot(source)}, peers, false)
 		if err != nil {
 			return err
 		}
@@ -106,22 +121,18 @@ func (l *Link) Register(ctx context.Context, conn *pgx.Conn, source int, reached
 	return entry, err
 }
 
-func (l *Link) writeEntry(ctx context.Context, conn *pgx.Conn, entry Registration, reached []*pgx.Conn) (Registration, error) {
-	if err := pg.Migrate(ctx, conn, SourceTables); err != nil {
-		return entry, err
+// writeEntry keeps what it knew of a target shard that has not been read now.
+func (l *Link) writeEntry(ctx context.Context, conn *pgx.Conn, entry Registration, targets []Peer, migrated bool) (Registration, error) {
+	if !migrated {
+		if err := pg.Migrate(ctx, conn, SourceTables); err != nil {
+			return entry, err
+		}
 	}
-	targets := make([]Peer, len(l.To.Shards))
 	for i, shard := range l.To.Shards {
-		if at := slices.IndexFunc(entry.Targets, func(p Peer) bool { return p.Name == shard.Name }); at >= 0 {
+		if at := slices.IndexFunc(entry.Targets, func(p Peer) bool { return p.Name == shard.Name }); at >= 0 && targets[i].Identity == "" {
 			targets[i] = entry.Targets[at]
 		}
 		targets[i].Name, targets[i].Address = shard.Name, shard.Address()
-		if reached[i] == nil {
-			continue
-		}
-		if err := targets[i].read(ctx, reached[i]); err != nil {
-			return entry, err
-		}
 	}
 	if err := l.refuseCopiedTarget(entry, targets); err != nil {
 		return entry, err
@@ -135,17 +146,20 @@ func (l *Link) writeEntry(ctx context.Context, conn *pgx.Conn, entry Registratio
 	return entry, err
 }
 
-// read needs a database that has had pg.Migrate.
-func (p *Peer) read(ctx context.Context, q pg.Querier) error {
-	if err := q.QueryRow(ctx, "SELECT id::text FROM waybill.identity", pg.Once).Scan(&p.Identity); err != nil {
-		return err
-	}
-	p.Cluster = ""
-	err := q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()", pg.Once).Scan(&p.Cluster)
-	if pg.Code(err) == pg.InsufficientPrivilege {
+// read needs a database that has had pg.Migrate. It passes over one that is away.
+func (p *Peer) read(ctx context.Context, conn *pgx.Conn) error {
+	if conn == nil {
 		return nil
 	}
-	return err
+	return pg.Together(ctx, conn, func(q pg.Querier) error {
+		return q.QueryRow(ctx, "SELECT id::text FROM waybill.identity").Scan(&p.Identity)
+	}, func(q pg.Querier) error {
+		err := q.QueryRow(ctx, "SELECT system_identifier::text FROM pg_control_system()").Scan(&p.Cluster)
+		if pg.Code(err) == pg.InsufficientPrivilege {
+			return nil
+		}
+		return err
+	})
 }
 
 // dropOrphans removes the slots of earlier links to a target that was made anew.
@@ -184,24 +198,27 @@ func (l *Link) dropOrphans(ctx context.Context, source, targetConn *pgx.Conn, ta
 
 // EnsureSlot replaces a slot that is dead, or older than the publication:
 // decoding reads the catalogs of the past, where that would be missing.
-func (r Registration) EnsureSlot(ctx context.Context, conn *pgx.Conn) error {
+func (r Registration) EnsureSlot(ctx context.Context, conn pg.Querier) error {
 	name := Row{ID: r.Link}.Publication()
 	var publication change.OID
-	if err := conn.QueryRow(ctx, "SELECT oid FROM pg_publication WHERE pubname = $1", pg.Once, name).Scan(&publication); err != nil {
-		return fmt.Errorf("read publication %s: %w", name, err)
-	}
-	slot, err := capture.ReadSlot(ctx, conn, r.Slot)
-	if err != nil {
+	var slot capture.Slot
+	err := pg.Together(ctx, conn, func(q pg.Querier) error {
+		if err := q.QueryRow(ctx, "SELECT oid FROM pg_publication WHERE pubname = $1", name).Scan(&publication); err != nil {
+			return fmt.Errorf("read publication %s: %w", name, err)
+		}
+		return nil
+	}, func(q pg.Querier) (err error) {
+		slot, err = capture.ReadSlot(ctx, q, r.Slot)
+		return err
+	}, func(q pg.Querier) error { return capture.ReleaseSlot(ctx, q, r.Slot) })
+	if err != nil || slot.Usable && publication == r.Publication {
 		return err
 	}
-	if slot.Usable && publication == r.Publication {
-		return capture.ReleaseSlot(ctx, conn, r.Slot)
+	if slot.Exists {
+		if err := capture.DropSlot(ctx, conn, r.Slot); err != nil {
+			return err
+		}
 	}
-	if err := capture.DropSlot(ctx, conn, r.Slot); err != nil {
-		return err
-	}
-	if _, err := conn.Exec(ctx, "UPDATE waybill.reader SET publication = $2 WHERE link = $1", pg.Once, r.Link, publication); err != nil {
-		return err
-	}
-	return capture.CreateSlot(ctx, conn, r.Slot)
+	return pg.Together(ctx, conn, pg.Do(ctx, "UPDATE waybill.reader SET publication = $2 WHERE link = $1", r.Link, publication),
+		func(q pg.Querier) error { return capture.CreateSlot(ctx, q, r.Slot) })
 }

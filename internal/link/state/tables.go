@@ -54,18 +54,17 @@ func asJSON[T any](value T) string {
 	return string(text)
 }
 
-// Execute runs statements one after another.
+// Execute runs statements in order, within a transaction.
 func Execute(ctx context.Context, conn *pgx.Conn, statements ...apply.Statement) error {
+	var steps []pg.Step
 	for _, s := range statements {
-		arguments := make([][]byte, len(s.Args))
+		arguments := make([]any, len(s.Args))
 		for i, argument := range s.Args {
-			arguments[i] = []byte(argument)
+			arguments[i] = argument
 		}
-		if _, err := conn.PgConn().ExecParams(ctx, s.SQL, arguments, nil, nil, nil).Close(); err != nil {
-			return err
-		}
+		steps = append(steps, pg.Do(ctx, s.SQL, arguments...))
 	}
-	return nil
+	return pg.Together(ctx, conn, steps...)
 }
 
 // GlanceTimeout bounds a look at one shard, so that one that hangs cannot hide the rest.

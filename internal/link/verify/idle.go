@@ -122,10 +122,11 @@ func readAhead(ctx context.Context, conn *pgx.Conn, s *source.Shard, stored *cur
 	if s.History, err = capture.ReadHistory(ctx, s.Endpoint); err != nil {
 		return err
 	}
-	evidence, err := s.Evidence(ctx, conn, slot, stored.Heartbeat)
+	evidence, err := s.Evidence(ctx, conn, stored.Heartbeat)
 	if err != nil {
 		return err
 	}
+	evidence.SlotUsable, evidence.SlotStart = true, slot.Confirmed
 	// Its commit flushes every transaction that the snapshot sees, so that the slot has them.
 	beats, err := state.OpenHeartbeats(ctx, s.Endpoint, s.Key.Link)
 	if err != nil {
