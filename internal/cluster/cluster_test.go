@@ -148,30 +148,40 @@ func TestWhatAWholeServerHas(t *testing.T) {
 		}
 		return found
 	}
-	const state = `SELECT (SELECT setconfig FROM pg_db_role_setting WHERE (setdatabase, setrole) = (0, 0)),
-		has_parameter_privilege('app', 'log_statement', 'SET WITH GRANT OPTION'), has_parameter_privilege('app', 'log_duration', 'SET'),
-		has_parameter_privilege('app', 'session_replication_role', 'SET')`
-	source.Exec("CREATE ROLE app LOGIN; ALTER ROLE ALL SET work_mem = '7MB'")
-	if pg.Major(from.PgConn()) < 15 {
-		t.Skip("parameters have no grants")
+	// Parameters have grants from PostgreSQL 15 on.
+	hasGrants := pg.Major(from.PgConn()) >= 15
+	grant := func(db *pgtest.DB, sql string) {
+		if hasGrants {
+			db.Exec(sql)
+		}
 	}
-	source.Exec("GRANT SET ON PARAMETER log_statement TO app WITH GRANT OPTION; GRANT SET ON PARAMETER log_duration TO PUBLIC")
-	target.Exec("CREATE ROLE app LOGIN; GRANT SET ON PARAMETER session_replication_role TO app")
+	expect := func(settings, grants string) {
+		t.Helper()
+		target.Expect("SELECT (SELECT setconfig FROM pg_db_role_setting WHERE (setdatabase, setrole) = (0, 0))", settings)
+		if hasGrants {
+			target.Expect(`SELECT has_parameter_privilege('app', 'log_statement', 'SET WITH GRANT OPTION'),
+				has_parameter_privilege('app', 'log_duration', 'SET'), has_parameter_privilege('app', 'session_replication_role', 'SET')`, grants)
+		}
+	}
+	source.Exec("CREATE ROLE app LOGIN; ALTER ROLE ALL SET work_mem = '7MB'")
+	grant(source, "GRANT SET ON PARAMETER log_statement TO app WITH GRANT OPTION; GRANT SET ON PARAMETER log_duration TO PUBLIC")
+	target.Exec("CREATE ROLE app LOGIN")
+	grant(target, "GRANT SET ON PARAMETER session_replication_role TO app")
 
 	t.Log("a server with databases of its own is only told what would change for all of them")
 	target.Exec("CREATE DATABASE own")
 	source.Exec("CREATE TABLE t (); GRANT SELECT ON t TO app")
 	mend("public")
-	target.Expect(state, "NULL|t|f|t")
+	expect("NULL", "t|f|t")
 	target.Exec("DROP DATABASE own")
 	mend("")
-	target.Expect(state, "{work_mem=7MB}|t|t|t")
+	expect("{work_mem=7MB}", "t|t|t")
 
 	t.Log("a grant is taken back, and a setting that may be the target's own is left")
-	source.Exec("REVOKE GRANT OPTION FOR SET ON PARAMETER log_statement FROM app; REVOKE SET ON PARAMETER log_duration FROM PUBLIC")
+	grant(source, "REVOKE GRANT OPTION FOR SET ON PARAMETER log_statement FROM app; REVOKE SET ON PARAMETER log_duration FROM PUBLIC")
 	target.Exec("ALTER ROLE ALL SET work_mem = '9MB'")
 	found = mend("public")
-	target.Expect(state, "{work_mem=9MB}|f|f|t")
+	expect("{work_mem=9MB}", "f|f|t")
 	target.Exec(found[0].Fix)
 	mend("")
 }
