@@ -2,14 +2,17 @@ package link
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"waybill/internal/history"
 	"waybill/internal/link/health"
 	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
+	"waybill/internal/reconcile"
 )
 
 const shop = `CREATE TABLE customer (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, email text UNIQUE, tags jsonb,
@@ -107,4 +110,67 @@ func TestCheckNamesEveryTableThatMayNotTakeTheRows(t *testing.T) {
 	pgtest.Must(t, Check(t.Context(), p.spec).Err())
 	pgtest.Must(t, Once(patient(t), p.spec))
 	p.requireSame("SELECT id, n FROM wide")
+}
+
+func TestAMaterializedViewWithOtherRowsStopsASwitchover(t *testing.T) {
+	eachRole(t, func(t *testing.T, p *pair) {
+		p.source.Exec(`CREATE TABLE stage (id int PRIMARY KEY); INSERT INTO stage VALUES (1), (2);
+			CREATE MATERIALIZED VIEW nightly AS TABLE stage; CREATE UNIQUE INDEX ON nightly (id);
+			CREATE MATERIALIZED VIEW steady AS SELECT 1 AS n; CREATE MATERIALIZED VIEW unfilled AS TABLE stage WITH NO DATA;
+			UPDATE stage SET id = 3 WHERE id = 2`)
+		requireViews := func(remarks, unchecked int) *reconcile.Report {
+			t.Helper()
+			report := p.compare(false)
+			if !report.Equal() || len(report.Remarks) != remarks || len(report.Unchecked) != unchecked {
+				t.Fatalf("found %s", asJSON(report))
+			}
+			return report
+		}
+		p.once()
+		cure := requireViews(1, 0).Remarks[0].Fix
+		failsWith(t, p.trySwitch(patient(t)), "contents:public.nightly")
+
+		t.Log("a refresh that has yet to arrive is no difference, and no proof")
+		p.source.Exec(cure)
+		requireViews(0, 1)
+		p.once()
+		p.requireSame("SELECT id FROM nightly ORDER BY id")
+		requireViews(0, 0)
+
+		t.Log("a refresh after the comparison calls the switchover off")
+		late := after(t, "prepared", func() error { return p.source.Try("REFRESH MATERIALIZED VIEW CONCURRENTLY nightly") })
+		failsWith(t, p.trySwitch(late), "public.nightly was refreshed after")
+
+		t.Log("a view whose rows are ignored is still refreshed")
+		p.source.Exec("INSERT INTO stage VALUES (4); REFRESH MATERIALIZED VIEW nightly; DELETE FROM stage WHERE id < 4")
+		p.spec.Ignore = pg.IgnoreList{{Kind: pg.KindContents, Pattern: "public.nightly"}}
+		p.once()
+		p.target.Expect("TABLE nightly", "4")
+		pgtest.Must(t, p.trySwitch(after(t, "prepared", func() error { return p.source.Try("REFRESH MATERIALIZED VIEW nightly") })))
+	})
+}
+
+func TestRowsOnlyFindsTheRowsThatAParentShows(t *testing.T) {
+	const tables = `CREATE TABLE sale (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF sale FOR VALUES IN (1);
+		INSERT INTO sale VALUES (1); CREATE MATERIALIZED VIEW sales AS SELECT count(*) FROM sale; CREATE VIEW v AS SELECT 1`
+	p := newPair(t, tables)
+	p.target.Exec(tables)
+	for _, linked := range []bool{false, true} {
+		if linked {
+			p.spec.Adopt = true
+			p.once()
+		}
+		p.target.Exec(`CREATE TABLE more PARTITION OF sale FOR VALUES IN (2, 3); INSERT INTO sale VALUES (2), (3);
+			ALTER TABLE sale DETACH PARTITION one; REFRESH MATERIALIZED VIEW sales; COMMENT ON VIEW v IS 'no row'; CREATE INDEX ON one (id)`)
+		report, err := verify.Run(patient(t), p.spec, state.VerifyOptions{RowsOnly: true, Repair: true})
+		pgtest.Must(t, err)
+		var names []string
+		for _, f := range slices.Concat(report.Objects, report.Remarks) {
+			names = append(names, f.Name)
+		}
+		if fmt.Sprint(names) != "[public.more public.one public.sales]" {
+			t.Fatalf("linked %t, found %s", linked, asJSON(report))
+		}
+		p.target.Exec("DROP TABLE more; ALTER TABLE sale ATTACH PARTITION one FOR VALUES IN (1)")
+	}
 }

@@ -46,6 +46,8 @@ const (
 	KindComment Kind = "comment"
 	KindLabel   Kind = "security-label"
 	KindOption  Kind = "option" // of a table or a column, apart from what its rows depend on
+
+	KindContents Kind = "contents" // the rows of a materialized view
 )
 
 // ignorable leaves out columns, as rows cannot be carried without them.
@@ -53,7 +55,7 @@ var ignorable = []Kind{
 	KindSchema, KindTable, KindView, KindIndex, KindConstraint, KindTrigger, KindRule, KindPolicy, KindStatistics,
 	KindSequence, KindType, KindFunction, KindCollation, KindExtension, KindObject, KindLargeObject, KindTablespace,
 	KindPublication, KindSubscription, KindSlot, KindRole, KindDatabase, KindSetting, KindTopic,
-	KindOwner, KindGrant, KindComment, KindLabel, KindOption,
+	KindOwner, KindGrant, KindComment, KindLabel, KindOption, KindContents,
 }
 
 // Finding is a difference between two databases in something other than rows.

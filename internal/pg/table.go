@@ -118,13 +118,22 @@ func UserTables(ctx context.Context, q Querier) ([]*Table, error) {
 
 // LoadTables describes the named tables. Those that do not exist are left out.
 func LoadTables(ctx context.Context, q Querier, names ...Name) (map[Name]*Table, error) {
+	return loadRelations(ctx, q, "'r', 'p'", names)
+}
+
+// LoadViews is LoadTables for materialized views.
+func LoadViews(ctx context.Context, q Querier, names ...Name) (map[Name]*Table, error) {
+	return loadRelations(ctx, q, "'m'", names)
+}
+
+func loadRelations(ctx context.Context, q Querier, kinds string, names []Name) (map[Name]*Table, error) {
 	schemas, relations := make([]string, len(names)), make([]string, len(names))
 	for i, name := range names {
 		schemas[i], relations[i] = name.Schema, name.Name
 	}
 	tables, err := QueryTables(ctx, q, `SELECT DISTINCT c.oid FROM unnest($1::name[], $2::name[]) w(schema, name)
 		JOIN pg_namespace n ON n.nspname = w.schema
-		JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = w.name AND c.relkind IN ('r', 'p')`, schemas, relations)
+		JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = w.name AND c.relkind IN (`+kinds+`)`, schemas, relations)
 	byName := make(map[Name]*Table, len(tables))
 	for _, t := range tables {
 		byName[t.Name] = t

@@ -48,6 +48,8 @@ type Scope struct {
 
 	// Rule is the part of those rows that the source offers. The target's are read whole, so any others are extra.
 	Rule *rows.Rule
+
+	materialized bool // it is a materialized view, as are then all of its job's scopes
 }
 
 func (s Scope) view() rows.View {

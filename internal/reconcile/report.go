@@ -26,7 +26,7 @@ const (
 type Report struct {
 	Tables         []TableReport `json:"tables"` // only those that differ
 	Objects        []pg.Finding  `json:"objects"`
-	Unchecked      []pg.Finding  `json:"unchecked"` // indexes that no method could check
+	Unchecked      []pg.Finding  `json:"unchecked"` // indexes that no method could check, and materialized views
 	Remarks        []pg.Finding  `json:"remarks"`   // differences that are often meant
 	Mended         []pg.Finding  `json:"mended"`    // the objects that a repair made equal
 	TablesCompared int64         `json:"tables_compared"`

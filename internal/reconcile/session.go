@@ -140,10 +140,13 @@ func (s *session) hold(ctx context.Context, tables ...*table) error {
 		names[i] = "ONLY " + t.Name.SQL()
 		priming += t.PrimeSQL()
 	}
-	what := describeTables(tables)
+	what, locking := describeTables(tables), "LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE;"
+	if tables[0].materialized {
+		locking = "" // LOCK refuses these, and the first query takes the same lock
+	}
 	err := s.begin(ctx, "read "+what, func(opening string) error {
 		s.priming = priming
-		return s.checkUnchanged(ctx, opening+"LOCK "+strings.Join(names, ", ")+" IN ACCESS SHARE MODE;"+priming, tables)
+		return s.checkUnchanged(ctx, opening+locking+priming, tables)
 	})
 	switch {
 	case pg.FromCode(err):

@@ -25,6 +25,7 @@ const useIndexes = "SET LOCAL enable_indexscan = on; SET LOCAL enable_indexonlys
 type table struct {
 	*pg.Table
 	storage
+	materialized bool
 }
 
 type storage struct {
@@ -52,14 +53,10 @@ func (t *table) describedBy(fields []pgconn.FieldDescription) bool {
 
 // survey describes the scopes' tables. Those that do not exist are left out.
 func (s *session) survey(ctx context.Context, scopes []Scope) (map[pg.Name]*table, error) {
-	names := make([]pg.Name, len(scopes))
-	for i, scope := range scopes {
-		names[i] = scope.Table
-	}
 	var tables map[pg.Name]*table
 	err := s.begin(ctx, "measure tables", func(opening string) (err error) {
 		if err = s.exec(ctx, opening+useIndexes); err == nil {
-			tables, err = loadTables(ctx, s.conn, names)
+			tables, err = loadTables(ctx, s.conn, scopes)
 		}
 		return err
 	})
@@ -69,8 +66,16 @@ func (s *session) survey(ctx context.Context, scopes []Scope) (map[pg.Name]*tabl
 	return tables, s.end(ctx)
 }
 
-func loadTables(ctx context.Context, q pg.Querier, names []pg.Name) (map[pg.Name]*table, error) {
-	described, err := pg.LoadTables(ctx, q, names...)
+func loadTables(ctx context.Context, q pg.Querier, scopes []Scope) (map[pg.Name]*table, error) {
+	names := make([]pg.Name, len(scopes))
+	for i, scope := range scopes {
+		names[i] = scope.Table
+	}
+	load, materialized := pg.LoadTables, len(scopes) > 0 && scopes[0].materialized
+	if materialized {
+		load = pg.LoadViews
+	}
+	described, err := load(ctx, q, names...)
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +92,7 @@ func loadTables(ctx context.Context, q pg.Querier, names []pg.Name) (map[pg.Name
 	var found storage
 	rows, _ := q.Query(ctx, surveySQL, pg.Once, oids) // ForEachRow reports the error
 	_, err = pgx.ForEachRow(rows, []any{&oid, &found.filenode, &found.pages, &found.totalPages, &found.rows, &found.attnums}, func() error {
-		t := &table{byOID[oid], found}
+		t := &table{byOID[oid], found, materialized}
 		if tables[t.Name] = t; len(t.attnums) != len(t.Columns) {
 			return fmt.Errorf("table %s: %w", t.Name, ErrRewritten)
 		}

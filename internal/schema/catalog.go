@@ -27,7 +27,7 @@ var families = []plan.Family{
 // familySQL describes those of the family's objects, among the OIDs in $1, that pass the filter.
 func familySQL(f plan.Family, filter string) string {
 	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{varies}}", loadSQL("varies"), "{{others}}", plan.OthersSQL,
-		"{{unfollowed}}", loadSQL("unfollowed"))
+		"{{unfollowed}}", loadSQL("unfollowed"), "{{contents_mark}}", contentsMark)
 	return loadSQL("describe", "{{objects}}", objects, "{{filter}}", filter)
 }
 

@@ -20,6 +20,7 @@ type Comparison struct {
 	Source, Target pg.Endpoint
 	Selection      Selection
 	Sharded        bool
+	RowsOnly       bool // leave out the definitions that do not decide which rows a table shows
 
 	// Link and Shard name the mirror that follows Source. They are "" if none does.
 	Link, Shard string
@@ -29,8 +30,19 @@ type Comparison struct {
 type Findings struct {
 	Differences []pg.Finding // what the target lacks, or has in another way
 	Remarks     []pg.Finding // what is often meant, such as an index that only the target has
+	Unchecked   []pg.Finding // the Views whose rows could not be compared
 
+	Views     []View                       // whose rows are the caller's to compare
 	Prospects map[pg.Finding]plan.Prospect // what a first copy would make of each
+	inRows    map[pg.Finding]bool
+}
+
+// OfRows returns the findings that a query of the rows would show.
+func (f Findings) OfRows() Findings {
+	other := func(found pg.Finding) bool { return !f.inRows[found] && found.Ignore.Kind != pg.KindContents }
+	f.Differences = slices.DeleteFunc(slices.Clone(f.Differences), other)
+	f.Remarks = slices.DeleteFunc(slices.Clone(f.Remarks), other)
+	return f
 }
 
 // The prospects that a check tells apart.
@@ -52,16 +64,17 @@ func (c Comparison) Compare(ctx context.Context, source, target *pgx.Conn) (foun
 	if err = errors.Join(describing.Wait(), err); err != nil {
 		return found, err
 	}
-	own, peers, err := c.readMirrors(ctx, target)
+	own, peers, err := c.readMirrors(ctx, target, wanted.objects.HasFilledViews())
 	if err != nil {
 		return found, err
 	}
 	state := plan.Wanting(wanted.objects, c.Selection, own)
 	state.Released = state.Released || own == nil
 	differences, err := c.differences(ctx, target, state, actual.objects, peers, pg.Major(source.PgConn()))
-	found.Prospects = map[pg.Finding]plan.Prospect{}
+	found.Views = plan.Views(state, own, actual.objects)
+	found.Prospects, found.inRows = map[pg.Finding]plan.Prospect{}, map[pg.Finding]bool{}
 	for _, d := range differences {
-		found.Prospects[d.Finding] = d.Prospect
+		found.Prospects[d.Finding], found.inRows[d.Finding] = d.Prospect, d.InRows
 		if d.Meant {
 			found.Remarks = append(found.Remarks, d.Finding)
 		} else {
@@ -90,7 +103,8 @@ func (c Comparison) CompareNow(ctx context.Context, source, target *pgx.Conn) (f
 }
 
 // readMirrors finds what the link holds back, why it could not follow something, and what its other sources have.
-func (c Comparison) readMirrors(ctx context.Context, target *pgx.Conn) (own *plan.State, peers []*plan.State, err error) {
+// whole asks for its own objects in any case.
+func (c Comparison) readMirrors(ctx context.Context, target *pgx.Conn, whole bool) (own *plan.State, peers []*plan.State, err error) {
 	if c.Link == "" {
 		return nil, nil, nil
 	}
@@ -107,7 +121,7 @@ func (c Comparison) readMirrors(ctx context.Context, target *pgx.Conn) (own *pla
 			} else {
 				peers = append(peers, s)
 			}
-			if err == nil && (s != own || len(problems.Lines) > 0) {
+			if err == nil && (s != own || whole || len(problems.Lines) > 0) {
 				err = loadObjects(ctx, target, c.Link, s)
 			}
 		}
@@ -123,7 +137,7 @@ func (c Comparison) differences(
 	defer func() { pg.Close(asker.conn) }()
 	sides := plan.Sides{
 		Source: c.Source.Name, Target: c.Target.Name, SourceMajor: sourceMajor, TargetMajor: pg.Major(target.PgConn()),
-		SourceRole: c.Source.User(), Sharded: c.Sharded, Unlinked: c.Link == "", Peers: peers, Ask: asker.ask,
+		SourceRole: c.Source.User(), Sharded: c.Sharded, Unlinked: c.Link == "", Peers: peers, RowsOnly: c.RowsOnly, Ask: asker.ask,
 	}
 	if err := target.QueryRow(ctx, "SELECT current_database(), current_user", pg.Once).Scan(&sides.Database, &sides.Role); err != nil {
 		return nil, fmt.Errorf("compare definitions: %w", err)

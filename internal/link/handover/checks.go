@@ -22,11 +22,13 @@ import (
 
 // findings lists all that differs between the link's two sides, or would stay behind. It changes nothing.
 func (m *move) findings(ctx context.Context) ([]pg.Finding, error) {
-	found, behind, err := verify.Definitions(ctx, m.old)
+	survey, err := verify.Definitions(ctx, m.old)
 	if err != nil {
 		return nil, err
 	}
-	if behind {
+	m.survey = survey
+	found := survey.Findings
+	if survey.Behind {
 		m.result.Warnings = append(m.result.Warnings, "The link has schema changes yet to apply, which may remove some of these findings.")
 	}
 	for i, conn := range m.follower.conns {

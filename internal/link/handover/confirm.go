@@ -3,6 +3,7 @@ package handover
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -38,6 +39,11 @@ func (m *move) confirm(ctx context.Context) error {
 	}
 	if err := m.requireObjectsCarried(ctx); err != nil {
 		return err
+	}
+	if m.survey != nil {
+		if err := m.survey.RequireUnrefreshed(ctx, m.follower.home(), slices.Concat(m.old.Ignored, m.old.From.Ignore)); err != nil {
+			return err
+		}
 	}
 	now, err := m.lanesAt(ctx, looks)
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"waybill/internal/capture"
 	"waybill/internal/link/fence"
 	"waybill/internal/link/state"
+	"waybill/internal/link/verify"
 	"waybill/internal/pg"
 	"waybill/internal/schema"
 )
@@ -41,6 +42,7 @@ type move struct {
 	resumed     bool // an earlier run left the fence up
 	triedBefore bool // one left its reverse link
 	hasNode     bool
+	survey      *verify.Survey  // nil if an earlier run has bound the link to go forward
 	witnesses   []fence.Witness // by shard of the old source, from the moment at which its fence held
 }
 

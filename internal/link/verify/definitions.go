@@ -15,15 +15,23 @@ import (
 	"waybill/internal/schema"
 )
 
-// Definitions compares a link's definitions as they are now, and holds no lane.
-// behind says that the source has DDL which a lane has yet to follow.
-func Definitions(ctx context.Context, l *state.Link) (found []pg.Finding, behind bool, err error) {
+// Survey is what Definitions found.
+type Survey struct {
+	Findings []pg.Finding // all that differs, or could not be compared
+	Behind   bool         // the source has DDL which a lane has yet to follow
+
+	views []schema.View
+}
+
+// Definitions compares a link's definitions and materialized views as they are now, and holds no lane.
+func Definitions(ctx context.Context, l *state.Link) (*Survey, error) {
+	s := &Survey{}
 	for to, target := range l.To.Shards {
 		err := l.From.Home().With(ctx, func(source *pgx.Conn) error {
 			return target.With(ctx, func(target *pgx.Conn) error {
-				findings, err := l.Comparison(to).CompareNow(ctx, source, target)
-				found = slices.Concat(found, findings.Differences, findings.Remarks)
-				if err != nil || len(found) == 0 {
+				found, err := compareNow(ctx, l.Comparison(to), source, target)
+				s.Findings, s.views = slices.Concat(s.Findings, found.Differences, found.Remarks, found.Unchecked), found.Views
+				if err != nil || len(s.Findings) == 0 {
 					return err
 				}
 				fingerprint, err := schema.Fingerprint(ctx, source)
@@ -31,15 +39,23 @@ func Definitions(ctx context.Context, l *state.Link) (found []pg.Finding, behind
 					return err
 				}
 				stored, err := l.Lane(0).Read(ctx, target)
-				behind = behind || stored.Fingerprint != fingerprint
+				s.Behind = s.Behind || stored.Fingerprint != fingerprint
 				return err
 			})
 		})
 		if err != nil {
-			return nil, false, err
+			return nil, err
 		}
 	}
-	return found, behind, nil
+	return s, nil
+}
+
+func compareNow(ctx context.Context, c schema.Comparison, source, target *pgx.Conn) (schema.Findings, error) {
+	found, err := c.CompareNow(ctx, source, target)
+	if err == nil {
+		err = compareViews(ctx, c, 0, &found)
+	}
+	return found, err
 }
 
 // definitions is a verification's comparison of them, which may take more than one look.
@@ -49,40 +65,37 @@ type definitions struct {
 	suspects []pg.Finding // what an earlier look found while DDL was running
 }
 
-// compare leaves them due if this instant cannot tell. It returns the names that may only be unapplied.
-func (d *definitions) compare(ctx context.Context, c schema.Comparison, in *instant) (doubts []string, err error) {
+// compare leaves them due if this instant cannot tell. It returns what may only be unapplied.
+func (d *definitions) compare(ctx context.Context, c schema.Comparison, in *instant) (doubts schema.Findings, err error) {
 	found, err := c.Compare(ctx, in.sourceConn, in.targetConn)
 	switch {
 	case errors.Is(err, schema.ErrChanged):
-		return nil, nil
+		return doubts, nil
 	case err != nil:
-		return nil, err
+		return doubts, err
 	case len(found.Differences) == 0:
 		d.Findings, d.due = found, false
-		return nil, nil
+		return doubts, nil
 	}
 	if in.schemaUnapplied {
-		for _, f := range found.Differences {
-			doubts = append(doubts, f.Name)
-		}
-		d.due = false
-		return doubts, nil
+		d.Views, d.due = found.Views, false
+		return found, nil
 	}
 	// PostgreSQL prints definitions as they are now, whatever the snapshot.
 	sourceMoved, errSource := hasChanged(ctx, c.Source, in.sourceConn)
 	targetMoved, errTarget := hasChanged(ctx, c.Target, in.targetConn)
 	if err := errors.Join(errSource, errTarget); err != nil {
-		return nil, err
+		return doubts, err
 	}
 	switch unsettled := sourceMoved || targetMoved || len(in.stale) > 0; {
 	case unsettled && d.suspects == nil:
 		d.suspects = found.Differences
-		return nil, nil
+		return doubts, nil
 	case unsettled:
 		found.Differences = slices.DeleteFunc(found.Differences, func(f pg.Finding) bool { return !slices.Contains(d.suspects, f) })
 	}
 	d.Findings, d.due = found, false
-	return nil, nil
+	return doubts, nil
 }
 
 // hasChanged reports whether DDL has committed since a connection's snapshot.
@@ -108,6 +121,7 @@ func withDefinitions(rows *reconcile.Report, found schema.Findings) *reconcile.R
 		})
 	})
 	whole.Objects, whole.Remarks = pg.SortFindings(append(whole.Objects, found.Differences...)), found.Remarks
+	whole.Unchecked = pg.SortFindings(slices.Concat(rows.Unchecked, found.Unchecked))
 	return &whole
 }
 

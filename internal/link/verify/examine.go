@@ -110,18 +110,15 @@ func (v verifier) run(ctx context.Context) (*reconcile.Report, error) {
 
 // told is the report as the command asked for it.
 func (v verifier) told(found *finding) *reconcile.Report {
-	if v.options.RowsOnly {
-		return found.report
-	}
-	return withDefinitions(found.report, v.asked(found))
+	return withDefinitions(found.report, v.asked(found.definitions.Findings))
 }
 
-func (v verifier) asked(found *finding) (asked schema.Findings) {
-	if !v.options.RowsOnly {
-		asked.Differences = v.options.Ignore.Without(found.definitions.Differences)
-		asked.Remarks = v.options.Ignore.Without(found.definitions.Remarks)
+func (v verifier) asked(found schema.Findings) schema.Findings {
+	if v.options.RowsOnly {
+		found = found.OfRows()
 	}
-	return asked
+	without := v.options.Ignore.Without
+	return schema.Findings{Differences: without(found.Differences), Remarks: without(found.Remarks), Unchecked: without(found.Unchecked)}
 }
 
 // repairOnce brings found up to date afterwards. It claims only what no longer differs.
@@ -207,11 +204,14 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 	if v.workers == 1 {
 		parts.SetLimit(1)
 	}
-	var doubts []string
+	var doubts schema.Findings
 	if found.definitions.due {
 		parts.Go(func() (err error) {
 			doubts, err = found.definitions.compare(ctx, v.comparison(), in)
-			return err
+			if err != nil || found.definitions.due {
+				return err
+			}
+			return compareViews(ctx, v.comparison(), v.workers, &found.definitions.Findings)
 		})
 	}
 	parts.Go(func() (err error) {
@@ -219,8 +219,8 @@ func (v verifier) examineOnce(ctx context.Context, found *finding, only func(sch
 		return err
 	})
 	err = parts.Wait()
-	if !v.options.RowsOnly {
-		found.doubts = append(found.doubts, doubts...)
+	for _, f := range v.asked(doubts).Differences {
+		found.doubts = append(found.doubts, f.Name)
 	}
 	return left, err
 }

@@ -30,7 +30,7 @@ func (v verifier) repair(ctx context.Context, found *finding) (outcome reconcile
 	if err != nil {
 		return outcome, err
 	}
-	if differences := v.asked(found).Differences; len(differences) > 0 {
+	if differences := v.asked(found.definitions.Findings).Differences; len(differences) > 0 && !v.options.RowsOnly {
 		mended, err := v.mendDefinitions(ctx, differences)
 		outcome.Add(mended)
 		if err != nil {

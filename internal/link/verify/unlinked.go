@@ -88,11 +88,11 @@ func (u *unlinked) run(ctx context.Context) (*reconcile.Report, error) {
 
 // onDefinitions runs work if they are this share's to compare.
 func (u *unlinked) onDefinitions(ctx context.Context, work func(c schema.Comparison, source *pgx.Conn) error) error {
-	if u.options.RowsOnly || u.source.Name != u.spec.From.Home().Name {
+	if u.source.Name != u.spec.From.Home().Name {
 		return nil
 	}
 	sharded := len(u.spec.From.Shards)+len(u.spec.To.Shards) > 2
-	c := schema.Comparison{Source: u.source, Target: u.target, Selection: u.selection, Sharded: sharded}
+	c := schema.Comparison{Source: u.source, Target: u.target, Selection: u.selection, Sharded: sharded, RowsOnly: u.options.RowsOnly}
 	return u.source.With(ctx, func(source *pgx.Conn) error { return work(c, source) })
 }
 
@@ -130,7 +130,7 @@ func (u *unlinked) compare(ctx context.Context) (*reconcile.Report, error) {
 		}
 		report.Objects = append(report.Objects, behind...)
 		return u.onDefinitions(ctx, func(c schema.Comparison, source *pgx.Conn) (err error) {
-			definitions, err = c.CompareNow(ctx, source, target)
+			definitions, err = compareNow(ctx, c, source, target)
 			return err
 		})
 	})
@@ -175,7 +175,9 @@ func (u *unlinked) repair(ctx context.Context, report *reconcile.Report) (outcom
 	if len(report.Objects) == 0 {
 		return outcome, nil
 	}
-	err = u.onDefinitions(ctx, func(c schema.Comparison, source *pgx.Conn) error { return c.Mend(ctx, source, target) })
+	if !u.options.RowsOnly {
+		err = u.onDefinitions(ctx, func(c schema.Comparison, source *pgx.Conn) error { return c.Mend(ctx, source, target) })
+	}
 	if err != nil {
 		return outcome, err
 	}

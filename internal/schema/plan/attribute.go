@@ -91,6 +91,9 @@ func grantTo(role string) attribute { return attribute(grantPrefix + role) }
 
 func (a attribute) grantee() (role string, ok bool) { return strings.CutPrefix(string(a), grantPrefix) }
 
+// movesRows reports an attribute that says in which other tables a table's rows show.
+func (a attribute) movesRows() bool { return a == attrPartitionOf || a == attrInherits }
+
 // action words a change of the attribute, up to the object's name.
 func (a attribute) action() string {
 	if role, ok := a.grantee(); ok {

@@ -18,6 +18,7 @@ type Sides struct {
 	Sharded  bool     // so each shard may count its sequences in a way of its own
 	Unlinked bool     // so a publication may be what keeps the two alike
 	Peers    []*State // the link's other source shards, with which the target need not agree yet
+	RowsOnly bool     // only the differences that are InRows are wanted
 
 	// Ask has the target run SQL that returns one boolean, and undoes it. It returns nil if that is refused.
 	Ask func(sql string) *bool
@@ -27,6 +28,7 @@ type Sides struct {
 type Difference struct {
 	pg.Finding
 	Meant    bool // it is of a kind that people often intend
+	InRows   bool // it changes which rows show in a table
 	Prospect Prospect
 
 	goal, actual *object   // either may be nil
@@ -53,6 +55,9 @@ func Compare(s *State, target *Objects, sides Sides) []Difference {
 	c.releases, c.added, c.tables = target.releases(), s.wanted.entriesWith(attrAdded), map[*Objects]map[string]*object{}
 	c.strays = c.strayRows()
 	c.within(key{}, key{})
+	if sides.RowsOnly {
+		c.found = slices.DeleteFunc(c.found, func(d Difference) bool { return !d.InRows })
+	}
 	for i, d := range c.found {
 		c.found[i].Prospect = c.prospect(d)
 	}

@@ -21,7 +21,7 @@ var bookkeeping = []attribute{
 func (c *comparison) attributes(goal, actual *object) {
 	var differed bool
 	for _, name := range attributesOf(goal, actual) {
-		if slices.Contains(bookkeeping, name) {
+		if slices.Contains(bookkeeping, name) || c.RowsOnly && !name.movesRows() {
 			continue
 		}
 		wanted, found := c.value(c.source, goal, name), c.value(c.target, actual, name)
@@ -136,7 +136,7 @@ func (c *comparison) differs(goal, actual *object, name attribute, wanted, found
 	if len(detail) > longest || strings.Contains(detail, "\n") || wanted == found || goal.is(kindOther) {
 		detail = subject + " is not as on " + c.Source
 	}
-	c.add(Difference{Finding: c.finding(c.source, goal, name, detail), goal: goal, actual: actual, attribute: name})
+	c.add(Difference{Finding: c.finding(c.source, goal, name, detail), InRows: name.movesRows(), goal: goal, actual: actual, attribute: name})
 }
 
 // shown puts the catalogs' codes into words.

@@ -35,7 +35,7 @@ func (c *comparison) straysBelow(carried, parent *object, strays map[key]bool) {
 		}
 		strays[heir.key] = true
 		detail := "is extra: " + c.Source + " does not have it, and its rows show in " + c.target.name(carried).String()
-		d := Difference{Finding: c.finding(c.target, heir, "", detail), actual: heir}
+		d := Difference{Finding: c.finding(c.target, heir, "", detail), InRows: true, actual: heir}
 		// These may be the only copy of its rows, so the advice keeps them.
 		if d.Fix = c.target.alter(heir) + "NO INHERIT " + c.target.sqlName(parent); heir.has(attrPartitionOf) {
 			d.Fix = c.target.alter(parent) + "DETACH PARTITION " + c.target.sqlName(heir)

@@ -30,8 +30,7 @@ CROSS JOIN LATERAL (
       SELECT 'SERVER ' || quote_ident(s.srvname) || coalesce(' OPTIONS (' || (
         SELECT string_agg(format('%I %L', option_name, option_value), ', ') FROM pg_options_to_table(f.ftoptions)) || ')', '')
       FROM pg_foreign_table f JOIN pg_foreign_server s ON s.oid = f.ftserver WHERE f.ftrelid = c.oid) END,
-    -- A concurrent refresh keeps the file, but writes this row.
-    'contents', CASE WHEN c.relkind = 'm' AND c.relispopulated THEN c.relfilenode || '/' || c.xmin END,
+    'contents', CASE WHEN c.relkind = 'm' AND c.relispopulated THEN {{contents_mark}} END,
     'needs', CASE WHEN c.relkind IN ('v', 'm') THEN (
       SELECT string_agg(DISTINCT x.refclassid || '.' || x.refobjid || '.0', ' ')
       FROM pg_rewrite r JOIN pg_depend x ON x.classid = 2618 AND x.objid = r.oid
