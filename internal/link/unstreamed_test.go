@@ -13,7 +13,7 @@ import (
 )
 
 const largeObjectsSQL = `SELECT oid, md5(lo_get(oid)), lomowner::regrole, obj_description(oid, 'pg_largeobject'),
-	ARRAY(SELECT concat(grantee::regrole, privilege_type, is_grantable) FROM aclexplode(coalesce(lomacl, acldefault('L', lomowner))) ORDER BY 1)
+	ARRAY(SELECT concat(grantor::regrole, grantee::regrole, privilege_type, is_grantable) FROM aclexplode(coalesce(lomacl, acldefault('L', lomowner))) ORDER BY 1)
 	FROM pg_largeobject_metadata`
 
 func TestLargeObjectsAreCarriedVerifiedAndRepaired(t *testing.T) {
@@ -25,6 +25,12 @@ func TestLargeObjectsAreCarriedVerifiedAndRepaired(t *testing.T) {
 			COMMENT ON LARGE OBJECT 1003 IS 'it''s signed'`)
 		p.once()
 		p.requireSame(largeObjectsSQL)
+		if p.source.Value("SHOW is_superuser") == "on" {
+			p.source.Exec(`SET ROLE pg_monitor; GRANT UPDATE ON LARGE OBJECT 1002 TO pg_signal_backend; RESET ROLE;
+				GRANT UPDATE ON LARGE OBJECT 1002 TO pg_signal_backend`)
+			p.once()
+			p.source.Exec("REVOKE UPDATE ON LARGE OBJECT 1002 FROM pg_signal_backend") // which changes only who has granted it
+		}
 
 		const untouched = "SELECT xmin FROM pg_largeobject_metadata WHERE oid = 1100"
 		written := p.target.Value(untouched)

@@ -47,6 +47,7 @@ const (
 	KindLabel   Kind = "security-label"
 	KindOption  Kind = "option" // of a table or a column, apart from what its rows depend on
 
+	KindGrantor  Kind = "grantor"  // who made an object's grants
 	KindContents Kind = "contents" // the rows of a materialized view
 )
 
@@ -55,7 +56,7 @@ var ignorable = []Kind{
 	KindSchema, KindTable, KindView, KindIndex, KindConstraint, KindTrigger, KindRule, KindPolicy, KindStatistics,
 	KindSequence, KindType, KindFunction, KindCollation, KindExtension, KindObject, KindLargeObject, KindTablespace,
 	KindPublication, KindSubscription, KindSlot, KindRole, KindDatabase, KindSetting, KindTopic,
-	KindOwner, KindGrant, KindComment, KindLabel, KindOption, KindContents,
+	KindOwner, KindGrant, KindComment, KindLabel, KindOption, KindGrantor, KindContents,
 }
 
 // Finding is a difference between two databases in something other than rows.

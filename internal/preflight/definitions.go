@@ -6,6 +6,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/schema/plan"
 )
 
 // compareDefinitions is the comparison that verify makes. Before a first copy it tells whether the relations that
@@ -26,6 +27,22 @@ func (c *check) compareDefinitions(ctx context.Context) {
 			continue
 		}
 		c.judgeDefinitions(target, found)
+		if c.Thorough && len(found.Grantors) > 0 {
+			c.judgeGrantors(ctx, target, found.Grantors)
+		}
+	}
+}
+
+func (c *check) judgeGrantors(ctx context.Context, s *shard, grantors []string) {
+	var barred []string
+	err := s.conn.QueryRow(ctx, "SELECT ARRAY(SELECT rolname::text FROM pg_roles WHERE rolname = ANY ($1) AND NOT ("+plan.MayGrantAsSQL+") ORDER BY 1)",
+		pg.Once, grantors).Scan(&barred)
+	if err != nil {
+		c.failure(Obstacle, s.Name, err)
+	}
+	for _, role := range barred {
+		c.add(Warning, s.Name, "the link is not healthy while it cannot grant as role "+pg.Ident(role)+", which must be no superuser",
+			"GRANT "+pg.Ident(role)+" TO "+s.role()+"; -- on both sides\n-- if the owner may grant in its place, ignore grantor:*")
 	}
 }
 

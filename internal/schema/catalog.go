@@ -27,12 +27,14 @@ var families = []plan.Family{
 // familySQL describes those of the family's objects, among the OIDs in $1, that pass the filter.
 func familySQL(f plan.Family, filter string) string {
 	objects := loadSQL("describe_"+string(f), "{{type_key}}", loadSQL("type_key"), "{{varies}}", loadSQL("varies"), "{{others}}", plan.OthersSQL,
-		"{{unfollowed}}", loadSQL("unfollowed"), "{{contents_mark}}", contentsMark)
-	return loadSQL("describe", "{{objects}}", objects, "{{filter}}", filter)
+		"{{unfollowed}}", loadSQL("unfollowed"), "{{unshared}}", unsharedSQL, "{{contents_mark}}", contentsMark)
+	grantors := plan.GrantorsSQL("d.acl", "coalesce(d.owner, (SELECT relowner FROM pg_class WHERE oid = d.id))") // a column's is its table's
+	return loadSQL("describe", "{{grantors}}", grantors, "{{objects}}", objects, "{{filter}}", filter)
 }
 
 var (
 	inventorySQL = loadSQL("inventory", "{{others}}", plan.OthersSQL)
+	unsharedSQL  = loadSQL("unshared")
 	renamedSQL   = loadSQL("renamed")
 	describeSQL  = func() map[plan.Family]string {
 		queries := map[plan.Family]string{}
@@ -44,7 +46,7 @@ var (
 )
 
 // FingerprintSQL is the query of Fingerprint.
-var FingerprintSQL = loadSQL("fingerprint", "{{others}}", plan.OthersSQL)
+var FingerprintSQL = loadSQL("fingerprint", "{{unshared}}", unsharedSQL, "{{others}}", plan.OthersSQL)
 
 // Catalog is the structure of one database at one instant. It is immutable, so
 // several mirrors can share it.

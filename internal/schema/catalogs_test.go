@@ -57,9 +57,9 @@ func TestTheQueriesReadWhatTheirClassesSay(t *testing.T) {
 	for _, word := range regexp.MustCompile(`\w+`).FindAllString(fmt.Sprint(slices.Collect(maps.Values(describeSQL))), -1) {
 		words[word] = true
 	}
-	// These are read through a view, or only as part of their publication.
+	// These are read through a view, or through pg_depend.
 	words["pg_user_mapping"] = words["pg_user_mappings"]
-	words["pg_publication_rel"], words["pg_publication_namespace"] = words["pg_publication_tables"], words["pg_publication_tables"]
+	words["pg_publication_namespace"] = words["6237"]
 	for name, class := range readClasses(t) {
 		catalog, needed, _ := strings.Cut(name, ".")
 		switch {

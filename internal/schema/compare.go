@@ -33,6 +33,7 @@ type Findings struct {
 	Unchecked   []pg.Finding // the Views whose rows could not be compared
 
 	Views     []View                       // whose rows are the caller's to compare
+	Grantors  []string                     // the roles in whose name the target must grant
 	Prospects map[pg.Finding]plan.Prospect // what a first copy would make of each
 	inRows    map[pg.Finding]bool
 }
@@ -71,7 +72,7 @@ func (c Comparison) Compare(ctx context.Context, source, target *pgx.Conn) (foun
 	state := plan.Wanting(wanted.objects, c.Selection, own)
 	state.Released = state.Released || own == nil
 	differences, err := c.differences(ctx, target, state, actual.objects, peers, pg.Major(source.PgConn()))
-	found.Views = plan.Views(state, own, actual.objects)
+	found.Views, found.Grantors = plan.Views(state, own, actual.objects), plan.Grantors(state)
 	found.Prospects, found.inRows = map[pg.Finding]plan.Prospect{}, map[pg.Finding]bool{}
 	for _, d := range differences {
 		found.Prospects[d.Finding], found.inRows[d.Finding] = d.Prospect, d.InRows

@@ -155,7 +155,8 @@ func TestWithoutASuperuser(t *testing.T) {
 		CREATE TABLE a0 PARTITION OF a FOR VALUES WITH (MODULUS 1, REMAINDER 0); CREATE TABLE b (a int REFERENCES a);
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'fired'; END$$;
 		CREATE TRIGGER refuse BEFORE INSERT ON a FOR EACH ROW EXECUTE FUNCTION refuse();
-		ALTER TABLE b ENABLE ROW LEVEL SECURITY`)
+		ALTER TABLE b ENABLE ROW LEVEL SECURITY; GRANT SELECT ON b TO pg_monitor WITH GRANT OPTION;
+		GRANT USAGE ON SCHEMA public TO pg_monitor; SET ROLE pg_monitor; GRANT SELECT ON b TO PUBLIC; SET ROLE ` + role)
 	l.origin, l.from = connectAs(t, l.source, role)
 	l.endpoint, l.to = connectAs(t, l.target, role)
 	l.options.Hold = true
@@ -163,6 +164,8 @@ func TestWithoutASuperuser(t *testing.T) {
 		t.Fatalf("events %v, %v", events, err)
 	}
 	l.start()
+	requireContains(t, l.notFollowed(), "grantor:public.b")
+	l.target.Exec("GRANT pg_monitor TO " + role)
 	l.converge(`ALTER TABLE b FORCE ROW LEVEL SECURITY; CREATE TRIGGER later BEFORE INSERT ON b EXECUTE FUNCTION refuse();
 		CREATE OR REPLACE TRIGGER refuse BEFORE INSERT OR UPDATE ON a FOR EACH ROW EXECUTE FUNCTION refuse()`)
 	_, err := l.to.Exec(l.ctx, "INSERT INTO public.b VALUES (7); INSERT INTO public.a0 VALUES (1); TRUNCATE public.a, public.b")

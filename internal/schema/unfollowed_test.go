@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -20,6 +21,17 @@ func (l *lane) requireNamed(entries ...string) {
 		l.options.Selection.Ignore = append(l.options.Selection.Ignore, entry)
 	}
 	l.requireNoFinding()
+}
+
+// requireNewFingerprint runs a statement on the source.
+func (l *lane) requireNewFingerprint(sql string) {
+	l.t.Helper()
+	before, err := Fingerprint(l.ctx, l.from)
+	pgtest.Must(l.t, err)
+	l.source.Exec(sql)
+	if now, err := Fingerprint(l.ctx, l.from); err != nil || now == before {
+		l.t.Errorf("%s left the fingerprint as it was; error %v", sql, err)
+	}
 }
 
 func TestWhatJoinsAnExtensionIsKeptAndNamed(t *testing.T) {
@@ -93,12 +105,7 @@ func TestChangesToWhatIsBuiltInAreNamed(t *testing.T) {
 		"CREATE DOMAIN pg_catalog.number AS numeric", "ALTER TABLE moved SET SCHEMA information_schema",
 		"CREATE OPERATOR pg_catalog.=== (function = int4eq, leftarg = int, rightarg = int)",
 	} {
-		before, err := Fingerprint(l.ctx, l.from)
-		pgtest.Must(t, err)
-		l.source.Exec(sql)
-		if now, err := Fingerprint(l.ctx, l.from); err != nil || now == before {
-			t.Errorf("%s left the fingerprint as it was; error %v", sql, err)
-		}
+		l.requireNewFingerprint(sql)
 	}
 	l.converge()
 	l.target.Expect("TABLE moved", "1")
@@ -171,4 +178,61 @@ func TestRowsThatOnlyTheTargetHasUnderACarriedTableAreADifference(t *testing.T) 
 		l.target.Exec(f.Fix)
 	}
 	l.target.Expect("SELECT (SELECT count(*) FROM sale), (SELECT count(*) FROM log), (TABLE attic.leaf), (TABLE near), (TABLE kid)", "0|0|1|2|1")
+}
+
+func TestANamesakeDoesNotStandInForWhatIsNotCarried(t *testing.T) {
+	l := started(t, `CREATE TABLE t (id int PRIMARY KEY, json int); CREATE TABLE other (id int); CREATE SCHEMA empty;
+		CREATE TABLE whole (id int) PARTITION BY LIST (id); CREATE FOREIGN DATA WRAPPER far; CREATE SERVER there FOREIGN DATA WRAPPER far`)
+	const subscription = "CREATE SUBSCRIPTION feed CONNECTION 'password=hush' PUBLICATION %s WITH (connect = false, slot_name = NONE)"
+	// Each has the statement for the source, and then its arguments there and on the target.
+	cases := [][3]string{
+		{"CREATE PUBLICATION feed FOR TABLE %s", "t", "t, other"},
+		{"CREATE PUBLICATION feed FOR TABLE %s", "t, whole", "t"},
+		{"CREATE PUBLICATION feed WITH (publish = '%s')", "insert", "delete"},
+		{subscription, "one", "two"},
+		{"CREATE USER MAPPING FOR PUBLIC SERVER there OPTIONS (%s)", "user 'ann', password 'hush'", "user 'bob', password 'hush'"},
+		{"CREATE USER MAPPING FOR PUBLIC SERVER there OPTIONS (%s)", "secret 'hush'", "sslkey 'hush'"},
+	}
+	if pg.Major(l.from.PgConn()) >= 15 {
+		cases = append(cases, [3]string{"CREATE PUBLICATION feed FOR TABLE t %s", "(id)", "(id, json)"},
+			[3]string{"CREATE PUBLICATION feed %s", "FOR TABLES IN SCHEMA empty", ""})
+	}
+	const remove = "DROP PUBLICATION IF EXISTS feed; DROP SUBSCRIPTION IF EXISTS feed; DROP USER MAPPING IF EXISTS FOR PUBLIC SERVER there"
+	defer l.source.Exec(remove)
+	defer l.target.Exec(remove)
+	replace := func(db *pgtest.DB, sql, arguments string) {
+		db.Exec(remove)
+		db.Exec(fmt.Sprintf(sql, arguments))
+	}
+	for _, c := range cases {
+		replace(l.source, c[0], c[1])
+		replace(l.target, c[0], c[2])
+		l.converge()
+		if differences, _ := l.compare(); differences == "" || l.alarm() == "" || strings.Contains(differences+l.notFollowed(), "hush") {
+			t.Fatalf("for %q, the alarm is %q and the differences are %q", c, l.alarm(), differences)
+		}
+	}
+	last := cases[len(cases)-1]
+	replace(l.target, last[0], last[1])
+	if l.converge(); l.alarm() != "" {
+		t.Fatalf("the alarm stays: %s", l.alarm())
+	}
+	l.requireNoFinding()
+	if pg.Major(l.from.PgConn()) < 15 {
+		return // it has no row filters
+	}
+
+	t.Log("a change in place shows in the fingerprint")
+	l.source.Exec("CREATE USER MAPPING FOR PUBLIC SERVER there")
+	for _, sql := range []string{"ALTER PUBLICATION feed ADD TABLES IN SCHEMA public", "ALTER USER MAPPING FOR PUBLIC SERVER there OPTIONS (user 'ann')"} {
+		l.requireNewFingerprint(sql)
+	}
+
+	t.Log("a row filter goes by its meaning")
+	const filtered = "CREATE PUBLICATION feed FOR TABLE t (id, json) WHERE (%s)"
+	replace(l.source, filtered, "id BETWEEN 1 AND 9 AND id <> 5")
+	replace(l.target, filtered, l.source.Value("SELECT rowfilter FROM pg_publication_tables WHERE pubname = 'feed'"))
+	l.requireNoFinding()
+	replace(l.target, filtered, "id BETWEEN 1 AND 9 AND id <> 6")
+	l.requireNamed("publication:feed")
 }

@@ -14,6 +14,7 @@ import (
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
+	"waybill/internal/schema/plan"
 )
 
 // pieceBytes is how much of a large object is read or written at once.
@@ -33,9 +34,10 @@ type object struct {
 	Owner    string
 	Grants   []grant
 	Comment  string
+	Grantors string // see plan.GrantorsSQL
 }
 
-// grant is one privilege of one role. Who granted it does not count.
+// grant is one privilege of one role.
 type grant struct {
 	Role      string `json:"role"` // "" for the owner, or "public"
 	Privilege string `json:"privilege"`
@@ -51,7 +53,8 @@ func describe(ctx context.Context, q pg.Querier, ids, digested []change.OID) (ma
 					SELECT CASE grantee WHEN lomowner THEN '' WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee) END,
 						privilege_type, bool_or(is_grantable AND grantee <> lomowner)
 					FROM aclexplode(lomacl) GROUP BY 1, 2) g(role, privilege, grantable)) END,
-			coalesce((SELECT description FROM pg_description WHERE objoid = id AND classoid = 'pg_largeobject'::regclass), '')
+			coalesce((SELECT description FROM pg_description WHERE objoid = id AND classoid = 'pg_largeobject'::regclass), ''),
+			coalesce(`+plan.GrantorsSQL("lomacl", "lomowner")+`, '')
 		FROM (`+objectsSQL+`) o WHERE id = ANY ($1)`, pgx.QueryExecModeDescribeExec, ids, digested) // CollectRows reports the error
 	list, err := pgx.CollectRows(found, pgx.RowToAddrOfStructByPos[object])
 	objects := make(map[change.OID]*object, len(list))
@@ -93,6 +96,9 @@ func goal(source, target *object, ignore pg.IgnoreList) *object {
 	if ignore.Has(pg.KindGrant, name) {
 		wanted.Grants = target.Grants
 	}
+	if ignore.Has(pg.KindGrant, name) || ignore.Has(pg.KindGrantor, name) {
+		wanted.Grantors = target.Grantors
+	}
 	if ignore.Has(pg.KindComment, name) {
 		wanted.Comment = target.Comment
 	}
@@ -131,31 +137,34 @@ func (j Job) difference(id change.OID, source, target *object) *pg.Finding {
 		return found(pg.KindOwner, "belongs to role %s, but to %s on %s", pg.Ident(target.Owner), pg.Ident(wanted.Owner), from)
 	case !slices.Equal(wanted.Grants, target.Grants):
 		return found(pg.KindGrant, "has other grants than on %s", from)
+	case wanted.Grantors != target.Grantors:
+		return found(pg.KindGrantor, "has its grants from other roles than on %s", from)
 	case wanted.Comment != target.Comment:
 		return found(pg.KindComment, "has another comment than on %s", from)
 	}
 	return nil
 }
 
-// roles are the target's, each with whether Waybill's role may give it an object.
-type roles map[string]bool
+// roles are the target's, each with what Waybill's role may do with it.
+type roles map[string]struct{ GiveTo, GrantAs bool }
 
 func readRoles(ctx context.Context, q pg.Querier) (known roles, err error) {
-	err = q.QueryRow(ctx, "SELECT json_object_agg(rolname, pg_has_role(oid, 'USAGE')) FROM pg_roles").Scan(&known)
+	err = q.QueryRow(ctx, `SELECT json_object_agg(rolname, json_build_object('GiveTo', pg_has_role(oid, 'USAGE'), 'GrantAs', `+plan.MayGrantAsSQL+`))
+		FROM pg_roles`).Scan(&known)
 	return known, err
 }
 
 // alterSQL gives an object the owner, grants and comment of another, as far as the roles allow.
 func alterSQL(have, wanted *object, known roles) (statements []string) {
 	spec, owner := "LARGE OBJECT "+nameOf(have.ID), have.Owner
-	if wanted.Owner != owner && known[wanted.Owner] {
+	if wanted.Owner != owner && known[wanted.Owner].GiveTo {
 		owner = wanted.Owner
 		statements = append(statements, "ALTER "+spec+" OWNER TO "+pg.Ident(owner))
 	}
 	if wanted.Comment != have.Comment {
 		statements = append(statements, "COMMENT ON "+spec+" IS "+pg.Literal(wanted.Comment))
 	}
-	if slices.Equal(wanted.Grants, have.Grants) {
+	if slices.Equal(wanted.Grants, have.Grants) && wanted.Grantors == have.Grantors {
 		return statements
 	}
 	holders := map[string]bool{owner: true}
@@ -165,7 +174,7 @@ func alterSQL(have, wanted *object, known roles) (statements []string) {
 	statements = append(statements, "REVOKE ALL ON "+spec+" FROM "+pg.Idents(slices.Sorted(maps.Keys(holders)))+" CASCADE")
 	for _, g := range wanted.Grants {
 		role := cmp.Or(g.Role, owner)
-		if _, exists := known[role]; !exists && role != "public" {
+		if !known.has(role) {
 			continue
 		}
 		sql := "GRANT " + g.Privilege + " ON " + spec + " TO " + pg.Ident(role)
@@ -174,5 +183,16 @@ func alterSQL(have, wanted *object, known roles) (statements []string) {
 		}
 		statements = append(statements, sql)
 	}
+	grants := plan.ParseGrants(wanted.Grantors)
+	impossible := func(g plan.Grant) bool { return !known.has(g.Grantee) || g.Grantor != "" && !known[g.Grantor].GrantAs }
+	isAsWanted := owner == wanted.Owner && !slices.ContainsFunc(grants, impossible)
+	if len(grants) > 0 && isAsWanted {
+		statements = append(statements, grants.DelegateSQL(plan.Grantable{On: spec}))
+	}
 	return statements
+}
+
+func (known roles) has(role string) bool {
+	_, exists := known[role]
+	return exists || role == "public"
 }

@@ -38,6 +38,7 @@ const (
 	attrFromExtension        attribute = "from_extension"
 	attrGenerated            attribute = "generated"
 	attrGeneration           attribute = "generation"
+	attrGrantors             attribute = "grantors"
 	attrIdentifies           attribute = "identifies"
 	attrInherited            attribute = "inherited"
 	attrInherits             attribute = "inherits"

@@ -25,6 +25,9 @@ func (c *comparison) attributes(goal, actual *object) {
 			continue
 		}
 		wanted, found := c.value(c.source, goal, name), c.value(c.target, actual, name)
+		if name == attrGrantors {
+			wanted, found = c.delegations(goal, goal, actual), c.delegations(actual, goal, actual)
+		}
 		if wanted == found || c.excuses(goal, actual, name) || !c.peersAgree(goal, name) {
 			continue
 		}
@@ -97,7 +100,7 @@ func (c *comparison) excuses(goal, actual *object, name attribute) bool {
 	case attrDisabled:
 		return goal.has(name)
 	}
-	return goal.is(kindStatement) && name != attrStatement && name != attrValue
+	return goal.is(kindStatement) && name != attrStatement && name != attrValue && name != attrDefinition
 }
 
 // holdsAll reports whether one object's grant includes another's. Waybill's role needs rights of its own on a target.
@@ -123,7 +126,12 @@ func (c *comparison) differs(goal, actual *object, name attribute, wanted, found
 	if role, isGrant := name.grantee(); isGrant {
 		subject = "what " + pg.Ident(role) + " is granted"
 	}
+	if name == attrGrantors {
+		subject = "what roles other than its owner have granted"
+	}
 	switch {
+	case goal.is(kindStatement) && name == attrDefinition:
+		subject = goal.name
 	case goal.is(kindStatement):
 		subject, wanted, found = goal.name, goal.get(attrValue), actual.get(attrValue)
 	case goal.is(kindColumn) && name == attrType:
@@ -144,6 +152,8 @@ func shown(name attribute, value string) string {
 	switch {
 	case name == attrEnabled:
 		return map[string]string{"": "on", "D": "off", "A": "always", "R": "replica"}[value]
+	case name == attrGrantors:
+		return cmp.Or(value, "nothing")
 	case value == "t":
 		return "set"
 	}

@@ -33,32 +33,39 @@ func afterOwner(p *Planner, have, goal *object) {
 	p.state.unset(have.key, grantTo(goal.get(attrOwner)))
 }
 
-// privilegeStatements returns the makers of GRANT and REVOKE for an object.
-func privilegeStatements(p *Planner, o *object, role string) (grant, revoke func(privilege string) string) {
-	var prefix, columns, on string
+// Grantable is how GRANT and REVOKE refer to an object.
+type Grantable struct {
+	On string // such as TABLE public.item
+
+	prefix, columns string
+}
+
+func grantable(p *Planner, o *object) (g Grantable) {
 	switch parent := p.applied.get(o.parent); o.kind {
 	case kindDefaultGrants:
-		if prefix, on = "ALTER DEFAULT PRIVILEGES FOR ROLE "+pg.Ident(o.get(attrRole))+" ", o.get(attrClass); parent != nil {
-			prefix += "IN SCHEMA " + pg.Ident(parent.name) + " "
+		if g.prefix, g.On = "ALTER DEFAULT PRIVILEGES FOR ROLE "+pg.Ident(o.get(attrRole))+" ", o.get(attrClass); parent != nil {
+			g.prefix += "IN SCHEMA " + pg.Ident(parent.name) + " "
 		}
 	case kindColumn:
-		columns, on = " ("+pg.Ident(o.name)+")", "TABLE "+p.applied.sqlName(parent)
+		g.columns, g.On = " ("+pg.Ident(o.name)+")", "TABLE "+p.applied.sqlName(parent)
 	case kindOther:
-		on = otherGrantSpec(o)
+		g.On = otherGrantSpec(o)
 	default:
-		on = kinds[o.kind].grantOn + " " + p.applied.sqlName(o)
+		g.On = kinds[o.kind].grantOn + " " + p.applied.sqlName(o)
 	}
-	grant = func(privilege string) string {
-		sql := prefix + "GRANT " + strings.TrimSuffix(privilege, "*") + columns + " ON " + on + " TO " + pg.Ident(role)
-		if strings.HasSuffix(privilege, "*") {
-			sql += " WITH GRANT OPTION"
-		}
-		return sql + ";"
+	return g
+}
+
+func (g Grantable) grant(role, privilege string) string {
+	sql := g.prefix + "GRANT " + strings.TrimSuffix(privilege, "*") + g.columns + " ON " + g.On + " TO " + pg.Ident(role)
+	if strings.HasSuffix(privilege, "*") {
+		sql += " WITH GRANT OPTION"
 	}
-	revoke = func(privilege string) string {
-		return prefix + "REVOKE " + strings.TrimSuffix(privilege, "*") + columns + " ON " + on + " FROM " + pg.Ident(role) + ";"
-	}
-	return grant, revoke
+	return sql + ";"
+}
+
+func (g Grantable) revoke(role, privilege string) string {
+	return g.prefix + "REVOKE " + strings.TrimSuffix(privilege, "*") + g.columns + " ON " + g.On + " FROM " + pg.Ident(role) + " CASCADE;"
 }
 
 // privileges splits a list, without those that a version lacks.
@@ -79,10 +86,18 @@ func grantSetting(role string) setting {
 			}
 			return append([]Way{missing}, setGrant(p, role, have, goal)...)
 		},
-		after: func(p *Planner, have, goal *object) { // a table's REVOKE reaches its columns
+		after: func(p *Planner, have, goal *object) {
+			delegated := slices.ContainsFunc(ParseGrants(have.get(attrGrantors)), func(g Grant) bool { return g.Grantee == role })
+			if delegated && have.get(attrGrantors) == goal.get(attrGrantors) {
+				p.state.unset(have.key, attrGrantors) // the owner may have repeated what another has granted
+			}
+			// A table's REVOKE reaches its columns.
 			kept := privileges(p.Major, goal.get(name))
 			if slices.ContainsFunc(privileges(p.Major, have.get(name)), func(held string) bool { return !slices.Contains(kept, held) }) {
 				for _, column := range p.applied.parts(have.key, kindColumn) {
+					if column.has(attrGrantors) {
+						p.grantAgain(column)
+					}
 					p.state.unset(column.key, name)
 				}
 			}
@@ -97,16 +112,16 @@ func setGrant(p *Planner, role string, have, goal *object) []Way {
 		}
 		return refuse(errNotYet) // the target's owner, until the source's can be
 	}
-	grant, revoke := privilegeStatements(p, have, role)
+	on := grantable(p, have)
 	wanted := privileges(p.Major, goal.get(name))
 	var sql string
 	for _, privilege := range privileges(p.Major, have.get(name)) {
 		if !slices.Contains(wanted, privilege) {
-			sql += revoke(privilege)
+			sql += on.revoke(role, privilege)
 		}
 	}
 	for _, privilege := range wanted {
-		sql += grant(privilege)
+		sql += on.grant(role, privilege)
 	}
 	return statement(sql)
 }
@@ -119,10 +134,10 @@ func setRevoked(p *Planner, have, goal *object) []Way {
 	if !goal.has(attrOwner) {
 		return nil
 	}
-	grant, revoke := privilegeStatements(p, have, have.get(attrOwner))
-	sql := grant("ALL")
+	on, owner := grantable(p, have), have.get(attrOwner)
+	sql := on.grant(owner, "ALL")
 	for _, privilege := range privileges(p.Major, goal.get(attrRevoked)) {
-		sql += revoke(privilege)
+		sql += on.revoke(owner, privilege)
 	}
 	return statement(sql)
 }

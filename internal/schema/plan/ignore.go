@@ -37,6 +37,8 @@ func (s *Objects) aspectEntry(o *object, name attribute) pg.Ignore {
 		entry.Kind = pg.KindOwner
 	case isGrant, name == attrRevoked:
 		entry.Kind = pg.KindGrant
+	case name == attrGrantors:
+		entry.Kind = pg.KindGrantor
 	case name == attrComment, name == attrConstraintComment:
 		entry.Kind = pg.KindComment
 	case entry.Kind == pg.KindTable, entry.Kind == pg.KindSequence:
@@ -63,7 +65,14 @@ func (s Selection) ignoresAspect(set *Objects, o *object, name attribute) bool {
 	if name == attrOwner {
 		role, namesRole = o.get(attrOwner), true
 	}
-	return s.Ignore.Covers(set.aspectEntry(o, name)) || namesRole && role != "public" && s.Ignore.Has(pg.KindRole, role)
+	if name == attrGrantors && s.ignoresAspect(set, o, attrRevoked) {
+		return true // with the grants themselves
+	}
+	return s.Ignore.Covers(set.aspectEntry(o, name)) || namesRole && s.ignoresRole(role)
+}
+
+func (s Selection) ignoresRole(role string) bool {
+	return role != "public" && s.Ignore.Has(pg.KindRole, role)
 }
 
 // overlook gives the ways to leave an ignored setting as it is, and reports false for any other.

@@ -65,7 +65,7 @@ func (c *comparison) scope(o *object) string {
 	switch {
 	case o.is(kindTable):
 		whole = o
-	case o.is(kindStatistics):
+	case o.is(kindStatistics, kindStatement):
 		whole = c.target.get(o.ref(attrNeeds))
 	}
 	switch {

@@ -76,6 +76,7 @@ func init() {
 		{name: attrComment, set: setComment},
 		{name: attrConstraintComment, set: setConstraintComment},
 		{name: attrRevoked, set: setRevoked},
+		{name: attrGrantors, stage: afterObjects, consent: never, undone: true, set: setGrantors, after: afterGrantors},
 		{name: attrStatement, companion: attrValue, consent: never, inline: true, set: setStatement},
 		{name: attrJoined, stage: afterObjects, consent: never, undone: true, set: setJoined},
 		{name: attrOwnedBy, stage: afterObjects, consent: never, undone: true, tie: true, set: setOwnedBy},
@@ -190,7 +191,7 @@ func (p *Planner) configure(k key, now stage) {
 		case now != beforeDrops || !s.undone || !have.has(s.name):
 		case s.name == attrInherits:
 			p.change(s, have, goal.with(s.name, commonPrefix(have.refs(s.name), goal.refs(s.name))))
-		case s.tie || !goal.has(s.name):
+		case s.tie || s.name == attrGrantors || !goal.has(s.name):
 			p.change(s, have, s.copied(goal, nil))
 		}
 	}

@@ -36,6 +36,8 @@ func (s *State) Recognise(actual *Objects, database string) {
 			s.forget(k)
 		case goal.has(attrAdded):
 			s.record(goal)
+		case goal.has(attrByHand) && !goal.has(attrMeant) && found.get(attrValue) != goal.get(attrValue):
+			s.forget(k) // a namesake does not stand in for it
 		case found == nil, goal == nil && !untouched, goal == nil && have.has(attrByHand):
 			s.forget(k)
 		case goal != nil && (!untouched || goal.has(attrByHand)):

@@ -5,6 +5,7 @@ SELECT (ARRAY[
     'key', concat_ws('.', d.catalog, d.id, d.sub), 'parent', d.parent, 'kind', d.kind, 'name', d.name,
     'owner', CASE WHEN d.kind NOT IN ('identity sequence', 'default privileges') THEN pg_get_userbyid(d.owner)::text END,
     'comment', (SELECT description FROM pg_description WHERE objoid = d.id AND classoid = d.catalog AND objsubid = d.sub),
+    'grantors', {{grantors}},
     'revoked', CASE WHEN d.acl IS NOT NULL AND d.acl_type IS NOT NULL THEN (
       SELECT string_agg(usual.privilege_type, ',' ORDER BY usual.privilege_type)
       FROM aclexplode(acldefault(d.acl_type, d.owner)) usual
@@ -13,9 +14,11 @@ SELECT (ARRAY[
   || CASE WHEN d.acl IS NOT NULL OR d.acl_type IN ('f', 'T', 'l') THEN ARRAY(
       SELECT unnest(ARRAY['grant ' || grantee, privileges]) FROM (
         SELECT CASE grantee WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee)::text END,
-          string_agg(DISTINCT privilege_type || CASE WHEN is_grantable THEN '*' ELSE '' END, ',')
-        FROM aclexplode(coalesce(d.acl, acldefault(d.acl_type, d.owner)))
-        WHERE grantee IS DISTINCT FROM d.owner GROUP BY 1) g(grantee, privileges)) END
+          string_agg(privilege_type || CASE WHEN grantable THEN '*' ELSE '' END, ',' ORDER BY privilege_type)
+        FROM (
+          SELECT grantee, privilege_type, bool_or(is_grantable) AS grantable FROM aclexplode(coalesce(d.acl, acldefault(d.acl_type, d.owner)))
+          WHERE grantee IS DISTINCT FROM d.owner GROUP BY 1, 2) held
+        GROUP BY 1) g(grantee, privileges)) END
   || d.attrs)::text
 FROM (
 {{objects}}

@@ -24,6 +24,26 @@ given(catalog, id, keyword, acl, usual, owner, extension) AS (
   SELECT 1262, oid, 'DATABASE', datacl, acldefault('d', datdba), datdba, NULL FROM here WHERE datacl IS NOT NULL
 ),
 
+publication AS (
+  SELECT * FROM pg_publication p
+  -- Waybill's own get one of its tables before any other.
+  WHERE puballtables OR pubname !~ '^waybill_' OR NOT coalesce((
+    SELECT bool_or(n.nspname = 'waybill') FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid
+    JOIN pg_namespace n ON n.oid = c.relnamespace WHERE r.prpubid = p.oid), pubname ~ '^waybill_[a-z0-9]{12}$')
+),
+
+-- Version 14 has neither column lists nor row filters, and so finds the outer NULLs.
+-- Names go without quotes, which depend on each version's keywords.
+published(publication, name, relation, label, columns, filter) AS (
+  SELECT p.oid, p.pubname, r.* FROM publication p, (SELECT NULL::int2vector AS prattrs, NULL::pg_node_tree AS prqual) absent, LATERAL (
+    SELECT prrelid, n.nspname || '.' || c.relname, (
+      SELECT string_agg(attname, ', ' ORDER BY attname) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs)),
+      pg_get_expr(prqual, prrelid)
+    FROM pg_publication_rel JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE prpubid = p.oid) r
+),
+
+unshared(catalog, id, name, value) AS ({{unshared}}),
+
 statement(class, subject, what, value, sql, undo, role, needs, by_hand, meant) AS (
   SELECT 'setting', name, name || coalesce(' of role ' || quote_ident(r.rolname), ''),
     -- An application's own settings, which have a dot, often hold keys.
@@ -62,6 +82,19 @@ statement(class, subject, what, value, sql, undo, role, needs, by_hand, meant) A
     concat(privilege_type, ' ON ', g.keyword, ' ', coalesce(replace(i.identity, '%', '%%'), '%d')) privilege,
     LATERAL (SELECT concat('GRANT ', privilege, ' TO ', replace(grantee.name, '%', '%%'), option),
       concat('REVOKE ', privilege, ' FROM ', replace(grantee.name, '%', '%%'))) sql(give, take)
+
+  UNION ALL
+  -- The owner makes these grants above, in place of their grantors.
+  SELECT 'grantor', coalesce(split_part(i.identity, '(', 1), 'database'), format('the grant of %s to %s by %s', privilege, grantee.name, grantor::regrole),
+    NULL, concat(acting, 'GRANT ', granted, ' TO ', holder, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END, '; RESET ROLE',
+      CASE WHEN NOT g.acl @> makeaclitem(item.grantee, g.owner, privilege_type, false) THEN '; ' || taking END),
+    concat(acting, taking, '; RESET ROLE'), pg_get_userbyid(grantor)::text, '3079.' || g.extension || '.0', true, g.extension IS NULL
+  FROM given g LEFT JOIN LATERAL (SELECT identity FROM pg_identify_object(g.catalog, g.id, 0) WHERE g.catalog <> 1262) i ON true,
+    aclexplode(g.acl) item, LATERAL (SELECT CASE item.grantee WHEN 0 THEN 'PUBLIC' ELSE item.grantee::regrole::text END) grantee(name),
+    concat(privilege_type, ' ON ', g.keyword, ' ' || i.identity) privilege, replace(grantee.name, '%', '%%') holder,
+    concat(replace(privilege, '%', '%%'), CASE WHEN g.catalog = 1262 THEN ' %d' END) granted,
+    replace(format('SET ROLE %s; ', grantor::regrole), '%', '%%') acting, format('REVOKE %s FROM %s', granted, holder) taking
+  WHERE g.owner NOT IN (grantor, item.grantee) AND privilege_type <> 'MAINTAIN'
 
   UNION ALL
   SELECT class, subject, what, value, sql, undo, NULL, NULL, undo IS NULL, true
@@ -167,24 +200,30 @@ statement(class, subject, what, value, sql, undo, role, needs, by_hand, meant) A
     SELECT 'security-label', l.provider, NULL, NULL, format('SECURITY LABEL FOR %I ON %s %s IS %L',
       l.provider, upper(replace(i.type, 'table column', 'column')), i.identity, l.label), NULL, NULL, l.classoid || '.' || l.objoid || '.0'
     FROM pg_seclabel l, pg_identify_object(l.classoid, l.objoid, l.objsubid) i
-    WHERE l.objoid >= 16384 AND coalesce(i.schema, i.name, '') !~ '^(pg_|waybill$)'
+    WHERE (l.objoid >= 16384 OR l.objoid = 2200) AND coalesce(i.schema, i.name, '') !~ '^(pg_|waybill$)'
 
     UNION ALL
-    SELECT 'publication', pubname::text, 'publication ' || quote_ident(pubname),
+    SELECT 'publication', pubname::text, 'publication ' || pubname,
       concat_ws(' ', 'of', CASE WHEN pubinsert THEN 'inserts' END, CASE WHEN pubupdate THEN 'updates' END,
         CASE WHEN pubdelete THEN 'deletes' END, CASE WHEN pubtruncate THEN 'truncates' END, CASE WHEN pubviaroot THEN 'by root' END,
-        CASE WHEN puballtables THEN 'in all tables' END, (
-          SELECT 'in ' || string_agg(format('%I.%I', schemaname, tablename), ', ' ORDER BY schemaname, tablename)
-          FROM pg_publication_tables t WHERE t.pubname = p.pubname AND NOT puballtables)), NULL, NULL, NULL, NULL
-    FROM pg_publication p
-    -- Waybill's own get one of its tables before any other.
-    WHERE puballtables OR pubname !~ '^waybill_' OR NOT coalesce((
-      SELECT bool_or(n.nspname = 'waybill') FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid
-      JOIN pg_namespace n ON n.oid = c.relnamespace WHERE r.prpubid = p.oid), pubname ~ '^waybill_[a-z0-9]{12}$')
+        CASE to_jsonb(p) ->> 'pubgencols' WHEN 's' THEN 'with generated columns' END, CASE WHEN puballtables THEN 'in all tables' END, (
+          SELECT 'in ' || string_agg(member, ', ' ORDER BY member COLLATE "C") FROM (
+            SELECT concat(label, ' (' || columns || ')', CASE WHEN filter IS NOT NULL THEN ' with a row filter' END)
+            FROM published WHERE publication = p.oid
+            UNION ALL
+            SELECT 'schema ' || (SELECT nspname FROM pg_namespace WHERE oid = schema.refobjid) -- by way of pg_publication_namespace, which 14 lacks
+            FROM pg_depend whole JOIN pg_depend schema USING (classid, objid)
+            WHERE (classid, whole.refclassid, whole.refobjid, schema.refclassid) = (6237, 6104, p.oid, 2615)) members(member))),
+      NULL, NULL, NULL, NULL
+    FROM publication p
 
     UNION ALL
-    SELECT 'subscription', subname::text, 'subscription ' || quote_ident(subname), NULL, NULL, NULL, NULL, NULL
-    FROM pg_subscription WHERE subdbid = ANY ($1)
+    SELECT 'subscription', name, 'subscription ' || name, value, NULL, NULL, NULL, NULL FROM unshared WHERE catalog = 6100
+
+    UNION ALL
+    SELECT 'object', {{other_name}}, 'the options of ' || {{other_name}}, value, NULL, NULL, NULL, '1418.' || id || '.0'
+    FROM (SELECT id, value FROM unshared WHERE catalog = 1418 OFFSET 0) mapping, pg_identify_object(1418, id, 0)
+    WHERE identity IS NOT NULL -- or it has been dropped since the snapshot
   ) plain(class, subject, what, value, sql, undo, role, needs)
 ),
 
@@ -192,6 +231,12 @@ described(what, attrs) AS (
   SELECT what, ARRAY['class', class, 'subject', subject, 'value', value, 'statement', sql, 'undo', undo, 'role', role, 'needs', needs,
     'by_hand', CASE WHEN by_hand THEN 't' END, 'meant', CASE WHEN meant THEN 't' END]
   FROM statement
+
+  UNION ALL
+  -- Two databases may print one filter in two ways, so it is a definition and not a value.
+  SELECT format('the row filter of %s in publication %s', label, name),
+    ARRAY['class', 'publication', 'subject', name::text, 'definition', '(' || filter || ')', 'needs', '1259.' || relation || '.0', 'by_hand', 't']
+  FROM published WHERE filter IS NOT NULL
 
   UNION ALL
   SELECT label || coalesce(' of extension ' || quote_ident(u.extname), ''), ARRAY['class', class,

@@ -38,6 +38,7 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 20, ftrelid, xmin::text FROM pg_foreign_table
   UNION ALL SELECT 21, oid, xmin::text FROM pg_publication
   UNION ALL SELECT 22, oid, xmin::text FROM pg_publication_rel
+  UNION ALL SELECT 36, objid, xmin::text FROM pg_depend WHERE classid = 6237 -- pg_publication_namespace, which 14 lacks
   -- Roles belong to the whole cluster, so only those that this schema names count. The two ranges let the index pass over large objects.
   UNION ALL SELECT 23, oid, rolname::text FROM pg_roles WHERE oid < 16384 OR oid IN (
     SELECT refobjid FROM pg_shdepend WHERE dbid = (SELECT oid FROM here)
@@ -54,5 +55,5 @@ SELECT count(*) || ':' || coalesce(sum(hashint4extended(id::int4, hashtextextend
   UNION ALL SELECT 31, oid, xmin::text FROM pg_proc WHERE proacl IS NOT NULL AND pronamespace = 11 AND proname NOT IN {{fenced_functions}}
   UNION ALL SELECT 32, oid, relacl::text FROM pg_class WHERE oid < 16384 AND relacl IS NOT NULL AND relnamespace = 11
   UNION ALL SELECT 33, objoid, xmin::text FROM pg_seclabel
-  UNION ALL SELECT 34, subdbid, subname::text FROM pg_subscription WHERE subdbid = (SELECT oid FROM here)
+  UNION ALL SELECT 34, id, concat(name, value) FROM ({{unshared}}) unshared(catalog, id, name, value)
 ) catalog_row(salt, id, version)
