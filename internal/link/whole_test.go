@@ -13,6 +13,7 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/reconcile"
+	"waybill/internal/rows"
 )
 
 const shop = `CREATE TABLE customer (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, email text UNIQUE, tags jsonb,
@@ -130,12 +131,24 @@ func TestAMaterializedViewWithOtherRowsStopsASwitchover(t *testing.T) {
 		cure := requireViews(1, 0).Remarks[0].Fix
 		failsWith(t, p.trySwitch(patient(t)), "contents:public.nightly")
 
-		t.Log("a refresh that has yet to arrive is no difference, and no proof")
-		p.source.Exec(cure)
+		t.Log("a refresh that comes during the comparison, or has yet to arrive, is no difference and no proof")
+		report, err := verify.Run(after(t, "views listed", func() error { return p.source.Try(cure) }), p.spec, state.VerifyOptions{})
+		if err != nil || len(report.Unchecked) != 1 {
+			t.Fatalf("found %s, error %v", asJSON(report), err)
+		}
 		requireViews(0, 1)
 		p.once()
 		p.requireSame("SELECT id FROM nightly ORDER BY id")
 		requireViews(0, 0)
+
+		if p.source.Value("SHOW is_superuser") == "off" {
+			p.target.Exec("ALTER MATERIALIZED VIEW steady OWNER TO pg_monitor")
+			if report := p.compare(false); len(report.Unchecked) != 1 || !strings.Contains(report.Unchecked[0].Detail, "SELECT") {
+				t.Fatalf("with a view that the role may not read, found %s", asJSON(report))
+			}
+			p.target.Exec("ALTER MATERIALIZED VIEW steady OWNER TO " + pg.Ident(p.spec.To.Home().User()))
+			requireViews(0, 0)
+		}
 
 		t.Log("a refresh after the comparison calls the switchover off")
 		late := after(t, "prepared", func() error { return p.source.Try("REFRESH MATERIALIZED VIEW CONCURRENTLY nightly") })
@@ -155,6 +168,11 @@ func TestRowsOnlyFindsTheRowsThatAParentShows(t *testing.T) {
 		INSERT INTO sale VALUES (1); CREATE MATERIALIZED VIEW sales AS SELECT count(*) FROM sale; CREATE VIEW v AS SELECT 1`
 	p := newPair(t, tables)
 	p.target.Exec(tables)
+	ruled := p.spec
+	ruled.Rules = rows.Rules{{Schema: "public", Table: "sale", Where: "id > 0"}}
+	if report, err := verify.Run(patient(t), ruled, state.VerifyOptions{RowsOnly: true}); err != nil || len(report.Unchecked) != 1 {
+		t.Fatalf("a view over filtered rows gave %s, error %v", asJSON(report), err)
+	}
 	for _, linked := range []bool{false, true} {
 		if linked {
 			p.spec.Adopt = true
@@ -172,5 +190,15 @@ func TestRowsOnlyFindsTheRowsThatAParentShows(t *testing.T) {
 			t.Fatalf("linked %t, found %s", linked, asJSON(report))
 		}
 		p.target.Exec("DROP TABLE more; ALTER TABLE sale ATTACH PARTITION one FOR VALUES IN (1)")
+	}
+}
+
+func TestCheckNamesAGrantorThatTheRoleCannotActAs(t *testing.T) {
+	p := newPair(t, "")
+	p.asOwner()
+	p.source.Exec(`CREATE TABLE t (id int PRIMARY KEY); GRANT SELECT ON t TO pg_monitor WITH GRANT OPTION;
+		SET ROLE pg_monitor; GRANT SELECT ON t TO PUBLIC`)
+	if report := asJSON(Check(t.Context(), p.spec)); !strings.Contains(report, "cannot grant as role") {
+		t.Errorf("check says %s", report)
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"waybill/internal/fault"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
@@ -58,6 +59,9 @@ func digestViews(ctx context.Context, c schema.Comparison, workers int, names []
 	if len(names) == 0 {
 		return nil, nil
 	}
+	if err := fault.At(ctx, "views listed"); err != nil {
+		return nil, err
+	}
 	j := reconcile.Job{Source: reconcile.Side{Endpoint: c.Source}, Target: reconcile.Side{Endpoint: c.Target}, Workers: workers}
 	digests, err := j.DigestViews(ctx, names)
 	if err != nil {
@@ -84,7 +88,7 @@ func refreshAdvice(c schema.Comparison, view schema.View) string {
 	if c.Link == "" {
 		where = "both sides"
 	}
-	return sql + view.Name.SQL() + "; -- on " + where + ", while nothing writes to its tables"
+	return sql + view.Name.SQL() + "; -- on " + where + ", while nothing writes to its tables; the rows that it has there are lost"
 }
 
 // RequireUnrefreshed fails if a source has refreshed a view since Definitions compared it. It reads no view's rows.
