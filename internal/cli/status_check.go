@@ -37,7 +37,7 @@ func (a *app) checkStatus(cmd *cobra.Command, links []link.Spec, maxLag time.Dur
 		if err != nil {
 			return err
 		}
-		if groups, topics = file.Groups, file.Topics; len(links)+len(groups)+len(topics) == 0 {
+		if groups, topics = file.Groups, withStrays(ctx, file); len(links)+len(groups)+len(topics) == 0 {
 			return fmt.Errorf("%s has no links, groups or topics to check", file.Path)
 		}
 	}

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
+	"slices"
 	"strconv"
 
 	"github.com/spf13/cobra"
 
 	"waybill/internal/config"
+	"waybill/internal/site"
 	"waybill/internal/timers"
 )
 
@@ -36,6 +39,41 @@ func (a *app) topics(arguments []string) ([]timers.Spec, error) {
 	return config.Select(f, "topic", f.Topics, func(spec timers.Spec) string { return spec.Name }, arguments)
 }
 
+// strayTopics lists the topics on a file's sites that it does not name, and that no node runs.
+func strayTopics(ctx context.Context, f *config.File) ([]timers.Spec, error) {
+	var sites []site.Site
+	for _, name := range f.SiteNames() {
+		sites = append(sites, f.Sites[name])
+	}
+	return timers.Strays(ctx, sites, f.Topics)
+}
+
+// topicsOrStray is topics, but a name may be that of a topic which has left the file.
+func (a *app) topicsOrStray(ctx context.Context, arguments []string) ([]timers.Spec, error) {
+	specs, unknown := a.topics(arguments)
+	if unknown == nil || len(arguments) == 0 {
+		return specs, unknown
+	}
+	f, err := a.load()
+	if err != nil {
+		return nil, err
+	}
+	strays, err := strayTopics(ctx, f)
+	if at := slices.IndexFunc(strays, func(s timers.Spec) bool { return s.Name == arguments[0] }); at >= 0 {
+		return strays[at : at+1], nil
+	}
+	return nil, errors.Join(unknown, err)
+}
+
+// withStrays adds to a file's topics those that have left it.
+func withStrays(ctx context.Context, f *config.File) []timers.Spec {
+	strays, err := strayTopics(ctx, f)
+	if err != nil { // the jobs on such a site report it themselves
+		slog.Debug("could not look for topics that have left the file", "cause", err)
+	}
+	return slices.Concat(f.Topics, strays)
+}
+
 // topicResult is what a command did to one topic.
 type topicResult struct {
 	Name     string `json:"name"`
@@ -46,10 +84,17 @@ type topicResult struct {
 // anyTopics is the check of a command that destroys nothing.
 func anyTopics([]string) error { return nil }
 
+type topicAction func(context.Context, timers.Spec) (topicResult, error)
+
 // eachTopic makes a command's RunE. check sees the topics' names first.
-func (a *app) eachTopic(check func(names []string) error, do func(context.Context, timers.Spec) (topicResult, error)) func(*cobra.Command, []string) error {
+func (a *app) eachTopic(check func(names []string) error, do topicAction) func(*cobra.Command, []string) error {
+	return a.eachOf(func(_ context.Context, arguments []string) ([]timers.Spec, error) { return a.topics(arguments) }, check, do)
+}
+
+func (a *app) eachOf(pick func(context.Context, []string) ([]timers.Spec, error), check func(names []string) error,
+	do topicAction) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, arguments []string) error {
-		specs, err := a.topics(arguments)
+		specs, err := pick(cmd.Context(), arguments)
 		if err != nil {
 			return err
 		}
@@ -169,14 +214,27 @@ func takesSubscription(cmd *cobra.Command, sel *timers.Selection, run func(*cobr
 }
 
 func (a *app) topicDropCommand() *cobra.Command {
+	var shard string
+	var lost bool
 	cmd := &cobra.Command{
 		Use:   "drop [TOPIC]",
 		Short: "Remove an empty topic's outbox, slot and files",
-		Long:  "Removes a topic from its site and its store. It refuses while a node runs the topic, or any message is pending.",
-		Args:  cobra.MaximumNArgs(1),
+		Long: `Removes a topic from its site and its store, even one that has left the file. It refuses
+while a node runs the topic, any message is pending, or one of its shards has left the file.`,
+		Args: cobra.MaximumNArgs(1),
 	}
-	cmd.RunE = a.eachTopic(needsNameOrAll(cmd, "topic"), func(ctx context.Context, spec timers.Spec) (topicResult, error) {
-		return topicResult{text: "dropped; take it out of the file, or a node will set it up again"}, timers.Drop(ctx, spec)
-	})
+	cmd.Flags().StringVar(&shard, "shard", "", "only from the shard with this `NAME`, whose messages move to the home")
+	cmd.Flags().BoolVar(&lost, "lost", false, "with --shard: give up its messages, if it has left the file or has another home")
+	drop := func(ctx context.Context, spec timers.Spec) (topicResult, error) {
+		switch {
+		case cmd.Flags().Changed("shard"):
+			text := "dropped from " + shard + "; keep that shard out of the file, or a node will set it up again"
+			return topicResult{text: text}, timers.DropShard(ctx, spec, shard, lost)
+		case lost:
+			return topicResult{}, errors.New("--lost needs --shard")
+		}
+		return topicResult{text: "dropped; keep it out of the file, or a node will set it up again"}, timers.Drop(ctx, spec)
+	}
+	cmd.RunE = a.eachOf(a.topicsOrStray, needsNameOrAll(cmd, "topic"), drop)
 	return cmd
 }

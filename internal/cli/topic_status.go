@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -17,7 +18,7 @@ func (a *app) topicStatusCommand() *cobra.Command {
 		Short: "Show ledgers, buckets and what became of the messages",
 		Args:  cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, arguments []string) error {
-			specs, err := a.topics(arguments)
+			specs, err := a.shownTopics(cmd.Context(), arguments)
 			if err != nil {
 				return err
 			}
@@ -36,6 +37,20 @@ func (a *app) topicStatusCommand() *cobra.Command {
 			}))
 		},
 	}
+}
+
+// shownTopics includes those that have left the file.
+func (a *app) shownTopics(ctx context.Context, arguments []string) ([]timers.Spec, error) {
+	f, err := a.load()
+	if err != nil {
+		return nil, err
+	}
+	if len(arguments) == 0 {
+		if specs := withStrays(ctx, f); len(specs) > 0 {
+			return specs, nil
+		}
+	}
+	return a.topicsOrStray(ctx, arguments)
 }
 
 func writeTopicStatus(w io.Writer, s timers.Status) {

@@ -155,6 +155,9 @@ func (k compactor) foldCancels(ctx context.Context) error {
 	if err := cmp.Or(k.s.commit(), unread); err != nil {
 		return err
 	}
+	if err := k.s.catchUp(ctx); err != nil { // takes the cancelled messages out of the spares
+		return err
+	}
 	return k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) error {
 		_, err := conn.Exec(ctx, "DELETE FROM waybill.topic_cancel WHERE topic = $1 AND id IN (SELECT unnest($2::int8[]))", o.number, ids[i])
 		return err

@@ -66,7 +66,7 @@ func (t original) supersedes(o outbox) bool {
 	return o.id == t.ID && (o.generation < t.Generation || o.generation == t.Generation && o.standbyFor != "")
 }
 
-// Check finds the topics that cannot be carried, because the target has its own of that name.
+// Check finds the topics that cannot be carried, because the target has its own of that name, or a shard has left the file.
 func (Carrier) Check(ctx context.Context, from, to site.Site) (found []pg.Finding, err error) {
 	topics, err := originalsAt(ctx, from.Home())
 	if err != nil {
@@ -84,6 +84,17 @@ func (Carrier) Check(ctx context.Context, from, to site.Site) (found []pg.Findin
 			}
 		}
 		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	err = eachOriginal(topics, func(t original) error {
+		spec := Spec{Name: t.Name, Site: from}
+		absent, err := findAbsent(ctx, spec)
+		for _, m := range absent {
+			found = append(found, pg.NewFinding(pg.KindTopic, t.Name, from.Home().Name, "is not whole: "+m.stranded(spec).Error()))
+		}
+		return err
 	})
 	return found, err
 }

@@ -52,6 +52,7 @@ type moved struct {
 	ledger.Message
 	from  *ledgerRecord
 	index uint32
+	shard int64 // that it was sent on
 }
 
 // compact rewrites the unsettled messages of pinned and small ledgers forward, so that those can be deleted.
@@ -117,12 +118,16 @@ func (k compactor) gather(ctx context.Context, candidates []*ledgerRecord) (mess
 		} else if err != nil {
 			return nil, 0, err
 		}
+		n, err := decodeNote(l.Note)
+		if err != nil {
+			return nil, 0, err
+		}
 		var unsettled *roaring.Bitmap
 		k.s.catalog.with(func() { unsettled = k.s.catalog.unsettled(r.ID) })
 		for index := range roaring.Values(unsettled) {
 			m := l.Messages[index]
 			m.Key, m.Payload = bytes.Clone(m.Key), bytes.Clone(m.Payload) // lets the rest of the block go
-			messages, size = append(messages, moved{m, r, index}), size+m.Size()
+			messages, size = append(messages, moved{m, r, index, n.shardOf(m.ID)}), size+m.Size()
 		}
 	}
 	slices.SortStableFunc(messages, func(a, b moved) int { return a.Compare(b.Message) })
@@ -143,7 +148,12 @@ func (k compactor) forward(ctx context.Context, messages []moved) (err error) {
 	}
 	slices.Sort(sources)
 	sources = slices.Compact(sources)
-	n := note{Version: noteVersion, Replaces: sources}
+	n := note{Version: noteVersion, Replaces: sources, From: rowSet{}}
+	for _, m := range messages {
+		if m.shard != 0 {
+			n.From.add(m.shard, m.ID)
+		}
+	}
 	k.s.catalog.with(func() {
 		for i, m := range messages {
 			if m.from.cancelled.Contains(m.index) {

@@ -1,6 +1,7 @@
 package timers
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -18,25 +19,43 @@ import (
 )
 
 // Drop removes a topic from its site and its store. It refuses while a node has
-// the topic, or while any message is pending or dead.
+// the topic, while any message is pending or dead, or if one of its shards has left the file.
 func Drop(ctx context.Context, spec Spec) error {
 	spec = spec.withDefaults().AtWriter(ctx)
-	err := spec.Site.Home().With(ctx, func(home *pgx.Conn) error {
-		o, err := findOutbox(ctx, home, spec.Name)
-		if err != nil {
-			return err
+	err := whileIdle(ctx, spec, func(d dropping) error { return d.dropEverywhere(ctx) })
+	if errors.Is(err, ErrNotSetUp) {
+		err = refuseHomeless(ctx, spec)
+	}
+	if err != nil {
+		return fmt.Errorf("drop topic %s: %w", spec.Name, err)
+	}
+	return nil
+}
+
+// refuseHomeless fails if any shard has the topic, which the home has not.
+func refuseHomeless(ctx context.Context, spec Spec) error {
+	return eachShard(ctx, spec.Site, func(i int, conn *pgx.Conn) error {
+		o, err := findOutbox(ctx, conn, spec.Name)
+		if errors.Is(err, ErrNotSetUp) {
+			return nil
 		}
-		if err := o.checkPlace(nil); err != nil {
-			return err
-		}
-		if err := pg.Migrate(ctx, home, component); err != nil {
-			return err
-		}
-		if err := o.requireWriter(ctx, home); err != nil {
-			return err
-		}
-		claim := job.Claim{Job: o.job(spec.Name), Shard: spec.Site.Home()}
-		lease, err := claim.Acquire(ctx, home)
+		return cmp.Or(err, o.requireMember(spec, spec.Site.Shards[i], outbox{}))
+	})
+}
+
+// dropping is a topic that no node has, or can take.
+type dropping struct {
+	spec      Spec
+	home      outbox
+	conn      *pgx.Conn // to the home
+	displaced bool
+	lineage   string
+}
+
+func whileIdle(ctx context.Context, spec Spec, work func(dropping) error) error {
+	return withHome(ctx, spec, func(conn *pgx.Conn, home outbox) error {
+		claim := job.Claim{Job: home.job(spec.Name), Shard: spec.Site.Home()}
+		lease, err := claim.Acquire(ctx, conn)
 		if errors.Is(err, job.ErrOwned) {
 			return &pg.UserError{What: "a node is running it", Next: "stop the node, or restart it with a file that lacks the topic"}
 		}
@@ -44,38 +63,42 @@ func Drop(ctx context.Context, spec Spec) error {
 			return err
 		}
 		defer lease.Release(job.Stopped, "")
-		return dropEverywhere(ctx, spec, home, o)
+		d := dropping{spec: spec, home: home, conn: conn, lineage: home.lineage()}
+		if _, d.displaced, err = home.locate(ctx, conn, spec.Site.Home()); err != nil {
+			return err
+		}
+		if d.displaced {
+			d.lineage = rand.Text() // the stored one is the original's
+		}
+		return work(d)
 	})
-	if err != nil && !errors.Is(err, ErrNotSetUp) {
-		return fmt.Errorf("drop topic %s: %w", spec.Name, err)
-	}
-	return nil
 }
 
-func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) error {
-	if err := refusePending(ctx, home, spec); err != nil {
+func (d dropping) dropEverywhere(ctx context.Context) error {
+	spec := d.spec
+	if err := refusePending(ctx, d.conn, spec); err != nil {
 		return err
 	}
-	_, displaced, err := o.locate(ctx, home, spec.Site.Home())
-	if err != nil {
+	if err := refuseAbsent(ctx, spec); err != nil {
 		return err
-	}
-	lineage := o.lineage()
-	if displaced {
-		lineage = rand.Text() // the stored one is the original's
 	}
 	// The home goes last, so that an interrupted drop can be run again.
-	for _, shard := range slices.Backward(spec.Site.Shards) {
-		err := shard.With(ctx, func(conn *pgx.Conn) error { return dropOutbox(ctx, conn, spec, shard, lineage) })
-		if err != nil && !errors.Is(err, ErrNotSetUp) {
-			return fmt.Errorf("shard %s: %w", shard.Name, err)
+	for i := range slices.Backward(spec.Site.Shards) {
+		err := d.withOutbox(ctx, i, func(conn *pgx.Conn, o outbox) error {
+			if err := refusePending(ctx, conn, spec); err != nil {
+				return err
+			}
+			return o.remove(ctx, conn, spec.Name, func(tx pgx.Tx) error { return refusePending(ctx, tx, spec) })
+		})
+		if err != nil {
+			return err
 		}
 	}
-	p := o.place(spec)
+	p := d.home.place(spec)
 	if p.inDatabase() {
 		return nil
 	}
-	if displaced {
+	if d.displaced {
 		slog.Info("the database is a copy or has moved, so the topic's files stay", "topic", spec.Name, "prefix", p.Prefix)
 		return nil
 	}
@@ -89,24 +112,58 @@ func dropEverywhere(ctx context.Context, spec Spec, home *pgx.Conn, o outbox) er
 func refusePending(ctx context.Context, q pg.Querier, spec Spec) error {
 	var pending int64
 	err := q.QueryRow(ctx, "SELECT in_ledgers + in_outbox FROM waybill.topic_pending WHERE topic = $1", spec.Name).Scan(&pending)
-	if err == nil && pending > 0 {
-		return &pg.UserError{What: fmt.Sprintf("it holds %d messages", pending), Next: "let a node deliver them, or run " + spec.command("clear")}
+	if err != nil || pending == 0 {
+		return err
 	}
-	return err
+	next := "let a node deliver them, or run " + spec.command("clear")
+	if spec.isStray() {
+		next = "put the topic back in the file, and " + next
+	}
+	return &pg.UserError{What: fmt.Sprintf("it holds %d messages", pending), Next: next}
 }
 
-func dropOutbox(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, lineage string) error {
-	o, err := findOutbox(ctx, conn, spec.Name)
+// withOutbox has remove take the topic out of the shard at some position in the file, if it is there and may go.
+func (d dropping) withOutbox(ctx context.Context, position int, remove func(*pgx.Conn, outbox) error) error {
+	shard := d.spec.Site.Shards[position]
+	err := shard.With(ctx, func(conn *pgx.Conn) error {
+		o, err := findOutbox(ctx, conn, d.spec.Name)
+		if err != nil {
+			return err
+		}
+		if position == 0 {
+			return remove(conn, o)
+		}
+		if err := d.mayLeave(ctx, conn, shard, o); err != nil {
+			return err
+		}
+		if err := remove(conn, o); err != nil {
+			return err
+		}
+		return d.home.delist(ctx, d.conn, o.shard)
+	})
+	if err != nil && !errors.Is(err, ErrNotSetUp) {
+		return fmt.Errorf("shard %s: %w", shard.Name, err)
+	}
+	return nil
+}
+
+// mayLeave refuses a shard that belongs to another home, or has the only copy of some messages in its spares.
+func (d dropping) mayLeave(ctx context.Context, conn *pgx.Conn, shard pg.Endpoint, o outbox) error {
+	if err := o.requireMember(d.spec, shard, d.home); err != nil {
+		return err
+	}
+	if _, err := o.requireLineage(ctx, conn, d.spec, shard, d.lineage); err != nil {
+		return err
+	}
+	mark, err := o.latestMark(ctx, conn)
 	if err != nil {
 		return err
 	}
-	if _, err := o.requireLineage(ctx, conn, spec, shard, lineage); err != nil {
-		return err
+	r, err := d.home.readRoster(ctx, d.conn)
+	if err == nil && mark > r.mark(o.shard) {
+		return errHomeBehind
 	}
-	if err := refusePending(ctx, conn, spec); err != nil {
-		return err
-	}
-	return o.remove(ctx, conn, spec.Name, func(tx pgx.Tx) error { return refusePending(ctx, tx, spec) })
+	return err
 }
 
 // remove takes a topic out of one shard, unless refuse does so once no sender is at work.

@@ -153,6 +153,13 @@ func (o outbox) pruneInbox(ctx context.Context, q pg.Querier, rows rowSet) error
 	return nil
 }
 
+// queueInbox makes sends and cancels of the rows in the inbox.
+func (o outbox) queueInbox(batch *pgx.Batch) {
+	batch.Queue(`INSERT INTO waybill.outbox SELECT DISTINCT ON (run, id) id, run, due, sent, $1::int, key, payload
+		FROM `+o.inboxRows()+` WHERE run IS NOT NULL`, leaves*o.number)
+	batch.Queue("INSERT INTO waybill.topic_cancel SELECT DISTINCT $1::int, key, id, sent FROM "+o.inboxRows()+" WHERE run IS NULL", o.number)
+}
+
 // fillInbox copies from another database those rows of a FROM clause that are wanted, and takes them out of that set.
 func (o outbox) fillInbox(ctx context.Context, tx pgx.Tx, source *pgx.Conn, from string, wanted rowSet) error {
 	rows, _ := source.Query(ctx, "SELECT * FROM "+from) // Err reports the error

@@ -37,6 +37,7 @@ type intake struct {
 
 	conn      *pgx.Conn
 	o         outbox
+	spares    *spares       // nil on the home
 	swept     rowSet        // gone from the outbox, but a stream could still send them again
 	confirmed atomic.Uint64 // the cursor that the catalog has
 }
@@ -103,12 +104,21 @@ func (in *intake) serve(ctx context.Context, conn *pgx.Conn) (err error) {
 	if in.conn = conn; in.isHome {
 		home = nil
 	}
+	// What intake writes on a shard can be done again, so it need not wait for a standby that may be away.
+	if _, err := conn.Exec(ctx, "SET synchronous_commit = local"); err != nil {
+		return err
+	}
 	for {
 		if in.o, err = install(ctx, conn, in.s.spec, in.shard, home); err != nil {
 			return err
 		}
 		if err := in.o.join(ctx, conn, in.s.spec, in.shard, in.s.home.lineage()); err != nil {
 			return err
+		}
+		if !in.isHome {
+			if in.spares, err = in.openSpares(ctx); err != nil {
+				return fmt.Errorf("look for messages that the home has lost: %w", err)
+			}
 		}
 		trusted, err := in.trustSlot(ctx)
 		if err == nil && !trusted {

@@ -34,13 +34,14 @@ type journal struct {
 
 	mu        sync.Mutex
 	open      []ledger.Message
+	from      rowSet // as in a note
 	bytes     int
 	positions map[int]*position // including the open ledger
 }
 
 func newJournal(s *session) (*journal, error) {
 	n, err := decodeNote(s.catalog.positions)
-	return &journal{s: s, urgent: make(chan struct{}, 1), positions: n.Positions}, err
+	return &journal{s: s, urgent: make(chan struct{}, 1), from: rowSet{}, positions: n.Positions}, err
 }
 
 // begin puts a shard that has no position yet at the start of its first slot.
@@ -90,8 +91,12 @@ func (h *haul) flush(ctx context.Context) error {
 	var full, urgent bool
 	j.at(h.shard, func(p *position) {
 		for _, row := range h.rows {
-			if p.Taken.add(row.run, row.ID) {
-				j.open, j.bytes, urgent = append(j.open, row.Message), j.bytes+row.Size(), urgent || row.Due < soon
+			if !p.Taken.add(row.run, row.ID) {
+				continue
+			}
+			j.open, j.bytes, urgent = append(j.open, row.Message), j.bytes+row.Size(), urgent || row.Due < soon
+			if h.shard != 0 {
+				j.from.add(int64(h.shard), row.ID)
 			}
 		}
 		full = len(j.open) >= maxLedgerMessages || j.bytes >= maxLedgerBytes
@@ -133,8 +138,8 @@ func (j *journal) seal(ctx context.Context) error {
 	}
 	j.mu.Lock()
 	l := &ledger.Ledger{Messages: j.open}
-	j.open, j.bytes = nil, 0
-	l.Note, j.err = json.Marshal(note{Version: noteVersion, Positions: j.positions})
+	l.Note, j.err = json.Marshal(note{Version: noteVersion, Positions: j.positions, From: j.from})
+	j.open, j.from, j.bytes = nil, rowSet{}, 0
 	j.mu.Unlock()
 	if j.err == nil {
 		j.err = task.Guard(func() error { return j.store(ctx, l) })

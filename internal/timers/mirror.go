@@ -35,6 +35,7 @@ type mirror struct {
 	digest   string   // of the catalog that the standby had at the start
 	inboxes  []rowSet // by target shard
 	sources  []outbox // by source shard
+	marks    []int64  // likewise
 	waiting  rowSet   // on the source, and not in the catalog
 	image    image
 }
@@ -63,6 +64,15 @@ func takenBy(positions []byte) (rowSet, error) {
 		taken.addAll(p.Taken)
 	}
 	return taken, err
+}
+
+// readTaken is takenBy for the home's stored positions, which it returns too.
+func (o outbox) readTaken(ctx context.Context, q pg.Querier) (taken rowSet, positions []byte, err error) {
+	if err := q.QueryRow(ctx, "SELECT positions FROM waybill.topic_state WHERE topic = $1", o.number).Scan(&positions); err != nil {
+		return nil, nil, err
+	}
+	taken, err = takenBy(positions)
+	return taken, positions, err
 }
 
 func (m *mirror) run(ctx context.Context) (err error) {
@@ -118,6 +128,7 @@ func (m *mirror) readInboxes(ctx context.Context) error {
 
 func (m *mirror) readOutboxes(ctx context.Context) error {
 	m.sources, m.waiting = make([]outbox, len(m.from.Shards)), rowSet{}
+	m.marks = make([]int64, len(m.from.Shards))
 	return eachShard(ctx, m.from, func(i int, conn *pgx.Conn) error {
 		o, err := findOutbox(ctx, conn, m.Name)
 		if errors.Is(err, ErrNotSetUp) && i > 0 {
@@ -130,6 +141,9 @@ func (m *mirror) readOutboxes(ctx context.Context) error {
 			return errors.New("it has a topic of that name that belongs to another site")
 		}
 		m.sources[i] = o
+		if m.marks[i], err = o.latestMark(ctx, conn); err != nil {
+			return err
+		}
 		rows, err := readRowSet(ctx, conn, o.sentRows())
 		m.waiting.addAll(rows)
 		return err
@@ -141,6 +155,9 @@ func (m *mirror) readCatalog(ctx context.Context) error {
 	err := m.from.Home().Briefly(ctx, func(conn *pgx.Conn) error {
 		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
 			if err := m.readImage(ctx, tx); err != nil {
+				return err
+			}
+			if err := m.refuseBehind(ctx, tx); err != nil {
 				return err
 			}
 			if p := m.image.Topic.Store; p == nil || !p.inDatabase() {
@@ -155,6 +172,23 @@ func (m *mirror) readCatalog(ctx context.Context) error {
 	taken, err := takenBy(m.image.State.Positions)
 	m.waiting.removeAll(taken)
 	return err
+}
+
+// refuseBehind keeps a catalog that has lost messages from replacing the standby's, which may have them.
+func (m *mirror) refuseBehind(ctx context.Context, tx pgx.Tx) error {
+	if slices.Max(m.marks) == 0 {
+		return nil
+	}
+	r, err := m.sources[0].readRoster(ctx, tx)
+	if err != nil {
+		return err
+	}
+	for i, o := range m.sources {
+		if m.marks[i] > r.mark(o.shard) {
+			return fmt.Errorf("shard %s: %w", m.from.Shards[i].Name, errHomeBehind)
+		}
+	}
+	return nil
 }
 
 func (m *mirror) readImage(ctx context.Context, tx pgx.Tx) error {
@@ -235,7 +269,8 @@ func (m *mirror) write(ctx context.Context, tx pgx.Tx, shard int, digest string)
 		}
 	}
 	if stored == "" { // it may have been the writer, whose messages the new one has
-		_, err := tx.Exec(ctx, fmt.Sprintf("DELETE FROM %s; DELETE FROM waybill.topic_cancel WHERE topic = %d", o.rows(), o.number))
+		_, err := tx.Exec(ctx, fmt.Sprintf("DELETE FROM %s; DELETE FROM waybill.topic_cancel WHERE topic = %d; %s",
+			o.rows(), o.number, o.deleteSparesSQL()))
 		if err != nil {
 			return err
 		}

@@ -29,6 +29,7 @@ type glimpse struct {
 	} `json:"subscriptions"`
 
 	outbox   outbox
+	roster   roster
 	walBytes int64
 }
 
@@ -42,6 +43,9 @@ func (g *glimpse) read(ctx context.Context, conn *pgx.Conn, topic string) error 
 		return fmt.Errorf("read it as a member of pg_monitor: %w", err)
 	}
 	if g.Report.Owned, err = owner.Owned(ctx, conn); err != nil {
+		return err
+	}
+	if g.roster, err = o.readRoster(ctx, conn); err != nil {
 		return err
 	}
 	slot, err := capture.ReadSlot(ctx, conn, o.slot())
@@ -72,12 +76,17 @@ func readAsMonitor(ctx context.Context, spec Spec) (Status, error) {
 	if home.Problems+status.DamagedLedgers > 0 {
 		status.Problems = []string{"it has problems that this role may not see; run " + spec.command("status") + " as the topic's own role"}
 	}
+	var found []outbox
 	for i, shard := range shards {
+		found = append(found, shard.outbox)
 		status.OutboxRows += shard.OutboxRows
 		status.RetainedWALBytes = max(status.RetainedWALBytes, shard.walBytes)
 		if failures[i] != nil {
 			status.Problems = append(status.Problems, fmt.Sprintf("shard %s: %v", spec.Site.Shards[i].Name, failures[i]))
 		}
+	}
+	for _, m := range home.roster.absent(spec, found) {
+		status.Problems = append(status.Problems, m.stranded(spec).Error())
 	}
 	for _, sub := range spec.Subscriptions {
 		stored := home.Subscriptions[sub.Name]

@@ -18,6 +18,7 @@ type note struct {
 	Positions map[int]*position `json:"positions"`           // by shard number
 	Replaces  []ledger.ID       `json:"replaces,omitempty"`  // the ledgers that a compacted one was made from
 	Cancelled []uint32          `json:"cancelled,omitempty"` // its messages that were cancelled by then
+	From      rowSet            `json:"from,omitempty"`      // its messages' ids, by the number of their shard; none are listed for the home
 }
 
 // position is how much of one shard's outbox has been taken.
@@ -31,7 +32,7 @@ type position struct {
 }
 
 func decodeNote(data []byte) (note, error) {
-	n := note{Version: noteVersion, Positions: map[int]*position{}}
+	n := note{Version: noteVersion, Positions: map[int]*position{}, From: rowSet{}}
 	if len(data) == 0 {
 		return n, nil
 	}
@@ -42,6 +43,15 @@ func decodeNote(data []byte) (note, error) {
 		return n, fmt.Errorf("the outbox's position has version %d, and this program knows %d; upgrade Waybill", n.Version, noteVersion)
 	}
 	return n, nil
+}
+
+func (n note) shardOf(id int64) int64 {
+	for shard := range n.From {
+		if n.From.has(shard, id) {
+			return shard
+		}
+	}
+	return 0
 }
 
 // rowSet is a set of outbox rows: their ids, by the start of the server that made them.

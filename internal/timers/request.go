@@ -50,15 +50,27 @@ func ask(ctx context.Context, spec Spec, what action, q question) (messages int6
 		return 0, err
 	}
 	spec = spec.withDefaults().AtWriter(ctx)
-	err = spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
+	err = withHome(ctx, spec, func(conn *pgx.Conn, home outbox) error {
+		messages, err = awaitAnswer(ctx, conn, spec, home, what, q)
+		return err
+	})
+	if errors.Is(err, ErrNotSetUp) {
+		err = fmt.Errorf("%w; run %s", err, spec.command("setup"))
+	}
+	if err != nil {
+		return messages, fmt.Errorf("%s topic %s: %w", what, spec.Name, err)
+	}
+	return messages, nil
+}
+
+// withHome is for a command that changes a topic.
+func withHome(ctx context.Context, spec Spec, work func(*pgx.Conn, outbox) error) error {
+	return spec.Site.Home().With(ctx, func(conn *pgx.Conn) error {
 		home, err := findOutbox(ctx, conn, spec.Name)
-		if errors.Is(err, ErrNotSetUp) {
-			return fmt.Errorf("%w; run %s", err, spec.command("setup"))
-		}
-		if err == nil {
-			err = home.checkPlace(nil)
-		}
 		if err != nil {
+			return err
+		}
+		if err := home.requireHome(); err != nil {
 			return err
 		}
 		if err := pg.Migrate(ctx, conn, component); err != nil {
@@ -67,13 +79,8 @@ func ask(ctx context.Context, spec Spec, what action, q question) (messages int6
 		if err := home.requireWriter(ctx, conn); err != nil {
 			return err
 		}
-		messages, err = awaitAnswer(ctx, conn, spec, home, what, q)
-		return err
+		return work(conn, home)
 	})
-	if err != nil {
-		return messages, fmt.Errorf("%s topic %s: %w", what, spec.Name, err)
-	}
-	return messages, nil
 }
 
 func awaitAnswer(ctx context.Context, conn *pgx.Conn, spec Spec, home outbox, what action, q question) (int64, error) {

@@ -46,6 +46,7 @@ func runAtSite(ctx context.Context, spec Spec) error {
 	group, ctx := task.WithContext(ctx)
 	for _, shard := range spec.Site.Shards {
 		group.Go(func() error { return budget(spec, shard).Run(ctx) })
+		group.Go(func() error { return strayBudget(spec, shard).Run(ctx) })
 	}
 	group.Go(func() error {
 		return job.Run(ctx, job.Promptly, func(ctx context.Context) error { return serve(ctx, spec) }, func(f job.Failure) error {

@@ -36,16 +36,19 @@ var sendFunctionsSQL string
 //go:embed monitor.sql
 var monitorSQL string
 
+//go:embed roster.sql
+var rosterSQL string
+
 // jobStep removes what package job does for every kind of job.
 const jobStep = "DROP TABLE waybill.topic_request; DROP FUNCTION waybill.hold_topic; ALTER TABLE waybill.topic_state DROP owner"
 
-var steps = []string{schemaSQL, messageIDsSQL, seatStep, jobStep, objectsSQL, standbySQL, sendFunctionsSQL, monitorSQL}
+var steps = []string{schemaSQL, messageIDsSQL, seatStep, jobStep, objectsSQL, standbySQL, sendFunctionsSQL, monitorSQL, rosterSQL}
 
 var component = pg.Component{Name: "timers", Steps: steps, Drop: `
 DROP VIEW IF EXISTS waybill.topic_pending, waybill.message_number_lock;
 DROP FUNCTION waybill.send, waybill.cancel, waybill.usable_topic, waybill.next_message_id;
 DROP FUNCTION IF EXISTS waybill.hold_topic, waybill.earlier_send, waybill.monitor_topic;
-DROP TABLE IF EXISTS waybill.topic_object, waybill.topic_inbox;
+DROP TABLE IF EXISTS waybill.topic_object, waybill.topic_inbox, waybill.topic_shard;
 DROP TABLE IF EXISTS waybill.topic_request, waybill.topic_account, waybill.topic_subscription, waybill.topic_ledger,
   waybill.topic_state, waybill.topic_pulse, waybill.topic_cancel, waybill.outbox, waybill.topic;
 DROP SEQUENCE waybill.message_number`}
@@ -206,11 +209,19 @@ func install(ctx context.Context, conn *pgx.Conn, spec Spec, shard pg.Endpoint, 
 		if err := o.requireWriter(ctx, tx); err != nil {
 			return err
 		}
-		if err := o.checkPlace(home); err != nil {
+		if home == nil {
+			err = o.requireHome()
+		} else {
+			err = o.requireMember(spec, shard, *home)
+		}
+		if err != nil {
 			return err
 		}
 		return o.publish(ctx, tx)
 	})
+	if err == nil && home != nil { // before it has a slot, or takes a message
+		err = spec.Site.Home().Briefly(ctx, func(conn *pgx.Conn) error { return home.enlist(ctx, conn, o.shard, shard.Name) })
+	}
 	if err == nil && !o.open {
 		err = o.createFirstSlot(ctx, conn)
 	}
@@ -237,14 +248,22 @@ func findSenders(ctx context.Context, q pg.Querier, names []string) (senders, un
 	return senders, unknown, err
 }
 
-func (o outbox) checkPlace(home *outbox) error {
-	switch {
-	case home == nil && o.shard != 0:
-		return &pg.UserError{What: "this shard was not the site's first when the topic was set up", Next: "put the shards back in their order"}
-	case home != nil && (o.shard == 0 || o.id != home.id):
-		return &pg.UserError{What: "this shard has a topic of that name that belongs to another site", Next: "drop that topic, or choose another name"}
+func (o outbox) requireHome() error {
+	if o.shard == 0 {
+		return nil
 	}
-	return nil
+	return &pg.UserError{What: "this shard was not the site's first when the topic was set up", Next: "put the shards back in their order"}
+}
+
+// requireMember refuses a shard whose topic is not the home's. The home may have none.
+func (o outbox) requireMember(spec Spec, shard pg.Endpoint, home outbox) error {
+	if o.shard != 0 && o.id == home.id {
+		return nil
+	}
+	return &pg.UserError{
+		What: "this shard has a topic of that name that belongs to another site",
+		Next: "correct the file; or, to discard that topic's messages there, run " + spec.command("drop", "--shard", shard.Name, "--lost"),
+	}
 }
 
 func createOutbox(ctx context.Context, tx pgx.Tx, spec Spec, shard pg.Endpoint, home *outbox) (o outbox, err error) {

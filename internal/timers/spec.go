@@ -6,8 +6,8 @@
 // database records what became of it. Carrier takes all that along a link.
 //
 // Invariant: a row leaves the outbox only when a ledger that holds it has been
-// read back and is in the catalog; a ledger leaves the store only when the
-// catalog counts each of its messages as settled, or as held by another ledger.
+// read back and is in the catalog, and its shard has any spare that it needs; a ledger leaves the
+// store only when the catalog counts each of its messages as settled, or as held by another ledger.
 package timers
 
 import (

@@ -151,6 +151,10 @@ func readStatus(ctx context.Context, spec Spec, patience time.Duration) (Status,
 		status.State, status.Reason = Unavailable, err.Error()
 		return status, fmt.Errorf("topic %s: %w", spec.Name, err)
 	}
+	if spec.isStray() {
+		status.Problems = []string{"it is not in the file, but still takes messages that nobody delivers, and its slots keep WAL; " +
+			"put it back, or run " + spec.command("drop")}
+	}
 	status.judge()
 	return status, nil
 }

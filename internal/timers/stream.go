@@ -80,8 +80,8 @@ func (st *stream) catchUp(ctx context.Context, found rowSet) error {
 		}
 	}
 	st.awaited.Store(rand.Int64())
-	batch := fmt.Sprintf("SET LOCAL synchronous_commit = local; UPDATE waybill.topic_pulse SET nonce = %d WHERE topic = %d", st.awaited.Load(), st.o.number)
-	if _, err := st.conn.Exec(ctx, batch); err != nil {
+	pulse := fmt.Sprintf("UPDATE waybill.topic_pulse SET nonce = %d WHERE topic = %d", st.awaited.Load(), st.o.number)
+	if _, err := st.conn.Exec(ctx, pulse); err != nil {
 		return err
 	}
 	for cursor, movedAt := st.cursor(), time.Now(); ; {

@@ -43,6 +43,7 @@ type shardSurvey struct {
 	waiting  []outboxRow // the earliest that are in no ledger, without their payloads
 	cancels  cancelSet
 	walBytes int64
+	mark     int64 // of its latest spare
 }
 
 // take surveys the topic, and calls use within the catalog's snapshot.
@@ -56,6 +57,9 @@ func (v *survey) take(ctx context.Context, patience time.Duration, use func(home
 		snapshot := pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}
 		return pgx.BeginTxFunc(ctx, conn, snapshot, func(pgx.Tx) error {
 			if err := v.readCatalog(ctx, conn); err != nil {
+				return err
+			}
+			if err := v.checkRoster(ctx, conn); err != nil {
 				return err
 			}
 			return use(conn)
@@ -78,7 +82,7 @@ func (v *survey) readOthers(ctx context.Context, patience time.Duration) {
 	}
 }
 
-func (v *survey) readShard(ctx context.Context, q pg.Querier, s *shardSurvey) (err error) {
+func (v *survey) readShard(ctx context.Context, q *pgx.Conn, s *shardSurvey) (err error) {
 	if s.outbox, err = findOutbox(ctx, q, v.spec.Name); err != nil {
 		return err
 	}
@@ -110,6 +114,9 @@ func (v *survey) readShard(ctx context.Context, q pg.Querier, s *shardSurvey) (e
 	if _, err := s.cancels.read(rows); err != nil {
 		return err
 	}
+	if s.mark, err = s.latestMark(ctx, q); err != nil {
+		return err
+	}
 	slot, err := capture.ReadSlot(ctx, q, s.slot())
 	s.walBytes = slot.Retained
 	return err
@@ -123,7 +130,7 @@ func (v *survey) readHome(ctx context.Context, conn *pgx.Conn) error {
 	if home.standbyFor != "" {
 		return errStandby
 	}
-	if err := home.checkPlace(nil); err != nil {
+	if err := home.requireHome(); err != nil {
 		return err
 	}
 	if !home.open {
@@ -165,6 +172,24 @@ func (v *survey) readCatalog(ctx context.Context, conn *pgx.Conn) error {
 	store, err := home.openStore(ctx, v.spec, p, only(conn))
 	v.shelf = ledger.NewShelf(store, p.ledgers())
 	return err
+}
+
+// checkRoster notes the shards that have messages which the survey cannot see.
+func (v *survey) checkRoster(ctx context.Context, conn *pgx.Conn) error {
+	r, err := v.shards[0].readRoster(ctx, conn)
+	if err != nil {
+		return err
+	}
+	var found []outbox
+	for i, s := range v.shards {
+		if found = append(found, s.outbox); s.mark > r.mark(s.shard) {
+			v.unread = append(v.unread, fmt.Sprintf("shard %s: %v", v.spec.Site.Shards[i].Name, errHomeBehind))
+		}
+	}
+	for _, m := range r.absent(v.spec, found) {
+		v.unread = append(v.unread, m.stranded(v.spec).Error())
+	}
+	return nil
 }
 
 // applyCancels does to the survey's catalog what the owner's next fold will do, if that is little work.

@@ -11,6 +11,9 @@ import (
 	"waybill/internal/pg"
 )
 
+// If this process freezes in such a transaction, the time-out frees its locks.
+var briefTx = pgx.TxOptions{BeginQuery: "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"}
+
 // leafRows is what one leaf of the outbox held when it was read.
 type leafRows struct {
 	turn  int
@@ -45,6 +48,11 @@ func (in *intake) round(ctx context.Context, catchUp func(context.Context, rowSe
 	if err := in.seal(ctx); err != nil {
 		return 0, err
 	}
+	if in.spares != nil {
+		if err := in.spares.update(ctx); err != nil {
+			return 0, fmt.Errorf("keep spares of the shard's messages: %w", err)
+		}
+	}
 	for _, leaf := range contents {
 		if leaf.turn == current {
 			continue
@@ -70,7 +78,7 @@ func (in *intake) rotate(ctx context.Context) (current int, used []int, err erro
 	}
 	for step := 1; step < leaves; step++ {
 		if next := (current + step) % leaves; !slices.Contains(used, next) {
-			_, err := in.conn.Exec(ctx, fmt.Sprintf("SET LOCAL synchronous_commit = local; SELECT setval('%s', %d)", in.o.turn(), next))
+			_, err := in.conn.Exec(ctx, fmt.Sprintf("SELECT setval('%s', %d)", in.o.turn(), next))
 			return next, used, err
 		}
 	}
@@ -95,9 +103,7 @@ func (in *intake) readLeaf(ctx context.Context, turn int) (leafRows, error) {
 func (in *intake) truncate(ctx context.Context, leaf leafRows) error {
 	name := in.o.leaf(leaf.turn)
 	var same bool
-	// If this process freezes, the time-out frees the lock.
-	begin := pgx.TxOptions{BeginQuery: "BEGIN; SET LOCAL synchronous_commit = local; SET LOCAL idle_in_transaction_session_timeout = '5s'"}
-	err := pgx.BeginTxFunc(ctx, in.conn, begin, func(tx pgx.Tx) error {
+	err := pgx.BeginTxFunc(ctx, in.conn, briefTx, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, "LOCK "+name+" IN ACCESS EXCLUSIVE MODE NOWAIT"); err != nil {
 			return err
 		}

@@ -120,6 +120,9 @@ func (w *waking) wake(ctx context.Context, tx pgx.Tx, shard int) error {
 	if _, err := tx.Exec(ctx, "DELETE FROM waybill.topic_inbox WHERE topic = $1", o.id); err != nil {
 		return err
 	}
+	if _, err := tx.Exec(ctx, o.deleteSparesSQL()); err != nil { // of the time when it last wrote
+		return err
+	}
 	senders, _, err := findSenders(ctx, tx, spec.Senders)
 	if err != nil {
 		return err
@@ -137,11 +140,7 @@ func (w *waking) wakeCatalog(ctx context.Context, tx pgx.Tx, copied bool) error 
 	if err := w.gatherInboxes(ctx, tx); err != nil {
 		return err
 	}
-	var positions []byte
-	if err := tx.QueryRow(ctx, "SELECT positions FROM waybill.topic_state WHERE topic = $1", o.number).Scan(&positions); err != nil {
-		return err
-	}
-	taken, err := takenBy(positions)
+	taken, positions, err := o.readTaken(ctx, tx)
 	if err != nil {
 		return err
 	}
@@ -153,9 +152,11 @@ func (w *waking) wakeCatalog(ctx context.Context, tx pgx.Tx, copied bool) error 
 	}
 	batch := &pgx.Batch{}
 	batch.Queue("UPDATE waybill.topic_state SET positions = $2, last_shard = $3 WHERE topic = $1", o.number, positions, len(w.shards)-1)
-	batch.Queue(`INSERT INTO waybill.outbox SELECT DISTINCT ON (run, id) id, run, due, sent, $1::int, key, payload
-		FROM `+o.inboxRows()+` WHERE run IS NOT NULL`, leaves*o.number)
-	batch.Queue("INSERT INTO waybill.topic_cancel SELECT DISTINCT $1::int, key, id, sent FROM "+o.inboxRows()+" WHERE run IS NULL", o.number)
+	batch.Queue("DELETE FROM waybill.topic_shard WHERE topic = $1", o.number)
+	for i, shard := range w.site.Shards[1:] {
+		batch.Queue("INSERT INTO waybill.topic_shard VALUES ($1, $2, $3)", o.number, i+1, shard.Name)
+	}
+	o.queueInbox(batch)
 	if err := tx.SendBatch(ctx, batch).Close(); err != nil {
 		return err
 	}
