@@ -95,8 +95,10 @@ func (d *deliverer) run(ctx context.Context) error {
 	var workers task.WaitGroup
 	for range d.Concurrency {
 		workers.Go(func() {
+			own, release := context.WithCancel(attempts) // attempts that share a parent queue for its lock
+			defer release()
 			for next := range d.work {
-				next.err = task.Guard(func() error { return d.attempt(attempts, out, next) })
+				next.err = task.Guard(func() error { return d.attempt(own, out, next) })
 				d.results <- next
 			}
 		})

@@ -2,15 +2,17 @@ package sink
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
-	"io"
+	"fmt"
 	"net"
 	"net/http"
+	"net/url"
 	"sync"
 	"time"
+
+	"github.com/valyala/fasthttp"
 )
 
 const (
@@ -19,14 +21,16 @@ const (
 	// A request of this size fits the socket's buffer, so writing it cannot wait for a receiver that has answered early.
 	directBytes = 16 << 10
 
-	maxHeaderBytes = 1 << 20
+	maxHeaderBytes = 64 << 10
 )
 
-// direct makes small plain HTTP requests to one host in the caller's goroutine. An http.Transport passes each
-// through two more, which costs more than the rest of a delivery. TLS, proxies and large bodies are left to it.
+// direct makes small plain HTTP requests to one address in the caller's goroutine. An http.Client passes each through
+// two more, which costs more than the rest of a delivery. TLS, proxies, passwords and large bodies are left to it.
+// fasthttp writes and parses the messages; its own client cannot be interrupted.
 type direct struct {
-	general *http.Transport
-	address string
+	dial           func(ctx context.Context, network, address string) (net.Conn, error)
+	address        string
+	host, resource string
 
 	mu   sync.Mutex
 	idle []*line // the last is the freshest
@@ -35,46 +39,40 @@ type direct struct {
 // line is a connection that is kept between requests.
 type line struct {
 	net.Conn
-	limit  io.LimitedReader // on one answer
-	reader *bufio.Reader
-	writer *bufio.Writer
-	usedAt time.Time
+	reader   *bufio.Reader
+	writer   *bufio.Writer
+	request  fasthttp.RequestHeader
+	response fasthttp.Response
+	usedAt   time.Time
 }
 
-// shortcut returns general itself unless requests like this one can go direct.
-func shortcut(general *http.Transport, like *http.Request) http.RoundTripper {
-	if proxy, err := general.Proxy(like); like.URL.Scheme != "http" || proxy != nil || err != nil {
-		return general
+// newDirect returns nil if requests to the address need the general transport.
+func newDirect(general *http.Transport, to *url.URL) *direct {
+	if proxy, err := general.Proxy(&http.Request{URL: to}); to.Scheme != "http" || to.User != nil || proxy != nil || err != nil {
+		return nil
 	}
-	return &direct{general: general, address: net.JoinHostPort(like.URL.Hostname(), cmp.Or(like.URL.Port(), "80"))}
+	address := net.JoinHostPort(to.Hostname(), cmp.Or(to.Port(), "80"))
+	return &direct{dial: general.DialContext, address: address, host: to.Host, resource: to.RequestURI()}
 }
 
-// errHungUp reports a connection that ended before any of the answer came.
-var errHungUp = errors.New("the receiver closed the connection without an answer")
+var (
+	errHungUp  = errors.New("the receiver closed the connection without an answer")
+	errGarbled = errors.New("the receiver's answer is cut short, or is not HTTP")
+)
 
-// RoundTrip implements http.RoundTripper. The body that it returns has at most maxAnswerBytes.
-func (d *direct) RoundTrip(request *http.Request) (*http.Response, error) {
-	if request.ContentLength > directBytes {
-		return d.general.RoundTrip(request)
-	}
+func (d *direct) post(ctx context.Context, payload []byte, headers headerSource) (answer, error) {
 	if kept := d.take(); kept != nil {
-		response, err := d.exchange(kept, request)
-		if !errors.Is(err, errHungUp) {
-			return response, err
-		}
 		// The receiver may close an idle connection at any time. If it did get the message, it gets the same id again.
-		request = request.Clone(request.Context())
-		if request.Body, err = request.GetBody(); err != nil {
-			return nil, err
+		if a, err := d.exchange(ctx, kept, payload, headers); !errors.Is(err, errHungUp) {
+			return a, err
 		}
 	}
-	conn, err := d.general.DialContext(request.Context(), "tcp", d.address)
+	conn, err := d.dial(ctx, "tcp", d.address)
 	if err != nil {
-		return nil, err
+		return answer{}, err
 	}
-	fresh := &line{Conn: conn, limit: io.LimitedReader{R: conn}, writer: bufio.NewWriter(conn)}
-	fresh.reader = bufio.NewReader(&fresh.limit)
-	return d.exchange(fresh, request)
+	fresh := &line{Conn: conn, reader: bufio.NewReaderSize(conn, maxHeaderBytes), writer: bufio.NewWriter(conn)}
+	return d.exchange(ctx, fresh, payload, headers)
 }
 
 func (d *direct) take() *line {
@@ -93,56 +91,64 @@ func (d *direct) take() *line {
 }
 
 // exchange keeps the line for another request, or closes it.
-func (d *direct) exchange(l *line, request *http.Request) (*http.Response, error) {
-	ctx := request.Context()
+func (d *direct) exchange(ctx context.Context, l *line, payload []byte, headers headerSource) (answer, error) {
+	l.request.Reset()
+	l.request.DisableNormalizing()
+	l.request.SetMethod(http.MethodPost)
+	l.request.SetRequestURI(d.resource)
+	l.request.SetHost(d.host)
+	l.request.SetContentLength(len(payload))
+	headers(l.request.Set)
+
 	spare := context.AfterFunc(ctx, func() { _ = l.Close() }) // which fails the read or the write
-	response, reusable, err := l.ask(request)
+	a, reusable, err := l.ask(payload)
 	if spare() && reusable {
 		l.usedAt = time.Now()
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.idle = append(d.idle, l)
-		return response, nil
+		return a, nil
 	}
 	_ = l.Close() // the answer is in hand, or lost
 	if err != nil {
-		return nil, cmp.Or(ctx.Err(), err)
+		return a, cmp.Or(ctx.Err(), err)
 	}
-	return response, nil
+	return a, nil
 }
 
-func (l *line) ask(request *http.Request) (response *http.Response, reusable bool, err error) {
-	l.limit.N = maxHeaderBytes
-	if err = request.Write(l.writer); err == nil {
+func (l *line) ask(payload []byte) (a answer, reusable bool, err error) {
+	if err = l.request.Write(l.writer); err == nil {
+		_, err = l.writer.Write(payload)
+	}
+	if err == nil {
 		err = l.writer.Flush()
 	}
 	if err == nil {
 		_, err = l.reader.Peek(1)
 	}
 	if err != nil {
-		return nil, false, errHungUp
+		return a, false, errHungUp
 	}
-	for response == nil || response.StatusCode/100 == 1 { // an interim answer has no body
-		if response, err = http.ReadResponse(l.reader, request); err != nil {
-			return nil, false, err
-		}
+	defer l.response.Reset()
+	l.response.StreamBody = true // so that the start of a long one can be quoted
+	if err := l.response.Read(l.reader); err != nil {
+		a.body, _ = l.reader.Peek(l.reader.Buffered()) // it needs no read
+		return a, false, fmt.Errorf("%w: %w", errGarbled, err)
 	}
-	if response.StatusCode == http.StatusRequestTimeout && !l.usedAt.IsZero() {
-		return nil, false, errHungUp // how some servers say goodbye to an idle connection
+	header := &l.response.Header
+	a = answer{status: header.StatusCode(), retryAfter: string(header.Peek("Retry-After"))}
+	if a.status == http.StatusRequestTimeout && !l.usedAt.IsZero() {
+		return a, false, errHungUp // how some servers say goodbye to an idle connection
 	}
-	reusable = !response.Close
-	if response.Body != http.NoBody {
-		body, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes)) // the status is the answer all the same
-		reusable = reusable && err == nil && len(body) < maxAnswerBytes
-		response.Body = io.NopCloser(bytes.NewReader(body))
+	whole := true
+	if body := l.response.BodyStream(); body != nil && header.ContentLength() != 0 {
+		whole = a.readBody(body)
 	}
 	// Bytes beyond the answer must never pass for the next one's.
-	return response, reusable && l.reader.Buffered() == 0, nil
+	return a, whole && a.status >= http.StatusOK && !header.ConnectionClose() && l.reader.Buffered() == 0, nil
 }
 
-// CloseIdleConnections is called by an http.Client.
-func (d *direct) CloseIdleConnections() {
-	d.general.CloseIdleConnections()
+func (d *direct) closeIdle() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, l := range d.idle {

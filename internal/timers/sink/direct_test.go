@@ -22,6 +22,16 @@ func TestEachAttemptGetsItsOwnAnswer(t *testing.T) {
 			http.Error(w, "after all", http.StatusConflict)
 		case "long":
 			http.Error(w, strings.Repeat("x", 200_000), http.StatusBadGateway)
+		case "empty":
+			w.WriteHeader(http.StatusNoContent)
+		case "sized":
+			w.Header().Set("Content-Length", "200000")
+			w.WriteHeader(http.StatusBadGateway)
+			fmt.Fprint(w, strings.Repeat("y", 200_000))
+		case "garbled":
+			conn, _, _ := http.NewResponseController(w).Hijack() // a failure panics
+			fmt.Fprintf(conn, "what is %s\r\n\r\n", r.Header.Get("Authorization"))
+			conn.Close()
 		case "mute":
 			panic(http.ErrAbortHandler)
 		case "echo":
@@ -41,6 +51,7 @@ func TestEachAttemptGetsItsOwnAnswer(t *testing.T) {
 	}
 	for payload, want := range map[string]string{
 		"interim": "409 Conflict: after all", "long": "xxx...", "mute": "without an answer",
+		"empty": "<nil>", "sized": "yyy...", "garbled": "not HTTP: what is Bearer [hidden]",
 		"echo": "403 Forbidden: Bearer [hidden] [hidden]", strings.Repeat("large", 9000): "<nil>",
 	} {
 		expect(payload, want)

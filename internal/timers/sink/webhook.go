@@ -12,8 +12,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 )
 
 const (
@@ -60,66 +58,87 @@ func (w Webhook) Open() (Sink, error) {
 	}
 	// A redirect would turn the POST into a GET, whose success says nothing about the message.
 	refuse := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-	client := &http.Client{Transport: shortcut(transport, &http.Request{URL: address}), CheckRedirect: refuse}
-	return &webhookSink{url: w.URL, signer: signer, client: client}, nil
-}
-
-func newSigner(secret string) (*standardwebhooks.Webhook, error) {
-	if secret == "" {
-		return nil, nil
-	}
-	signer, err := standardwebhooks.NewWebhook(secret)
-	switch {
-	case err == nil:
-		return signer, nil
-	case strings.HasPrefix(secret, "whsec_"):
-		return nil, errors.New("the secret is not base64 after whsec_; make one with: echo whsec_$(openssl rand -base64 32)")
-	}
-	return standardwebhooks.NewWebhookRaw([]byte(secret))
+	client := &http.Client{Transport: transport, CheckRedirect: refuse}
+	return &webhookSink{address: address, signer: signer, client: client, direct: newDirect(transport, address)}, nil
 }
 
 type webhookSink struct {
-	url    string
-	signer *standardwebhooks.Webhook // nil without a secret
-	client *http.Client
+	address *url.URL
+	signer  *signer // nil without a secret
+	client  *http.Client
+	direct  *direct // nil if all requests need the client
 }
 
-func (s *webhookSink) Close() { s.client.CloseIdleConnections() }
+// answer is as much of a response as matters.
+type answer struct {
+	status     int
+	retryAfter string
+	body       []byte // up to maxAnswerBytes
+}
+
+// readBody takes what it can, since the status is the answer all the same. It reports whether that was all.
+func (a *answer) readBody(body io.Reader) bool {
+	var err error
+	a.body, err = io.ReadAll(io.LimitReader(body, maxAnswerBytes))
+	return err == nil && len(a.body) < maxAnswerBytes
+}
+
+func (s *webhookSink) Close() {
+	s.client.CloseIdleConnections()
+	if s.direct != nil {
+		s.direct.closeIdle()
+	}
+}
 
 func (s *webhookSink) Send(ctx context.Context, m Message) error {
-	request, err := s.request(ctx, m)
-	if err != nil {
+	post := s.post
+	if s.direct != nil && len(m.Payload) <= directBytes {
+		post = s.direct.post
+	}
+	a, err := post(ctx, m.Payload, func(set func(name, value string)) { s.headers(m, set) })
+	switch {
+	case err != nil && ctx.Err() != nil:
+		s.Close() // if the idle connections have gone silent too, each would cost an attempt
+		return fmt.Errorf("%s: %w", s.address.Host, err)
+	case errors.Is(err, errGarbled): // the parser's own words quote the answer, and cut secrets short
+		return fmt.Errorf("%w%s", errGarbled, s.quote(a.body, m))
+	case err != nil || a.status/100 == 2:
 		return err
 	}
-	response, err := s.client.Do(request)
-	if urlErr, ok := errors.AsType[*url.Error](err); ok {
-		err = urlErr.Err // without the URL
-	}
-	if err != nil && ctx.Err() != nil {
-		s.client.CloseIdleConnections() // if they have gone silent too, each would cost an attempt
-		return fmt.Errorf("%s: %w", request.URL.Host, err)
-	}
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if response.StatusCode/100 == 2 {
-		_, _ = io.CopyN(io.Discard, response.Body, maxAnswerBytes) // the status is the answer
-		return nil
-	}
-	err = fmt.Errorf("the webhook answered %d %s%s", response.StatusCode, http.StatusText(response.StatusCode), s.quote(response, m))
-	if wait := retryAfter(response.Header.Get("Retry-After"), time.Now()); wait > 0 {
+	err = fmt.Errorf("the webhook answered %d %s%s", a.status, http.StatusText(a.status), s.quote(a.body, m))
+	if wait := retryAfter(a.retryAfter, time.Now()); wait > 0 {
 		return &RetryAfterError{Wait: wait, Err: err}
 	}
 	return err
 }
 
+// headerSource gives set each header of a request.
+type headerSource func(set func(name, value string))
+
+func (s *webhookSink) post(ctx context.Context, payload []byte, headers headerSource) (answer, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.address.String(), bytes.NewReader(payload))
+	if err != nil {
+		return answer{}, err
+	}
+	headers(request.Header.Set)
+	response, err := s.client.Do(request)
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		err = urlErr.Err // without the URL
+	}
+	if err != nil {
+		return answer{}, err
+	}
+	defer response.Body.Close()
+	a := answer{status: response.StatusCode, retryAfter: response.Header.Get("Retry-After")}
+	a.readBody(response.Body)
+	return a, nil
+}
+
 // quote returns the start of a refusal on one line, after a colon, or "" if it has no text.
-func (s *webhookSink) quote(response *http.Response, m Message) string {
-	body, _ := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes)) // a part will do
+func (s *webhookSink) quote(body []byte, m Message) string {
 	reply := m.Headers.redact(string(body))
 	// A page that says "not found" often quotes the path, which may be the credential.
-	for _, part := range []string{response.Request.URL.RawQuery, response.Request.URL.EscapedPath()} {
+	for _, part := range []string{s.address.RawQuery, s.address.EscapedPath()} {
 		if len(part) >= shortestSecret {
 			reply = strings.ReplaceAll(reply, part, "[hidden]")
 		}
@@ -134,23 +153,16 @@ func (s *webhookSink) quote(response *http.Response, m Message) string {
 	return ": " + strings.ToValidUTF8(reply, "?")
 }
 
-func (s *webhookSink) request(ctx context.Context, m Message) (*http.Request, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.url, bytes.NewReader(m.Payload))
-	if err != nil {
-		return nil, err
+func (s *webhookSink) headers(m Message, set func(name, value string)) {
+	id, now := strconv.FormatInt(m.ID, 10), strconv.FormatInt(time.Now().Unix(), 10)
+	set("Content-Type", "application/json")
+	set("User-Agent", "waybill")
+	m.headers(set)
+	set("Webhook-Id", id)
+	set("Webhook-Timestamp", now)
+	if s.signer != nil {
+		set("Webhook-Signature", s.signer.sign(id, now, m.Payload))
 	}
-	id, now := strconv.FormatInt(m.ID, 10), time.Now()
-	request.Header.Set("Content-Type", "application/json")
-	request.Header.Set("User-Agent", "waybill")
-	m.headers(request.Header.Set)
-	request.Header.Set(standardwebhooks.HeaderWebhookID, id)
-	request.Header.Set(standardwebhooks.HeaderWebhookTimestamp, strconv.FormatInt(now.Unix(), 10))
-	if s.signer == nil {
-		return request, nil
-	}
-	signature, err := s.signer.Sign(id, now, m.Payload)
-	request.Header.Set(standardwebhooks.HeaderWebhookSignature, signature)
-	return request, err
 }
 
 // retryAfter reads a number of seconds or a date. Anything else is no wait.
