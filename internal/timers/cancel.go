@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2"
@@ -20,6 +21,9 @@ const (
 	// Ids count up from a random point for each run of a database; see message_ids.sql. Two that differ only
 	// in these last bits are of one run. Two of one run that differ by more were sent minutes apart.
 	nearBits = 26
+
+	// A home that fails over to a standby forgets its last folds. So the other shards keep their cancels this long.
+	keepCancels = 15 * time.Minute
 )
 
 // cancel is a call of waybill.cancel.
@@ -43,16 +47,16 @@ func (s cancelSet) covers(m ledger.Message) bool {
 	return false
 }
 
-// read adds the rows of a query for key, id and sent, and returns their ids.
-func (s cancelSet) read(rows pgx.Rows) (ids []int64, err error) {
+// read adds the rows of a query for key, id and sent.
+func (s cancelSet) read(rows pgx.Rows) error {
 	var key string
 	var id int64
 	var sent time.Time
-	_, err = pgx.ForEachRow(rows, []any{&key, &id, &sent}, func() error {
-		s[key], ids = append(s[key], cancel{id, sent.UnixMicro()}), append(ids, id)
+	_, err := pgx.ForEachRow(rows, []any{&key, &id, &sent}, func() error {
+		s[key] = append(s[key], cancel{id, sent.UnixMicro()})
 		return nil
 	})
-	return ids, err
+	return err
 }
 
 // cancels reads the cancels that are still rows on the shards. Asking there just
@@ -60,6 +64,8 @@ func (s cancelSet) read(rows pgx.Rows) (ids []int64, err error) {
 type cancels struct {
 	spec  Spec
 	pools []*pg.Pool // by shard
+
+	foldedTo []time.Time // by shard: when the latest cancel that this session has folded was sent
 }
 
 const (
@@ -74,7 +80,7 @@ const (
 
 // openCancels connects when it needs to. admit refuses a shard that must not be used.
 func openCancels(spec Spec, admit func(context.Context, pg.Querier, pg.Endpoint, outbox) error) (*cancels, error) {
-	c := &cancels{spec: spec}
+	c := &cancels{spec: spec, foldedTo: make([]time.Time, len(spec.Site.Shards))}
 	for _, shard := range spec.Site.Shards {
 		pool, err := shard.Pool(1, func(ctx context.Context, conn *pgx.Conn) error {
 			o, err := findOutbox(ctx, conn, spec.Name)
@@ -102,11 +108,11 @@ func (c *cancels) close() {
 	}
 }
 
-func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Conn) error) error {
+func (c *cancels) onEach(ctx context.Context, work func(context.Context, int, *pgx.Conn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, queryPatience)
 	defer cancel()
 	for i, pool := range c.pools {
-		if err := pool.With(ctx, func(conn *pgx.Conn) error { return work(ctx, conn) }); err != nil {
+		if err := pool.With(ctx, func(conn *pgx.Conn) error { return work(ctx, i, conn) }); err != nil {
 			return fmt.Errorf("shard %s: %w", c.spec.Site.Shards[i].Name, err)
 		}
 	}
@@ -116,23 +122,48 @@ func (c *cancels) onEach(ctx context.Context, work func(context.Context, *pgx.Co
 // of returns the latest cancel of each key among those with near ids.
 func (c *cancels) of(ctx context.Context, keys []string) (cancelSet, error) {
 	set := cancelSet{}
-	return set, c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+	return set, c.onEach(ctx, func(ctx context.Context, _ int, conn *pgx.Conn) error {
 		rows, _ := conn.Query(ctx, "SELECT key, max(id), max(sent) FROM "+topicCancels+" AND key = ANY($2) GROUP BY key, id >> $3",
 			c.spec.Name, keys, nearBits) // read reports the error
-		_, err := set.read(rows)
-		return err
+		return set.read(rows)
 	})
 }
 
-// foldCancels settles the cancelled messages in the catalog, and then deletes the cancels' rows.
+// toFold is a FROM clause for a shard's cancels that are new, or spent: old enough to be deleted.
+// One that commits late may be passed over while it is new. Delivery honours it all the same.
+func (c *cancels) toFold(shard int) (from string, arguments []any) {
+	keep := keepCancels
+	if shard == 0 {
+		keep = 0
+	}
+	return "(SELECT *, sent < now() - $3::interval AS spent FROM " + topicCancels + ") c WHERE spent OR sent > $2",
+		[]any{c.spec.Name, c.foldedTo[shard], keep}
+}
+
+// foldCancels settles the cancelled messages in the catalog, and then deletes the spent cancels' rows.
 func (k compactor) foldCancels(ctx context.Context) error {
 	if waiting, err := k.s.cancels.exist(ctx); err != nil || !waiting {
 		return err
 	}
-	set, ids := cancelSet{}, make([][]int64, len(k.s.spec.Site.Shards))
-	err := k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) (err error) {
-		rows, _ := conn.Query(ctx, "SELECT key, id, sent FROM waybill.topic_cancel WHERE topic = $1 LIMIT $2", o.number, maxFold/len(ids)) // read reports the error
-		ids[i], err = set.read(rows)
+	set, ids, latest := cancelSet{}, make([][]int64, len(k.s.spec.Site.Shards)), slices.Clone(k.s.cancels.foldedTo)
+	err := k.onShards(ctx, func(i int, conn *pgx.Conn, _ outbox) error {
+		var key string
+		var id int64
+		var sent time.Time
+		var spent bool
+		from, arguments := k.s.cancels.toFold(i)
+		rows, _ := conn.Query(ctx, fmt.Sprintf("SELECT key, id, sent, spent FROM %s ORDER BY sent LIMIT %d", from, maxFold/len(ids)),
+			arguments...) // ForEachRow reports the error
+		_, err := pgx.ForEachRow(rows, []any{&key, &id, &sent, &spent}, func() error {
+			set[key] = append(set[key], cancel{id, sent.UnixMicro()})
+			if spent {
+				ids[i] = append(ids[i], id)
+			}
+			if sent.After(latest[i]) {
+				latest[i] = sent
+			}
+			return nil
+		})
 		return err
 	})
 	if err != nil {
@@ -155,6 +186,7 @@ func (k compactor) foldCancels(ctx context.Context) error {
 	if err := cmp.Or(k.s.commit(), unread); err != nil {
 		return err
 	}
+	k.s.cancels.foldedTo = latest
 	if err := k.s.catchUp(ctx); err != nil { // takes the cancelled messages out of the spares
 		return err
 	}
@@ -165,8 +197,9 @@ func (k compactor) foldCancels(ctx context.Context) error {
 }
 
 func (c *cancels) exist(ctx context.Context) (found bool, err error) {
-	err = c.onEach(ctx, func(ctx context.Context, conn *pgx.Conn) error {
-		return conn.QueryRow(ctx, "SELECT $2 OR EXISTS (SELECT FROM "+topicCancels+")", c.spec.Name, found).Scan(&found)
+	err = c.onEach(ctx, func(ctx context.Context, i int, conn *pgx.Conn) error {
+		from, arguments := c.toFold(i)
+		return conn.QueryRow(ctx, "SELECT $4 OR EXISTS (SELECT FROM "+from+")", append(arguments, found)...).Scan(&found)
 	})
 	return found, err
 }

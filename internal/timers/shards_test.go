@@ -3,6 +3,7 @@ package timers
 import (
 	"testing"
 
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
 )
@@ -12,19 +13,21 @@ func TestAShardsMessagesOutlastARestoredHome(t *testing.T) {
 	home, other, west := ownServer(t), pgtest.Source(t), site.Plain(pgtest.Source(t).Endpoint("west"))
 	f := newTopic(t, home, other).setup()
 	f.inbox.answerWith(refuse)
-	other.Exec(sendSQL(1, 3, "0"))
+	other.Exec(sendSQL(1, 3, "0") + `SELECT waybill.send('t', '"cancelled lately"', key => 'late')`)
 	stop := f.start()
-	f.awaitHeld(3)
+	f.awaitHeld(4)
 	stop()
 	backup := cloneOf(t, home)
 
 	// A cancel rewrites the spare of one ledger. Compaction replaces that of the other.
 	other.Exec(sendSQL(4, 6, "0") + `SELECT waybill.send('t', '"cancelled"', key => 'k')`)
 	stop = f.start()
-	f.awaitHeld(7)
+	f.awaitHeld(8)
 	other.Exec(`SELECT waybill.send('t', '"distant"', now() + '1 h', 'd'), waybill.cancel('t', 'k');
-		SELECT waybill.send('t', '0', now() + '1 h', 'j') FROM generate_series(1, 9); SELECT waybill.cancel('t', 'j')`)
-	other.Await("SELECT count(*) FROM waybill.topic_cancel", "0")
+		SELECT waybill.send('t', '0', now() + '1 h', 'j') FROM generate_series(1, 9); SELECT waybill.cancel('t', 'j');
+		UPDATE waybill.topic_cancel SET sent = sent - interval '1 h'; SELECT waybill.cancel('t', 'late')`)
+	other.Await("SELECT count(*) FROM waybill.topic_cancel WHERE key <> 'late'", "0")
+	home.Expect("SELECT totals -> 'cancelled' FROM waybill.topic_subscription", "11")
 	home.Await("SELECT count(*) FROM waybill.topic_ledger WHERE messages = 1", "1")
 	other.Await("SELECT count(*) FROM waybill.topic_object WHERE key ~ '^spares/0*"+home.Value("SELECT max(id) FROM waybill.topic_ledger")+"-'", "1")
 	f.awaitHeld(7)
@@ -78,6 +81,16 @@ func TestAShardLeavesOnlyWithItsMessagesAndItsSlot(t *testing.T) {
 	expectRefusal(t, Drop(t.Context(), f.spec), "--shard e2 --lost")
 	pgtest.Must(t, DropShard(t.Context(), f.spec, "e2", true))
 	gone.Expect(traces, "NULL|0")
+}
+
+func TestAnUpgradeRemembersAShardThatHasLeft(t *testing.T) {
+	f := newTopic(t)
+	conn, o := f.db.Connect(), outbox{number: 1, id: "0badcafe-0000-4000-8000-000000000000"}
+	pgtest.Must(t, pg.Migrate(t.Context(), conn, pg.Component{Name: component.Name, Steps: steps[:1]}))
+	f.db.Exec(o.createSQL("t"))
+	_, err := conn.Exec(t.Context(), "UPDATE waybill.topic_state SET positions = $1", fixture(t, "v1.note"))
+	pgtest.Must(t, err)
+	f.setup().awaitReason("drop t --shard 1")
 }
 
 func TestTheSlotOfATopicThatLeftTheFileHasABudget(t *testing.T) {

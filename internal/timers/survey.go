@@ -111,7 +111,7 @@ func (v *survey) readShard(ctx context.Context, q *pgx.Conn, s *shardSurvey) (er
 	s.cancels = cancelSet{}
 	rows, _ = q.Query(ctx, "SELECT key, id, sent FROM waybill.topic_cancel WHERE topic = $2"+ofKey+" LIMIT $3",
 		v.key, s.number, surveyRows) // read reports the error
-	if _, err := s.cancels.read(rows); err != nil {
+	if err := s.cancels.read(rows); err != nil {
 		return err
 	}
 	if s.mark, err = s.latestMark(ctx, q); err != nil {
