@@ -68,8 +68,8 @@ func (a *app) topicsOrStray(ctx context.Context, arguments []string) ([]timers.S
 // withStrays adds to a file's topics those that have left it.
 func withStrays(ctx context.Context, f *config.File) []timers.Spec {
 	strays, err := strayTopics(ctx, f)
-	if err != nil { // the jobs on such a site report it themselves
-		slog.Debug("could not look for topics that have left the file", "cause", err)
+	if err != nil { // whether that is unhealthy is for the jobs on that site to say
+		slog.Warn("could not look for topics that have left the file", "cause", err)
 	}
 	return slices.Concat(f.Topics, strays)
 }
