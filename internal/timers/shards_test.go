@@ -38,8 +38,9 @@ func TestAShardsMessagesOutlastARestoredHome(t *testing.T) {
 	f.awaitReason(errHomeBehind.Error())
 	expectRefusal(t, DropShard(t.Context(), f.spec, "e2", false), errHomeBehind.Error())
 	expectRefusal(t, Carrier{}.Copy(t.Context(), "link", f.spec.Site, west, nil), errHomeBehind.Error())
-	f.inbox.answerWith(nil)
 	f.start()
+	f.awaitHeld(7) // a message that the home delivered before the shard's came back would come twice
+	f.inbox.answerWith(nil)
 	f.awaitPayloads(f.inbox, 6)
 	f.awaitHeld(1)
 	f.expectList(Selection{Key: new("d")}, 9, `"distant" pending`)
