@@ -37,7 +37,7 @@ func Provide(ctx context.Context, source, target pg.Endpoint, scope Scope) error
 
 // createRoles leaves a role that the target refuses for the link's check to name.
 func createRoles(ctx context.Context, source, target *pgx.Conn, users []string, scope Scope) error {
-	roles, err := compare(ctx, source, target, users, scope)
+	roles, err := compare(ctx, source, target, scope, func(pg.Querier) ([]string, error) { return users, nil })
 	if err != nil {
 		return err
 	}

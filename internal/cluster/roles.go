@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"waybill/internal/pg"
 	"waybill/internal/schema"
+	"waybill/internal/task"
 )
 
 // Scope says which of a source's roles a link is concerned with.
@@ -31,19 +33,18 @@ type Roles struct {
 // The roles that count are those that the source database names or that are connected to it, their members, and
 // the groups of all these. With Create, and a target that has no database of its own, so does any that may connect.
 func CompareRoles(ctx context.Context, source, target *pgx.Conn, scope Scope) (*Roles, error) {
-	users, err := readUsers(ctx, source, scope.Selection)
-	if err != nil {
-		return nil, err
-	}
-	return compare(ctx, source, target, users, scope)
+	return compare(ctx, source, target, scope, func(q pg.Querier) ([]string, error) { return readUsers(ctx, q, scope.Selection) })
 }
 
-func compare(ctx context.Context, source, target *pgx.Conn, users []string, scope Scope) (r *Roles, err error) {
-	r = &Roles{comparison: comparison{ignore: scope.Ignore, exact: scope.Create}}
-	if r.source, err = readRoster(ctx, source); err != nil {
-		return nil, err
-	}
-	if r.target, err = readRoster(ctx, target); err != nil {
+func compare(ctx context.Context, source, target *pgx.Conn, scope Scope, listUsers func(source pg.Querier) ([]string, error)) (*Roles, error) {
+	r := &Roles{comparison: comparison{ignore: scope.Ignore, exact: scope.Create}}
+	var users []string
+	reading := task.Go(func() error { return pg.Together(ctx, target, pg.Into(ctx, &r.target, readRoster)) })
+	err := pg.Together(ctx, source, pg.Into(ctx, &r.source, readRoster), func(q pg.Querier) (err error) {
+		users, err = listUsers(q)
+		return err
+	})
+	if err := cmp.Or(err, reading.Wait()); err != nil {
 		return nil, err
 	}
 	if scope.Create && r.target.replaces(r.source) {

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	_ "embed" // the catalog queries
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -58,26 +59,28 @@ func (r *role) logsIn() bool { return r.Attributes[0] == "LOGIN" }
 
 func predefined(name string) bool { return strings.HasPrefix(name, "pg_") }
 
-func readRoster(ctx context.Context, conn *pgx.Conn) (*roster, error) {
-	var r roster
-	var hasPasswords bool
-	err := conn.QueryRow(ctx, "SELECT has_table_privilege('pg_authid', 'SELECT')").Scan(&hasPasswords)
+func readRoster(ctx context.Context, q pg.Querier) (*roster, error) {
+	r := roster{major: pg.Major(pg.ConnOf(q).PgConn())}
+	err := q.QueryRow(ctx, "SELECT has_table_privilege('pg_authid', 'SELECT')").Scan(&r.hasPasswords)
 	catalog := "pg_roles"
-	if hasPasswords {
+	if r.hasPasswords {
 		catalog = "pg_authid"
 	}
 	parameters := "pg_parameter_acl"
-	if pg.Major(conn.PgConn()) < 15 {
+	if r.major < 15 {
 		parameters = "(SELECT '' AS parname, NULL::aclitem[] AS paracl)"
 	}
+	var described []byte
 	if err == nil {
 		sql := strings.NewReplacer("{{catalog}}", catalog, "{{parameters}}", parameters).Replace(rolesSQL)
-		err = conn.QueryRow(ctx, sql, linkSlots, pg.FenceSetting).Scan(&r)
+		err = q.QueryRow(ctx, sql, linkSlots, pg.FenceSetting).Scan(&described)
+	}
+	if err == nil {
+		err = json.Unmarshal(described, &r)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the roles: %w", err)
 	}
-	r.major, r.hasPasswords = pg.Major(conn.PgConn()), hasPasswords
 	return &r, nil
 }
 

@@ -160,25 +160,26 @@ func Skip(ctx context.Context, spec Spec) ([]state.Skipped, error) {
 
 // command runs ask, with readers that stand in if no node is running.
 func command(ctx context.Context, l *state.Link, ask func(context.Context) error) error {
-	for _, shard := range l.To.Shards {
-		err := shard.Briefly(ctx, func(conn *pgx.Conn) error {
-			if err := refuseOtherTables(ctx, conn, l); err != nil {
-				return err
-			}
-			return l.Store(ctx, conn)
-		})
-		if err != nil {
+	onTargets := func(ctx context.Context, work func(context.Context, *pgx.Conn) error) error {
+		return cmp.Or(task.Each(l.To.Shards, func(_ int, shard pg.Endpoint) error {
+			return shard.Briefly(ctx, func(conn *pgx.Conn) error { return work(ctx, conn) })
+		})...)
+	}
+	if l.Reselects() || l.ChangesRules() {
+		if err := onTargets(ctx, func(ctx context.Context, conn *pgx.Conn) error { return refuseRunningNode(ctx, conn, l) }); err != nil {
 			return err
 		}
 	}
-	return reader.StandIn(ctx, l, ask)
+	return reader.StandIn(ctx, l, func(ctx context.Context) error {
+		if err := onTargets(ctx, l.Store); err != nil {
+			return err
+		}
+		return ask(ctx)
+	})
 }
 
-// refuseOtherTables keeps a running node from answering for its own tables, when the command means others.
-func refuseOtherTables(ctx context.Context, conn *pgx.Conn, l *state.Link) error {
-	if !l.Reselects() && !l.ChangesRules() {
-		return nil
-	}
+// refuseRunningNode keeps a node from answering for its own tables, when the command means others.
+func refuseRunningNode(ctx context.Context, conn *pgx.Conn, l *state.Link) error {
 	for _, key := range l.Lanes() {
 		owned, err := key.Job().Owned(ctx, conn)
 		if err != nil {

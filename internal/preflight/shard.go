@@ -90,25 +90,26 @@ func (s *shard) read(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	var batch pgx.Batch
-	batch.Queue(serverSQL).QueryRow(func(row pgx.Row) error { return row.Scan(&s.server) })
-	batch.Queue(strings.ReplaceAll(tablesSQL, "{{user_relation}}", pg.UserRelation), s.isSource).Query(func(rows pgx.Rows) (err error) {
+	steps := []pg.Step{func(q pg.Querier) error {
+		return q.QueryRow(ctx, serverSQL).Scan(&s.server)
+	}, func(q pg.Querier) (err error) {
+		rows, _ := q.Query(ctx, strings.ReplaceAll(tablesSQL, "{{user_relation}}", pg.UserRelation), s.isSource) // CollectRows reports the error
 		s.tables, err = pgx.CollectRows(rows, scanTable)
 		return err
-	})
+	}, func(q pg.Querier) (err error) {
+		s.wide, err = pg.WidePublications(ctx, q, s.ignored)
+		return err
+	}}
 	if s.isSource {
-		batch.Queue(objectsSQL).QueryRow(func(row pgx.Row) error { return row.Scan(&s.objects) })
+		steps = append(steps, func(q pg.Querier) error { return q.QueryRow(ctx, objectsSQL).Scan(&s.objects) })
 	}
-	if err := s.conn.SendBatch(ctx, &batch).Close(); err != nil {
+	if err := pg.Together(ctx, s.conn, steps...); err != nil {
 		return fmt.Errorf("read the catalogs: %w", err)
 	}
 	if s.objects.Topics && s.server.ForeignOwner == "" {
 		if s.pending, err = pg.PendingTopics(ctx, s.conn); err != nil {
 			return err
 		}
-	}
-	if s.wide, err = pg.WidePublications(ctx, s.conn, s.ignored); err != nil {
-		return err
 	}
 	return s.probeRights(ctx)
 }

@@ -149,16 +149,12 @@ type committed struct {
 	horizon change.XID
 }
 
-func (c *copier) readCommitted(ctx context.Context, w *worker) (map[pg.Name]*committed, error) {
-	// A process that was killed may have left a commit under way.
-	if err := w.target.exec(ctx, "BEGIN; SELECT pg_advisory_xact_lock("+c.lockKey()+"); COMMIT"); err != nil {
-		return nil, err
-	}
+func (c *copier) readCommitted(ctx context.Context, q pg.Querier) (map[pg.Name]*committed, error) {
 	tables := map[pg.Name]*committed{}
 	var name pg.Name
 	var first, end int64
 	var found committed
-	rows, _ := w.target.conn.Query(ctx, `SELECT table_schema, table_name, first_page, end_page, layout, horizon
+	rows, _ := q.Query(ctx, `SELECT table_schema, table_name, first_page, end_page, layout, horizon
 		FROM waybill.copied WHERE copy = $1`, pg.Once, c.id) // ForEachRow reports the error
 	_, err := pgx.ForEachRow(rows, []any{&name.Schema, &name.Name, &first, &end, &found.layout, &found.horizon}, func() error {
 		if tables[name] == nil {
@@ -176,10 +172,14 @@ func (c *copier) lockKey() string {
 
 // plan lists the transactions that remain, and estimates their rows.
 func (c *copier) plan(ctx context.Context, w *worker, pairs []*pair) (tasks [][]chunk, rows int64, err error) {
-	if err := w.source.conn.QueryRow(ctx, historySQL, pg.Once).Scan(&c.history); err != nil {
-		return nil, 0, err
-	}
-	done, err := c.readCommitted(ctx, w)
+	var done map[pg.Name]*committed
+	err = together(ctx, func(ctx context.Context) error {
+		return w.source.conn.QueryRow(ctx, historySQL, pg.Once).Scan(&c.history)
+	}, func(ctx context.Context) error {
+		// A process that was killed may have left a commit under way.
+		awaitCommits := pg.Do(ctx, "SELECT pg_advisory_xact_lock("+c.lockKey()+")")
+		return pg.Together(ctx, w.target.conn, awaitCommits, pg.Into(ctx, &done, c.readCommitted))
+	})
 	if err != nil {
 		return nil, 0, err
 	}

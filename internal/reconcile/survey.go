@@ -54,11 +54,11 @@ func (t *table) describedBy(fields []pgconn.FieldDescription) bool {
 // survey describes the scopes' tables. Those that do not exist are left out.
 func (s *session) survey(ctx context.Context, scopes []Scope) (map[pg.Name]*table, error) {
 	var tables map[pg.Name]*table
-	err := s.begin(ctx, "measure tables", func(opening string) (err error) {
-		if err = s.exec(ctx, opening+useIndexes); err == nil {
-			tables, err = loadTables(ctx, s.conn, scopes)
-		}
-		return err
+	err := s.begin(ctx, "measure tables", func(opening string) error {
+		return pg.Together(ctx, s.conn, pg.Do(ctx, opening+useIndexes), func(q pg.Querier) (err error) {
+			tables, err = loadTables(ctx, q, scopes)
+			return err
+		})
 	})
 	if err != nil {
 		return nil, fmt.Errorf("survey %s: %w", s.shard, err)

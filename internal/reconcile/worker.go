@@ -50,6 +50,15 @@ func (j Job) open(ctx context.Context, writing bool) (*worker, error) {
 	return w, nil
 }
 
+// Anticipate opens the job's sessions, for a caller that has something else to wait for first. They are kept for a few seconds.
+func (j Job) Anticipate(ctx context.Context) {
+	task.Each([]Side{j.Source, j.Target}, func(_ int, side Side) error {
+		side.Endpoint.Anticipate(ctx, j.workers())
+		side.Endpoint.WatchLocks(ctx)()
+		return nil
+	})
+}
+
 // start opens the first worker, and pairs the scopes' tables.
 func (j Job) start(ctx context.Context, scopes []Scope, writing bool) (*worker, []*pair, error) {
 	watches := make([]func(), 2)

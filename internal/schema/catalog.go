@@ -59,7 +59,7 @@ type Catalog struct {
 // publication could have. It costs a small part of what Describe does.
 func Fingerprint(ctx context.Context, q pg.Querier) (string, error) {
 	var fingerprint string
-	if err := q.QueryRow(ctx, FingerprintSQL).Scan(&fingerprint); err != nil {
+	if err := q.QueryRow(ctx, FingerprintSQL, pg.Once).Scan(&fingerprint); err != nil {
 		return "", fmt.Errorf("fingerprint the schema: %w", err)
 	}
 	return fingerprint, nil

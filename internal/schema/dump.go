@@ -60,7 +60,7 @@ func Dump(ctx context.Context, source pg.Endpoint, snapshotID string, sel Select
 	if snapshotID != "" {
 		arguments = append(arguments, "--snapshot="+snapshotID)
 	}
-	err := source.With(ctx, func(conn *pgx.Conn) error {
+	err := source.Briefly(ctx, func(conn *pgx.Conn) error {
 		major = pg.Major(conn.PgConn())
 		excluded, err := unreadableExclusions(ctx, conn, sel)
 		arguments = append(append(arguments, excluded...), "--encoding="+conn.PgConn().ParameterStatus("client_encoding"))

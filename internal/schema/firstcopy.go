@@ -15,19 +15,24 @@ import (
 // that are not expected. After a crash it can be called again, with a newer snapshot's schema.
 func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) error {
 	var statements []string
+	restoreSome := func(r *run) error {
+		some := statements[:min(len(statements), m.budget)]
+		statements = statements[len(some):]
+		return r.restore(some)
+	}
 	_, err := m.transact(ctx, func(r *run) error {
 		r.firstCopy, r.headChanged = true, true
 		var existing []pg.Name
 		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script, r.isLesser)
-		if m.options.Adopts {
-			return nil
+		if !m.options.Adopts {
+			if err := r.refuseRows(existing); err != nil {
+				return err
+			}
 		}
-		return r.refuseRows(existing)
+		return restoreSome(r)
 	})
-	for chunk := range slices.Chunk(statements, m.budget) {
-		if err == nil {
-			_, err = m.transact(ctx, func(r *run) error { return r.restore(chunk) })
-		}
+	for err == nil && len(statements) > 0 {
+		_, err = m.transact(ctx, restoreSome)
 	}
 	if err != nil {
 		return err

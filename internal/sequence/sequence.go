@@ -54,8 +54,8 @@ func (s Position) before(other Position) bool {
 
 // Read reads every sequence but those that serve only unselected
 // tables or an omitted column. Sequences ignore snapshots, so the positions are the present ones.
-func Read(ctx context.Context, conn *pgx.Conn, sel schema.Selection) ([]Position, error) {
-	return readSequences(ctx, conn, func(name pg.Name, owner string, tables []string) bool {
+func Read(ctx context.Context, q pg.Querier, sel schema.Selection) ([]Position, error) {
+	return readSequences(ctx, q, func(name pg.Name, owner string, tables []string) bool {
 		if sel.Ignore.Covers(pg.Ignore{Kind: pg.KindSequence, Pattern: name.String()}) {
 			return false
 		}
@@ -81,8 +81,8 @@ func servesAny(tables []string, test func(name, root pg.Name) bool) bool {
 	return false
 }
 
-func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, owner string, tables []string) bool) ([]Position, error) {
-	rows, _ := conn.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas), pg.Once) // ForEachRow reports the error
+func readSequences(ctx context.Context, q pg.Querier, keep func(name pg.Name, owner string, tables []string) bool) ([]Position, error) {
+	rows, _ := q.Query(ctx, strings.ReplaceAll(sequencesSQL, "{{user_schemas}}", pg.UserSchemas), pg.Once) // ForEachRow reports the error
 	var sequences []Position
 	var s Position
 	var owner string // the column that owns it, if any
@@ -99,7 +99,7 @@ func readSequences(ctx context.Context, conn *pgx.Conn, keep func(name pg.Name, 
 	})
 	for chunk := range slices.Chunk(sequences, perStatement) {
 		if err == nil {
-			err = readPositions(ctx, conn, chunk)
+			err = readPositions(ctx, pg.ConnOf(q), chunk)
 		}
 	}
 	if pg.Missing(err) {

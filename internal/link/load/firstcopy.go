@@ -103,9 +103,13 @@ func (ld *loading) complete(ctx context.Context, l *lane.Lane) error {
 	return l.Mirror.Refill(ctx)
 }
 
+func lacksTables(l *lane.Lane) bool {
+	return l.Stored().Phase == cursor.New && l.Mirror.Phase() == schema.Empty
+}
+
 func (ld *loading) createTables(ctx context.Context, l *lane.Lane) error {
 	report(l, "creating the tables")
-	if l.Mirror.Phase() == schema.Empty {
+	if lacksTables(l) {
 		if err := l.Record(ctx, cursor.CopyBegan(ld.Fingerprint)); err != nil {
 			return err
 		}
@@ -126,9 +130,10 @@ func (ld *loading) createSchema(ctx context.Context, l *lane.Lane) error {
 		}
 		return l.Mirror.Adopt(ctx, ld.Catalog)
 	}
-	dump, err := ld.script()
+	l.Job(ld.Export).Anticipate(ctx)
+	script, err := ld.dump.wait()
 	if err == nil {
-		err = l.Mirror.Create(ctx, dump, ld.Catalog)
+		err = l.Mirror.Create(ctx, script, ld.Catalog)
 	}
 	if _, explained := errors.AsType[*pg.UserError](state.Lasting(err)); explained {
 		return state.Refusal{Err: err}

@@ -35,8 +35,8 @@ type loading struct {
 	ranges *site.Map // the source shard's own copy
 	loaded cursor.Loaded
 
-	script func() (*schema.Script, error) // runs pg_dump for the first lane that needs it
-	failed atomic.Bool                    // loading some lane has failed
+	dump   *dump       // nil if no lane has tables to create
+	failed atomic.Bool // loading some lane has failed
 	topics sync.Once
 }
 
@@ -94,10 +94,12 @@ func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*lo
 	if len(lanes) == 0 {
 		return nil
 	}
+	s.Endpoint.Anticipate(ctx, 2) // for the snapshot, and for what goes on beside it
 	return s.Endpoint.With(ctx, func(conn *pgx.Conn) error {
 		ld := &loading{Snapshot: &source.Snapshot{Conn: conn}}
+		defer func() { ld.dump.stop() }()
 		// During a move's fence, no lane's share has the range.
-		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s) }); err != nil {
+		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s, lanes) }); err != nil {
 			return err
 		}
 		// A history that has this heartbeat has everything in the snapshot.
@@ -109,7 +111,6 @@ func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*lo
 			Snapshot: ld.Export.Snapshot, Until: after.Snapshot.Xmax,
 			Landmark: cursor.Landmark{Cluster: s.History.Cluster, Timeline: s.History.Timeline, Heartbeat: after.ID, Horizon: ld.Xmin},
 		}
-		ld.script = sync.OnceValues(func() (*schema.Script, error) { return schema.Dump(ctx, s.Endpoint, ld.ID, s.Link.Selection()) })
 		return errors.Join(task.Each(lanes, func(_ int, l *lane.Lane) error {
 			err := task.Guard(func() error { return load(ld, l) })
 			if err != nil {
@@ -135,7 +136,9 @@ func noteOutcome(l *lane.Lane, err error) error {
 	return err
 }
 
-func (ld *loading) take(ctx context.Context, s *source.Shard) (err error) {
+// take exports the snapshot, and starts the dump if one of the lanes will need it.
+func (ld *loading) take(ctx context.Context, s *source.Shard, lanes []*lane.Lane) (err error) {
+	ld.dump.stop()
 	if ld.Conn.PgConn().TxStatus() != 'I' {
 		if _, err := ld.Conn.Exec(ctx, "ROLLBACK"); err != nil {
 			return err
@@ -146,6 +149,9 @@ func (ld *loading) take(ctx context.Context, s *source.Shard) (err error) {
 	}
 	if ld.Export, err = pg.ExportSnapshot(ctx, ld.Conn); err != nil {
 		return err
+	}
+	if s.Index == 0 && slices.ContainsFunc(lanes, lacksTables) {
+		ld.dump = startDump(ctx, s, ld.Export)
 	}
 	if err := s.Describe(ctx, ld.Snapshot); err != nil {
 		return err

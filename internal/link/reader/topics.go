@@ -13,19 +13,17 @@ import (
 const maxTopicsPause = time.Minute
 
 // followTopics has the standbys of the source's topics brought up to date: at once if thorough, and else in the background.
-func (u *upkeep) followTopics(ctx context.Context, thorough bool) (problem, err error) {
+func (u *upkeep) followTopics(ctx context.Context, hasTopics, thorough bool) (problem error) {
 	link := u.source.Link
 	if u.source.Index != 0 || u.feed.borrowed {
-		return nil, nil
+		return nil
 	}
 	if !link.CarriesTopics(link.Row) {
 		u.feed.noteTopics(ctx, nil)
-		return nil, nil
+		return nil
 	}
 	had := u.hasTopics // one more copy removes the standby of the last topic
-	if u.hasTopics, err = pg.HasOpenTopics(ctx, u.conn); err != nil {
-		return nil, err
-	}
+	u.hasTopics = hasTopics
 	switch {
 	case thorough && u.hasTopics:
 		problem = link.Topics.Copy(ctx, link.ID, link.From, link.To, nil)
@@ -35,7 +33,7 @@ func (u *upkeep) followTopics(ctx context.Context, thorough bool) (problem, err 
 	default:
 		u.feed.noteTopics(ctx, nil)
 	}
-	return problem, nil
+	return problem
 }
 
 // noteTopics tells status how the last copy ended.

@@ -5,12 +5,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/link/lane"
 	"waybill/internal/link/state"
-	"waybill/internal/pg"
-	"waybill/internal/unstreamed"
 )
 
 // carries is when upkeep last carried the large objects and the extensions' rows.
@@ -23,20 +19,17 @@ type carries struct {
 
 // carryUnstreamed carries to the lanes if the source shows activity, or if thorough is set. A target's refusal is a problem
 // for those who wait, and no error: the rows go on streaming.
-func (u *upkeep) carryUnstreamed(ctx context.Context, lanes []*lane.Handle, thorough bool) (problem, err error) {
+func (u *upkeep) carryUnstreamed(ctx context.Context, activity string, lanes []*lane.Handle, thorough bool) (problem, err error) {
 	last := &u.carries
 	if u.source.Index != 0 || !thorough && time.Now().Before(last.notBefore) {
 		return nil, nil
 	}
-	activity, err := unstreamed.Activity(ctx, u.conn)
-	if err != nil || last.done && activity == last.activity && (!thorough || activity == "") {
-		return nil, err
+	if last.done && activity == last.activity && (!thorough || activity == "") {
+		return nil, nil
 	}
 	began := time.Now()
 	for _, h := range lanes {
-		if activity != "" || hasCarried(ctx, h) {
-			problem = errors.Join(problem, h.CarryUnstreamed(ctx))
-		}
+		problem = errors.Join(problem, h.CarryUnstreamed(ctx))
 	}
 	last.done, last.activity = problem == nil && len(lanes) == len(u.feed.lanes()), activity
 	last.notBefore = time.Now().Add(min(upkeepShare*time.Since(began), maxCarryPause))
@@ -52,16 +45,6 @@ func (u *upkeep) carryUnstreamed(ctx context.Context, lanes []*lane.Handle, thor
 		u.source.Log.Warn("could not carry large objects or extensions' rows", "error", problem)
 	}
 	return problem, nil
-}
-
-// hasCarried reports that a target may hold something which the source no longer has.
-func hasCarried(ctx context.Context, h *lane.Handle) bool {
-	var version int
-	err := h.Lease.Read(ctx, func(conn *pgx.Conn) (err error) {
-		version, err = pg.Version(ctx, conn, unstreamed.Component)
-		return err
-	})
-	return err != nil || version > 0
 }
 
 // maxCarryPause keeps one long carry from holding back the next for hours.

@@ -17,12 +17,16 @@ import (
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/sequence"
+	"waybill/internal/unstreamed"
 )
 
 const (
 	// Upkeep runs this often, or less if that would take more than a twentieth of the time.
 	upkeepEvery = 2 * time.Second
 	upkeepShare = 20
+
+	// A source that commits nothing is looked at ever less often, down to this. A sequence can move without a commit.
+	quietUpkeepEvery = 20 * time.Second
 
 	pollEvery = time.Minute // for tables that cannot be streamed
 
@@ -52,7 +56,7 @@ func (f *feed) keepUp(ctx context.Context) error {
 	return f.source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
 		u := &upkeep{feed: f, source: f.source, conn: conn, polledAt: time.Now(), refusedRoles: map[int][]pg.Finding{}}
 		for pause, unsettled := time.Duration(0), 0; ; {
-			if err := doze(ctx, f.upkeep, pause); err != nil {
+			if err := u.rest(ctx, pause, unsettled == 0); err != nil {
 				return err
 			}
 			began := time.Now()
@@ -72,6 +76,23 @@ func (f *feed) keepUp(ctx context.Context) error {
 	})
 }
 
+// rest waits for a signal, or else for one pause. If nothing is owed, it adds more while the source stays quiet.
+func (u *upkeep) rest(ctx context.Context, pause time.Duration, settled bool) error {
+	for began := time.Now(); ; {
+		select {
+		case <-u.feed.upkeep:
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(pause):
+		}
+		quietBefore := began.Sub(u.source.Beats.LastStirred())
+		if pause == 0 || !settled || time.Since(began) >= min(quietBefore, quietUpkeepEvery) {
+			return nil
+		}
+	}
+}
+
 // round reports whether nothing is left owing.
 func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 	asked := map[*lane.Handle][]job.Asked[state.None, state.None]{}
@@ -89,10 +110,14 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if err := u.followSequences(ctx, current, thorough); err != nil {
+	now, err := u.readUnsent(ctx)
+	if err != nil {
 		return false, err
 	}
-	problem, err := u.carryUnstreamed(ctx, current, thorough)
+	if err := u.followSequences(ctx, now.sequences, current, thorough); err != nil {
+		return false, err
+	}
+	problem, err := u.carryUnstreamed(ctx, now.activity, current, thorough)
 	if err != nil {
 		return false, err
 	}
@@ -103,11 +128,7 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 		}
 		u.nextUnsupplied = time.Now().Add(upkeepShare * time.Since(began))
 	}
-	uncopied, err := u.followTopics(ctx, thorough && len(current) == len(u.feed.lanes()))
-	if err != nil {
-		return false, err
-	}
-	problem = errors.Join(problem, uncopied)
+	problem = errors.Join(problem, u.followTopics(ctx, now.hasTopics, thorough && len(current) == len(u.feed.lanes())))
 	for _, h := range current {
 		for _, r := range asked[h] {
 			// If the target is away the request stays pending.
@@ -120,6 +141,24 @@ func (u *upkeep) round(ctx context.Context) (settled bool, err error) {
 		return false, u.rejoin(ctx)
 	}
 	return len(current) == len(u.feed.lanes()), nil
+}
+
+// unsent is the state of what no stream carries.
+type unsent struct {
+	sequences []sequence.Position
+	activity  string // see unstreamed.Activity
+	hasTopics bool
+}
+
+func (u *upkeep) readUnsent(ctx context.Context) (now unsent, err error) {
+	err = pg.Together(ctx, u.conn, func(q pg.Querier) (err error) {
+		now.sequences, err = sequence.Read(ctx, q, u.source.Link.Selection())
+		return err
+	}, pg.Into(ctx, &now.activity, unstreamed.Activity), pg.Into(ctx, &now.hasTopics, pg.HasOpenTopics))
+	if err != nil {
+		return now, fmt.Errorf("on %s: %w", u.source.Endpoint.Name, err)
+	}
+	return now, nil
 }
 
 // bringUpToDate returns the lanes that owe nothing. If thorough, they also have
@@ -183,12 +222,8 @@ func (f *feed) lastSequences() []sequence.Position {
 }
 
 // followSequences never moves a sequence back, unless asked to be exact and there is one source to be exact to.
-func (u *upkeep) followSequences(ctx context.Context, lanes []*lane.Handle, exact bool) error {
+func (u *upkeep) followSequences(ctx context.Context, sequences []sequence.Position, lanes []*lane.Handle, exact bool) error {
 	link := u.source.Link
-	sequences, err := sequence.Read(ctx, u.conn, link.Selection())
-	if err != nil {
-		return fmt.Errorf("read sequences on %s: %w", u.source.Endpoint.Name, err)
-	}
 	if len(sequences) == 0 || !exact && reflect.DeepEqual(u.feed.lastSequences(), sequences) {
 		return nil
 	}

@@ -53,8 +53,9 @@ func Inserts(c change.Change, table pg.Name) bool {
 
 // Heartbeats writes one link's heartbeats on one source shard. It is safe for concurrent use.
 type Heartbeats struct {
-	link   string
-	latest atomic.Pointer[change.Snapshot]
+	link    string
+	latest  atomic.Pointer[change.Snapshot]
+	stirred atomic.Pointer[time.Time]
 
 	// One session, so that a restart of the source, which may have lost commits, is an error.
 	mu   sync.Mutex
@@ -76,6 +77,9 @@ func (h *Heartbeats) Close() { pg.Close(h.conn) }
 // Latest is the snapshot of the last heartbeat written.
 func (h *Heartbeats) Latest() *change.Snapshot { return h.latest.Load() }
 
+// LastStirred is when a heartbeat last showed that some other transaction had ended on the server. One must have been written.
+func (h *Heartbeats) LastStirred() time.Time { return *h.stirred.Load() }
+
 // Write commits a heartbeat, which also flushes every earlier commit, even an asynchronous one.
 func (h *Heartbeats) Write(ctx context.Context, id string) (Heartbeat, error) {
 	h.mu.Lock()
@@ -90,7 +94,9 @@ func (h *Heartbeats) Write(ctx context.Context, id string) (Heartbeat, error) {
 		return Heartbeat{}, fmt.Errorf("write a heartbeat on the source: %w", err)
 	}
 	snapshot, err := change.ParseSnapshot(text)
-	h.latest.Store(&snapshot)
+	if last := h.latest.Swap(&snapshot); last == nil || snapshot.Xmax != last.Xmax+1 || !slices.Equal(snapshot.Running, last.Running) {
+		h.stirred.Store(new(time.Now()))
+	}
 	return Heartbeat{ID: id, Link: h.link, Snapshot: snapshot}, err
 }
 

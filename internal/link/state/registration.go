@@ -62,10 +62,14 @@ func readRegistrations(ctx context.Context, q pg.Querier) ([]Registration, error
 // ReadRegistration returns a link's entry, or a zero one.
 func ReadRegistration(ctx context.Context, q pg.Querier, linkID string) (Registration, error) {
 	all, err := readRegistrations(ctx, q)
+	return findRegistration(all, linkID), err
+}
+
+func findRegistration(all []Registration, linkID string) Registration {
 	if at := slices.IndexFunc(all, func(r Registration) bool { return r.Link == linkID }); at >= 0 {
-		return all[at], err
+		return all[at]
 	}
-	return Registration{}, err
+	return Registration{}
 }
 
 // StoreMemo puts a memo in a link's entry. Members of pg_monitor can read it.
@@ -94,31 +98,32 @@ func (l *Link) Register(ctx context.Context, conn *pgx.Conn, source int, reached
 	identifying := task.Go(func() error {
 		return errors.Join(task.Each(reached, func(i int, target *pgx.Conn) error { return peers[i].read(ctx, target) })...)
 	})
-	var entry Registration
-	var migrated bool
-	err := pg.Together(ctx, conn, func(q pg.Querier) (err error) {
-		entry, err = ReadRegistration(ctx, q, l.ID)
-		return err
-	}, func(q pg.Querier) (err error) {
-		migrated, err = pg.Migrated(ctx, q, SourceTables)
-		return err
-	})
+	known, migrated, err := lookAtReaders(ctx, conn)
 	if err := cmp.Or(err, identifying.Wait()); err != nil {
-		return entry, err
+		return Registration{}, err
 	}
+	entry := findRegistration(known, l.ID)
 	if entry.Link != "" {
 		return l.writeEntry(ctx, conn, entry, peers, migrated)
 	}
 	// Only a new link waits for one that is being dropped.
 	err = pg.LockRegistration.Holding(ctx, conn, func() (err error) {
 		entry, err = l.writeEntry(ctx, conn, Registration{Link: l.ID, Slot: l.Slot(source)}, peers, false)
-		if err != nil {
+		if err != nil || len(known) == 0 {
 			return err
 		}
 		first := slices.IndexFunc(reached, func(conn *pgx.Conn) bool { return conn != nil })
 		return l.dropOrphans(ctx, conn, reached[first], entry.Targets[first])
 	})
 	return entry, err
+}
+
+func lookAtReaders(ctx context.Context, conn *pgx.Conn) (known []Registration, migrated bool, err error) {
+	err = pg.Together(ctx, conn, pg.Into(ctx, &known, readRegistrations), func(q pg.Querier) (err error) {
+		migrated, err = pg.Migrated(ctx, q, SourceTables)
+		return err
+	})
+	return known, migrated, err
 }
 
 // writeEntry keeps what it knew of a target shard that has not been read now.
