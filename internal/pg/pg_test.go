@@ -184,8 +184,15 @@ func TestEachMessageOfAnExchangeFailsOnItsOwn(t *testing.T) {
 	pgtest.Must(t, err)
 	replies, err := pg.Exchange(t.Context(), conn.PgConn(), "SELECT 1; SELECT 1 / 0", "nonsense", "SELECT 'a'; SELECT 'b'")
 	pgtest.Must(t, err)
-	if got := fmt.Sprint(replies[0].Results, pg.Code(replies[0].Err), pg.Code(replies[1].Err), replies[2]); got != "[{1 SELECT 1}]2201242601{[{a SELECT 1} {b SELECT 1}] <nil>}" {
-		t.Error(got)
+	var got []string
+	for _, reply := range replies {
+		for _, answer := range reply.Results {
+			got = append(got, answer.Value)
+		}
+		got = append(got, "("+pg.Code(reply.Err)+")")
+	}
+	if want := "1 (22012) (42601) a b ()"; strings.Join(got, " ") != want {
+		t.Errorf("got %q, want %q", got, want)
 	}
 
 	ctx, cancel := context.WithCancel(t.Context())

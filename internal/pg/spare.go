@@ -30,7 +30,7 @@ const resetSQL = "CLOSE ALL; UNLISTEN *; RESET ROLE; RESET ALL; DISCARD TEMP; DI
 type spare struct {
 	address *libpq.Address
 	conn    *pgx.Conn
-	ready   *task.Task // its reset, or its opening
+	ready   *task.Task // its reset, or its opening; nil if it needs neither
 	giveUp  func()     // on opening it
 	expiry  *time.Timer
 }
@@ -49,7 +49,7 @@ func (e Endpoint) With(ctx context.Context, use func(*pgx.Conn) error) error {
 func (e Endpoint) Briefly(ctx context.Context, use func(*pgx.Conn) error) error {
 	return e.lend(ctx, use, func(conn *pgx.Conn) {
 		if conn.PgConn().TxStatus() == 'I' {
-			e.keep(conn, func() error { return nil })
+			e.keep(conn, nil)
 		} else {
 			e.Release(conn)
 		}
@@ -89,7 +89,10 @@ func (e Endpoint) keep(conn *pgx.Conn, reset func() error) {
 		return
 	}
 	sightOf(conn.PgConn()).versions = nil
-	s := &spare{address: e.address, conn: conn, ready: task.Go(reset), giveUp: func() {}}
+	s := &spare{address: e.address, conn: conn, giveUp: func() {}}
+	if reset != nil {
+		s.ready = task.Go(reset)
+	}
 	s.offer()
 }
 
@@ -138,12 +141,22 @@ func takeSpare(wanted func(*spare) bool) *spare {
 func (s *spare) close() {
 	if s != nil {
 		s.giveUp()
-		_ = s.ready.Wait() // a failure changes nothing now
+		_ = s.await() // a failure changes nothing now
 		Close(s.conn)
 	}
 }
 
+func (s *spare) await() error {
+	if s.ready == nil {
+		return nil
+	}
+	return s.ready.Wait()
+}
+
 func (s *spare) isReady() bool {
+	if s.ready == nil {
+		return true
+	}
 	select {
 	case <-s.ready.Done():
 		return true
@@ -163,7 +176,7 @@ func (e Endpoint) reuse(ctx context.Context) *pgx.Conn {
 			break
 		}
 		stop := context.AfterFunc(ctx, s.giveUp)
-		err := s.ready.Wait()
+		err := s.await()
 		if stop(); err == nil && socketOf(s.conn.PgConn()).isQuiet() {
 			return s.conn
 		}

@@ -9,7 +9,6 @@
 package unstreamed
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 
@@ -18,7 +17,6 @@ import (
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
-	"waybill/internal/task"
 )
 
 // Component is the ledger. It is made for the first thing that there is to carry.
@@ -103,28 +101,7 @@ func (v *visit) write(ctx context.Context, work func() error) error {
 
 // Carry brings over what has changed. What it cannot carry is no error: Uncarried names that.
 func (j Job) Carry(ctx context.Context) (reconcile.Outcome, error) {
-	if idle, err := j.hasNothingToCarry(ctx); err != nil || idle {
-		return reconcile.Outcome{}, err
-	}
 	return j.visit(ctx, true, (*visit).carryTables, (*visit).carryObjects)
-}
-
-// hasNothingToCarry reports, in one round trip, that the source has nothing of the kind and that the target was never sent any.
-func (j Job) hasNothingToCarry(ctx context.Context) (bool, error) {
-	var activity string
-	var ledger int
-	asking := task.Go(func() error {
-		return j.Source.Endpoint.Briefly(ctx, func(conn *pgx.Conn) (err error) {
-			activity, err = Activity(ctx, conn)
-			return err
-		})
-	})
-	err := j.Target.Endpoint.Briefly(ctx, func(conn *pgx.Conn) (err error) {
-		ledger, err = pg.Version(ctx, conn, Component)
-		return err
-	})
-	err = cmp.Or(err, asking.Wait())
-	return activity == "" && ledger == 0, err
 }
 
 // Repair makes the target equal to the source, whatever the ledger says.

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"github.com/jackc/pgx/v5"
+
 	"waybill/internal/history"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
@@ -22,6 +24,24 @@ func (h *Handle) Unstreamed() unstreamed.Job {
 func (h *Handle) CarryUnstreamed(ctx context.Context) error {
 	_, err := h.writeUnstreamed(ctx, "replaced", unstreamed.Job.Carry)
 	return err
+}
+
+// CarryAnyUnstreamed is CarryUnstreamed for a caller that has read unstreamed.Activity, which mostly shows that there are none.
+func (h *Handle) CarryAnyUnstreamed(ctx context.Context, activity string) error {
+	if activity == "" && !h.hasCarried(ctx) {
+		return nil
+	}
+	return h.CarryUnstreamed(ctx)
+}
+
+// hasCarried reports that the target may hold something which the source no longer has.
+func (h *Handle) hasCarried(ctx context.Context) bool {
+	var version int
+	err := h.Lease.Read(ctx, func(conn *pgx.Conn) (err error) {
+		version, err = pg.Version(ctx, conn, unstreamed.Component)
+		return err
+	})
+	return err != nil || version > 0
 }
 
 // RepairUnstreamed mends whatever differs of them.

@@ -51,7 +51,7 @@ func (ld *loading) firstCopy(ctx context.Context, l *lane.Lane) error {
 		whole = whole && complete
 	}
 	report(l, "copying large objects and extensions' rows") // to which foreign keys may refer
-	if err := l.CarryUnstreamed(ctx); err != nil {
+	if err := l.CarryAnyUnstreamed(ctx, ld.activity); err != nil {
 		return err
 	}
 	if err := ld.buildIndexes(ctx, l); err != nil {

@@ -27,13 +27,15 @@ import (
 	"waybill/internal/schema"
 	"waybill/internal/site"
 	"waybill/internal/task"
+	"waybill/internal/unstreamed"
 )
 
 // loading is one snapshot, and the lanes that are loaded from it.
 type loading struct {
 	*source.Snapshot
-	ranges *site.Map // the source shard's own copy
-	loaded cursor.Loaded
+	ranges   *site.Map // the source shard's own copy
+	loaded   cursor.Loaded
+	activity string // see unstreamed.Activity
 
 	dump   *dump       // nil if no lane has tables to create
 	failed atomic.Bool // loading some lane has failed
@@ -157,6 +159,9 @@ func (ld *loading) take(ctx context.Context, s *source.Shard, lanes []*lane.Lane
 		return err
 	}
 	if ld.ranges, err = share.ReadSourceMap(ctx, ld.Conn, s.Link.From, s.Endpoint.Name); err != nil {
+		return err
+	}
+	if ld.activity, err = unstreamed.Activity(ctx, ld.Conn); err != nil {
 		return err
 	}
 	ld.Catalog, err = schema.Describe(ctx, ld.Conn, s.Link.Selection())

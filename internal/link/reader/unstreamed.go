@@ -29,7 +29,7 @@ func (u *upkeep) carryUnstreamed(ctx context.Context, activity string, lanes []*
 	}
 	began := time.Now()
 	for _, h := range lanes {
-		problem = errors.Join(problem, h.CarryUnstreamed(ctx))
+		problem = errors.Join(problem, h.CarryAnyUnstreamed(ctx, activity))
 	}
 	last.done, last.activity = problem == nil && len(lanes) == len(u.feed.lanes()), activity
 	last.notBefore = time.Now().Add(min(upkeepShare*time.Since(began), maxCarryPause))
