@@ -175,6 +175,10 @@ func (w *Writer) send(j *job) {
 	p := &w.pipeline
 	p.strict, p.planner, j.attempts = j.commit, planAsUsual, nil
 	p.preparable = w.Prepares && !j.commit
+	if j.commit && !j.follows && w.conn.TxStatus() == idle && len(j.batch.runs) == 0 && len(j.head)+len(j.tail) == 1 {
+		p.sendAll(slices.Concat(j.head, j.tail)) // a transaction of its own
+		return
+	}
 	if j.resuming {
 		p.sendOnce("ROLLBACK TO SAVEPOINT waybill_fold", step{})
 		p.send("RELEASE SAVEPOINT waybill_fold")

@@ -12,13 +12,13 @@ import (
 
 func TestStepsTakeTurnsAndGetTheirOwnAnswers(t *testing.T) {
 	db := pgtest.Source(t)
-	db.Exec("CREATE SEQUENCE turns")
+	db.Exec("CREATE SEQUENCE public.turns")
 	ctx, conn := t.Context(), db.Connect()
 	var order [4]int
 	draw := func(slots ...int) pg.Step {
 		return func(q pg.Querier) error {
 			for _, slot := range slots {
-				if err := q.QueryRow(ctx, "SELECT nextval('turns') * $1::int", 10).Scan(&order[slot]); err != nil {
+				if err := q.QueryRow(ctx, "SELECT nextval('public.turns') * $1::int", 10).Scan(&order[slot]); err != nil {
 					return err
 				}
 			}
@@ -36,7 +36,7 @@ func TestATransactionOfStepsCommitsAllOrNothing(t *testing.T) {
 	db := pgtest.Source(t)
 	db.Exec("CREATE TABLE t (id int PRIMARY KEY)")
 	ctx, conn := t.Context(), db.Connect()
-	insert := func(id int) pg.Step { return pg.Do(ctx, "INSERT INTO t VALUES ($1)", id) }
+	insert := func(id int) pg.Step { return pg.Do(ctx, "INSERT INTO public.t VALUES ($1)", id) }
 	transact := func(first, last pg.Step) error {
 		return pg.Transact(ctx, conn, []pg.Step{pg.Do(ctx, "BEGIN"), first}, func() ([]pg.Step, error) { return []pg.Step{last}, nil })
 	}
@@ -52,7 +52,7 @@ func TestATransactionOfStepsCommitsAllOrNothing(t *testing.T) {
 		t.Errorf("a commit that rolled back gave %v", err)
 	}
 	var ids string
-	pgtest.Must(t, conn.QueryRow(ctx, "SELECT array_agg(id ORDER BY id)::text FROM t").Scan(&ids))
+	pgtest.Must(t, conn.QueryRow(ctx, "SELECT array_agg(id ORDER BY id)::text FROM public.t").Scan(&ids))
 	if ids != "{1,2}" {
 		t.Errorf("the table holds %s", ids)
 	}

@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"slices"
 
+	"waybill/internal/apply"
 	"waybill/internal/cursor"
+	"waybill/internal/job"
 	"waybill/internal/link/state"
 	"waybill/internal/pg"
 	"waybill/internal/task"
@@ -44,7 +46,7 @@ func (w *Worker) commitAtomically(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), state.CommandPatience)
 	defer cancel()
 	first.lane.Note(cursor.Decided(decision))
-	if err := first.lane.writer.Finish(ctx, append(first.lane.tail(), durably), "COMMIT"); err != nil {
+	if err := first.lane.writer.Finish(ctx, append(first.lane.tail(), apply.Statement{SQL: job.Durably}), "COMMIT"); err != nil {
 		return fmt.Errorf("commit on %s: %w", first.lane.Target.Name, err)
 	}
 	first.committed()

@@ -177,25 +177,21 @@ func (l *Lane) Store(ctx context.Context) error {
 // tail ends each of the lane's transactions.
 func (l *Lane) tail() []apply.Statement {
 	key, stored, unsaved := l.Source.Key, l.Stored(), l.machine.Unsaved()
-	tail := []apply.Statement{key.Advance(l.Lease.Epoch(), stored.Position)}
+	// A cursor that a crash takes back is harmless: the slot moves only after a durable commit.
+	l.undurable = !unsaved.Record && time.Since(l.durableAt) < durableEvery
+	progress := state.Progress{Position: stored.Position, Durable: !l.undurable}
 	if unsaved.Record {
-		tail = append(tail, key.Record(stored.Record))
+		progress.Record = &stored.Record
 		if mark, known := l.Source.Pins.Global(l.Index, stored.Landmark); known {
-			tail = append(tail, key.GlobalHorizon(mark))
+			progress.Global = &mark
 		}
 	}
+	tail := []apply.Statement{key.Advance(l.Lease.Epoch(), progress)}
 	if unsaved.Published {
 		tail = append(tail, key.Published(stored.Published))
 	}
-	// A cursor that a crash takes back is harmless: the slot moves only after a durable commit.
-	l.undurable = !unsaved.Record && time.Since(l.durableAt) < durableEvery
-	if !l.undurable {
-		tail = append(tail, durably)
-	}
 	return tail
 }
-
-var durably = apply.Statement{SQL: job.Durably}
 
 // receipt is what a commit means for others, once the target has taken it.
 type receipt struct{ durable, changesRecord bool }

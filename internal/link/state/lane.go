@@ -83,12 +83,53 @@ func (k LaneKey) read(ctx context.Context, q pg.Querier, whole bool) (s cursor.S
 	return s, nil
 }
 
-// Advance moves the cursor, and fails unless the epoch is still the latest.
-func (k LaneKey) Advance(epoch int64, p cursor.Position) apply.Statement {
-	return apply.Statement{SQL: "SELECT waybill.advance($1, $2, $3, $4, $5, $6, $7, $8, $9)", Args: []string{
-		k.Link, k.Source, strconv.FormatInt(epoch, 10), p.Last.LSN.String(), strconv.FormatUint(uint64(p.Last.XID), 10),
-		timeText(p.Last.Time), timeText(p.ShipTime), strconv.FormatInt(p.RowsApplied, 10), p.Decision,
+// Progress is what a commit stores of a lane.
+type Progress struct {
+	Position cursor.Position
+	Record   *cursor.Record   // nil if it is unchanged
+	Global   *cursor.Landmark // the oldest of all lanes from the same source shard; nil to leave it
+	Durable  bool
+}
+
+// Advance stores progress in one statement, which fails unless the epoch is still the latest.
+func (k LaneKey) Advance(epoch int64, p Progress) apply.Statement {
+	at := p.Position
+	s := apply.Statement{SQL: "SELECT waybill.advance($1, $2, $3, $4, $5, $6, $7, $8, $9)", Args: []string{
+		k.Link, k.Source, strconv.FormatInt(epoch, 10), at.Last.LSN.String(), strconv.FormatUint(uint64(at.Last.XID), 10),
+		timeText(at.Last.Time), timeText(at.ShipTime), strconv.FormatInt(at.RowsApplied, 10), at.Decision,
 	}}
+	if p.Durable {
+		s.SQL += ", (" + job.Durably + ")"
+	}
+	if p.Record == nil {
+		return s
+	}
+	with := "record AS (" + storeRecordSQL("$10") + ")"
+	s.Args = append(s.Args, asJSON(p.Record))
+	if m := p.Global; m != nil {
+		with += "," + storeGlobalSQL
+		s.Args = append(s.Args, m.Cluster, strconv.FormatInt(m.Timeline, 10), m.Heartbeat, strconv.FormatUint(uint64(m.Horizon), 10))
+	}
+	s.SQL = "WITH " + with + " " + s.SQL
+	return s
+}
+
+const storeGlobalSQL = `global AS (INSERT INTO waybill.global_horizon VALUES ($1, $2, $11, $12, $13, $14)
+	ON CONFLICT (link, source) DO UPDATE SET cluster = $11, timeline = $12, heartbeat = $13, horizon = $14)`
+
+const recordColumns = `phase, cluster, timeline, heartbeat, horizon, snapshot, snapshot_until, fingerprint, polled, stale,
+	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted,
+	ranges_gained, placed, seat, held`
+
+// storeRecordSQL takes the record from a parameter, and the lane's key from $1 and $2.
+func storeRecordSQL(parameter string) string {
+	return `UPDATE waybill.lane SET (` + recordColumns + `) = (
+		SELECT ` + recordColumns + ` FROM json_populate_record(NULL::waybill.lane, ` + parameter + `)) WHERE link = $1 AND source = $2`
+}
+
+// Record stores only the lane's record.
+func (k LaneKey) Record(r cursor.Record) apply.Statement {
+	return apply.Statement{SQL: storeRecordSQL("$3"), Args: []string{k.Link, k.Source, asJSON(r)}}
 }
 
 // Continues fails unless the cursor stands at a transaction.
@@ -107,31 +148,12 @@ func timeText(t time.Time) string {
 	return t.UTC().Format(time.RFC3339Nano)
 }
 
-const recordColumns = `phase, cluster, timeline, heartbeat, horizon, snapshot, snapshot_until, fingerprint, polled, stale,
-	drift, careful_until, blocked, recovery, forked, recoveries, rows_recovered, rows_saved, rows_discarded, rows_drifted,
-	ranges_gained, placed, seat, held`
-
-// Record stores the lane's record.
-func (k LaneKey) Record(r cursor.Record) apply.Statement {
-	return apply.Statement{SQL: `UPDATE waybill.lane SET (` + recordColumns + `) = (
-		SELECT ` + recordColumns + ` FROM json_populate_record(NULL::waybill.lane, $3)) WHERE link = $1 AND source = $2`,
-		Args: []string{k.Link, k.Source, asJSON(r)}}
-}
-
 // Published stores the publication as the lane's target reflects it.
 func (k LaneKey) Published(m cursor.Membership) apply.Statement {
 	return apply.Statement{
 		SQL:  "UPDATE waybill.lane SET published = $3 WHERE link = $1 AND source = $2",
 		Args: []string{k.Link, k.Source, asJSON(m)},
 	}
-}
-
-// GlobalHorizon stores the oldest landmark of all lanes from the same source shard.
-func (k LaneKey) GlobalHorizon(m cursor.Landmark) apply.Statement {
-	return apply.Statement{SQL: `INSERT INTO waybill.global_horizon VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (link, source)
-		DO UPDATE SET cluster = $3, timeline = $4, heartbeat = $5, horizon = $6`, Args: []string{
-		k.Link, k.Source, m.Cluster, strconv.FormatInt(m.Timeline, 10), m.Heartbeat, strconv.FormatUint(uint64(m.Horizon), 10),
-	}}
 }
 
 // ReadGlobalHorizon returns the first that any of some shards has, or none.
