@@ -1,12 +1,12 @@
 -- The statements that give the database's owner what its pg_dump needs of schema waybill, and no more.
 -- pg_dump must read every table that it meets. Some of Waybill's quote users' rows, as keys, errors or
 -- messages, so those are open only to an owner who may read all rows anyway. Any other cannot dump them all.
-WITH owner AS (
-  SELECT NOT EXISTS (
+WITH owner AS MATERIALIZED ( -- or every table would be judged again for each of Waybill's
+  SELECT r.rolsuper OR NOT EXISTS (
     SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^(pg_|information_schema$|waybill$)'
       AND (NOT has_table_privilege(r.oid, c.oid, 'SELECT') OR NOT has_schema_privilege(r.oid, n.oid, 'USAGE')
-        OR c.relrowsecurity AND NOT (r.rolsuper OR r.rolbypassrls)
+        OR c.relrowsecurity AND NOT r.rolbypassrls
           AND (c.relforcerowsecurity OR NOT pg_has_role(r.oid, c.relowner, 'USAGE')))
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
   ) AS reads_all
