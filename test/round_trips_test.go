@@ -1,6 +1,7 @@
 package test
 
 import (
+	"os/exec"
 	"testing"
 	"time"
 
@@ -10,16 +11,17 @@ import (
 )
 
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
-// None has room for one more for each of the 40 tables, sequences or indexes. A first sync includes pg_dump's, which do grow.
+// None has room for one more for each of the 40 tables, sequences or indexes. Those of pg_dump, which do grow, come on top.
 func TestRoundTripsInARow(t *testing.T) {
 	commands := []struct {
-		name string
-		args []string
-		most int
+		name  string
+		args  []string
+		most  int
+		dumps bool
 	}{
-		{"a first sync", []string{"sync", "--once"}, 440},
-		{"an idle sync", []string{"sync", "--once"}, 120},
-		{"verify", []string{"verify"}, 125},
+		{"a first sync", []string{"sync", "--once"}, 130, true},
+		{"an idle sync", []string{"sync", "--once"}, 40, false},
+		{"verify", []string{"verify"}, 70, false},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
 	const attempts = 5
@@ -35,12 +37,24 @@ func TestRoundTripsInARow(t *testing.T) {
 		toSource.SetRoundTrip(20 * time.Millisecond)
 		toTarget.SetRoundTrip(20 * time.Millisecond)
 		w := harness.Link(t, toSource.Via(source.URL()), toTarget.Via(target.URL()))
-		for _, command := range commands {
+		count := func(run func()) int {
 			var chain proxy.Chain
 			toSource.CountIn(&chain)
 			toTarget.CountIn(&chain)
-			w.Must(command.args...)
-			trips := chain.Length()
+			run()
+			return chain.Length()
+		}
+		ofDump := count(func() {
+			dump := exec.CommandContext(t.Context(), pgtest.SourceInstall(t).Path("pg_dump"), "--schema-only", "--section=pre-data",
+				"--no-privileges", "--no-comments", "--no-security-labels", "--no-publications", "--no-subscriptions", toSource.Via(source.URL()))
+			pgtest.Must(t, dump.Run())
+		})
+		t.Logf("pg_dump alone made %d round trips in a row", ofDump)
+		for _, command := range commands {
+			trips := count(func() { w.Must(command.args...) })
+			if command.dumps {
+				trips -= ofDump
+			}
 			t.Logf("%s made %d round trips in a row", command.name, trips)
 			if trips <= command.most {
 				met[command.name] = true

@@ -104,6 +104,18 @@ func TestOtherTablesStreamWhileALargeOneIsRepaired(t *testing.T) {
 	}
 }
 
+func TestOtherTablesStreamWhileALargeOneIsResynced(t *testing.T) {
+	p := newPair(t, tickTable+bigTable)
+	p.once()
+	p.target.Exec("UPDATE big SET pad = 'mine' WHERE id > 5000")
+	outcome, err := Resync(p.whileLoading("UPDATE big SET pad = 'late' WHERE id IN (1, 6000)"), p.spec, state.ResyncOptions{Tables: []string{"big"}})
+	if want := (reconcile.Outcome{Updated: 1000, Saved: 1000}); err != nil || outcome != want {
+		t.Fatalf("got %+v, error %v", outcome, err)
+	}
+	pgtest.Equal(t, p.source, p.target)
+	p.target.Expect("SELECT rows_recovered FROM waybill.lane", "1000")
+}
+
 func TestALargeRepairThatTheTargetRefusesStaysBlockedUntilThatIsMended(t *testing.T) {
 	p := newPair(t, tickTable+bigTable)
 	p.once()

@@ -43,10 +43,7 @@ var untidySQL = "EXISTS (\n" + backupGrantsSQL + ") OR EXISTS (SELECT FROM waybi
 func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error {
 	current, err := Migrated(ctx, conn, components...)
 	if err == nil && !current {
-		err = ChangeWithShortLocks(ctx, conn, "update the waybill schema", schemaLock, func(q Querier) (string, error) {
-			return dueSQL(ctx, q, components)
-		})
-		sightOf(conn.PgConn()).versions = nil
+		err = RetryLocked(ctx, "update the waybill schema", func() error { return migrate(ctx, conn, components) })
 	}
 	if Code(err) == InsufficientPrivilege {
 		return mayNotCreate(conn, err)
@@ -87,19 +84,24 @@ func mayNotCreate(conn *pgx.Conn, cause error) error {
 	}
 }
 
-// dueSQL is all that Migrate must run, once it has the lock.
-func dueSQL(ctx context.Context, q Querier, components []Component) (string, error) {
-	seen := sightOf(sessionOf(q))
+// migrate looks again once it has the lock. It leaves the session knowing the schema that it has made.
+func migrate(ctx context.Context, conn *pgx.Conn, components []Component) error {
+	seen := sightOf(conn.PgConn())
 	seen.installed = false // so that it looks before it reads
-	stored, err := versions(ctx, q)
-	if err != nil {
-		return "", err
+	var stored map[string]int
+	steps := []Step{Do(ctx, "BEGIN; "+ShortLocksSQL+";"+schemaLock), Into(ctx, &stored, versions)}
+	err := Transact(ctx, conn, steps, func() ([]Step, error) {
+		sql, err := migration(seen, stored, components)
+		inspect := func(Querier) error { return seen.inspect(ctx, conn.PgConn()) }
+		return []Step{Do(ctx, sql+setRightsSQL+";"+renameCopySQL), inspect}, err
+	})
+	if seen.versions = stored; err != nil {
+		*seen = sight{}
 	}
-	sql, err := migration(seen, stored, components)
-	return sql + setRightsSQL + ";" + renameCopySQL, err
+	return err
 }
 
-// migration is the SQL that is due. It fails on whatever another role has made since the look.
+// migration is the SQL that is due, and brings stored up to date. It fails on whatever another role has made since the look.
 func migration(seen *sight, stored map[string]int, components []Component) (string, error) {
 	var sql strings.Builder
 	if seen.schema == 0 {

@@ -86,6 +86,7 @@ func (f *forerunner) send(run plan.Plan) {
 	for i, step := range run {
 		fmt.Fprintf(&sql, "SELECT %s;\n%s\n; SAVEPOINT waybill_done_%d;", anyApplies(otherWays(step)), step.Expected().SQL, i+1)
 	}
+	sql.WriteString("SET LOCAL lock_timeout = 0")
 	begin := fmt.Sprintf("SAVEPOINT waybill_ahead; SET LOCAL lock_timeout = %d; SAVEPOINT waybill_done_0", pg.LockTimeout.Milliseconds())
 	replies, err := pg.Exchange(f.ctx, f.conn, begin, sql.String())
 	if err == nil {
@@ -133,8 +134,8 @@ func (f *forerunner) settle() {
 	if f.run == nil {
 		return
 	}
-	f.control(fmt.Sprintf("ROLLBACK TO waybill_done_%d; RELEASE waybill_ahead; SET LOCAL lock_timeout = 0", f.asked))
-	if f.window *= 2; f.asked < len(f.run) {
+	if f.window *= 2; f.asked < len(f.run) { // otherwise the savepoints can wait for the commit
+		f.control(fmt.Sprintf("ROLLBACK TO waybill_done_%d; RELEASE waybill_ahead; SET LOCAL lock_timeout = 0", f.asked))
 		f.window = smallestWindow
 	}
 	f.run, f.asked, f.good, f.window = nil, 0, 0, min(f.window, stepsPerTransaction)

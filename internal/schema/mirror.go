@@ -252,6 +252,9 @@ func (m *Mirror) WouldDrop(catalog *Catalog, rebased bool) []string {
 // Settle applies the DDL that had to wait for rows, and refreshes the
 // materialized views that need it. Call it when no table is stale.
 func (m *Mirror) Settle(ctx context.Context) error {
+	if len(m.options.Sources) <= 1 && !m.own.Owes() {
+		return nil
+	}
 	_, err := m.rounds(ctx, func(r *run) error {
 		r.settling = true
 		return nil

@@ -18,6 +18,7 @@ import (
 	"waybill/internal/schema"
 	"waybill/internal/task"
 	"waybill/internal/trust"
+	"waybill/internal/unstreamed"
 )
 
 // Claim makes this process the owner of the lanes into some target shards. With
@@ -78,6 +79,10 @@ func (l *Lane) ready(ctx context.Context) error {
 		return s.Key.SettleInDoubt(ctx, q, s.Link.To.Home())
 	}, func(q pg.Querier) (err error) {
 		migrated, err = pg.Migrated(ctx, q, state.TargetComponents...)
+		return err
+	}, func(q pg.Querier) error {
+		ledger, err := pg.Version(ctx, q, unstreamed.Component)
+		l.mayHold.Store(ledger > 0)
 		return err
 	})
 	if err != nil || migrated {

@@ -43,8 +43,9 @@ type Handle struct {
 	mirror   *schema.Mirror
 	standing atomic.Pointer[Standing]
 
-	carrying sync.Mutex // the data that has no stream
-	carried  bool       // at least once
+	carrying sync.Mutex  // the data that has no stream
+	carried  bool        // at least once
+	mayHold  atomic.Bool // the target may have some, which the source may no longer have
 }
 
 // Standing is a lane as of the last commit that changed its record.

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/jackc/pgx/v5"
-
 	"waybill/internal/history"
 	"waybill/internal/pg"
 	"waybill/internal/reconcile"
@@ -28,20 +26,10 @@ func (h *Handle) CarryUnstreamed(ctx context.Context) error {
 
 // CarryAnyUnstreamed is CarryUnstreamed for a caller that has read unstreamed.Activity, which mostly shows that there are none.
 func (h *Handle) CarryAnyUnstreamed(ctx context.Context, activity string) error {
-	if activity == "" && !h.hasCarried(ctx) {
+	if activity == "" && !h.mayHold.Load() {
 		return nil
 	}
 	return h.CarryUnstreamed(ctx)
-}
-
-// hasCarried reports that the target may hold something which the source no longer has.
-func (h *Handle) hasCarried(ctx context.Context) bool {
-	var version int
-	err := h.Lease.Read(ctx, func(conn *pgx.Conn) (err error) {
-		version, err = pg.Version(ctx, conn, unstreamed.Component)
-		return err
-	})
-	return err != nil || version > 0
 }
 
 // RepairUnstreamed mends whatever differs of them.
@@ -57,6 +45,7 @@ func (h *Handle) writeUnstreamed(ctx context.Context, label string,
 	}
 	h.carrying.Lock()
 	defer h.carrying.Unlock()
+	h.mayHold.Store(true)
 	j := h.Unstreamed()
 	j.Saver, j.Retry = history.NewSaver(h.Source.Link.DataDir, label), !h.carried
 	outcome, err := write(j, ctx)
@@ -70,5 +59,6 @@ func (l *Lane) ClaimUnstreamed(ctx context.Context) error {
 	if l.Source.Index != 0 {
 		return nil
 	}
+	l.mayHold.Store(true)
 	return unstreamed.Claim(ctx, l.Conn, l.Source.Link.ID)
 }

@@ -2,7 +2,6 @@ package load
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -10,7 +9,6 @@ import (
 	"waybill/internal/link/lane"
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
-	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
@@ -115,30 +113,4 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 		l.Note(cursor.Reconciled(r.unread))
 	}
 	return true, nil
-}
-
-// Resync is a recovery on request, of some tables or all.
-func Resync(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, options state.ResyncOptions) (reconcile.Outcome, error) {
-	chosen := schema.Selection{Tables: options.Tables}
-	leaves := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !chosen.Includes(leaf.Name, leaf.Root) })
-	if len(leaves) == 0 && len(options.Tables) > 0 {
-		return reconcile.Outcome{}, &pg.UserError{
-			What: fmt.Sprintf("no table of this link matches %q", options.Tables), Next: "check the patterns of --table",
-		}
-	}
-	horizon, err := state.HorizonAt(ctx, snapshot.Conn, l.Source.Key.Link, options.Since)
-	if err != nil {
-		return reconcile.Outcome{}, err
-	}
-	l.Lease.Report(string(cursor.Recovering), "resync was asked for")
-	defer l.Report()
-	r := &reconciler{lane: l}
-	outcome, err := l.Saving(snapshot.Export, "resync", func(j reconcile.Job) (reconcile.Outcome, error) {
-		r.job = j
-		err := l.Mending(ctx, func() error { return r.recover(ctx, leaves, horizon) })
-		return r.outcome, err
-	})
-	l.Note(cursor.Staled(r.unread), cursor.Counted{Recoveries: 1, RowsRecovered: outcome.Rows()})
-	l.ForgetTables()
-	return outcome, errors.Join(err, l.Store(ctx))
 }

@@ -52,26 +52,25 @@ func larger(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, published c
 	return large, nil
 }
 
-// PostponeRepair leaves a table that differs to the next sync point, if repairing it now would hold up a stream for long.
-// fewKeys says that the rows which differ are all known. The lane's next commit stores the debt.
-func PostponeRepair(ctx context.Context, l *lane.Lane, leaf schema.Leaf, fewKeys bool) (postponed bool, err error) {
+// PostponeRepairs leaves those of the tables to the next sync point whose repair would now hold up a stream for long, and
+// returns the others. fewKeys says that the rows which differ are all known. The lane's next commit stores the debt.
+func PostponeRepairs(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, fewKeys bool) (quick []schema.Leaf, err error) {
 	if !l.Streams() || l.KeepsHistory() { // which would lack the table's changes meanwhile
-		return false, nil
+		return leaves, nil
 	}
 	limit := int64(largeTable)
 	if fewKeys {
 		limit = hugeTable
 	}
-	large, err := larger(ctx, l, []schema.Leaf{leaf}, l.Stored().Published, limit)
-	if len(large) == 0 {
-		return false, err
+	large, err := larger(ctx, l, leaves, l.Stored().Published, limit)
+	// From here on a table would not stream until it is repaired. A repair with the lane held can fail and do no harm.
+	if len(large) == 0 || !history.CanSave(l.Source.Link.DataDir) {
+		return leaves, err
 	}
-	// From here on the table would not stream until it is repaired. A repair with the lane held can fail and do no harm.
-	if !history.CanSave(l.Source.Link.DataDir) {
-		return false, nil
+	for _, table := range large {
+		l.Note(cursor.Drifted{Table: table})
 	}
-	l.Note(cursor.Drifted{Table: leaf.OID})
-	return true, nil
+	return slices.DeleteFunc(slices.Clone(leaves), func(leaf schema.Leaf) bool { return slices.Contains(large, leaf.OID) }), nil
 }
 
 // postpone takes the large tables out of those that are owed, and leaves them to a Preload.

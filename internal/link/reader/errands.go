@@ -74,11 +74,21 @@ func serve[Q, A any](ctx context.Context, f *feed, h *lane.Handle, kind job.Kind
 }
 
 func (f *feed) resync(ctx context.Context, h *lane.Handle, options state.ResyncOptions) (outcome reconcile.Outcome, err error) {
-	err = f.source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
-		return f.live(h).AtSyncPoint(ctx, conn, func(l *lane.Lane, snapshot *source.Snapshot) (err error) {
-			outcome, err = load.Resync(ctx, l, snapshot, options)
-			return err
-		})
+	hold := func(work func(*lane.Lane, *source.Snapshot) error) error {
+		return f.source.Endpoint.With(ctx, func(conn *pgx.Conn) error { return f.live(h).AtSyncPoint(ctx, conn, work) })
+	}
+	var postponed bool
+	err = hold(func(l *lane.Lane, snapshot *source.Snapshot) (err error) {
+		outcome, postponed, err = load.Resync(ctx, l, snapshot, options)
+		return err
+	})
+	if err != nil || !postponed {
+		return outcome, err
+	}
+	err = hold(func(l *lane.Lane, _ *source.Snapshot) error {
+		rest, err := load.FinishResync(ctx, l)
+		outcome.Add(rest)
+		return err
 	})
 	return outcome, err
 }

@@ -77,7 +77,7 @@ func (h *Heartbeats) Close() { pg.Close(h.conn) }
 // Latest is the snapshot of the last heartbeat written.
 func (h *Heartbeats) Latest() *change.Snapshot { return h.latest.Load() }
 
-// LastStirred is when a heartbeat last showed that some other transaction had ended on the server. One must have been written.
+// LastStirred is when a heartbeat last showed some other writer on the server. One must have been written.
 func (h *Heartbeats) LastStirred() time.Time { return *h.stirred.Load() }
 
 // Write commits a heartbeat, which also flushes every earlier commit, even an asynchronous one.

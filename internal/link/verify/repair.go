@@ -82,11 +82,11 @@ func postponeLarge(ctx context.Context, l *lane.Lane, report *reconcile.Report, 
 		if i < 0 || listsStrays(t) {
 			continue
 		}
-		postponed, err := load.PostponeRepair(ctx, l, leaves[i], t.Complete())
+		quick, err := load.PostponeRepairs(ctx, l, leaves[i:i+1], t.Complete())
 		if err != nil {
 			return nil, err
 		}
-		if postponed {
+		if len(quick) == 0 {
 			leaves = slices.Delete(leaves, i, i+1)
 		}
 	}
