@@ -2,13 +2,16 @@ package sink
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
+	"strconv"
 	"sync"
 	"time"
 
@@ -21,12 +24,12 @@ const (
 	// A request of this size fits the socket's buffer, so writing it cannot wait for a receiver that has answered early.
 	directBytes = 16 << 10
 
-	maxHeaderBytes = 64 << 10
+	maxHeaderBytes = 1 << 20
 )
 
 // direct makes small plain HTTP requests to one address in the caller's goroutine. An http.Client passes each through
 // two more, which costs more than the rest of a delivery. TLS, proxies, passwords and large bodies are left to it.
-// fasthttp writes and parses the messages; its own client cannot be interrupted.
+// fasthttp writes the requests and parses the usual answers; its own client cannot be interrupted.
 type direct struct {
 	dial           func(ctx context.Context, network, address string) (net.Conn, error)
 	address        string
@@ -71,7 +74,7 @@ func (d *direct) post(ctx context.Context, payload []byte, headers headerSource)
 	if err != nil {
 		return answer{}, err
 	}
-	fresh := &line{Conn: conn, reader: bufio.NewReaderSize(conn, maxHeaderBytes), writer: bufio.NewWriter(conn)}
+	fresh := &line{Conn: conn, reader: bufio.NewReader(conn), writer: bufio.NewWriter(conn)}
 	return d.exchange(ctx, fresh, payload, headers)
 }
 
@@ -94,11 +97,12 @@ func (d *direct) take() *line {
 func (d *direct) exchange(ctx context.Context, l *line, payload []byte, headers headerSource) (answer, error) {
 	l.request.Reset()
 	l.request.DisableNormalizing()
+	l.request.DisableSpecialHeader() // or it would rewrite a cookie
 	l.request.SetMethod(http.MethodPost)
 	l.request.SetRequestURI(d.resource)
-	l.request.SetHost(d.host)
-	l.request.SetContentLength(len(payload))
-	headers(l.request.Set)
+	l.request.Set("Host", d.host)
+	l.request.Set("Content-Length", strconv.Itoa(len(payload)))
+	headers(func(name, value string) { l.request.Set(http.CanonicalHeaderKey(name), value) })
 
 	spare := context.AfterFunc(ctx, func() { _ = l.Close() }) // which fails the read or the write
 	a, reusable, err := l.ask(payload)
@@ -129,23 +133,41 @@ func (l *line) ask(payload []byte) (a answer, reusable bool, err error) {
 	if err != nil {
 		return a, false, errHungUp
 	}
+	start, _ := l.reader.Peek(l.reader.Buffered()) // it needs no read
 	defer l.response.Reset()
-	l.response.StreamBody = true // so that the start of a long one can be quoted
-	if err := l.response.Read(l.reader); err != nil {
-		a.body, _ = l.reader.Peek(l.reader.Buffered()) // it needs no read
-		return a, false, fmt.Errorf("%w: %w", errGarbled, err)
+	l.response.StreamBody = true // so that a long one need not be read to its end
+	// fasthttp takes status 0 for 200, and waits for ever after a bare line feed. What it refuses, it leaves unread.
+	if bytes.HasPrefix(start, []byte("HTTP/1.1 2")) && bytes.Contains(start, []byte("\r\n\r\n")) && l.response.Read(l.reader) == nil {
+		header := &l.response.Header
+		a.status, reusable = header.StatusCode(), !header.ConnectionClose()
+		if body := l.response.BodyStream(); body != nil && header.ContentLength() != 0 {
+			reusable = a.readBody(body) && reusable
+		}
+	} else if a, reusable, err = l.readUnusual(bytes.Clone(start)); err != nil {
+		return a, false, err
 	}
-	header := &l.response.Header
-	a = answer{status: header.StatusCode(), retryAfter: string(header.Peek("Retry-After"))}
 	if a.status == http.StatusRequestTimeout && !l.usedAt.IsZero() {
 		return a, false, errHungUp // how some servers say goodbye to an idle connection
 	}
-	whole := true
-	if body := l.response.BodyStream(); body != nil && header.ContentLength() != 0 {
-		whole = a.readBody(body)
-	}
 	// Bytes beyond the answer must never pass for the next one's.
-	return a, whole && a.status >= http.StatusOK && !header.ConnectionClose() && l.reader.Buffered() == 0, nil
+	return a, reusable && l.reader.Buffered() == 0, nil
+}
+
+// readUnusual judges an answer as the general transport would. start is quoted if it is none.
+func (l *line) readUnusual(start []byte) (a answer, reusable bool, err error) {
+	reader := bufio.NewReader(io.LimitReader(l.reader, maxHeaderBytes))
+	for {
+		response, err := http.ReadResponse(reader, nil) //nolint:bodyclose // that would read a long body to its end
+		if err != nil {
+			return answer{body: start}, false, fmt.Errorf("%w: %w", errGarbled, err)
+		}
+		if response.StatusCode/100 == 1 && response.StatusCode != http.StatusSwitchingProtocols {
+			continue // an interim answer has no body
+		}
+		a = answer{status: response.StatusCode, retryAfter: response.Header.Get("Retry-After")}
+		whole := a.readBody(response.Body)
+		return a, whole && a.status >= http.StatusOK && !response.Close && reader.Buffered() == 0, nil
+	}
 }
 
 func (d *direct) closeIdle() {

@@ -61,6 +61,40 @@ func TestEachAttemptGetsItsOwnAnswer(t *testing.T) {
 	expect("fine", "<nil>")
 }
 
+func TestAnAnswerMeansTheSameWhateverThePayloadsSize(t *testing.T) {
+	t.Parallel()
+	const cookie = `a="b c";d`
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body) // a short one gets the wrong answer
+		if got := fmt.Sprint(r.Header["Cookie"], r.Header["User-Agent"]); got != "["+cookie+"] [mine]" {
+			t.Errorf("the headers came as %s", got)
+		}
+		conn, _, _ := http.NewResponseController(w).Hijack() // a failure panics
+		fmt.Fprint(conn, strings.TrimRight(string(body), " "))
+		conn.Close()
+	}))
+	defer server.Close()
+	for answer, delivered := range map[string]bool{
+		"HTTP/1.1 200 OK\nContent-Length: 0\n\n":                                                  true,
+		"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nContent-Length: 2\r\n\r\nok":                     true,
+		"HTTP/1.1 200 OK\r\nTrailer: Content-Type\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": true,
+		"HTTP/1.1 200 OK\r\nX: " + strings.Repeat("x", 9000) + "\r\n\r\n":                         true,
+		"HTTP/1.1 000 None\r\nContent-Length: 0\r\n\r\n":                                          false,
+		"HTTP/1.1 2000 OK\r\nContent-Length: 0\r\n\r\n":                                           false,
+		"HTTP/1.1 101 Switching Protocols\r\n\r\n":                                                false,
+	} {
+		for _, padding := range []int{0, 20_000} {
+			hook, err := sink.Webhook{URL: server.URL}.Open()
+			pgtest.Must(t, err)
+			payload := []byte(answer + strings.Repeat(" ", padding))
+			err = hook.Send(t.Context(), sink.Message{Payload: payload, Headers: sink.Headers{"cookie": cookie, "user-agent": "mine"}})
+			if hook.Close(); (err == nil) != delivered {
+				t.Errorf("%.60q after %d bytes: %v", answer, len(payload), err)
+			}
+		}
+	}
+}
+
 func TestHeadersCannotBreakOrForgeARequest(t *testing.T) {
 	for want, headers := range map[string]sink.Headers{
 		"one that Waybill sets": {"Webhook-Id": "7"},
