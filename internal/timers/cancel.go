@@ -146,7 +146,14 @@ func (k compactor) foldCancels(ctx context.Context) error {
 		return err
 	}
 	set, ids, latest := cancelSet{}, make([][]int64, len(k.s.spec.Site.Shards)), slices.Clone(k.s.cancels.foldedTo)
-	err := k.onShards(ctx, func(i int, conn *pgx.Conn, _ outbox) error {
+	var r roster
+	found := make([]outbox, len(ids))
+	err := k.onShards(ctx, func(i int, conn *pgx.Conn, o outbox) (err error) {
+		if found[i] = o; i == 0 {
+			if r, err = o.readRoster(ctx, conn); err != nil {
+				return err
+			}
+		}
 		var key string
 		var id int64
 		var sent time.Time
@@ -154,7 +161,7 @@ func (k compactor) foldCancels(ctx context.Context) error {
 		from, arguments := k.s.cancels.toFold(i)
 		rows, _ := conn.Query(ctx, fmt.Sprintf("SELECT key, id, sent, spent FROM %s ORDER BY sent LIMIT %d", from, maxFold/len(ids)),
 			arguments...) // ForEachRow reports the error
-		_, err := pgx.ForEachRow(rows, []any{&key, &id, &sent, &spent}, func() error {
+		_, err = pgx.ForEachRow(rows, []any{&key, &id, &sent, &spent}, func() error {
 			set[key] = append(set[key], cancel{id, sent.UnixMicro()})
 			if spent {
 				ids[i] = append(ids[i], id)
@@ -187,6 +194,9 @@ func (k compactor) foldCancels(ctx context.Context) error {
 		return err
 	}
 	k.s.cancels.foldedTo = latest
+	if len(r.absent(k.s.spec, found)) > 0 {
+		return nil // the rows must stay for what waits on a shard that has left the file
+	}
 	if err := k.s.catchUp(ctx); err != nil { // takes the cancelled messages out of the spares
 		return err
 	}

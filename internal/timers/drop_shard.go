@@ -26,9 +26,15 @@ func DropShard(ctx context.Context, spec Spec, name string, lost bool) (err erro
 		err = &pg.UserError{What: "the file has no such shard", Next: "put it back; if its database is gone for good, add --lost"}
 	default:
 		err = whileIdle(ctx, spec, func(d dropping) error {
-			return d.withOutbox(ctx, position, func(conn *pgx.Conn, o outbox) error {
+			var found bool
+			err := d.withOutbox(ctx, position, func(conn *pgx.Conn, o outbox) error {
+				found = true
 				return o.remove(ctx, conn, spec.Name, func(pgx.Tx) error { return d.moveHome(ctx, conn, o) })
 			})
+			if err != nil || found {
+				return err
+			}
+			return refuseAbsent(ctx, spec) // the name may lead to the wrong database
 		})
 	}
 	if err != nil {
@@ -92,6 +98,22 @@ func giveUpShard(ctx context.Context, spec Spec, name string, position int) erro
 		if o.requireMember(spec, shard, home) == nil {
 			return errors.New("its messages are not lost; leave out --lost")
 		}
+		if err := o.refuseRunning(ctx, conn, spec.Name); err != nil {
+			return err
+		}
 		return o.remove(ctx, conn, spec.Name, func(pgx.Tx) error { return nil })
 	})
+}
+
+// refuseRunning spares another site's topic that is in use, since then it is this file that is wrong.
+func (o outbox) refuseRunning(ctx context.Context, conn *pgx.Conn, name string) error {
+	var running bool
+	err := conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND active)", o.slot()).Scan(&running)
+	if err == nil && !running && o.shard == 0 {
+		running, err = o.job(name).Owned(ctx, conn)
+	}
+	if err != nil || !running {
+		return err
+	}
+	return &pg.UserError{What: "a node is running the topic that it has, so its messages are not lost", Next: "correct the file, or stop that node"}
 }

@@ -114,6 +114,11 @@ func (s *session) answerRequests(ctx context.Context) error {
 
 func (s *session) answer(ctx context.Context, what action, asked job.Asked[question, int64]) error {
 	messages, failure := s.perform(ctx, what, asked.Question)
+	if q := asked.Question; failure == nil && what == actionClear && !q.Dead && !q.Lost {
+		if err := refuseAbsent(ctx, s.spec); err != nil {
+			failure = fmt.Errorf("that is done for %d messages, but there may be more: %w", messages, err)
+		}
+	}
 	if err := errors.Join(context.Cause(ctx), s.commit()); err != nil {
 		return err // the next owner does it again
 	}
@@ -150,6 +155,9 @@ func (s *session) perform(ctx context.Context, what action, q question) (int64, 
 		messages = s.retry(picked, names)
 	} else {
 		messages, err = s.clearSome(picked, q.Selection, names), s.collect(ctx)
+	}
+	if q.Selection == (Selection{Lost: true}) {
+		err = errors.Join(err, s.giveUpSpares(ctx))
 	}
 	// An id is one message, so the damaged ledgers cannot have another.
 	if err == nil && unread > 0 && (messages == 0 || q.Key != nil) {

@@ -1,8 +1,12 @@
 package timers
 
 import (
+	"fmt"
+	"strings"
 	"testing"
+	"time"
 
+	"waybill/internal/ledger"
 	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 	"waybill/internal/site"
@@ -82,6 +86,98 @@ func TestAShardLeavesOnlyWithItsMessagesAndItsSlot(t *testing.T) {
 	expectRefusal(t, Drop(t.Context(), f.spec), "--shard e2 --lost")
 	pgtest.Must(t, DropShard(t.Context(), f.spec, "e2", true))
 	gone.Expect(traces, "NULL|0")
+}
+
+func TestADamagedSpareIsReportedUntilItIsGivenUp(t *testing.T) {
+	t.Parallel()
+	home, other := pgtest.Source(t), pgtest.Source(t)
+	f := newTopic(t, home, other).setup()
+	// Two spares of ledgers that the home does not know, as after its restore.
+	o, err := findOutbox(t.Context(), other.Connect(), "t")
+	pgtest.Must(t, err)
+	for id := range int64(2) {
+		m := ledger.Message{ID: id + 1, Origin: ledger.ID(id + 1), Payload: fmt.Append(nil, id)}
+		_, err := o.spareShelf(other.Connect()).Write(t.Context(), &ledger.Ledger{Ref: ledger.Ref{ID: m.Origin, Epoch: 1}, Messages: []ledger.Message{m}})
+		pgtest.Must(t, err)
+	}
+	other.Exec("UPDATE waybill.topic_object SET data = substr(data, 2) WHERE key = (SELECT min(key) FROM waybill.topic_object)")
+
+	stop := f.start()
+	f.awaitPayloads(f.inbox, 1)
+	f.awaitReason("clear t --lost")
+	stop()
+	f.start()
+	other.Exec(sendSQL(2, 2, "0"))
+	f.awaitPayloads(f.inbox, 2)
+	f.expect("1", "2")
+	if status := f.awaitReason("clear t --lost"); status.Healthy {
+		t.Error("a restart has made it healthy")
+	}
+	_, err = Clear(t.Context(), f.spec, Selection{Lost: true})
+	pgtest.Must(t, err)
+	f.await("health", func(s Status, _ SubscriptionStatus) bool { return s.Healthy })
+}
+
+func TestCancelAndClearMissAShardThatHasLeft(t *testing.T) {
+	t.Parallel()
+	home, away := pgtest.Source(t), pgtest.Source(t)
+	f := newTopic(t, home, away).setup()
+	away.Exec(`SELECT waybill.send('t', '"cancelled"', key => 'k');` + sendSQL(1, 1, "0"))
+	home.Exec(`SELECT waybill.send('t', '"cancelled too"', now() + '1 h', 'k'); SELECT waybill.cancel('t', 'k')`)
+
+	f.locate(home)
+	stop := f.start()
+	home.Await("SELECT totals -> 'cancelled' FROM waybill.topic_subscription", "1")
+	_, err := Clear(t.Context(), f.spec, Selection{})
+	expectRefusal(t, err, "there may be more: shard e2 has left the file")
+	time.Sleep(300 * time.Millisecond) // for the fold to end
+	stop()
+
+	f.locate(home, away)
+	f.start()
+	f.expect("1")
+}
+
+func TestDroppingAShardRefusesTheWrongDatabase(t *testing.T) {
+	t.Parallel()
+	home, other, empty := pgtest.Source(t), pgtest.Source(t), pgtest.Source(t)
+	f := newTopic(t, home, other).setup()
+	f.locate(home, empty)
+	expectRefusal(t, DropShard(t.Context(), f.spec, "e2", false), "shard e2 has left the file")
+
+	f.locate(home, other)
+	f.start()
+	other.Await("SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND active", "1")
+	for _, live := range []*pgtest.DB{other, home} {
+		f.locate(empty, live)
+		expectRefusal(t, DropShard(t.Context(), f.spec, "e2", true), "a node is running")
+	}
+}
+
+func TestOnlyATopicThatNobodyNamesOrRunsHasLeftTheFile(t *testing.T) {
+	t.Parallel()
+	home, other := pgtest.Source(t), pgtest.Source(t)
+	f := newTopic(t, home, other).setup()
+	elsewhere := site.Plain(other.Endpoint("west"))
+	expect := func(want int, at site.Site, named ...Spec) []Spec {
+		t.Helper()
+		strays, err := Strays(t.Context(), []site.Site{at}, named)
+		if pgtest.Must(t, err); len(strays) != want {
+			t.Fatalf("found %d topics, want %d", len(strays), want)
+		}
+		return strays
+	}
+	expect(0, f.spec.Site, f.spec)
+	expect(0, f.spec.Site, Spec{Name: "t", Site: elsewhere, Linked: []site.Site{f.spec.Site}})
+	expect(0, elsewhere) // which is not its home
+	stray := expect(1, f.spec.Site, Spec{Name: "t", Site: elsewhere})[0]
+	status, err := GetStatus(t.Context(), stray)
+	if pgtest.Must(t, err); status.Healthy || !strings.Contains(strings.Join(status.Problems, ""), "it is not in the file") {
+		t.Errorf("its status is %+v", status)
+	}
+	f.start()
+	f.await("a node", func(s Status, _ SubscriptionStatus) bool { return s.Owner != "" })
+	expect(0, f.spec.Site)
 }
 
 func TestAnUpgradeRemembersAShardThatHasLeft(t *testing.T) {

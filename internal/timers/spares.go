@@ -22,7 +22,12 @@ import (
 // A spare has its ledger's id, and a mark in place of the epoch. The home commits each mark, after the ledger, before
 // the shard gets a spare with it. So a spare with a later mark than the home's is of a ledger that the home has lost.
 
-const sparesPrefix = "spares/"
+const (
+	sparesPrefix = "spares/"
+
+	// A spare that was needed and could not be read stays here, as the record of a loss, until that is given up.
+	damagedPrefix = sparesPrefix + "damaged/"
+)
 
 var errHomeBehind = errors.New("it has messages that the home has lost; a node takes them in again")
 
@@ -54,6 +59,7 @@ type spares struct {
 	stored    map[ledger.Ref]int64
 	latest    map[ledger.ID]int64 // the mark of the spare that stands for each ledger; 0 if it needs none
 	cancelled map[ledger.ID]int64 // how many of each ledger's messages were cancelled by then
+	intact    bool                // none is under damagedPrefix
 }
 
 // openSpares first puts back in the outbox whatever the home has lost.
@@ -79,10 +85,46 @@ func (in *intake) openSpares(ctx context.Context) (sp *spares, err error) {
 			sp.latest[ref.ID] = max(sp.latest[ref.ID], ref.Epoch)
 		}
 	}
-	if len(lost) == 0 {
-		return sp, nil
+	if len(lost) > 0 {
+		if err := sp.putBack(ctx, lost); err != nil {
+			return nil, err
+		}
 	}
-	return sp, sp.putBack(ctx, lost)
+	return sp, sp.reportDamaged(ctx)
+}
+
+// reportDamaged keeps the topic from being healthy while the shard has the record of a loss.
+func (sp *spares) reportDamaged(ctx context.Context) error {
+	if sp.intact {
+		return nil
+	}
+	damaged, err := objects{sp.o.number, only(sp.conn)}.List(ctx, damagedPrefix)
+	if err != nil {
+		return err
+	}
+	var loss error
+	if sp.intact = len(damaged) == 0; !sp.intact {
+		loss = fmt.Errorf("the home has lost commits, and %d of the spares that had their messages are damaged; "+
+			"send those again, and run %s", len(damaged), sp.s.spec.command("clear", "--lost"))
+	}
+	sp.s.catalog.with(func() { sp.s.catalog.setProblem("shard "+sp.shard.Name, loss) })
+	return nil
+}
+
+// setAside moves a damaged spare out of the way of later messages.
+func (sp *spares) setAside(ctx context.Context, ref ledger.Ref) error {
+	_, err := sp.conn.Exec(ctx, "UPDATE waybill.topic_object SET key = $3 WHERE topic = $1 AND key = $2",
+		sp.o.number, sparesPrefix+ref.String(), damagedPrefix+ref.String())
+	return err
+}
+
+// giveUpSpares deletes the damaged ones on every shard.
+func (s *session) giveUpSpares(ctx context.Context) error {
+	return s.cancels.onEach(ctx, func(ctx context.Context, _ int, conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, `DELETE FROM waybill.topic_object
+			WHERE topic = (SELECT number FROM waybill.topic WHERE name = $1) AND starts_with(key, $2)`, s.spec.Name, damagedPrefix)
+		return err
+	})
 }
 
 // putBack sends again the messages of some spares, unless the topic has them anyway.
@@ -94,10 +136,12 @@ func (sp *spares) putBack(ctx context.Context, lost []ledger.Ref) error {
 	log, before := slog.With("topic", sp.s.spec.Name, "shard", sp.shard.Name), held.GetCardinality()
 	for _, ref := range lost {
 		l, err := sp.shelf.Read(ctx, ref)
-		if errors.Is(err, ledger.ErrDamaged) { // it must not stop later messages
-			sp.s.report(ctx, "taking back what the home lost", fmt.Errorf("the messages of shard %s's %w; "+
-				"send them again, and restart the node", sp.shard.Name, err))
-			l = &ledger.Ledger{Ref: ref}
+		if isDamage(err) {
+			log.Error("a spare is damaged, so those of its messages that the home has lost are gone", "cause", err)
+			if err := sp.setAside(ctx, ref); err != nil {
+				return err
+			}
+			continue
 		} else if err != nil {
 			return err
 		}
@@ -186,7 +230,7 @@ func (sp *spares) update(ctx context.Context) error {
 		}
 		delete(sp.stored, ref)
 	}
-	return nil
+	return sp.reportDamaged(ctx)
 }
 
 // compare forgets the ledgers that are gone, and returns those whose spare is missing or has cancelled messages.
