@@ -175,6 +175,9 @@ func TestOnlyATopicThatNobodyNamesOrRunsHasLeftTheFile(t *testing.T) {
 	if pgtest.Must(t, err); status.Healthy || !strings.Contains(strings.Join(status.Problems, ""), "it is not in the file") {
 		t.Errorf("its status is %+v", status)
 	}
+	home.Exec("UPDATE waybill.topic SET standby_for = 'link'")
+	expect(0, f.spec.Site)
+	home.Exec("UPDATE waybill.topic SET standby_for = NULL")
 	f.start()
 	f.await("a node", func(s Status, _ SubscriptionStatus) bool { return s.Owner != "" })
 	expect(0, f.spec.Site)
