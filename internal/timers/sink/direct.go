@@ -14,8 +14,6 @@ import (
 	"strconv"
 	"sync"
 	"time"
-
-	"github.com/valyala/fasthttp"
 )
 
 const (
@@ -29,11 +27,10 @@ const (
 
 // direct makes small plain HTTP requests to one address in the caller's goroutine. An http.Client passes each through
 // two more, which costs more than the rest of a delivery. TLS, proxies, passwords and large bodies are left to it.
-// fasthttp writes the requests and parses the usual answers; its own client cannot be interrupted.
 type direct struct {
-	dial           func(ctx context.Context, network, address string) (net.Conn, error)
-	address        string
-	host, resource string
+	dial    func(ctx context.Context, network, address string) (net.Conn, error)
+	address string
+	opening string // of each request, up to its length
 
 	mu   sync.Mutex
 	idle []*line // the last is the freshest
@@ -42,11 +39,11 @@ type direct struct {
 // line is a connection that is kept between requests.
 type line struct {
 	net.Conn
-	reader   *bufio.Reader
-	writer   *bufio.Writer
-	request  fasthttp.RequestHeader
-	response fasthttp.Response
-	usedAt   time.Time
+	limit  io.LimitedReader // on one answer
+	reader *bufio.Reader
+	writer *bufio.Writer
+	header http.Header
+	usedAt time.Time
 }
 
 // newDirect returns nil if requests to the address need the general transport.
@@ -55,7 +52,8 @@ func newDirect(general *http.Transport, to *url.URL) *direct {
 		return nil
 	}
 	address := net.JoinHostPort(to.Hostname(), cmp.Or(to.Port(), "80"))
-	return &direct{dial: general.DialContext, address: address, host: to.Host, resource: to.RequestURI()}
+	opening := fmt.Sprintf("POST %s HTTP/1.1\r\nHost: %s\r\nContent-Length: ", to.RequestURI(), to.Host)
+	return &direct{dial: general.DialContext, address: address, opening: opening}
 }
 
 var (
@@ -74,7 +72,8 @@ func (d *direct) post(ctx context.Context, payload []byte, headers headerSource)
 	if err != nil {
 		return answer{}, err
 	}
-	fresh := &line{Conn: conn, reader: bufio.NewReader(conn), writer: bufio.NewWriter(conn)}
+	fresh := &line{Conn: conn, limit: io.LimitedReader{R: conn}, writer: bufio.NewWriter(conn), header: http.Header{}}
+	fresh.reader = bufio.NewReader(&fresh.limit)
 	return d.exchange(ctx, fresh, payload, headers)
 }
 
@@ -95,17 +94,10 @@ func (d *direct) take() *line {
 
 // exchange keeps the line for another request, or closes it.
 func (d *direct) exchange(ctx context.Context, l *line, payload []byte, headers headerSource) (answer, error) {
-	l.request.Reset()
-	l.request.DisableNormalizing()
-	l.request.DisableSpecialHeader() // or it would rewrite a cookie
-	l.request.SetMethod(http.MethodPost)
-	l.request.SetRequestURI(d.resource)
-	l.request.Set("Host", d.host)
-	l.request.Set("Content-Length", strconv.Itoa(len(payload)))
-	headers(func(name, value string) { l.request.Set(http.CanonicalHeaderKey(name), value) })
-
+	clear(l.header)
+	headers(l.header.Set)
 	spare := context.AfterFunc(ctx, func() { _ = l.Close() }) // which fails the read or the write
-	a, reusable, err := l.ask(payload)
+	a, reusable, err := l.ask(d.opening, payload)
 	if spare() && reusable {
 		l.usedAt = time.Now()
 		d.mu.Lock()
@@ -120,55 +112,41 @@ func (d *direct) exchange(ctx context.Context, l *line, payload []byte, headers 
 	return a, nil
 }
 
-func (l *line) ask(payload []byte) (a answer, reusable bool, err error) {
-	if err = l.request.Write(l.writer); err == nil {
-		_, err = l.writer.Write(payload)
-	}
-	if err == nil {
-		err = l.writer.Flush()
-	}
-	if err == nil {
+func (l *line) send(opening string, payload []byte) error {
+	// The writer keeps its first error for Flush.
+	_, _ = l.writer.WriteString(opening + strconv.Itoa(len(payload)) + "\r\n")
+	_ = l.header.Write(l.writer)
+	_, _ = l.writer.WriteString("\r\n")
+	_, _ = l.writer.Write(payload)
+	return l.writer.Flush()
+}
+
+func (l *line) ask(opening string, payload []byte) (a answer, reusable bool, err error) {
+	l.limit.N = maxHeaderBytes
+	if err = l.send(opening, payload); err == nil {
 		_, err = l.reader.Peek(1)
 	}
 	if err != nil {
 		return a, false, errHungUp
 	}
 	start, _ := l.reader.Peek(l.reader.Buffered()) // it needs no read
-	defer l.response.Reset()
-	l.response.StreamBody = true // so that a long one need not be read to its end
-	// fasthttp takes status 0 for 200, and waits for ever after a bare line feed. What it refuses, it leaves unread.
-	if bytes.HasPrefix(start, []byte("HTTP/1.1 2")) && bytes.Contains(start, []byte("\r\n\r\n")) && l.response.Read(l.reader) == nil {
-		header := &l.response.Header
-		a.status, reusable = header.StatusCode(), !header.ConnectionClose()
-		if body := l.response.BodyStream(); body != nil && header.ContentLength() != 0 {
-			reusable = a.readBody(body) && reusable
-		}
-	} else if a, reusable, err = l.readUnusual(bytes.Clone(start)); err != nil {
-		return a, false, err
-	}
-	if a.status == http.StatusRequestTimeout && !l.usedAt.IsZero() {
-		return a, false, errHungUp // how some servers say goodbye to an idle connection
-	}
-	// Bytes beyond the answer must never pass for the next one's.
-	return a, reusable && l.reader.Buffered() == 0, nil
-}
-
-// readUnusual judges an answer as the general transport would. start is quoted if it is none.
-func (l *line) readUnusual(start []byte) (a answer, reusable bool, err error) {
-	reader := bufio.NewReader(io.LimitReader(l.reader, maxHeaderBytes))
-	for {
-		response, err := http.ReadResponse(reader, nil) //nolint:bodyclose // that would read a long body to its end
-		if err != nil {
+	start = bytes.Clone(start)
+	var response *http.Response
+	for response == nil || isInterim(response.StatusCode) {
+		if response, err = http.ReadResponse(l.reader, nil); err != nil { //nolint:bodyclose // that would read a long body to its end
 			return answer{body: start}, false, fmt.Errorf("%w: %w", errGarbled, err)
 		}
-		if response.StatusCode/100 == 1 && response.StatusCode != http.StatusSwitchingProtocols {
-			continue // an interim answer has no body
-		}
-		a = answer{status: response.StatusCode, retryAfter: response.Header.Get("Retry-After")}
-		whole := a.readBody(response.Body)
-		return a, whole && a.status >= http.StatusOK && !response.Close && reader.Buffered() == 0, nil
 	}
+	if response.StatusCode == http.StatusRequestTimeout && !l.usedAt.IsZero() {
+		return a, false, errHungUp // how some servers say goodbye to an idle connection
+	}
+	a = answer{status: response.StatusCode, retryAfter: response.Header.Get("Retry-After")}
+	whole := response.Body == http.NoBody || a.readBody(response.Body)
+	// Bytes beyond the answer must never pass for the next one's.
+	return a, whole && a.status >= http.StatusOK && !response.Close && l.reader.Buffered() == 0, nil
 }
+
+func isInterim(status int) bool { return status/100 == 1 && status != http.StatusSwitchingProtocols }
 
 func (d *direct) closeIdle() {
 	d.mu.Lock()
