@@ -128,13 +128,7 @@ func Transact(ctx context.Context, conn *pgx.Conn, steps []Step, finish func() (
 		last, err = finish()
 	}
 	if err == nil {
-		err = Together(ctx, conn, append(last, func(q Querier) error {
-			tag, err := q.Exec(ctx, "COMMIT")
-			if err == nil && tag.String() != "COMMIT" {
-				return pgx.ErrTxCommitRollback
-			}
-			return err
-		})...)
+		err = commitAfter(ctx, conn, last)
 	}
 	if err != nil && !conn.IsClosed() && conn.PgConn().TxStatus() != 'I' {
 		if _, failure := conn.Exec(ctx, "ROLLBACK"); failure != nil {
@@ -142,6 +136,29 @@ func Transact(ctx context.Context, conn *pgx.Conn, steps []Step, finish func() (
 		}
 	}
 	return err
+}
+
+// commitAfter holds back the commit if a step fails before it has sent anything, since the server would not know of that.
+func commitAfter(ctx context.Context, conn *pgx.Conn, steps []Step) error {
+	var failed bool
+	var all []Step
+	for _, step := range steps {
+		all = append(all, func(q Querier) error {
+			err := step(q)
+			failed = failed || err != nil
+			return err
+		})
+	}
+	return Together(ctx, conn, append(all, func(q Querier) error {
+		if failed {
+			return nil
+		}
+		tag, err := q.Exec(ctx, "COMMIT")
+		if err == nil && tag.String() != "COMMIT" {
+			return pgx.ErrTxCommitRollback
+		}
+		return err
+	})...)
 }
 
 // ConnOf is the connection behind a Querier.

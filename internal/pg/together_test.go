@@ -51,6 +51,9 @@ func TestATransactionOfStepsCommitsAllOrNothing(t *testing.T) {
 	if err := transact(insert(4), heedless); !errors.Is(err, pgx.ErrTxCommitRollback) {
 		t.Errorf("a commit that rolled back gave %v", err)
 	}
+	if err := transact(insert(5), pg.Do(ctx, "SELECT $1::int", make(chan int))); err == nil {
+		t.Error("an argument that cannot be sent gave no error")
+	}
 	var ids string
 	pgtest.Must(t, conn.QueryRow(ctx, "SELECT array_agg(id ORDER BY id)::text FROM public.t").Scan(&ids))
 	if ids != "{1,2}" {
