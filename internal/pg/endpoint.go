@@ -90,6 +90,10 @@ func (e Endpoint) Connect(ctx context.Context) (*pgx.Conn, error) {
 // ConnectWith is Connect that always opens a new session. adjust may be nil.
 // The statements in setUp share the round trip of its settings.
 func (e Endpoint) ConnectWith(ctx context.Context, adjust func(Driver), setUp ...string) (*pgx.Conn, error) {
+	return e.makingRoom(ctx, func() (*pgx.Conn, error) { return e.connect(ctx, adjust, setUp...) })
+}
+
+func (e Endpoint) connect(ctx context.Context, adjust func(Driver), setUp ...string) (*pgx.Conn, error) {
 	conn, err := e.open(ctx, adjust)
 	if err != nil {
 		return nil, err

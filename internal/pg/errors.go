@@ -20,6 +20,7 @@ const (
 	DuplicateObject       = "42710"
 	UndefinedFunction     = "42883"
 	UndefinedTable        = "42P01"
+	TooManyConnections    = "53300"
 	ObjectInUse           = "55006"
 	LockNotAvailable      = "55P03"
 	QueryCanceled         = "57014"

@@ -151,6 +151,24 @@ func TestASpareConnectionIsReusedOnlyWhileAlive(t *testing.T) {
 	db.Await("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'waybill'", "0")
 }
 
+func TestSpareSessionsGiveWayToOneThatIsNeeded(t *testing.T) {
+	db := pgtest.Source(t)
+	db.Exec("CREATE ROLE rationed LOGIN CONNECTION LIMIT 1")
+	endpoint, err := pg.ParseEndpoint("source", db.URLAs("rationed"))
+	pgtest.Must(t, err)
+	keepOne := func() {
+		db.Await("SELECT count(*) FROM pg_stat_activity WHERE usename = 'rationed'", "0")
+		pgtest.Must(t, endpoint.Briefly(t.Context(), func(*pgx.Conn) error { return nil }))
+	}
+	keepOne()
+	conn, err := endpoint.ConnectWith(t.Context(), nil)
+	pgtest.Must(t, err)
+	pg.Close(conn)
+	keepOne()
+	_, err = endpoint.RunTool(t.Context(), exec.CommandContext(t.Context(), pgtest.SourceInstall(t).Path("psql"), "-Xc", "SELECT"))
+	pgtest.Must(t, err)
+}
+
 func TestAReusedSessionKeepsNothingOfItsLastWork(t *testing.T) {
 	db := pgtest.Source(t)
 	endpoint := db.Endpoint("source")

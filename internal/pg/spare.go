@@ -22,6 +22,8 @@ const (
 
 	// oldestSpare bounds how out of date a session can be about its role, and about the server that its address means.
 	oldestSpare = time.Minute
+
+	roomAttempts = 4
 )
 
 // resetSQL undoes all that work can leave on a session, except its prepared statements.
@@ -110,11 +112,31 @@ func (e Endpoint) Anticipate(ctx context.Context, sessions int) {
 		s := &spare{address: e.address, giveUp: giveUp}
 		s.ready = task.Go(func() (err error) {
 			defer giveUp()
-			s.conn, err = e.ConnectWith(opening, nil)
+			s.conn, err = e.connect(opening, nil)
 			return err
 		})
 		s.offer()
 	}
+}
+
+// makingRoom gives up the spare sessions if the server has no room for a new one, and tries again.
+func (e Endpoint) makingRoom(ctx context.Context, open func() (*pgx.Conn, error)) (*pgx.Conn, error) {
+	conn, err := open()
+	// A server counts a session until its process has ended, so this also waits a little for those that others have closed.
+	for attempt := 0; Code(err) == TooManyConnections && attempt < roomAttempts; attempt++ {
+		for s := e.takeAnySpare(); s != nil; s = e.takeAnySpare() {
+			s.close()
+		}
+		if Sleep(ctx, 10*time.Millisecond<<attempt) != nil {
+			break
+		}
+		conn, err = open()
+	}
+	return conn, err
+}
+
+func (e Endpoint) takeAnySpare() *spare {
+	return takeSpare(func(s *spare) bool { return s.address == e.address })
 }
 
 func (s *spare) offer() {
@@ -170,7 +192,7 @@ func (e Endpoint) reuse(ctx context.Context) *pgx.Conn {
 	for ctx.Err() == nil {
 		s := takeSpare(func(s *spare) bool { return s.address == e.address && s.isReady() })
 		if s == nil {
-			s = takeSpare(func(s *spare) bool { return s.address == e.address })
+			s = e.takeAnySpare()
 		}
 		if s == nil {
 			break

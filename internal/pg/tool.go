@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -85,11 +86,12 @@ func (r relay) serve(ctx context.Context, tool *pgproto3.Backend) error {
 	if !admitted {
 		return nil
 	}
-	conn, err := r.endpoint.InDatabase(asked["database"]).open(ctx, func(d Driver) {
+	addOptions := func(d Driver) {
 		if options := strings.TrimSpace(d.RuntimeParams["options"] + " " + asked["options"]); options != "" {
 			d.RuntimeParams["options"] = options
 		}
-	})
+	}
+	conn, err := r.endpoint.makingRoom(ctx, func() (*pgx.Conn, error) { return r.endpoint.InDatabase(asked["database"]).open(ctx, addOptions) })
 	if err != nil {
 		return err
 	}

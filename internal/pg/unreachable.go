@@ -81,7 +81,7 @@ func (e Endpoint) remedy(err error) string {
 		return "correct the name, or run CREATE DATABASE " + Ident(e.Database()) + " there"
 	case InsufficientPrivilege:
 		return "run waybill check to list the rights that are missing"
-	case "53300":
+	case TooManyConnections:
 		return "close some connections, or raise max_connections and max_wal_senders"
 	}
 	if _, ok := errors.AsType[*libpq.SettingError](err); ok {

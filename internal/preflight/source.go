@@ -14,8 +14,6 @@ import (
 	"waybill/internal/schema"
 )
 
-const tooManyConnections = "53300"
-
 func (c *check) judgeSource(s *shard) {
 	c.judgeServer(s)
 	if s.server.WALLevel != "logical" {
@@ -75,7 +73,7 @@ func (c *check) judgeReplication(s *shard) {
 	}
 	switch {
 	case err == nil || code == pg.InsufficientPrivilege:
-	case code == tooManyConnections:
+	case code == pg.TooManyConnections:
 		severity := Obstacle
 		if c.Linked && s.server.MaxSenders > 0 { // the link itself may hold the last one
 			severity = Warning
