@@ -85,7 +85,7 @@ func (s *State) AbsorbEvent(e Event) (understood bool) {
 			s.removeTree(s.wanted, old.key)
 		}
 	}
-	s.unset(relationKey(e.refreshed), attrContents)
+	s.outdate(relationKey(e.refreshed))
 	if reselects && !s.Selection.All() {
 		s.review()
 	}

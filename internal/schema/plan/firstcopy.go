@@ -122,7 +122,7 @@ func Finish(s *State, built map[string]bool) {
 func ForgetContents(s *State) {
 	for _, schema := range s.applied.parts(key{}, kindSchema) {
 		for _, view := range s.applied.parts(schema.key, kindMatview) {
-			s.unset(view.key, attrContents)
+			s.outdate(view.key)
 		}
 	}
 }

@@ -30,6 +30,13 @@ func (s *Objects) filledViews() (views []*object) {
 	return views
 }
 
+// outdate makes a view due for a refresh. It still counts as filled, since the source may want it emptied.
+func (s *State) outdate(view key) {
+	if o := s.applied.get(view); o.has(attrContents) {
+		s.record(o.with(attrContents, "outdated"))
+	}
+}
+
 // HasFilledViews reports whether Views would list any.
 func (s *Objects) HasFilledViews() bool { return len(s.filledViews()) > 0 }
 
