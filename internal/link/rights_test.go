@@ -49,6 +49,19 @@ func TestDDLThatRunsCodeAsItIsReadRunsAsItsAuthor(t *testing.T) {
 	p.requireNoEscape()
 }
 
+func TestATableArrivesThatItsOwnerCouldNotHaveMade(t *testing.T) {
+	p := newHostilePair(t, `RESET ROLE; CREATE SCHEMA closed;
+		CREATE TABLE closed.customer (id int PRIMARY KEY, other int); GRANT REFERENCES (other) ON closed.customer TO hostile;
+		CREATE SCHEMA kinds; CREATE DOMAIN kinds.label AS text;
+		CREATE TABLE closed.invoice (id int PRIMARY KEY REFERENCES closed.customer, labels kinds.label[] DEFAULT '{}');
+		ALTER TABLE closed.invoice OWNER TO hostile;
+		SET LOCAL waybill.session = off; CREATE INDEX ON closed.invoice (ok(id + 1));
+		INSERT INTO closed.customer VALUES (1); INSERT INTO closed.invoice VALUES (1)`)
+	p.once()
+	p.requireEqual(false)
+	p.requireNoEscape()
+}
+
 func TestWhatAMissingRoleOwnsIsNotLeftToASuperuser(t *testing.T) {
 	p := newHostilePair(t, "")
 	p.once()

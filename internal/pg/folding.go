@@ -21,10 +21,13 @@ var foldingSQL string
 
 // suspect is a table whose planning may call an ordinary role's function.
 type suspect struct {
-	Root        change.OID // the table that was asked about
-	Name        string     // as SQL
-	Partitioned bool
-	Owner       change.OID
+	Root             change.OID // the table that was asked about
+	Name             string     // as SQL
+	Partitioned      bool
+	Owner            change.OID
+	OID              change.OID
+	Schema, Relation string
+	Barred           bool // its owner may not read it by name
 }
 
 // RequireSafeReads fails if reading one of the tables would run an ordinary role's function with a superuser's rights.
@@ -77,13 +80,13 @@ const callsSQL = `SELECT string_agg(p.oid::regprocedure || ' ' || calls, E'\n' O
 
 // probe has the table's owner plan a read, and takes all of that back.
 func (s suspect) probe(ctx context.Context, conn *pgconn.PgConn, path SearchPath) error {
-	via := Confinement{Role: s.Owner, Path: path}
+	via := Confinement{Role: s.Owner, Path: path, table: Name{s.Schema, s.Relation}, oid: s.OID, partitioned: s.Partitioned, barred: s.Barred}
 	if sightOf(conn).installed {
 		via = via.Preparable(conn)
 	}
-	table := "ONLY " + s.Name
-	if s.Partitioned {
-		table = s.Name
+	table := via.Table().SQL()
+	if !s.Partitioned {
+		table = "ONLY " + table
 	}
 	planning := via.SQL("SET LOCAL row_security = on; SELECT FROM "+table+" WHERE false", RowCount)
 	begin, end := readingSQL(conn)

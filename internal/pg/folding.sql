@@ -1,8 +1,10 @@
 -- The tables in $1, and their partitions, whose planning may call an ordinary role's function. That takes a constant
 -- in the expression of an index, a partition key or a statistics object, or an SQL function, whose body the planner reads.
 -- Equal expressions are planned alike, so one table stands for all that have them.
-SELECT DISTINCT ON (tree) root, c.oid::regclass::text, c.relkind = 'p', c.relowner
+SELECT DISTINCT ON (tree) root, c.oid::regclass::text, c.relkind = 'p', c.relowner, c.oid, n.nspname, c.relname,
+  NOT (has_schema_privilege(c.relowner, n.oid, 'USAGE') AND has_table_privilege(c.relowner, c.oid, 'SELECT'))
 FROM pg_class c
+JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_roles owner ON owner.oid = c.relowner AND NOT owner.rolsuper
 JOIN LATERAL (
   SELECT oid FROM unnest(ARRAY[c.oid, CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END]) oid WHERE oid = ANY ($1) LIMIT 1

@@ -3,6 +3,7 @@ package schema
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"waybill/internal/change"
 	"waybill/internal/pg"
@@ -12,15 +13,19 @@ import (
 // defineWithRights runs a step's DDL as an ordinary role, if a superuser would otherwise run that role's code.
 func (x *executor) defineWithRights(step plan.Step, sql string) error {
 	role := x.evaluator(step.Evaluates)
-	if role != 0 || step.Author == nil || !x.isLesser(step.Author.Role) {
-		return x.define(sql, x.confinedTo(role))
+	if role == 0 && step.Author != nil && x.isLesser(step.Author.Role) {
+		name := step.Author.Role
+		if !x.hasRole(name) {
+			name = plan.StandIn
+		}
+		role = x.oid("SELECT oid FROM pg_roles WHERE rolname = " + pg.Literal(name))
+		defer x.lendSchemas(role, "USAGE,CREATE", step.Author.Schema)()
+		defer x.lendReferences(role, step.Author.References)()
 	}
-	name := step.Author.Role
-	if !x.hasRole(name) {
-		name = plan.StandIn
+	if role != 0 {
+		defer x.lendSchemas(role, "USAGE", plan.SchemasNamed(sql)...)()
 	}
-	defer x.lendSchema(step.Author.Schema, name)()
-	return x.define(sql, x.confinedTo(x.oid("SELECT oid FROM pg_roles WHERE rolname = "+pg.Literal(name))))
+	return x.define(sql, x.confinedTo(role))
 }
 
 func (x *executor) confinedTo(role change.OID) pg.Confinement {
@@ -58,15 +63,35 @@ func (x *executor) isLesser(role string) bool {
 	return found != ""
 }
 
-// lendSchema lets a role create in a schema, until takeBack. It may own an object there that it could not have made.
-func (x *executor) lendSchema(schema, role string) (takeBack func()) {
-	lacking := x.find(fmt.Sprintf(`SELECT string_agg(privilege, ', ') FROM pg_namespace n, unnest('{USAGE,CREATE}'::text[]) privilege
-		WHERE nspname = %s AND NOT has_schema_privilege(%s, n.oid, privilege)`, pg.Literal(schema), pg.Literal(role)))
-	if lacking == "" {
+// lendSchemas gives a role privileges on schemas, until takeBack. It may own an object that it could not have made.
+func (x *executor) lendSchemas(role change.OID, privileges string, schemas ...string) (takeBack func()) {
+	names := []string{"NULL"}
+	for _, schema := range schemas {
+		names = append(names, pg.Literal(schema))
+	}
+	return x.lend(role, fmt.Sprintf(`SELECT format('%%s ON SCHEMA %%I', privilege, nspname) FROM pg_namespace n, unnest('{%s}'::text[]) privilege
+		WHERE nspname IN (%s) AND NOT has_schema_privilege(%d, n.oid, privilege)`, privileges, strings.Join(names, ", "), role))
+}
+
+// lendReferences lets a role's foreign key refer to a table. It goes by column, since a table's REVOKE would reach the role's own.
+func (x *executor) lendReferences(role change.OID, table pg.Name) (takeBack func()) {
+	if table.Name == "" {
 		return func() {}
 	}
-	x.control(fmt.Sprintf("GRANT %s ON SCHEMA %s TO %s", lacking, pg.Ident(schema), pg.Ident(role)))
-	return func() {
-		x.control(fmt.Sprintf("REVOKE %s ON SCHEMA %s FROM %s", lacking, pg.Ident(schema), pg.Ident(role)))
+	return x.lend(role, fmt.Sprintf(`SELECT format('REFERENCES (%%I) ON %%s', attname, attrelid::regclass) FROM pg_attribute
+		WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped AND NOT has_column_privilege(%d, attrelid, attnum, 'REFERENCES')`,
+		pg.Literal(table.SQL()), role))
+}
+
+// lend grants what a query lists, each as PRIVILEGE ON OBJECT.
+func (x *executor) lend(role change.OID, lacking string) (takeBack func()) {
+	statements := func(format string) string {
+		return x.find(fmt.Sprintf("SELECT string_agg(format('%s', what, %d::regrole), ';') FROM (%s) lacking(what)", format, role, lacking))
 	}
+	revoke := statements("REVOKE %s FROM %s")
+	if revoke == "" {
+		return func() {}
+	}
+	x.control(statements("GRANT %s TO %s"))
+	return func() { x.control(revoke) }
 }

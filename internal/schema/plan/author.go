@@ -16,6 +16,8 @@ import (
 type Author struct {
 	Role   string
 	Schema string // in which the DDL creates something, or ""
+
+	References pg.Name // the table that a foreign key refers to
 }
 
 // StandIn owns what a role would that the target lacks. It has no rights of its own.
@@ -25,6 +27,8 @@ var (
 	typedConstant = regexp.MustCompile(`^("(?:[^"]|"")+"|\w+)\.("(?:[^"]|"")+"|\w+)`)
 	computing     = regexp.MustCompile(`(?s)^CREATE (?:UNLOGGED |FOREIGN )?TABLE .*(?:GENERATED ALWAYS AS \(|PARTITION BY)|^CREATE (?:OR REPLACE )?AGGREGATE`)
 	checksKey     = regexp.MustCompile(`FOREIGN KEY|VALIDATE CONSTRAINT`)
+	onTable       = regexp.MustCompile(`^(?:CREATE|ALTER) (?:UNLOGGED |FOREIGN |UNIQUE )?(?:TABLE|INDEX) `)
+	word          = regexp.MustCompile(`'(?:[^']|'')*'|("(?:[^"]|"")+"|\w+)(\.?)`)
 )
 
 // runsCode reports a statement that may run users' code as it is read.
@@ -35,6 +39,19 @@ func (s *Objects) runsCode(sql string) bool {
 		}
 	}
 	return computing.MatchString(sql) && s.namesCode(sql)
+}
+
+// SchemasNamed lists the schemas that DDL on a table names. Other DDL may hold a query, in which an alias would pass for one.
+func SchemasNamed(sql string) (schemas []string) {
+	if !onTable.MatchString(sql) {
+		return nil
+	}
+	for _, found := range word.FindAllStringSubmatch(sql, -1) {
+		if name := unquote(found[1]); found[2] != "" && !slices.Contains(schemas, name) {
+			schemas = append(schemas, name)
+		}
+	}
+	return schemas
 }
 
 func unquote(name string) string {
@@ -108,6 +125,8 @@ func (p *Planner) author(k key, ways []Way) *Author {
 	}
 	if !o.is(kindForeignKey) {
 		author.Schema = p.wanted.name(whole).Schema
+	} else if referenced := p.applied.get(o.ref(attrNeeds)); referenced != nil {
+		author.References = p.applied.name(referenced)
 	}
 	return author
 }
