@@ -13,15 +13,18 @@ import (
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
 // None has room for one more for each of the 40 tables, sequences or indexes. Those of pg_dump, which do grow, come on top.
 func TestRoundTripsInARow(t *testing.T) {
+	const updateEach = `DO $$ BEGIN FOR i IN 1..40 LOOP EXECUTE format('UPDATE t%s SET name = 1', i); END LOOP; END $$`
 	commands := []struct {
-		name  string
-		args  []string
-		most  int
-		dumps bool
+		name   string
+		before string // SQL
+		args   []string
+		most   int
+		dumps  bool
 	}{
-		{"a first sync", []string{"sync", "--once"}, 130, true},
-		{"an idle sync", []string{"sync", "--once"}, 40, false},
-		{"verify", []string{"verify"}, 70, false},
+		{name: "a first sync", args: []string{"sync", "--once"}, most: 130, dumps: true},
+		{name: "an idle sync", args: []string{"sync", "--once"}, most: 40},
+		{name: "a sync of a change to each table", before: updateEach, args: []string{"sync", "--once"}, most: 60},
+		{name: "verify", args: []string{"verify"}, most: 70},
 	}
 	// On a busy machine a command polls more often, and overlaps less. So its best attempt counts.
 	const attempts = 5
@@ -51,6 +54,7 @@ func TestRoundTripsInARow(t *testing.T) {
 		})
 		t.Logf("pg_dump alone made %d round trips in a row", ofDump)
 		for _, command := range commands {
+			source.Exec(command.before)
 			trips := count(func() { w.Must(command.args...) })
 			if command.dumps {
 				trips -= ofDump

@@ -150,6 +150,9 @@ func (m *Mirror) Table(oid change.OID) (Leaf, bool) {
 // Leaves lists the selected tables that hold rows, by their present names on the target.
 func (m *Mirror) Leaves() []Leaf { return plan.SortedLeaves(*m.leaves.Load()) }
 
+// CountLeaves is the length of Leaves.
+func (m *Mirror) CountLeaves() int { return len(*m.leaves.Load()) }
+
 // RuledColumns lists the source's columns as the mirror last heard of them. It is nil unless the table has a rule.
 func (m *Mirror) RuledColumns(table change.OID) []plan.Column { return (*m.ruled.Load())[table] }
 

@@ -54,8 +54,7 @@ func (b *batcher) bind(ctx context.Context, rel *change.Relation) (*binding, err
 }
 
 func (l *Lane) lookUp(ctx context.Context, bound *binding, rel *change.Relation, leaf schema.Leaf) error {
-	tables, err := pg.LoadTables(ctx, l.Conn, leaf.Name)
-	target := tables[leaf.Name]
+	target, err := l.describe(ctx, leaf.Name)
 	if err != nil || target == nil {
 		return err
 	}

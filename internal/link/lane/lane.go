@@ -100,6 +100,8 @@ type Lane struct {
 	tables  map[*change.Relation]*binding
 	stream  *Stream // nil until a Worker has the lane
 
+	descriptions descriptions
+
 	recorder  *history.Recorder    // nil unless the link keeps history
 	kept      map[schema.Loss]bool // by the present change of schema
 	savedIn   string               // the file of the last Saving, if it saved any row
@@ -201,6 +203,7 @@ type receipt struct{ durable, changesRecord bool }
 func (l *Lane) sent() receipt {
 	r := receipt{durable: !l.undurable, changesRecord: l.machine.Unsaved().Record}
 	l.Note(cursor.Sent{})
+	l.descriptions = descriptions{}
 	if r.durable {
 		l.durableAt = time.Now()
 	}
@@ -299,7 +302,7 @@ func (l *Lane) alter(run func() (schema.Effects, error)) (schema.Effects, error)
 
 // ForgetTables follows anything that may have changed the target's tables, or the lane's share of them.
 func (l *Lane) ForgetTables() {
-	l.tables = map[*change.Relation]*binding{}
+	l.tables, l.descriptions = map[*change.Relation]*binding{}, descriptions{}
 	l.writer.Forget()
 	clear(l.kept)
 }
