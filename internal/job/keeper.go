@@ -56,7 +56,7 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 			conn, err = l.listen(limit)
 		}
 		if conn != nil {
-			err = l.exchange(limit, conn, conn.PgConn())
+			err = l.exchange(limit, conn)
 		}
 		stop()
 		cancel()
@@ -92,7 +92,8 @@ type details struct {
 }
 
 // exchange stores the report and fetches new requests, in one statement.
-func (l *Lease) exchange(ctx context.Context, q pg.Querier, conn *pgconn.PgConn) error {
+func (l *Lease) exchange(ctx context.Context, q pg.Querier) error {
+	conn := pg.ConnOf(q).PgConn()
 	l.mu.Lock()
 	told, backlog, known := l.report, l.backlog, l.inbox.ids()
 	l.report.fresh, l.inbox.stale = false, false

@@ -133,7 +133,7 @@ func (l *Lease) startEpoch(ctx context.Context) error {
 	}
 	return pg.Together(ctx, l.conn,
 		func(q pg.Querier) error { return l.claim.EvictWriters(ctx, q) },
-		func(q pg.Querier) error { return l.exchange(ctx, q, l.conn.PgConn()) })
+		func(q pg.Querier) error { return l.exchange(ctx, q) })
 }
 
 // Epoch tells this ownership from all others of the job.

@@ -54,6 +54,19 @@ func Migrate(ctx context.Context, conn *pgx.Conn, components ...Component) error
 	return nil
 }
 
+// MigrateAfter runs steps together, and then Migrate. If all is in order, that adds no round trip to theirs.
+func MigrateAfter(ctx context.Context, conn *pgx.Conn, components []Component, steps ...Step) error {
+	var current bool
+	look := func(q Querier) (err error) {
+		current, err = Migrated(ctx, q, components...)
+		return err
+	}
+	if err := Together(ctx, conn, append(steps, look)...); err != nil || current {
+		return err
+	}
+	return Migrate(ctx, conn, components...)
+}
+
 // Migrated reports that Migrate would have nothing to do.
 func Migrated(ctx context.Context, q Querier, components ...Component) (bool, error) {
 	stored, untidy, err := versionsAnd(ctx, q, untidySQL)

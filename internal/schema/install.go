@@ -64,14 +64,7 @@ func describeTouched() string {
 // Install prepares a source. It reports whether DDL is logged by event
 // triggers; if the role may not create them, only Converge sees changes.
 func Install(ctx context.Context, conn *pgx.Conn) (events bool, err error) {
-	var migrated bool
-	err = pg.Together(ctx, conn, pg.Into(ctx, &events, triggersCurrent), func(q pg.Querier) (err error) {
-		migrated, err = pg.Migrated(ctx, q, SourceComponent)
-		return err
-	})
-	if err == nil && !migrated {
-		err = pg.Migrate(ctx, conn, SourceComponent)
-	}
+	err = pg.MigrateAfter(ctx, conn, []pg.Component{SourceComponent}, pg.Into(ctx, &events, triggersCurrent))
 	if err != nil || events {
 		return events, err
 	}

@@ -71,24 +71,16 @@ func (l *Lane) lock(ctx context.Context) error {
 	return err
 }
 
-// ready settles what is in doubt, and sets up the lane's session and tables.
+// ready settles what is in doubt, and brings Waybill's tables up to date.
 func (l *Lane) ready(ctx context.Context) error {
 	s := l.Source
-	var migrated bool
-	err := pg.Together(ctx, l.Conn, func(q pg.Querier) error {
+	return pg.MigrateAfter(ctx, l.Conn, state.TargetComponents, func(q pg.Querier) error {
 		return s.Key.SettleInDoubt(ctx, q, s.Link.To.Home())
-	}, func(q pg.Querier) (err error) {
-		migrated, err = pg.Migrated(ctx, q, state.TargetComponents...)
-		return err
 	}, func(q pg.Querier) error {
 		ledger, err := pg.Version(ctx, q, unstreamed.Component)
 		l.mayHold.Store(ledger > 0)
 		return err
 	})
-	if err != nil || migrated {
-		return err
-	}
-	return pg.Migrate(ctx, l.Conn, state.TargetComponents...)
 }
 
 // open starts a new epoch, and reads the lane's position.
