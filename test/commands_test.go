@@ -1,10 +1,7 @@
 package test
 
 import (
-	"compress/gzip"
 	"fmt"
-	"io"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -222,26 +219,8 @@ func TestRejectedChangeBlocksUntilMendedOrSkipped(t *testing.T) {
 	w.Must("skip")
 	w.Must("wait")
 	target.Expect("SELECT n FROM item WHERE id <= 3 ORDER BY id", "1\n0\n3")
-	requireText(t, savedRows(t, w), "31337")
+	requireText(t, pgtest.SavedRows(t, filepath.Join(w.Dir, "waybill-data")), "31337")
 	requireText(t, w.Expect(1, "verify").Stdout, "public.item")
-}
-
-// savedRows is everything under the data folder's saved/, uncompressed.
-func savedRows(t *testing.T, w *harness.Waybill) string {
-	t.Helper()
-	files, err := filepath.Glob(filepath.Join(w.Dir, "waybill-data", "saved", "*.jsonl.gz"))
-	pgtest.Must(t, err)
-	var all strings.Builder
-	for _, path := range files {
-		file, err := os.Open(path)
-		pgtest.Must(t, err)
-		defer file.Close()
-		rows, err := gzip.NewReader(file)
-		pgtest.Must(t, err)
-		_, err = io.Copy(&all, rows)
-		pgtest.Must(t, err)
-	}
-	return all.String()
 }
 
 func TestRunServesEveryLinkOfAFile(t *testing.T) {

@@ -2,6 +2,7 @@ package test
 
 import (
 	"math/rand/v2"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -174,7 +175,7 @@ func TestFirstCopyAndVerificationsUnderLoad(t *testing.T) {
 		t.Errorf("after a difference, health is %s", status.Health)
 	}
 	w.Must("verify", "--repair")
-	requireText(t, savedRows(t, w), "damaged")
+	requireText(t, pgtest.SavedRows(t, filepath.Join(w.Dir, "waybill-data")), "damaged")
 	w.AwaitStatus(func(s health.Status) bool { return s.Health == health.Healthy })
 
 	if !load.Running() {

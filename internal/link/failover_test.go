@@ -1,10 +1,8 @@
 package link
 
 import (
-	"compress/gzip"
 	"context"
 	"errors"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -16,22 +14,6 @@ import (
 	"waybill/internal/link/health"
 	"waybill/internal/pgtest"
 )
-
-func savedRows(t *testing.T, dataDir string) string {
-	t.Helper()
-	paths, err := filepath.Glob(filepath.Join(dataDir, "saved", "*.jsonl.gz"))
-	pgtest.Must(t, err)
-	var text strings.Builder
-	for _, path := range paths {
-		file, err := os.Open(path)
-		pgtest.Must(t, err)
-		reader, err := gzip.NewReader(file)
-		pgtest.Must(t, err)
-		_, err = io.Copy(&text, reader)
-		pgtest.Must(t, errors.Join(err, file.Close()))
-	}
-	return text.String()
-}
 
 func TestFailoverAndRejoin(t *testing.T) {
 	t.Parallel()
@@ -73,7 +55,7 @@ func TestFailoverAndRejoin(t *testing.T) {
 		}
 	}
 	back.follows()
-	saved := savedRows(t, p.spec.DataDir)
+	saved := pgtest.SavedRows(t, p.spec.DataDir)
 	for _, lost := range []string{"unshipped", "changed too late", "split brain"} {
 		if !strings.Contains(saved, lost) {
 			t.Errorf("%q was not saved:\n%s", lost, saved)

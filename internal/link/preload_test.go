@@ -99,7 +99,7 @@ func TestOtherTablesStreamWhileALargeOneIsRepaired(t *testing.T) {
 		t.Fatal(err)
 	}
 	p.once()
-	if saved := savedRows(t, p.spec.DataDir); strings.Count(saved, `"mine"`) != 1000 || strings.Count(saved, `"mine too"`) != 1000 {
+	if saved := pgtest.SavedRows(t, p.spec.DataDir); strings.Count(saved, `"mine"`) != 1000 || strings.Count(saved, `"mine too"`) != 1000 {
 		t.Errorf("saved %d rows", strings.Count(saved, "\n"))
 	}
 }

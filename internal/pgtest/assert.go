@@ -1,7 +1,12 @@
 package pgtest
 
 import (
+	"bytes"
+	"compress/gzip"
 	"fmt"
+	"io"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -93,4 +98,21 @@ func SameLines(t testing.TB, want, got []string) {
 	if slices.Sort(differences); len(differences) > 0 {
 		t.Fatalf("%d lines differ (- missing, + extra):\n%s", len(differences), strings.Join(differences[:min(20, len(differences))], "\n"))
 	}
+}
+
+// SavedRows is the text of every file of saved rows in a data folder.
+func SavedRows(t testing.TB, dataDir string) string {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(dataDir, "saved", "*.jsonl.gz"))
+	Must(t, err)
+	var text strings.Builder
+	for _, path := range paths {
+		packed, err := os.ReadFile(path)
+		Must(t, err)
+		rows, err := gzip.NewReader(bytes.NewReader(packed))
+		Must(t, err)
+		_, err = io.Copy(&text, rows)
+		Must(t, err)
+	}
+	return text.String()
 }

@@ -6,6 +6,8 @@ import (
 
 	"waybill/internal/link"
 	"waybill/internal/link/health"
+	"waybill/internal/link/state"
+	"waybill/internal/pg"
 	"waybill/internal/pgtest"
 )
 
@@ -87,4 +89,40 @@ func TestATableThatIsRenamedDuringAMoveMovesToo(t *testing.T) {
 	s.migrate("DROP TABLE waybill.members; DELETE FROM waybill.format WHERE component = 'members'")
 	s.move(5, "e1")
 	s.dbs["e1"].Expect("SELECT count(*) FROM calls", "1")
+}
+
+func TestARecoveryWaitsForAHalfDoneMigration(t *testing.T) {
+	t.Parallel()
+	s := newShop(t, false)
+	s.migrate("ALTER TABLE accounts ADD memo text DEFAULT 'memo'; UPDATE accounts SET note = 'note'")
+	l := s.link("w1")
+	l.once()
+	const swap = `ALTER TABLE accounts RENAME note TO spare; ALTER TABLE accounts RENAME memo TO note; ALTER TABLE accounts RENAME spare TO memo`
+	l.dbs["e1"].Exec(swap + "; UPDATE accounts SET balance = 1")
+	l.loseSlot("e1")
+	l.read("e1", "e2")
+	requireWords(t, l.awaitBarrier("e1", "shard e1").Reason, "shard e2")
+	l.west["w1"].Expect("SELECT DISTINCT note, memo FROM accounts", "note|memo")
+	l.dbs["e2"].Exec(swap)
+	l.once()
+	l.requireRows("SELECT customer, balance, note, memo FROM accounts")
+}
+
+func TestAForkedShardsRowsAreSavedBeforeAnotherShardConvertsThem(t *testing.T) {
+	t.Parallel()
+	l := newShop(t, false).link("w1")
+	l.once()
+	found, err := state.Find(t.Context(), l.spec)
+	pgtest.Must(t, err)
+	l.west["w1"].Exec(`UPDATE accounts SET note = 'the only note' WHERE customer = 5; INSERT INTO visits VALUES (5, 'the only visit');
+		UPDATE waybill.lane SET forked = true, recovery = 'a fork' WHERE source = ` + pg.Literal(found.Keys[0]))
+	const shorten = "ALTER TABLE accounts ALTER note TYPE varchar(3) USING left(note, 3)"
+	l.dbs["e1"].Exec(shorten)
+	l.read("e1", "e2")
+	l.awaitBarrier("e1", "shard e1")
+	l.dbs["e2"].Exec(shorten)
+	l.once()
+	l.requireRows("TABLE accounts")
+	l.requireRows("TABLE visits")
+	requireWords(t, pgtest.SavedRows(t, l.spec.DataDir), "the only note", "the only visit")
 }

@@ -99,7 +99,7 @@ func (b *batcher) applyDDL(ctx context.Context) error {
 		return ddlError{err}
 	}
 	l.Note(cursor.Staled(effects.Stale))
-	action, err := l.Do(ctx, cursor.Altered{Doubt: effects.Doubt || effects.Unsettled, Waiting: l.nameShards(effects.Waiting)})
+	action, err := l.Do(ctx, cursor.Altered{Doubt: effects.Doubt || effects.Unsettled, Waiting: effects.Waiting})
 	b.ddl, b.due = nil, action == cursor.Commit
 	return err
 }

@@ -275,6 +275,7 @@ func (l *Lane) Alter(ctx context.Context, run func() (schema.Effects, error)) (s
 	l.watch.need(ctx, l.Target)
 	defer l.ForgetTables()
 	effects, err := l.alter(run)
+	effects.Waiting = l.nameShards(effects.Waiting)
 	if err == nil && l.recorder != nil {
 		err = l.recorder.Protect(ctx)
 	}

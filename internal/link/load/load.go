@@ -62,9 +62,13 @@ func Run(ctx context.Context, s *source.Shard, lanes []*lane.Lane) error {
 		} else {
 			err = ld.firstCopy(ctx, l)
 		}
+		var unfinished error
+		if now, reason := l.State(); now == cursor.AwaitingSchema {
+			unfinished = fmt.Errorf("the source is accepted, but its rows must wait: %s", reason)
+		}
 		for _, r := range accepted {
 			if err == nil {
-				err = r.Answer(ctx, outcome, nil)
+				err = r.Answer(ctx, outcome, unfinished)
 			}
 		}
 		return err

@@ -3,9 +3,11 @@ package load
 import (
 	"context"
 	"slices"
+	"time"
 
 	"waybill/internal/cursor"
 	"waybill/internal/link/lane"
+	"waybill/internal/pg"
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 )
@@ -69,9 +71,9 @@ func (ld *loading) rebase(ctx context.Context, l *lane.Lane) (reconcile.Outcome,
 		tables := l.SaveRewritten(j)
 		// Rebase, since another history has given the same OIDs to other objects.
 		outcome, err := ld.converge(ctx, l, j, l.Mirror.Rebase)
-		for _, leaf := range l.Leaves() {
-			if err == nil && l.Stored().IsStale(leaf.OID) {
-				err = tables.Save(ctx, leaf.Name) // it is reloaded later, by a job that saves nothing
+		for _, table := range endangered(l) {
+			if err == nil {
+				err = tables.Save(ctx, table)
 			}
 		}
 		outcome.Saved += tables.End()
@@ -79,12 +81,29 @@ func (ld *loading) rebase(ctx context.Context, l *lane.Lane) (reconcile.Outcome,
 	})
 }
 
+// endangered lists the tables that are still owed a reconcile, and that DDL may convert or empty before it.
+func endangered(l *lane.Lane) (tables []pg.Name) {
+	if l.Mirror.Waits() {
+		return l.Mirror.AwaitedLosses()
+	}
+	for _, leaf := range l.Leaves() {
+		if l.Stored().IsStale(leaf.OID) {
+			tables = append(tables, leaf.Name)
+		}
+	}
+	return tables
+}
+
 // converge follows the schema first, and then the rows: by horizon wherever that is valid.
 func (ld *loading) converge(ctx context.Context, l *lane.Lane, j reconcile.Job,
 	follow func(context.Context, *schema.Catalog) (schema.Effects, error),
 ) (reconcile.Outcome, error) {
-	if _, err := l.Alter(ctx, func() (schema.Effects, error) { return follow(ctx, ld.Catalog) }); err != nil {
+	if err := ld.followSchema(ctx, l, follow); err != nil {
 		return reconcile.Outcome{}, err
+	}
+	if l.Mirror.Waits() {
+		oweAll(l, j.Saver != nil)
+		return reconcile.Outcome{}, nil
 	}
 	within := l.Stored().WithinHorizon(ld.Published.Membership)
 	byHorizon := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !within(leaf.OID) })
@@ -98,4 +117,35 @@ func (ld *loading) converge(ctx context.Context, l *lane.Lane, j reconcile.Job,
 	}
 	l.Note(cursor.Reconciled(r.unread))
 	return r.outcome, nil
+}
+
+// peerPatience is how long a recovery waits for other source shards, which often recover at the same time, to send its DDL.
+const peerPatience = 2 * time.Second
+
+func (ld *loading) followSchema(ctx context.Context, l *lane.Lane, follow func(context.Context, *schema.Catalog) (schema.Effects, error)) error {
+	for attempt, began := 0, time.Now(); ; attempt++ {
+		effects, err := l.Alter(ctx, func() (schema.Effects, error) { return follow(ctx, ld.Catalog) })
+		if err != nil {
+			return err
+		}
+		if effects.Waiting == "" || time.Since(began) > peerPatience {
+			l.Note(cursor.Altered{Waiting: effects.Waiting})
+			return nil
+		}
+		if err := pg.Sleep(ctx, pg.Backoff(attempt, 10*time.Millisecond, 500*time.Millisecond)); err != nil {
+			return err
+		}
+		follow = l.Mirror.Converge
+	}
+}
+
+// oweAll is for a target whose columns may not yet mean what the source's do. The lane waits for the DDL as it
+// would in the stream, without a snapshot, and a sync point then compares the tables. It saves rows if this would have.
+func oweAll(l *lane.Lane, saving bool) {
+	for _, leaf := range l.Leaves() {
+		l.Note(cursor.Staled{leaf.OID})
+		if saving {
+			l.Note(cursor.Drifted{Table: leaf.OID})
+		}
+	}
 }

@@ -103,7 +103,7 @@ func (f *feed) live(h *lane.Handle) verify.Live {
 			err := point.each(func(l *lane.Lane) error {
 				switch now, reason := l.State(); {
 				case l.Handle != h:
-				case now == cursor.Stuck:
+				case now == cursor.Stuck, now == cursor.AwaitingSchema:
 					result = errors.New(reason)
 				default:
 					result = work(l, &point.Snapshot)
