@@ -2,9 +2,11 @@ package capture
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -26,12 +28,17 @@ const (
 	chunkBytes    = 64 << 20
 	chunkMessages = 300_000
 
-	// A call stores its whole result on the source's disk. Large transactions,
-	// and WAL that an open one makes every call read again, go to the walsender.
-	maxChunkBytes  = 512 << 20
+	// A call stores its whole result on the source's disk, so none reads more WAL than this.
+	maxChunkBytes = 512 << 20
+
+	// Larger transactions cannot be read in chunks: a call that ends inside one leaves all of it to the next.
 	maxBytesPerTxn = 64 << 10
 
 	advanceEvery = 2 * time.Second
+
+	// While the caller applies the end of a backlog, what follows is read this often, for at most so long.
+	lingerEvery = 20 * time.Millisecond
+	lingerFor   = 10 * time.Second
 )
 
 // place is where the slot being read stands in the source's WAL.
@@ -78,19 +85,72 @@ func (r *reading) copySlot(ctx context.Context) error {
 		WHERE slot_name = '%[2]s' AND confirmed_flush_lsn < '%[1]s'`, r.position, name)).Close()
 }
 
-// drainBacklog reads through SQL for as long as that is the quicker way.
+// drainBacklog reads through SQL for as long as that is the quicker way. The walsender makes a system call for each message.
 func (r *reading) drainBacklog(ctx context.Context) error {
 	at, err := r.locate(ctx)
-	if err != nil || at.end < r.position+minBacklogBytes || uint64(at.end-at.restart) > at.transactions*maxBytesPerTxn {
+	if err != nil || at.end < r.position+minBacklogBytes {
 		return err
+	}
+	read := r.readChunks
+	if held := at.end - at.restart; uint64(held) > at.transactions*maxBytesPerTxn {
+		if held > maxChunkBytes || at.end-r.position < held/2 || isPaced(r.conn.Conn()) {
+			return nil
+		}
+		read = r.readWhole
 	}
 	stop := r.keepAdvancing(ctx)
-	defer stop()
-	if err := r.readChunks(ctx, at); err != nil || r.Borrow {
+	if err = read(ctx, at); err == nil {
+		err = r.linger(ctx)
+	}
+	stop()
+	switch {
+	case outOfRoom(err) && !r.decoder.begun:
+		return r.dropCopy(ctx) // a borrower then makes a new one
+	case err != nil || r.Borrow:
 		return err
 	}
-	// The walsender reads the WAL again from where the real slot stands, while the last chunk is being applied.
-	return r.dropCopy(ctx)
+	if err := r.dropCopy(ctx); err != nil {
+		return err
+	}
+	return r.moveRestart(ctx, r.Slot)
+}
+
+// readWhole reads in one call. The handler may take a large transaction before its commit arrives, since no call follows to repeat it.
+func (r *reading) readWhole(ctx context.Context, at place) error {
+	r.decoder.early, _ = r.decoder.handler.(EarlyHandler)
+	_, err := r.readUpTo(ctx, at.end, math.MaxInt32)
+	if r.decoder.early = nil; err == nil && r.decoder.earlyXID != 0 {
+		return handlerError{ErrTakenBack} // it has committed since the call began
+	}
+	return err
+}
+
+// linger reads on from the copy until the real slot can leave the backlog behind. The walsender would otherwise decode it again.
+func (r *reading) linger(ctx context.Context) error {
+	if err := r.moveRestart(ctx, r.copied); err != nil || r.Borrow {
+		return err
+	}
+	var past change.LSN // the backlog
+	for began := time.Now(); time.Since(began) < lingerFor; {
+		at, err := r.locate(ctx)
+		past = cmp.Or(past, at.restart)
+		if err != nil || r.confirmed() > past || r.position-at.restart > minBacklogBytes {
+			return err
+		}
+		if at.end > r.position {
+			_, err = r.readChunk(ctx, at)
+		}
+		if err := cmp.Or(err, pg.Sleep(ctx, lingerEvery)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// moveRestart brings a slot's restart position as near as it can come to the confirmed one. A read moves it only to the first chance that it meets.
+func (r *reading) moveRestart(ctx context.Context, slot string) error {
+	return r.conn.Exec(ctx, fmt.Sprintf(`SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots
+		WHERE slot_name = %s AND confirmed_flush_lsn - restart_lsn > %d`, pg.Literal(slot), minBacklogBytes)).Close()
 }
 
 func (r *reading) readChunks(ctx context.Context, at place) (err error) {
@@ -98,9 +158,7 @@ func (r *reading) readChunks(ctx context.Context, at place) (err error) {
 	defer task.Done()
 	for end := at.end; r.position < end && r.position-at.restart < maxChunkBytes; {
 		from := r.position
-		if at, err = r.readChunk(ctx, at); outOfRoom(err) && !r.decoder.begun {
-			return r.dropCopy(ctx) // a borrower then makes a new one
-		} else if err != nil {
+		if at, err = r.readChunk(ctx, at); err != nil {
 			return err
 		}
 		task.Add(int64(r.position - from))
@@ -124,26 +182,29 @@ func outOfRoom(err error) bool {
 	return !fromHandler && strings.HasPrefix(pg.Code(err), "53")
 }
 
+// Each call reads again from the restart position, so a chunk is at least that long.
 func (r *reading) readChunk(ctx context.Context, at place) (place, error) {
+	return r.readUpTo(ctx, min(r.position+max(chunkBytes, r.position-at.restart), at.end), chunkMessages)
+}
+
+func (r *reading) readUpTo(ctx context.Context, upto change.LSN, messages int) (place, error) {
 	if err := r.copySlot(ctx); err != nil {
-		return at, err
+		return place{}, err
 	}
-	// Each call reads again from the restart position, so a chunk is at least that long.
-	upto := min(r.position+max(chunkBytes, r.position-at.restart), at.end)
 	options := r.options()
 	for i, option := range options {
 		options[i] = pg.Literal(option)
 	}
 	sql := fmt.Sprintf("COPY (SELECT data FROM pg_logical_slot_get_binary_changes('%s', '%s', %d, %s)) TO STDOUT (FORMAT binary)",
-		r.copied, upto, chunkMessages, strings.Join(options, ", "))
+		r.copied, upto, messages, strings.Join(options, ", "))
 	rows := &copyRows{reading: r}
 	_, err := r.conn.CopyTo(ctx, rows, sql)
 	r.decoder.reset()
 	if err = errors.Join(rows.err, r.warning, err); err != nil {
-		return at, err
+		return place{}, err
 	}
 	if err := r.decoder.handler.Idle(); err != nil {
-		return at, handlerError{err}
+		return place{}, handlerError{err}
 	}
 	return r.locate(ctx)
 }

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"net/netip"
 	"syscall"
@@ -45,6 +46,12 @@ func isLoopback(address string) bool {
 }
 
 func onLoopback(conn net.Conn) bool { return isLoopback(conn.RemoteAddr().String()) }
+
+// isPaced reports a connection on which the narrow window makes the walsender as cheap as SQL. TLS costs it a record for each message.
+func isPaced(conn net.Conn) bool {
+	_, encrypted := conn.(*tls.Conn)
+	return !encrypted && onLoopback(conn)
+}
 
 func hangUp(conn *pgconn.PgConn) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)

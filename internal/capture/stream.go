@@ -38,8 +38,8 @@ type EarlyHandler interface {
 	CommitEarly(change.Txn) error
 }
 
-// ErrTakenBack reports that some changes that an EarlyHandler took were rolled back.
-var ErrTakenBack = errors.New("changes that were taken early have been rolled back")
+// ErrTakenBack reports that some changes that an EarlyHandler took were rolled back, or that this stream cannot bring their commit.
+var ErrTakenBack = errors.New("changes that were taken early must be read again")
 
 // ErrPublicationGone reports that the stream has a gap where its publication did not exist.
 var ErrPublicationGone = errors.New("the publication was dropped")
@@ -114,11 +114,16 @@ type reading struct {
 const limitDecodingMemory = `SELECT set_config(name, '4MB', false) FROM pg_settings
 	WHERE name = 'logical_decoding_work_mem' AND setting::int > 4096`
 
+// Compressed values can make the result of a read through SQL many times as large as its WAL. Only a superuser may bound it.
+const limitTemporaryFiles = `SELECT set_config(name, '2GB', false) FROM pg_settings
+	WHERE name = 'temp_file_limit' AND setting = '-1' AND current_setting('is_superuser')::bool`
+
 func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) error {
 	r := &reading{Stream: s, decoder: newDecoder(h, s.SpoolDir), position: s.From}
 	defer r.decoder.reset()
 	var err error
-	if r.conn, err = connect(ctx, s.Source, func(n *pgconn.Notice) { r.notice((*pgconn.PgError)(n)) }, limitDecodingMemory); err != nil {
+	onNotice := func(n *pgconn.Notice) { r.notice((*pgconn.PgError)(n)) }
+	if r.conn, err = connect(ctx, s.Source, onNotice, limitDecodingMemory, limitTemporaryFiles); err != nil {
 		return err
 	}
 	defer hangUp(r.conn)

@@ -1,0 +1,80 @@
+package capture
+
+import (
+	"errors"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"waybill/internal/change"
+	"waybill/internal/pg"
+	"waybill/internal/pgtest"
+)
+
+// eager takes every large transaction early, and confirms whatever it has been given.
+type eager struct {
+	recorder
+	onEarly, onIdle func()
+	reached         atomic.Uint64
+}
+
+func (e *eager) BeginEarly(uint32) (bool, error)   { e.onEarly(); return true, nil }
+func (e *eager) ChangeEarly(c change.Change) error { return e.Change(c) }
+func (e *eager) CommitEarly(txn change.Txn) error  { return e.Begin(txn) }
+
+func (e *eager) Idle() error {
+	if len(e.txns) > 0 {
+		e.reached.Store(uint64(e.txns[len(e.txns)-1].LSN))
+	}
+	e.onIdle()
+	return nil
+}
+
+func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
+	t.Parallel()
+	server := pgtest.NewServer(t, pgtest.SourceInstall(t))
+	_, err := pgtest.EnableTLS(t.Context(), server)
+	pgtest.Must(t, err)
+	db := pgtest.NewDB(t, server)
+	s := newStream(t, db)
+	s.Source, err = pg.ParseEndpoint("source", strings.Replace(db.URL(), "sslmode=disable", "sslmode=require", 1))
+	pgtest.Must(t, err)
+	const copies = "SELECT count(*) FROM pg_replication_slots WHERE temporary"
+	writer := db.Session()
+	writer.Exec("BEGIN;" + insert("a", 80_000))
+	db.Exec("CHECKPOINT")
+
+	h := &eager{onEarly: func() { db.Expect(copies, "1") }, onIdle: func() {}}
+	s.Bulk, s.Confirmed = true, func() change.LSN { return change.LSN(h.reached.Load()) }
+	if err := s.Run(t.Context(), h); !errors.Is(err, ErrTakenBack) {
+		t.Fatalf("a call that ended before the commit gave %v", err)
+	}
+
+	db.Await(copies, "0")
+	writer.Exec("COMMIT")
+	committed := db.Value("SELECT pg_current_wal_lsn()")
+	db.Exec("CHECKPOINT")
+	db.Exec(insert("small", 1))
+	h.recorder, h.onIdle = recorder{}, func() {
+		if db.Value(copies) == "0" {
+			db.Expect("SELECT restart_lsn >= '"+committed+"' FROM pg_replication_slots", "t")
+			db.Exec("INSERT INTO t VALUES ('end') ON CONFLICT DO NOTHING")
+		}
+	}
+	if err := s.Run(t.Context(), h); !errors.Is(err, errSeenAll) {
+		t.Fatal(err)
+	}
+	pgtest.SameLines(t, db.Query("SELECT id FROM t"), h.rows)
+}
+
+func TestAReadLimitsItsTemporaryFiles(t *testing.T) {
+	t.Parallel()
+	s := Stream{Source: pgtest.Source(t).Endpoint("source")}
+	pgtest.Must(t, s.with(t.Context(), &recorder{}, func(r *reading) error {
+		results, err := r.conn.Exec(t.Context(), "SHOW temp_file_limit").ReadAll()
+		if err == nil && string(results[0].Rows[0][0]) != "2GB" {
+			t.Errorf("the limit is %s", results[0].Rows[0][0])
+		}
+		return err
+	}))
+}
