@@ -40,6 +40,7 @@ func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
 	s.Source, err = pg.ParseEndpoint("source", strings.Replace(db.URL(), "sslmode=disable", "sslmode=require", 1))
 	pgtest.Must(t, err)
 	const copies = "SELECT count(*) FROM pg_replication_slots WHERE temporary"
+	db.Exec("CHECKPOINT") // a restart position that a single advance would stop at
 	writer := db.Session()
 	writer.Exec("BEGIN;" + insert("a", 80_000))
 	db.Exec("CHECKPOINT")
@@ -52,12 +53,10 @@ func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
 
 	db.Await(copies, "0")
 	writer.Exec("COMMIT")
-	committed := db.Value("SELECT pg_current_wal_lsn()")
 	db.Exec("CHECKPOINT")
-	db.Exec(insert("small", 1))
 	h.recorder, h.onIdle = recorder{}, func() {
+		db.Exec("INSERT INTO t VALUES ('after the backlog') ON CONFLICT DO NOTHING")
 		if db.Value(copies) == "0" {
-			db.Expect("SELECT restart_lsn >= '"+committed+"' FROM pg_replication_slots", "t")
 			db.Exec("INSERT INTO t VALUES ('end') ON CONFLICT DO NOTHING")
 		}
 	}
@@ -65,6 +64,7 @@ func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
 		t.Fatal(err)
 	}
 	pgtest.SameLines(t, db.Query("SELECT id FROM t"), h.rows)
+	db.Expect("SELECT spill_count FROM pg_stat_replication_slots WHERE slot_name = '"+s.Slot+"'", "0") // the walsender did not decode it again
 }
 
 func TestAReadLimitsItsTemporaryFiles(t *testing.T) {

@@ -139,6 +139,19 @@ func (e Postponed) step(m *Machine) Action {
 	return Proceed
 }
 
+// CaughtUp says that these tables equal the source again, at the lane's position. Its action is Proceed.
+type CaughtUp []change.OID
+
+func (e CaughtUp) step(m *Machine) Action {
+	r := m.record()
+	r.Stale, r.Drift = slices.Clone(r.Stale), maps.Clone(r.Drift)
+	r.Stale = slices.DeleteFunc(r.Stale, func(table change.OID) bool { return slices.Contains(e, table) })
+	for _, table := range e {
+		delete(r.Drift, table)
+	}
+	return Proceed
+}
+
 // Unreconciled is the reason for which the target refused that. The work stays owed, and the other tables stream.
 type Unreconciled string
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/hex"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"time"
@@ -94,6 +95,8 @@ type rowState struct {
 type batched struct {
 	shape int64
 	rows  map[string]rowState
+
+	deferred bool // the target has yet to get them, so they outlast the batch
 }
 
 func newRecorder(conn *pgx.Conn, lane Lane) *Recorder {
@@ -144,6 +147,15 @@ func (r *Recorder) Add(t *Table, c change.Change) {
 	}
 	r.queue(s)
 }
+
+// Defer is Add for a change that goes into no batch. The table's rows on the target must stay as they are until EndDeferring.
+func (r *Recorder) Defer(t *Table, c change.Change) {
+	r.Add(t, c)
+	r.batched[t.oid].deferred = true
+}
+
+// EndDeferring follows a Seal.
+func (r *Recorder) EndDeferring() { clear(r.batched) }
 
 func (r *Recorder) queue(s step) {
 	if len(r.steps) == cap(r.steps) {
@@ -221,7 +233,7 @@ func (r *Recorder) Seal(ctx context.Context) ([]Statement, error) {
 	r.closePage()
 	clear(r.steps)
 	r.steps = r.steps[:0]
-	clear(r.batched)
+	maps.DeleteFunc(r.batched, func(_ change.OID, b *batched) bool { return !b.deferred })
 	return slices.Clip(r.ready), nil
 }
 

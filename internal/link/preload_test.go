@@ -145,3 +145,14 @@ func TestALargeRepairThatTheTargetRefusesStaysBlockedUntilThatIsMended(t *testin
 		t.Errorf("during a later try, status was %s", asJSON(meanwhile))
 	}
 }
+
+func TestOtherTablesStreamWhileAHugeOneGetsAMissingRow(t *testing.T) {
+	// 256 MiB of pages that are nearly empty.
+	p := newPair(t, tickTable+`CREATE TABLE big (id int PRIMARY KEY, pad text) WITH (fillfactor = 10); ALTER TABLE big ALTER pad SET STORAGE PLAIN;
+		INSERT INTO big SELECT g, repeat('x', 500) FROM generate_series(1, 33000) g`)
+	p.once()
+	p.target.Exec("DELETE FROM big WHERE id = 7")
+	p.source.Exec("UPDATE big SET pad = 'changed' WHERE id = 7")
+	pgtest.Must(t, Once(p.whileLoading("UPDATE big SET pad = 'late' WHERE id = 8"), p.spec))
+	pgtest.Equal(t, p.source, p.target)
+}

@@ -24,6 +24,9 @@ func (w *Worker) cross(ctx context.Context, e entry) error {
 	if w.midTxn {
 		return errors.New("a barrier shares its transaction with rows")
 	}
+	if err := w.each(ctx, (*batcher).catchUp); err != nil {
+		return err
+	}
 	if err := w.commit(ctx); err != nil {
 		return err
 	}
@@ -33,7 +36,8 @@ func (w *Worker) cross(ctx context.Context, e entry) error {
 		if err := b.begin(ctx, e.txn); err != nil || !isNew(b) {
 			return err
 		}
-		if err := b.lane.outlastPreload(ctx); err != nil {
+		// The range's next owner must not meet the load.
+		if err := b.lane.outlastPreload(ctx, "a range has moved, and first a large table must be loaded"); err != nil {
 			return err
 		}
 		return awaitBarrier(ctx, b.lane, *e.barrier)

@@ -133,9 +133,10 @@ func (b *batcher) addRow(ctx context.Context, c change.Change) error {
 		// Its key is another lane's: a later owner's recovery has superseded
 		// this epoch, or it is a stray. Deleting a stray must not delete the real row.
 		b.ending.Discarded++
+	case l.Preload.Has(c.Relation.OID):
+		return b.skipPreloaded(ctx, bound, c, side == rows.Inside)
 	case side == rows.Unknown, bound.table == nil:
 		bound.table = nil
-		l.Preload.noteSkipped(c, side == rows.Inside)
 		if !l.Stored().IsStale(c.Relation.OID) {
 			l.Note(cursor.Staled{c.Relation.OID})
 			clear(l.tables) // other descriptions of the same table

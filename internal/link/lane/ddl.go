@@ -41,7 +41,7 @@ func (b *batcher) bind(ctx context.Context, rel *change.Relation) (*binding, err
 		}
 	}
 	var err error
-	if known && !l.Stored().IsStale(rel.OID) {
+	if known && (!l.Stored().IsStale(rel.OID) || l.Preload.Records(rel.OID)) {
 		err = l.lookUp(ctx, bound, rel, leaf)
 	}
 	if known && bound.history == nil && l.records(leaf) {
@@ -88,6 +88,9 @@ func (b *batcher) followDDL(ctx context.Context) error {
 
 func (b *batcher) applyDDL(ctx context.Context) error {
 	l := b.lane
+	if err := b.catchUp(ctx); err != nil {
+		return err
+	}
 	if err := b.write(ctx); err != nil {
 		return err
 	}

@@ -184,18 +184,23 @@ func (b *batcher) startHistory(ctx context.Context, txn change.Txn) error {
 
 // record must come before a change joins the batch.
 func (b *batcher) record(ctx context.Context, t *history.Table, c change.Change) error {
-	r := b.lane.recorder
 	if c.Op == change.Truncate {
 		return b.recordTruncate(ctx, t)
 	}
-	b.truncated = b.truncated[:0]
-	if !r.Admits(t) {
-		if err := b.write(ctx); err != nil {
-			return err
-		}
+	if err := b.makeRoom(ctx, t); err != nil {
+		return err
 	}
-	r.Add(t, c)
+	b.lane.recorder.Add(t, c)
 	return nil
+}
+
+// makeRoom writes the batch, unless the recorder admits a change to a table's rows into it.
+func (b *batcher) makeRoom(ctx context.Context, t *history.Table) error {
+	b.truncated = b.truncated[:0]
+	if b.lane.recorder.Admits(t) {
+		return nil
+	}
+	return b.write(ctx)
 }
 
 // recordTruncate first has the target catch up. The tables of one statement stay together, as their foreign keys demand.

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"waybill/internal/apply"
 	"waybill/internal/change"
 	"waybill/internal/cursor"
+	"waybill/internal/link/source"
 	"waybill/internal/reconcile"
 )
 
@@ -25,6 +27,10 @@ type Preload struct {
 	// Changed has each of the tables, and says whether the lane has since skipped a change to it.
 	Changed map[change.OID]bool
 
+	// Recorded has those that were streaming until the snapshot, if the lane keeps history. Their history goes on:
+	// loaded or not, the target has their rows as of the snapshot, and the recorder has the changes since.
+	Recorded []change.OID
+
 	// Whoever does the loading sets Loaded and Repaired, and then closes Ended.
 	Ended    chan struct{}
 	Loaded   bool
@@ -33,6 +39,21 @@ type Preload struct {
 	kept      []change.Change // the changes that were skipped, unless they are incomplete
 	keptBytes int
 	lacksSome bool
+	shapes    map[change.OID]*change.Relation // of the changes that were kept
+}
+
+// BeginPreload leaves some tables to a load from a snapshot, at which the lane is held. inStep have had every change until then.
+func (l *Lane) BeginPreload(snapshot *source.Snapshot, tables, inStep []change.OID) {
+	l.Preload = &Preload{
+		Fingerprint: snapshot.Fingerprint, Published: snapshot.Published.Membership, Horizon: snapshot.Xmin,
+		Changed: map[change.OID]bool{}, Ended: make(chan struct{}), shapes: map[change.OID]*change.Relation{},
+	}
+	for _, table := range tables {
+		l.Preload.Changed[table] = false
+	}
+	if l.KeepsHistory() {
+		l.Preload.Recorded = inStep
+	}
 }
 
 // Has reports that it loads a table. A nil Preload loads none.
@@ -44,19 +65,82 @@ func (p *Preload) Has(table change.OID) bool {
 	return loading
 }
 
-// noteSkipped keeps a change for Replay. usable is false for one that the stream could not have applied.
-func (p *Preload) noteSkipped(c change.Change, usable bool) {
-	if !p.Has(c.Relation.OID) {
-		return
-	}
+// Records reports that a table's history has every change since the snapshot.
+func (p *Preload) Records(table change.OID) bool {
+	return p.recordsAny() && slices.Contains(p.Recorded, table)
+}
+
+func (p *Preload) recordsAny() bool { return p != nil && len(p.Recorded) > 0 }
+
+// canKeep takes usable, which is false for a change that the stream could not have applied.
+func (p *Preload) canKeep(c change.Change, usable bool) bool {
+	return usable && !p.lacksSome && c.Op != change.Truncate && p.keptBytes+c.Size() <= maxKeptBytes &&
+		cmp.Or(p.shapes[c.Relation.OID], c.Relation) == c.Relation
+}
+
+// skip keeps a change to one of its tables for Replay, if it can, and returns it in the form that is kept.
+func (p *Preload) skip(c change.Change, usable bool) change.Change {
 	p.Changed[c.Relation.OID] = true
-	p.keptBytes += c.Size()
-	if p.lacksSome || !usable || c.Op == change.Truncate || p.keptBytes > maxKeptBytes {
+	if !p.canKeep(c, usable) {
 		p.kept, p.lacksSome = nil, true
-		return
+		return c
 	}
 	c.Old, c.New = slices.Clone(c.Old), slices.Clone(c.New) // or they would keep the stream's buffers
-	p.kept = append(p.kept, c)
+	p.kept, p.keptBytes, p.shapes[c.Relation.OID] = append(p.kept, c), p.keptBytes+c.Size(), c.Relation
+	return c
+}
+
+// skipPreloaded is addRow for a table that is being loaded.
+func (b *batcher) skipPreloaded(ctx context.Context, bound *binding, c change.Change, usable bool) error {
+	l, p := b.lane, b.lane.Preload
+	if p.recordsAny() && !p.canKeep(c, usable) {
+		if err := b.catchUp(ctx); err != nil {
+			return err
+		}
+		return b.addRow(ctx, c)
+	}
+	c = p.skip(c, usable)
+	switch {
+	case bound.history == nil:
+	case bound.table == nil || !p.Records(c.Relation.OID):
+		l.recorder.Miss(bound.history)
+	default:
+		if err := b.makeRoom(ctx, bound.history); err != nil {
+			return err
+		}
+		l.recorder.Defer(bound.history, c)
+	}
+	return nil
+}
+
+// catchUp comes before anything that history could not follow during a Preload. The lane waits for the load, and the recorded tables stream again.
+func (b *batcher) catchUp(ctx context.Context) error {
+	l, p := b.lane, b.lane.Preload
+	if !p.recordsAny() {
+		return nil
+	}
+	if err := b.write(ctx); err != nil {
+		return err
+	}
+	if err := l.outlastPreload(ctx, "history needs a large table, which is being repaired"); err != nil || !p.Loaded {
+		return err
+	}
+	l.Note(cursor.CaughtUp(p.Recorded))
+	for _, c := range p.kept {
+		if !p.Records(c.Relation.OID) {
+			continue
+		}
+		bound, err := b.bind(ctx, c.Relation)
+		if err != nil {
+			return err
+		}
+		if bound.table == nil {
+			l.Note(cursor.Staled{c.Relation.OID})
+			continue
+		}
+		b.open().Add(bound.table, c)
+	}
+	return b.write(ctx) // where the recorder will look for the next old rows
 }
 
 // Replay applies the changes that some tables have had since a Preload's snapshot, which spares reading them again.
@@ -90,20 +174,29 @@ func (l *Lane) Replay(ctx context.Context, p *Preload, tables []change.OID) (boo
 	return true, nil
 }
 
-// outlastPreload comes before the lane's share changes. A range's next owner must not meet the load, which is then of no use.
-func (l *Lane) outlastPreload(ctx context.Context) error {
+// outlastPreload holds the lane, for a reason, until the load has ended. The next sync point does not build on it.
+func (l *Lane) outlastPreload(ctx context.Context, reason string) error {
 	if l.Preload == nil {
 		return nil
 	}
-	l.Lease.Report(string(cursor.AtBarrier), "a range has moved, and first a large table must be loaded")
+	l.Lease.Report(string(cursor.AtBarrier), reason)
+	defer l.Report()
 	select {
 	case <-l.Preload.Ended:
-		l.CountRepair(l.Preload.Repaired)
-		l.Preload = nil
+		l.CountRepair(l.TakePreload().Repaired)
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+}
+
+// TakePreload ends the lane's part in it. The batch must be empty.
+func (l *Lane) TakePreload() (p *Preload) {
+	if p, l.Preload = l.Preload, nil; p != nil && l.recorder != nil {
+		l.recorder.EndDeferring()
+		l.ForgetTables()
+	}
+	return p
 }
 
 // CountRepair notes what a reconcile of damaged tables has written.

@@ -1,6 +1,7 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -26,9 +27,7 @@ type Aligning struct {
 //
 // If the target refuses, the lane is stuck. Its other tables go on streaming, and the work stays owed.
 func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Aligning) error {
-	preload := l.Preload
-	l.Preload = nil
-	settled, err := align(ctx, l, snapshot, how, preload)
+	settled, err := align(ctx, l, snapshot, how, l.TakePreload())
 	if err == nil && settled {
 		defer l.Report()
 		if err := match(ctx, l, snapshot); err != nil {
@@ -37,7 +36,7 @@ func Align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 		err = l.RequireProgress()
 	}
 	if err != nil {
-		l.Preload = nil
+		l.TakePreload()
 	}
 	if state.Lasting(err) == nil || ctx.Err() != nil {
 		return err
@@ -63,6 +62,12 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 		l.Note(cursor.Altered{Waiting: effects.Waiting})
 		if effects.Waiting != "" {
 			return false, nil
+		}
+	}
+	if how.MayPreload {
+		drifted := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return l.Stored().Drift[leaf.OID] == nil })
+		if _, err := PostponeRepairs(ctx, l, drifted, true); err != nil {
+			return false, err
 		}
 	}
 	stored, now := *l.Stored(), snapshot.Published
@@ -103,6 +108,9 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 		}
 	}
 	if r.outcome.Rows() > 0 || preload != nil {
+		compared = slices.DeleteFunc(compared, func(leaf schema.Leaf) bool {
+			return cmp.Or(preload, l.Preload).Records(leaf.OID) && now.Membership[leaf.OID] == stored.Published[leaf.OID]
+		})
 		if err := l.NoteReconciled(ctx, snapshot, compared, wasStale); err != nil {
 			return false, err
 		}

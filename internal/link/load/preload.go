@@ -55,7 +55,7 @@ func larger(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, published c
 // PostponeRepairs leaves those of the tables to the next sync point whose repair would now hold up a stream for long, and
 // returns the others. fewKeys says that the rows which differ are all known. The lane's next commit stores the debt.
 func PostponeRepairs(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, fewKeys bool) (quick []schema.Leaf, err error) {
-	if !l.Streams() || l.KeepsHistory() { // which would lack the table's changes meanwhile
+	if !l.Streams() {
 		return leaves, nil
 	}
 	limit := int64(largeTable)
@@ -78,13 +78,10 @@ func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed
 	if large, err = larger(ctx, l, owed, snapshot.Published.Membership, largeTable); len(large) == 0 {
 		return owed, nil, err
 	}
-	l.Preload = &lane.Preload{
-		Fingerprint: snapshot.Fingerprint, Published: snapshot.Published.Membership, Horizon: snapshot.Xmin,
-		Changed: map[change.OID]bool{}, Ended: make(chan struct{}),
-	}
-	for _, table := range large {
-		l.Preload.Changed[table] = false
-	}
+	stored := l.Stored()
+	l.BeginPreload(snapshot, large, slices.DeleteFunc(slices.Clone(large), func(table change.OID) bool {
+		return stored.IsStale(table) || stored.Published[table] != snapshot.Published.Membership[table]
+	}))
 	return slices.DeleteFunc(owed, func(leaf schema.Leaf) bool { return slices.Contains(large, leaf.OID) }), large, nil
 }
 
