@@ -40,7 +40,9 @@ func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
 	s.Source, err = pg.ParseEndpoint("source", strings.Replace(db.URL(), "sslmode=disable", "sslmode=require", 1))
 	pgtest.Must(t, err)
 	const copies = "SELECT count(*) FROM pg_replication_slots WHERE temporary"
-	db.Exec("CHECKPOINT") // a restart position that a single advance would stop at
+	for _, sql := range []string{"CHECKPOINT", "ANALYZE t", "CHECKPOINT"} { // restart positions that a single advance would stop at
+		db.Exec(sql)
+	}
 	writer := db.Session()
 	writer.Exec("BEGIN;" + insert("a", 80_000))
 	db.Exec("CHECKPOINT")

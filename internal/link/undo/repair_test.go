@@ -13,13 +13,13 @@ import (
 
 func TestHistoryGoesOnWhileALargeTableIsRepaired(t *testing.T) {
 	t.Parallel()
-	const rows = "SELECT id, md5(pad) FROM big"
+	const rows = "SELECT id, md5(big::text) FROM big"
 	// After each of these but the first, the lane must wait for the repair.
 	for name, last := range map[string]string{
 		"few changes":      "DELETE FROM big WHERE id < 10",
 		"too many to keep": "UPDATE big SET pad = repeat(id::text, 2000)",
 		"truncated":        "TRUNCATE big",
-		"altered":          "UPDATE big SET pad = 'third' WHERE id = 1; ALTER TABLE big ADD n int; UPDATE big SET pad = 'fourth' WHERE id = 1",
+		"altered":          "ALTER TABLE big RENAME pad TO filler; UPDATE big SET filler = 'second' WHERE id = 1",
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := newPair(t, `CREATE TABLE tick (n serial PRIMARY KEY); CREATE TABLE big (id int PRIMARY KEY, pad text);
@@ -47,7 +47,7 @@ func TestHistoryGoesOnWhileALargeTableIsRepaired(t *testing.T) {
 			if made == nil {
 				t.Fatal("the table was repaired with the lane held")
 			}
-			write("INSERT INTO big VALUES (0, 'after'); UPDATE big SET pad = 'after' WHERE id = -6000")
+			write("INSERT INTO big VALUES (0, 'after'); DELETE FROM big WHERE id = -6000")
 			p.sync()
 			pgtest.Equal(t, p.source, p.target)
 			if gaps := p.list(undo.Query{}).Gaps; len(gaps) > 0 {
