@@ -150,9 +150,7 @@ func (m *mover) createSchema(ctx context.Context, mirror *schema.Mirror, home *p
 	if err != nil {
 		return err
 	}
-	script, err := schema.Dump(ctx, m.site.Home(), snapshot.ID, schema.Selection{})
-	if err != nil {
-		return err
-	}
-	return mirror.Create(ctx, script, catalog)
+	return mirror.Create(ctx, catalog, func() (*schema.Script, error) {
+		return schema.Dump(ctx, m.site.Home(), snapshot.ID, schema.Selection{})
+	})
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"waybill/internal/change"
 	"waybill/internal/pg"
 	"waybill/internal/schema/plan"
 )
@@ -13,35 +14,68 @@ import (
 // Create makes what the target lacks of the source's tables, types, functions
 // and views. Objects that it has already are used as they are, unless a table holds rows
 // that are not expected. After a crash it can be called again, with a newer snapshot's schema.
-func (m *Mirror) Create(ctx context.Context, script *Script, catalog *Catalog) error {
-	var statements []string
-	restoreSome := func(r *run) error {
-		some := statements[:min(len(statements), m.budget)]
-		statements = statements[len(some):]
-		return r.restore(some)
-	}
-	_, err := m.transact(ctx, func(r *run) error {
-		r.firstCopy, r.headChanged = true, true
-		var existing []pg.Name
-		statements, existing = plan.Start(m.own, catalog.objects, r.survey(), *script, r.isLesser)
-		if !m.options.Adopts {
-			if err := r.refuseRows(existing); err != nil {
-				return err
+// It calls dump only if there is something that it cannot make from the catalog, such as a base type.
+func (m *Mirror) Create(ctx context.Context, catalog *Catalog, dump func() (*Script, error)) error {
+	var draft *plan.State
+	for more := true; more; {
+		_, err := m.transact(ctx, func(r *run) (err error) {
+			if draft == nil {
+				draft, err = r.start(catalog)
 			}
+			if err == nil {
+				more, err = r.draw(draft)
+			}
+			return err
+		})
+		if err != nil {
+			return err
 		}
-		return restoreSome(r)
-	})
-	for err == nil && len(statements) > 0 {
-		_, err = m.transact(ctx, restoreSome)
 	}
-	if err != nil {
-		return err
+	if draft.Lacks() {
+		if err := m.restore(ctx, dump); err != nil {
+			return err
+		}
 	}
-	_, err = m.rounds(ctx, func(r *run) error {
+	_, err := m.rounds(ctx, func(r *run) error {
 		r.firstCopy, r.headChanged, r.bulk = true, true, true
 		plan.AwaitRows(m.own, r.survey())
 		return nil
 	})
+	return err
+}
+
+func (r *run) start(catalog *Catalog) (draft *plan.State, err error) {
+	r.firstCopy, r.headChanged = true, true
+	existing := plan.Start(r.m.own, catalog.objects, r.survey())
+	if !r.m.options.Adopts {
+		err = r.refuseRows(existing)
+	}
+	return plan.Draft(r.m.own), err
+}
+
+// draw executes one transaction's share of a draft. What the target refuses is tried again, and named, with the real state.
+func (r *run) draw(draft *plan.State) (more bool, err error) {
+	planner := plan.NewPlanner(draft, plan.Options{Major: pg.Major(r.conn), OwnTransaction: true, Budget: r.m.budget, Stale: map[change.OID]bool{}})
+	err = r.execute(planner, plan.Foresee(draft, planner.Options))
+	return planner.Result().More, err
+}
+
+// restore runs pg_dump's statements for whatever the target still lacks.
+func (m *Mirror) restore(ctx context.Context, dump func() (*Script, error)) error {
+	script, err := dump()
+	if err != nil {
+		return err
+	}
+	var statements []string
+	_, err = m.transact(ctx, func(r *run) error {
+		statements = script.Choose(m.own, r.survey(), r.isLesser)
+		return nil
+	})
+	for some := range slices.Chunk(statements, m.budget) {
+		if err == nil {
+			_, err = m.transact(ctx, func(r *run) error { return r.restore(some) })
+		}
+	}
 	return err
 }
 

@@ -61,9 +61,7 @@ func (l *lane) install() {
 func (l *lane) create() error {
 	l.t.Helper()
 	l.open()
-	script, err := Dump(l.ctx, l.origin, "", l.options.Selection)
-	pgtest.Must(l.t, err)
-	return l.mirror.Create(l.ctx, script, l.catalog())
+	return l.mirror.Create(l.ctx, l.catalog(), func() (*Script, error) { return Dump(l.ctx, l.origin, "", l.options.Selection) })
 }
 
 func (l *lane) start() {

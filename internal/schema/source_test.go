@@ -126,7 +126,7 @@ func TestDumpOutlastsTimeoutsAndLocks(t *testing.T) {
 	db.Await("SELECT count(*) FROM ("+waiter+" AND pid <> 0"+db.Value(waiter)+") w", "1") // a second attempt
 	holder.Exec("COMMIT")
 	pgtest.Must(t, <-done)
-	statements, _ := plan.Start(plan.NewState(""), plan.NewObjects(), plan.NewObjects(), *script, nil)
+	statements := script.Choose(plan.NewState(""), plan.NewObjects(), nil)
 	sql := strings.Join(statements, "\n")
 	if requireContains(t, sql, "2020-01-01 00:00:00+00"); strings.Contains(sql, "waybill") {
 		t.Fatal(sql)

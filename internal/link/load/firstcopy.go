@@ -14,6 +14,7 @@ import (
 	"waybill/internal/reconcile"
 	"waybill/internal/schema"
 	"waybill/internal/site"
+	"waybill/internal/task"
 )
 
 func report(l *lane.Lane, doing string) { l.Lease.Report(string(cursor.Copying), doing) }
@@ -103,13 +104,9 @@ func (ld *loading) complete(ctx context.Context, l *lane.Lane) error {
 	return l.Mirror.Refill(ctx)
 }
 
-func lacksTables(l *lane.Lane) bool {
-	return l.Stored().Phase == cursor.New && l.Mirror.Phase() == schema.Empty
-}
-
 func (ld *loading) createTables(ctx context.Context, l *lane.Lane) error {
 	report(l, "creating the tables")
-	if lacksTables(l) {
+	if l.Mirror.Phase() == schema.Empty {
 		if err := l.Record(ctx, cursor.CopyBegan(ld.Fingerprint)); err != nil {
 			return err
 		}
@@ -130,11 +127,10 @@ func (ld *loading) createSchema(ctx context.Context, l *lane.Lane) error {
 		}
 		return l.Mirror.Adopt(ctx, ld.Catalog)
 	}
-	l.Job(ld.Export).Anticipate(ctx)
-	script, err := ld.dump.wait()
-	if err == nil {
-		err = l.Mirror.Create(ctx, script, ld.Catalog)
-	}
+	var opening task.WaitGroup
+	defer opening.Wait()
+	opening.Go(func() { l.Job(ld.Export).Anticipate(ctx) })
+	err := l.Mirror.Create(ctx, ld.Catalog, ld.dump)
 	if _, explained := errors.AsType[*pg.UserError](state.Lasting(err)); explained {
 		return state.Refusal{Err: err}
 	}

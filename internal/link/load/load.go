@@ -37,8 +37,8 @@ type loading struct {
 	loaded   cursor.Loaded
 	activity string // see unstreamed.Activity
 
-	dump   *dump       // nil if no lane has tables to create
-	failed atomic.Bool // loading some lane has failed
+	dump   func() (*schema.Script, error) // runs pg_dump in the snapshot, at most once
+	failed atomic.Bool                    // loading some lane has failed
 	topics sync.Once
 }
 
@@ -103,9 +103,9 @@ func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*lo
 	s.Endpoint.Anticipate(ctx, 2) // for the snapshot, and for what goes on beside it
 	return s.Endpoint.With(ctx, func(conn *pgx.Conn) error {
 		ld := &loading{Snapshot: &source.Snapshot{Conn: conn}}
-		defer func() { ld.dump.stop() }()
+		ld.dump = sync.OnceValues(func() (*schema.Script, error) { return schema.Dump(ctx, s.Endpoint, ld.Export.ID, s.Link.Selection()) })
 		// During a move's fence, no lane's share has the range.
-		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s, lanes) }); err != nil {
+		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s) }); err != nil {
 			return err
 		}
 		// A history that has this heartbeat has everything in the snapshot.
@@ -142,9 +142,8 @@ func noteOutcome(l *lane.Lane, err error) error {
 	return err
 }
 
-// take exports the snapshot, and starts the dump if one of the lanes will need it.
-func (ld *loading) take(ctx context.Context, s *source.Shard, lanes []*lane.Lane) (err error) {
-	ld.dump.stop()
+// take exports the snapshot.
+func (ld *loading) take(ctx context.Context, s *source.Shard) (err error) {
 	if ld.Conn.PgConn().TxStatus() != 'I' {
 		if _, err := ld.Conn.Exec(ctx, "ROLLBACK"); err != nil {
 			return err
@@ -155,9 +154,6 @@ func (ld *loading) take(ctx context.Context, s *source.Shard, lanes []*lane.Lane
 	}
 	if ld.Export, err = pg.ExportSnapshot(ctx, ld.Conn); err != nil {
 		return err
-	}
-	if s.Index == 0 && slices.ContainsFunc(lanes, lacksTables) {
-		ld.dump = startDump(ctx, s, ld.Export)
 	}
 	if err := s.Describe(ctx, ld.Snapshot); err != nil {
 		return err

@@ -33,7 +33,7 @@ func (r *Reversal) Survey(ctx context.Context) error {
 	ld := &loading{}
 	err := r.Source.Endpoint.With(ctx, func(conn *pgx.Conn) error {
 		ld.Snapshot = &source.Snapshot{Conn: conn}
-		return r.Source.AwaitOwner(ctx, lane.AwaitingMove(r.Lanes), func() error { return ld.take(ctx, r.Source, nil) })
+		return r.Source.AwaitOwner(ctx, lane.AwaitingMove(r.Lanes), func() error { return ld.take(ctx, r.Source) })
 	})
 	if err != nil {
 		return err

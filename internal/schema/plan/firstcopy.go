@@ -69,20 +69,17 @@ func FinishingJobs(s *State) (leaves, roots []Job) {
 	return leaves, roots
 }
 
-// Start begins a first copy of a catalog on a target that has actual. It returns
-// the script's statements that are needed, and the existing tables, which must be empty.
-// isLesser says that a role has fewer rights than Waybill's.
+// Start begins a first copy of a catalog on a target that has actual. It returns the existing tables, which must be empty.
 // It records only the users' own objects as applied: the rest are what an earlier start got to.
-func Start(s *State, catalog, actual *Objects, script Script, isLesser func(role string) bool) (statements []string, tables []pg.Name) {
+func Start(s *State, catalog, actual *Objects) (tables []pg.Name) {
 	resumed, theirs := s.Phase == Empty && s.Revision != 0, s.applied.byAddress()
 	restart(s, catalog, Empty)
-	addresses, existing := actual.byAddress(), map[key]bool{}
-	for k, o := range catalog.byKey {
+	addresses := actual.byAddress()
+	for _, o := range catalog.byKey {
 		address := catalog.address(o)
 		if addresses[address] == nil || !s.belongs(o, maxNeeds) {
 			continue
 		}
-		existing[k] = true
 		if o.is(kindTable) && !o.has(attrPartitionKey) {
 			tables = append(tables, catalog.name(o))
 		}
@@ -90,7 +87,7 @@ func Start(s *State, catalog, actual *Objects, script Script, isLesser func(role
 			s.record(asItIs(s, o, addresses[address], true))
 		}
 	}
-	return script.choose(s, existing, isLesser), tables
+	return tables
 }
 
 func restart(s *State, catalog *Objects, phase Phase) {
@@ -101,7 +98,7 @@ func restart(s *State, catalog *Objects, phase Phase) {
 	s.AbsorbCatalog(catalog)
 }
 
-// AwaitRows records what the statements from Start have made.
+// AwaitRows records what has been made since Start.
 func AwaitRows(s *State, actual *Objects) {
 	s.Phase, s.early = Created, true
 	adoptAll(s, actual, func(wanted, actual *object) *object { return adopted(wanted, actual, !wanted.is(kindView)) })

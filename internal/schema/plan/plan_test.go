@@ -161,7 +161,7 @@ func TestQuotedTextCannotDivideAScript(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got := script.choose(NewState(""), nil, nil); !slices.Equal(got, want) || !slices.Equal(script.entries[1].needs, []string{"1", "5"}) {
+	if got := script.Choose(NewState(""), NewObjects(), nil); !slices.Equal(got, want) || !slices.Equal(script.entries[1].needs, []string{"1", "5"}) {
 		t.Fatalf("%q", got)
 	}
 }

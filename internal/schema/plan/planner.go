@@ -112,8 +112,11 @@ func (p *Planner) emit(action string, k key, evaluates *Evaluation, ways ...Way)
 	}
 	p.outcome = Outcome{Err: errUnreported}
 	if p.yield != nil {
-		goOn := p.yield(Step{Action: action + " " + describe(p, k), Ways: ways, Evaluates: evaluates, Author: p.author(k, ways)})
-		if !goOn {
+		step := Step{Action: action + " " + describe(p, k), Ways: ways, Evaluates: evaluates, Author: p.author(k, ways)}
+		if p.state.before != nil {
+			step = p.drafted(k, step)
+		}
+		if !p.yield(step) {
 			p.yield = nil
 		}
 	}

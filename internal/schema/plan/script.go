@@ -63,8 +63,10 @@ const (
 	pgForeignServer = 1417
 )
 
-// choose leaves out what exists, what is not selected, what its author must run, and what depends on that.
-func (script Script) choose(s *State, existing map[key]bool, isLesser func(role string) bool) (statements []string) {
+// Choose leaves out what the target has, what is not selected, what its author must run, and what depends on that.
+// isLesser says that a role has fewer rights than Waybill's.
+func (script Script) Choose(s *State, target *Objects, isLesser func(role string) bool) (statements []string) {
+	actual := target.byAddress()
 	present, unselected, owners := map[string]bool{}, map[string]bool{}, map[string]string{}
 	for _, e := range script.entries {
 		o, sql := s.wanted.get(e.key), strings.TrimSpace(e.sql)
@@ -72,7 +74,7 @@ func (script Script) choose(s *State, existing map[key]bool, isLesser func(role 
 		owners[e.id] = s.wanted.owned(o).get(attrOwner)
 		lesserOwns := func(id string) bool { return owners[id] != "" && isLesser(owners[id]) }
 		switch {
-		case existing[e.key]:
+		case s.belongs(o, maxNeeds) && actual[s.wanted.address(o)] != nil:
 			present[e.id] = true
 		case strings.HasPrefix(sql, "CREATE USER MAPPING "),
 			o == nil && e.key.catalog == pgForeignServer, // Waybill's own

@@ -22,6 +22,7 @@ type State struct {
 	early           bool   // the first copy is under way: what belongs after the rows waits
 	database        string // the target's name, once Recognise has told it
 	wanted, applied *Objects
+	before          *Objects // nil unless it is a Draft: what the target had before that
 	problems        map[key]problem
 	unsettled       map[key]bool // includes every object whose goal is not applied
 	unsaved         map[key]bool
