@@ -56,6 +56,10 @@ func TestRandomDDL(t *testing.T) {
 			schematest.Alike(t, source, byCatalogs.target)
 			t.Log("by events")
 			byEvents.requireEqual()
+			t.Log("by a first copy")
+			fresh := newLane(t, source, pgtest.Target(t))
+			fresh.start()
+			fresh.requireEqual()
 		})
 	}
 }
