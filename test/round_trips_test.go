@@ -1,7 +1,6 @@
 package test
 
 import (
-	"os/exec"
 	"testing"
 	"time"
 
@@ -11,17 +10,16 @@ import (
 )
 
 // Each round trip in a row costs a command one delay of a distant server. Lower a bound when a change saves some.
-// None has room for one more for each of the 40 tables, sequences or indexes. Those of pg_dump, which do grow, come on top.
+// None has room for one more for each of the 40 tables, sequences or indexes.
 func TestRoundTripsInARow(t *testing.T) {
-	const updateEach = `DO $$ BEGIN FOR i IN 1..40 LOOP EXECUTE format('UPDATE t%s SET name = 1', i); END LOOP; END $$`
+	const updateEach = `DO $$ BEGIN FOR i IN 1..40 LOOP EXECUTE format('UPDATE t%s SET name = 1 WHERE id = 1', i); END LOOP; END $$`
 	commands := []struct {
 		name   string
 		before string // SQL
 		args   []string
 		most   int
-		dumps  bool
 	}{
-		{name: "a first sync", args: []string{"sync", "--once"}, most: 130, dumps: true},
+		{name: "a first sync", args: []string{"sync", "--once"}, most: 130},
 		{name: "an idle sync", args: []string{"sync", "--once"}, most: 40},
 		{name: "a sync of a change to each table", before: updateEach, args: []string{"sync", "--once"}, most: 60},
 		{name: "verify", args: []string{"verify"}, most: 70},
@@ -33,32 +31,20 @@ func TestRoundTripsInARow(t *testing.T) {
 		source, target := pgtest.Source(t), pgtest.Target(t)
 		source.Exec(`CREATE TABLE t0 (id serial PRIMARY KEY); INSERT INTO t0 DEFAULT VALUES;
 			DO $$ BEGIN FOR i IN 1..40 LOOP EXECUTE format('
-				CREATE TABLE t%s (id serial PRIMARY KEY, parent int REFERENCES t0, name text UNIQUE);
-				INSERT INTO t%1$s VALUES (DEFAULT, 1); GRANT SELECT ON t%1$s TO PUBLIC', i); END LOOP; END $$`)
+				CREATE TABLE t%s (id serial PRIMARY KEY, parent int REFERENCES t0, name text UNIQUE, n int CHECK (n > 0)) WITH (fillfactor = 10);
+				INSERT INTO t%1$s (parent) SELECT 1 FROM generate_series(1, 900); GRANT SELECT ON t%1$s TO PUBLIC', i); END LOOP; END $$`)
 		toSource, toTarget := proxyTo(t, source), proxyTo(t, target)
 		// With no delay, work that runs side by side would take turns, and count as if it ran in a row.
 		toSource.SetRoundTrip(20 * time.Millisecond)
 		toTarget.SetRoundTrip(20 * time.Millisecond)
 		w := harness.Link(t, toSource.Via(source.URL()), toTarget.Via(target.URL()))
-		count := func(run func()) int {
+		for _, command := range commands {
+			source.Exec(command.before)
 			var chain proxy.Chain
 			toSource.CountIn(&chain)
 			toTarget.CountIn(&chain)
-			run()
-			return chain.Length()
-		}
-		ofDump := count(func() {
-			dump := exec.CommandContext(t.Context(), pgtest.SourceInstall(t).Path("pg_dump"), "--schema-only", "--section=pre-data",
-				"--no-privileges", "--no-comments", "--no-security-labels", "--no-publications", "--no-subscriptions", toSource.Via(source.URL()))
-			pgtest.Must(t, dump.Run())
-		})
-		t.Logf("pg_dump alone made %d round trips in a row", ofDump)
-		for _, command := range commands {
-			source.Exec(command.before)
-			trips := count(func() { w.Must(command.args...) })
-			if command.dumps {
-				trips -= ofDump
-			}
+			w.Must(command.args...)
+			trips := chain.Length()
 			t.Logf("%s made %d round trips in a row", command.name, trips)
 			if trips <= command.most {
 				met[command.name] = true

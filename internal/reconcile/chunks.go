@@ -19,7 +19,7 @@ func (w *worker) copyChunks(ctx context.Context, chunks []chunk, task progress.T
 	for _, next := range chunks {
 		switch {
 		case next.source.pages == 0:
-		case next.small() && next.source.PrimeSQL() == "" && !next.confinement().Needed():
+		case next.batched() && next.source.PrimeSQL() == "" && !next.confinement().Needed():
 			plain = append(plain, next)
 		default:
 			rows, err := w.copyRows(ctx, next.pair, next.condition(), task.Add)

@@ -196,19 +196,19 @@ func (c *copier) plan(ctx context.Context, w *worker, pairs []*pair) (tasks [][]
 		}
 	}
 	for _, batch := range batches(pairs) {
-		var small []chunk
+		var shared []chunk
 		for _, p := range batch {
 			for _, next := range c.remaining(p, done[p.Table]) {
 				rows += p.source.rows * max(min(next.end, p.source.pages)-next.first, 0) / max(p.source.pages, 1)
-				if p.small() {
-					small = append(small, next)
+				if p.batched() && p.source.pages <= c.chunkPages {
+					shared = append(shared, next)
 				} else {
 					tasks = append(tasks, []chunk{next})
 				}
 			}
 		}
-		if small != nil {
-			tasks = append(tasks, small)
+		if shared != nil {
+			tasks = append(tasks, shared)
 		}
 	}
 	return tasks, rows, nil

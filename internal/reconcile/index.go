@@ -135,10 +135,9 @@ func (s *session) listIndexes(ctx context.Context, pairs []*pair) (indexes []ind
 
 // groupIndexes puts those of small tables together, since their checks cost more in round trips than in reading.
 func groupIndexes(indexes []index) (groups [][]index) {
-	const quickPages = 256
 	var small []index
 	for _, x := range indexes {
-		if x.valid && x.table.pages <= quickPages && !x.confinement().Needed() {
+		if x.valid && x.table.pages <= batchedPages && !x.confinement().Needed() {
 			small = append(small, x)
 		} else {
 			groups = append(groups, []index{x})

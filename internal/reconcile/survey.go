@@ -170,8 +170,11 @@ func (p *pair) keyHash(s *session) string {
 
 func (p *pair) totalPages() int64 { return max(p.source.totalPages, p.target.totalPages) }
 
-// small tables cost more in round trips than in reading, so they go in batches.
+// small tables are not worth narrowing down.
 func (p *pair) small() bool { return p.totalPages() <= smallPages }
+
+// batched tables cost more in round trips than in reading.
+func (p *pair) batched() bool { return p.totalPages() <= batchedPages }
 
 // written lists the target's columns that a writer supplies. Columns that only
 // the target has keep their values, or take their defaults.

@@ -14,8 +14,12 @@ import (
 )
 
 const (
-	smallPages  = 32
-	batchTables = 50 // locked together, well within max_locks_per_transaction's share of the lock table
+	smallPages = 32
+
+	// A batch of tables shares its round trips, and is locked together.
+	batchedPages = 512  // in each table
+	batchPages   = 2048 // in all
+	batchTables  = 50   // well within max_locks_per_transaction's share of the lock table
 )
 
 // worker is a connection to each side.
@@ -164,15 +168,19 @@ func share[T any](ctx context.Context, first *worker, tasks []T, do func(context
 	return together(ctx, steps...)
 }
 
-// batches puts each large table on its own, largest first, and then the small ones together.
-func batches(pairs []*pair) [][]*pair {
+// batches puts each large table on its own, largest first, and then the others together.
+func batches(pairs []*pair) (all [][]*pair) {
 	pairs = slices.Clone(pairs)
 	slices.SortStableFunc(pairs, func(a, b *pair) int { return cmp.Compare(b.totalPages(), a.totalPages()) })
-	var all [][]*pair
-	for len(pairs) > 0 && !pairs[0].small() {
-		all, pairs = append(all, pairs[:1]), pairs[1:]
+	var pages int64 // of the last batch
+	for _, p := range pairs {
+		last := len(all) - 1
+		if pages += p.totalPages(); last < 0 || !all[last][0].batched() || len(all[last]) == batchTables || pages > batchPages {
+			all, last, pages = append(all, nil), last+1, p.totalPages()
+		}
+		all[last] = append(all[last], p)
 	}
-	return slices.AppendSeq(all, slices.Chunk(pairs, batchTables))
+	return all
 }
 
 // estimatedRows leaves out those that progress has counted.
@@ -192,9 +200,9 @@ func (j Job) show(ctx context.Context, activity progress.Activity, pairs []*pair
 	return task
 }
 
-// digests digests a batch on both sides at once. Its small tables take one round trip.
+// digests digests a batch on both sides at once. Several tables take one round trip.
 func (w *worker) digests(ctx context.Context, pairs []*pair) (sides[[]Digest], error) {
-	if p := pairs[0]; !p.small() {
+	if p := pairs[0]; !p.batched() {
 		digests := sides[[]Digest]{make([]Digest, 1), make([]Digest, 1)}
 		err := w.sweep(ctx, p, 1, func(s *session, from string) string { return "SELECT " + s.digest(p.columns) + from },
 			func(s *session, values [][]byte) { (*digests.of(s))[0].add(parseDigest(values[0], values[1])) })
