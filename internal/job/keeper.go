@@ -19,7 +19,8 @@ import (
 // owner is, it shows that the owner is alive, fetches requests, and notices a new epoch.
 
 const (
-	reportEvery = time.Second
+	reportEvery     = time.Second
+	idleReportEvery = Silence / 3 // after a report that had nothing to tell
 
 	// gather lets a burst of reports or requests cost one statement.
 	gather = 5 * time.Millisecond
@@ -69,9 +70,13 @@ func (l *Lease) keep(ctx context.Context, conn *pgx.Conn) (err error) {
 
 // rest waits until there is something to tell or to fetch, or a report is due.
 func (l *Lease) rest(ctx context.Context, conn *pgx.Conn) {
-	resting, wake := context.WithTimeout(ctx, reportEvery)
-	defer wake()
 	l.mu.Lock()
+	pause := reportEvery
+	if l.idle {
+		pause = idleReportEvery
+	}
+	resting, wake := context.WithTimeout(ctx, pause)
+	defer wake()
 	l.wake = wake
 	due := l.report.fresh || l.inbox.stale
 	l.mu.Unlock()
@@ -109,6 +114,9 @@ func (l *Lease) exchange(ctx context.Context, q pg.Querier) error {
 	if backlog != nil {
 		size = backlog()
 	}
+	l.mu.Lock()
+	l.idle = !told.fresh && !working && size == 0
+	l.mu.Unlock()
 	var open []string
 	var fresh []Request
 	encoded, err := json.Marshal(details{figures, notes})

@@ -50,6 +50,7 @@ type Lease struct {
 	backlog func() int
 	inbox   inbox
 	notes   map[string]string
+	idle    bool // the last report had nothing to tell
 
 	gauge progress.Gauge
 }
