@@ -27,7 +27,7 @@ func (c *check) plan() {
 		}
 	}
 	if c.dump.Bin != "" {
-		c.step("create the schema on %s, as read by %s", to, c.dump.Path("pg_dump"))
+		c.step("create the schema on %s, with %s for any object that needs it", to, c.dump.Path("pg_dump"))
 	}
 	if c.Adopt {
 		c.step("compare %s%s, write what differs, and save what that overwrites", count(len(tables), "table"), c.size(tables))

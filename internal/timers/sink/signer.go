@@ -1,20 +1,15 @@
 package sink
 
 import (
-	"crypto/hmac"
-	"crypto/sha256"
 	"encoding/base64"
 	"errors"
-	"hash"
 	"strings"
-	"sync"
+
+	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 )
 
-// signer makes Standard Webhooks signatures. It keeps its HMACs, since setting one up costs more than using it.
-type signer struct{ macs sync.Pool }
-
 // newSigner returns nil for no secret.
-func newSigner(secret string) (*signer, error) {
+func newSigner(secret string) (*standardwebhooks.Webhook, error) {
 	if secret == "" {
 		return nil, nil
 	}
@@ -26,14 +21,5 @@ func newSigner(secret string) (*signer, error) {
 		}
 		key = []byte(secret)
 	}
-	return &signer{macs: sync.Pool{New: func() any { return hmac.New(sha256.New, key) }}}, nil
-}
-
-func (s *signer) sign(id, timestamp string, payload []byte) string {
-	mac := s.macs.Get().(hash.Hash)
-	defer s.macs.Put(mac)
-	mac.Reset()
-	mac.Write([]byte(id + "." + timestamp + "."))
-	mac.Write(payload)
-	return "v1," + base64.StdEncoding.EncodeToString(mac.Sum(nil))
+	return standardwebhooks.NewWebhookRaw(key)
 }

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 )
 
 const (
@@ -64,7 +66,7 @@ func (w Webhook) Open() (Sink, error) {
 
 type webhookSink struct {
 	address *url.URL
-	signer  *signer // nil without a secret
+	signer  *standardwebhooks.Webhook // nil without a secret
 	client  *http.Client
 	direct  *direct // nil if all requests need the client
 }
@@ -154,14 +156,15 @@ func (s *webhookSink) quote(body []byte, m Message) string {
 }
 
 func (s *webhookSink) headers(m Message, set func(name, value string)) {
-	id, now := strconv.FormatInt(m.ID, 10), strconv.FormatInt(time.Now().Unix(), 10)
+	id, now := strconv.FormatInt(m.ID, 10), time.Now()
 	set("Content-Type", "application/json")
 	set("User-Agent", "waybill")
 	m.headers(set)
 	set("Webhook-Id", id)
-	set("Webhook-Timestamp", now)
+	set("Webhook-Timestamp", strconv.FormatInt(now.Unix(), 10))
 	if s.signer != nil {
-		set("Webhook-Signature", s.signer.sign(id, now, m.Payload))
+		signature, _ := s.signer.Sign(id, now, m.Payload) // it has no way to fail
+		set("Webhook-Signature", signature)
 	}
 }
 
