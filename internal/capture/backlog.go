@@ -45,6 +45,7 @@ const (
 type place struct {
 	restart, end change.LSN
 	transactions uint64 // begun since the oldest that the slot needs
+	bounded      bool   // the source limits the session's temporary files
 }
 
 // locate also raises r.position to the slot's confirmed position.
@@ -53,7 +54,8 @@ func (r *reading) locate(ctx context.Context) (place, error) {
 	if r.copied != "" {
 		slot = r.copied
 	}
-	results, err := r.conn.Exec(ctx, `SELECT restart_lsn, confirmed_flush_lsn, pg_current_wal_flush_lsn(), age(catalog_xmin)
+	results, err := r.conn.Exec(ctx, `SELECT restart_lsn, confirmed_flush_lsn, pg_current_wal_flush_lsn(), age(catalog_xmin),
+			current_setting('temp_file_limit') <> '-1'
 		FROM pg_replication_slots WHERE restart_lsn IS NOT NULL AND slot_name = `+pg.Literal(slot)).ReadAll()
 	if err != nil {
 		return place{}, err
@@ -64,6 +66,7 @@ func (r *reading) locate(ctx context.Context) (place, error) {
 	var at place
 	var confirmed change.LSN
 	row := results[0].Rows[0]
+	at.bounded = string(row[4]) == "t"
 	at.transactions, err = strconv.ParseUint(string(row[3]), 10, 64)
 	err = errors.Join(err, at.restart.UnmarshalText(row[0]), confirmed.UnmarshalText(row[1]), at.end.UnmarshalText(row[2]))
 	r.position = max(r.position, confirmed)
@@ -93,7 +96,7 @@ func (r *reading) drainBacklog(ctx context.Context) error {
 	}
 	read := r.readChunks
 	if held := at.end - at.restart; uint64(held) > at.transactions*maxBytesPerTxn {
-		if held > maxChunkBytes || at.end-r.position < held/2 || isPaced(r.conn.Conn()) {
+		if held > maxChunkBytes || !at.bounded || at.end-r.position < held/2 || isPaced(r.conn.Conn()) {
 			return nil
 		}
 		read = r.readWhole
@@ -104,7 +107,7 @@ func (r *reading) drainBacklog(ctx context.Context) error {
 	}
 	stop()
 	switch {
-	case outOfRoom(err) && !r.decoder.begun:
+	case outOfRoom(err) && !r.decoder.begun && r.decoder.earlyXID == 0:
 		return r.dropCopy(ctx) // a borrower then makes a new one
 	case err != nil || r.Borrow:
 		return err

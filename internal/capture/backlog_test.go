@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"sync/atomic"
@@ -54,6 +55,18 @@ func TestALargeTransactionIsReadInOneCallOverTLS(t *testing.T) {
 	}
 
 	db.Await(copies, "0")
+	t.Log("a role that cannot limit the call's temporary file uses the walsender")
+	db.Exec("CREATE ROLE reader LOGIN REPLICATION")
+	unbounded := s
+	unbounded.Source, err = pg.ParseEndpoint("source", strings.Replace(db.URLAs("reader"), "sslmode=disable", "sslmode=require", 1))
+	pgtest.Must(t, err)
+	ctx, stop := context.WithCancelCause(t.Context())
+	streamed := &eager{onEarly: func() { db.Expect(copies, "0"); stop(errSeenAll) }, onIdle: func() {}}
+	if err := unbounded.Run(ctx, streamed); !errors.Is(err, errSeenAll) {
+		t.Fatal(err)
+	}
+	pgtest.Must(t, ReleaseSlot(t.Context(), db.Connect(), s.Slot))
+
 	writer.Exec("COMMIT")
 	db.Exec("CHECKPOINT")
 	h.recorder, h.onIdle = recorder{}, func() {

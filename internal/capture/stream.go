@@ -114,9 +114,10 @@ type reading struct {
 const limitDecodingMemory = `SELECT set_config(name, '4MB', false) FROM pg_settings
 	WHERE name = 'logical_decoding_work_mem' AND setting::int > 4096`
 
-// Compressed values can make the result of a read through SQL many times as large as its WAL. Only a superuser may bound it.
-const limitTemporaryFiles = `SELECT set_config(name, '2GB', false) FROM pg_settings
-	WHERE name = 'temp_file_limit' AND setting = '-1' AND current_setting('is_superuser')::bool`
+// Compressed values can make the result of a read through SQL many times as large as its WAL. Not every role may bound it.
+const limitTemporaryFiles = `DO $$ BEGIN
+	IF current_setting('temp_file_limit') = '-1' THEN SET temp_file_limit = '2GB'; END IF;
+	EXCEPTION WHEN insufficient_privilege THEN END $$`
 
 func (s Stream) with(ctx context.Context, h Handler, read func(*reading) error) error {
 	r := &reading{Stream: s, decoder: newDecoder(h, s.SpoolDir), position: s.From}

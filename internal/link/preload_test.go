@@ -151,8 +151,8 @@ func TestOtherTablesStreamWhileAHugeOneGetsAMissingRow(t *testing.T) {
 	p := newPair(t, tickTable+`CREATE TABLE big (id int PRIMARY KEY, pad text) WITH (fillfactor = 10); ALTER TABLE big ALTER pad SET STORAGE PLAIN;
 		INSERT INTO big SELECT g, repeat('x', 500) FROM generate_series(1, 33000) g`)
 	p.once()
-	p.target.Exec("DELETE FROM big WHERE id = 7")
+	p.target.Exec("DELETE FROM big WHERE id = 7; UPDATE big SET pad = 'mine' WHERE id = 9")
 	p.source.Exec("UPDATE big SET pad = 'changed' WHERE id = 7")
 	pgtest.Must(t, Once(p.whileLoading("UPDATE big SET pad = 'late' WHERE id = 8"), p.spec))
-	pgtest.Equal(t, p.source, p.target)
+	p.target.Expect("SELECT string_agg(pad, ' ' ORDER BY id) FROM big WHERE id IN (7, 8, 9)", "changed late mine") // only a repair overwrites the last
 }

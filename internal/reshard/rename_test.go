@@ -120,6 +120,7 @@ func TestAForkedShardsRowsAreSavedBeforeAnotherShardConvertsThem(t *testing.T) {
 	l.dbs["e1"].Exec(shorten)
 	l.read("e1", "e2")
 	l.awaitBarrier("e1", "shard e1")
+	l.migrate("ALTER TABLE visits ALTER page TYPE varchar(3) USING left(page, 3)")
 	l.dbs["e2"].Exec(shorten)
 	l.once()
 	l.requireRows("TABLE accounts")

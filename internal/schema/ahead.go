@@ -2,6 +2,7 @@ package schema
 
 import (
 	"fmt"
+	"log/slog"
 	"reflect"
 	"slices"
 	"strings"
@@ -27,6 +28,21 @@ const smallestWindow = 4
 func (x *executor) foresee(steps plan.Plan) *forerunner {
 	return &forerunner{executor: x, foreseen: steps, window: stepsPerTransaction}
 }
+
+// execute carries a step out, unless that has been done.
+func (f *forerunner) execute(step plan.Step) plan.Outcome {
+	outcome := plan.Outcome{Way: step.Expected(), Sent: true}
+	if !f.did(step) {
+		outcome = f.choose(step, step.Ways)
+	}
+	if outcome.Sent && outcome.Err == nil && f.fatal == nil {
+		slog.Debug("changed the target's schema", "step", step.Action) // its SQL may hold a secret
+	}
+	return outcome
+}
+
+// isAhead reports that it has executed steps which have yet to be asked for.
+func (f *forerunner) isAhead() bool { return f.asked < f.good }
 
 // did reports that a step has been executed in its expected way. If not, nothing after it has been either.
 func (f *forerunner) did(step plan.Step) bool {

@@ -3,7 +3,6 @@ package schema
 import (
 	"cmp"
 	"context"
-	"log/slog"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
@@ -31,15 +30,9 @@ func (x *executor) execute(planner *plan.Planner, foreseen plan.Plan) error {
 	clear(x.futile)
 	ahead := x.foresee(foreseen)
 	for step := range planner.Steps() {
-		outcome := plan.Outcome{Way: step.Expected(), Sent: true}
-		if !ahead.did(step) {
-			outcome = x.choose(step, step.Ways)
-		}
+		outcome := ahead.execute(step)
 		if x.fatal != nil {
 			return x.fatal
-		}
-		if outcome.Sent && outcome.Err == nil {
-			slog.Debug("changed the target's schema", "step", step.Action) // its SQL may hold a secret
 		}
 		planner.Report(outcome)
 	}

@@ -2,6 +2,7 @@ package schema
 
 import (
 	"context"
+	"iter"
 	"log/slog"
 	"slices"
 	"strings"
@@ -14,29 +15,28 @@ import (
 // Create makes what the target lacks of the source's tables, types, functions
 // and views. Objects that it has already are used as they are, unless a table holds rows
 // that are not expected. After a crash it can be called again, with a newer snapshot's schema.
-// It calls dump only if there is something that it cannot make from the catalog, such as a base type.
+// It calls dump only for what it cannot make from the catalog, such as a base type.
 func (m *Mirror) Create(ctx context.Context, catalog *Catalog, dump func() (*Script, error)) error {
+	if m.own.Revision != 0 && !m.Knows(catalog) { // what an earlier call made would pass for the present definitions
+		if err := m.draw(ctx, (*run).findLeftovers); err != nil {
+			return err
+		}
+	}
 	var draft *plan.State
-	for more := true; more; {
-		_, err := m.transact(ctx, func(r *run) (err error) {
-			if draft == nil {
-				draft, err = r.start(catalog)
-			}
-			if err == nil {
-				more, err = r.draw(draft)
-			}
-			return err
-		})
-		if err != nil {
-			return err
+	err := m.draw(ctx, func(r *run) (*plan.State, error) {
+		err := r.start(catalog)
+		if err == nil && !plan.NeedsScript(catalog.objects) {
+			draft = plan.Draft(m.own)
 		}
+		return draft, err
+	})
+	if err == nil && (draft == nil || draft.Lacks()) {
+		err = m.restore(ctx, dump)
 	}
-	if draft.Lacks() {
-		if err := m.restore(ctx, dump); err != nil {
-			return err
-		}
+	if err != nil {
+		return err
 	}
-	_, err := m.rounds(ctx, func(r *run) error {
+	_, err = m.rounds(ctx, func(r *run) error {
 		r.firstCopy, r.headChanged, r.bulk = true, true, true
 		plan.AwaitRows(m.own, r.survey())
 		return nil
@@ -44,20 +44,52 @@ func (m *Mirror) Create(ctx context.Context, catalog *Catalog, dump func() (*Scr
 	return err
 }
 
-func (r *run) start(catalog *Catalog) (draft *plan.State, err error) {
+func (r *run) start(catalog *Catalog) error {
 	r.firstCopy, r.headChanged = true, true
 	existing := plan.Start(r.m.own, catalog.objects, r.survey())
-	if !r.m.options.Adopts {
-		err = r.refuseRows(existing)
+	if r.m.options.Adopts {
+		return nil
 	}
-	return plan.Draft(r.m.own), err
+	return r.refuseRows(existing)
 }
 
-// draw executes one transaction's share of a draft. What the target refuses is tried again, and named, with the real state.
-func (r *run) draw(draft *plan.State) (more bool, err error) {
-	planner := plan.NewPlanner(draft, plan.Options{Major: pg.Major(r.conn), OwnTransaction: true, Budget: r.m.budget, Stale: map[change.OID]bool{}})
-	err = r.execute(planner, plan.Foresee(draft, planner.Options))
-	return planner.Result().More, err
+func (r *run) findLeftovers() (*plan.State, error) {
+	undoing, tables := plan.Leftovers(r.m.own, r.survey())
+	return undoing, r.refuseRows(tables)
+}
+
+// draw executes the plan of the state that begin returns, if any. That state is not kept, so one plan can span many
+// transactions. What the target refuses is tried again, and named, with the real state.
+func (m *Mirror) draw(ctx context.Context, begin func(*run) (*plan.State, error)) (err error) {
+	var planner *plan.Planner
+	var foreseen plan.Plan
+	next, stop := iter.Pull(func(yield func(plan.Step) bool) { planner.Steps()(yield) })
+	defer stop()
+	for more := true; more && err == nil; {
+		_, err = m.transact(ctx, func(r *run) error {
+			if planner == nil {
+				state, err := begin(r)
+				if more = state != nil; err != nil || !more {
+					return err
+				}
+				planner = plan.NewPlanner(state, plan.Options{Major: pg.Major(r.conn), Stale: map[change.OID]bool{}})
+				foreseen = plan.Foresee(state, planner.Options)
+			}
+			r.beforeLoss = nil // it drops only empty tables
+			ahead := r.foresee(foreseen)
+			for n := 0; r.fatal == nil && (n < m.budget || ahead.isAhead()); n++ {
+				var step plan.Step
+				if step, more = next(); !more {
+					break
+				}
+				planner.Report(ahead.execute(step))
+			}
+			ahead.settle()
+			foreseen = ahead.foreseen
+			return r.fatal
+		})
+	}
+	return err
 }
 
 // restore runs pg_dump's statements for whatever the target still lacks.

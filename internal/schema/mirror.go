@@ -224,16 +224,6 @@ func (m *Mirror) WouldWait(catalog *Catalog) bool {
 // Waits reports that the last change left DDL which other source shards have yet to send.
 func (m *Mirror) Waits() bool { return m.waiting }
 
-// AwaitedLosses lists the tables whose values that DDL will convert or remove.
-func (m *Mirror) AwaitedLosses() (tables []pg.Name) {
-	for _, step := range plan.Foresee(m.own, plan.Options{Major: pg.Major(m.conn.PgConn())}) {
-		for _, loss := range step.Expected().Loses {
-			tables = append(tables, loss.Table)
-		}
-	}
-	return tables
-}
-
 // HasUnsharedDrops reports a column that the source has dropped, and that no other source shard has had.
 func (m *Mirror) HasUnsharedDrops() bool { return m.own.HasUnsharedDrops(m.peers) }
 

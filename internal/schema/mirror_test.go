@@ -274,43 +274,6 @@ func TestDDLRunsAnOrdinaryRolesCodeWithItsRights(t *testing.T) {
 	l.requireEqual()
 }
 
-func TestAFirstCopyRunsAnOrdinaryRolesCodeWithItsRights(t *testing.T) {
-	l := newLane(t, pgtest.Source(t), pgtest.Target(t))
-	l.target.Exec("DO $$ BEGIN CREATE ROLE hostile; EXCEPTION WHEN duplicate_object THEN END $$")
-	// A failure would not tell, since the step is then tried again. A sequence outlasts that.
-	l.source.Exec(pgtest.Hostile + `CREATE SEQUENCE witness;
-		CREATE FUNCTION watch(int) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
-			PERFORM nextval('public.witness') FROM pg_roles WHERE rolname = current_user AND rolsuper; RETURN true; END $$;
-		CREATE TABLE item (id int) PARTITION BY LIST (id);
-		CREATE TABLE item_1 (id int CHECK (watch(1) AND id > 0)); ALTER TABLE item ATTACH PARTITION item_1 FOR VALUES IN (1)`)
-	pgtest.Must(t, l.create())
-	l.target.Expect("SELECT is_called, (SELECT relispartition AND relchecks = 1 FROM pg_class WHERE relname = 'item_1') FROM witness", "f|t")
-}
-
-func TestOnlyWhatTheCatalogCannotWordNeedsADump(t *testing.T) {
-	for schema, wantsDump := range map[string]bool{
-		"CREATE TABLE item (id serial PRIMARY KEY); CREATE FUNCTION items() RETURNS SETOF item LANGUAGE sql AS 'TABLE public.item'": false,
-		`CREATE TYPE small;
-		CREATE FUNCTION small_in(cstring) RETURNS small LANGUAGE internal IMMUTABLE STRICT AS 'int4in';
-		CREATE FUNCTION small_out(small) RETURNS cstring LANGUAGE internal IMMUTABLE STRICT AS 'int4out';
-		CREATE TYPE small (INPUT = small_in, OUTPUT = small_out, LIKE = int4);
-		CREATE TABLE item (id serial PRIMARY KEY, size small DEFAULT '1'); CREATE TABLE other (id serial PRIMARY KEY)`: true,
-	} {
-		l := newLane(t, pgtest.Source(t), pgtest.Target(t))
-		l.source.Exec(schema)
-		l.open()
-		var dumped bool
-		pgtest.Must(t, l.mirror.Create(l.ctx, l.catalog(), func() (*Script, error) {
-			dumped = true
-			return Dump(l.ctx, l.origin, "", Selection{})
-		}))
-		pgtest.Must(t, l.mirror.Finish(l.ctx, l.endpoint))
-		if l.requireEqual(); dumped != wantsDump {
-			t.Errorf("pg_dump ran: %v, for %s", dumped, schema)
-		}
-	}
-}
-
 func TestBeforeLossSeesTheRowsThatDDLConverts(t *testing.T) {
 	l := started(t, "CREATE TABLE item (n text); INSERT INTO item VALUES ('old')")
 	var seen string

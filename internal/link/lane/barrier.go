@@ -36,8 +36,7 @@ func (w *Worker) cross(ctx context.Context, e entry) error {
 		if err := b.begin(ctx, e.txn); err != nil || !isNew(b) {
 			return err
 		}
-		// The range's next owner must not meet the load.
-		if err := b.lane.outlastPreload(ctx, "a range has moved, and first a large table must be loaded"); err != nil {
+		if err := b.lane.outlastPreload(ctx); err != nil {
 			return err
 		}
 		return awaitBarrier(ctx, b.lane, *e.barrier)

@@ -31,6 +31,9 @@ type Preload struct {
 	// loaded or not, the target has their rows as of the snapshot, and the recorder has the changes since.
 	Recorded []change.OID
 
+	// Keys has, for each table in which only some known rows are wrong, their keys.
+	Keys map[change.OID][][]string
+
 	// Whoever does the loading sets Loaded and Repaired, and then closes Ended.
 	Ended    chan struct{}
 	Loaded   bool
@@ -46,7 +49,7 @@ type Preload struct {
 func (l *Lane) BeginPreload(snapshot *source.Snapshot, tables, inStep []change.OID) {
 	l.Preload = &Preload{
 		Fingerprint: snapshot.Fingerprint, Published: snapshot.Published.Membership, Horizon: snapshot.Xmin,
-		Changed: map[change.OID]bool{}, Ended: make(chan struct{}), shapes: map[change.OID]*change.Relation{},
+		Changed: map[change.OID]bool{}, Keys: map[change.OID][][]string{}, Ended: make(chan struct{}), shapes: map[change.OID]*change.Relation{},
 	}
 	for _, table := range tables {
 		l.Preload.Changed[table] = false
@@ -119,11 +122,14 @@ func (b *batcher) catchUp(ctx context.Context) error {
 	if !p.recordsAny() {
 		return nil
 	}
+	if err := l.awaitPreload(ctx, "history needs a large table, which is being repaired"); err != nil {
+		return err
+	}
 	if err := b.write(ctx); err != nil {
 		return err
 	}
-	if err := l.outlastPreload(ctx, "history needs a large table, which is being repaired"); err != nil || !p.Loaded {
-		return err
+	if l.abandonPreload(); !p.Loaded {
+		return nil
 	}
 	l.Note(cursor.CaughtUp(p.Recorded))
 	for _, c := range p.kept {
@@ -174,20 +180,31 @@ func (l *Lane) Replay(ctx context.Context, p *Preload, tables []change.OID) (boo
 	return true, nil
 }
 
-// outlastPreload holds the lane, for a reason, until the load has ended. The next sync point does not build on it.
-func (l *Lane) outlastPreload(ctx context.Context, reason string) error {
-	if l.Preload == nil {
-		return nil
-	}
+// awaitPreload holds the lane, for a reason, until the load has ended.
+func (l *Lane) awaitPreload(ctx context.Context, reason string) error {
 	l.Lease.Report(string(cursor.AtBarrier), reason)
 	defer l.Report()
 	select {
 	case <-l.Preload.Ended:
-		l.CountRepair(l.TakePreload().Repaired)
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+}
+
+// abandonPreload follows the load's end. The next sync point does not build on it.
+func (l *Lane) abandonPreload() { l.CountRepair(l.TakePreload().Repaired) }
+
+// outlastPreload comes before the lane's share changes. A range's next owner must not meet the load, which is then of no use.
+func (l *Lane) outlastPreload(ctx context.Context) error {
+	if l.Preload == nil {
+		return nil
+	}
+	err := l.awaitPreload(ctx, "a range has moved, and first a large table must be loaded")
+	if err == nil {
+		l.abandonPreload()
+	}
+	return err
 }
 
 // TakePreload ends the lane's part in it. The batch must be empty.

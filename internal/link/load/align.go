@@ -64,8 +64,9 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 			return false, nil
 		}
 	}
+	drift := l.Stored().Drift
 	if how.MayPreload {
-		drifted := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return l.Stored().Drift[leaf.OID] == nil })
+		drifted := slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return drift[leaf.OID] == nil })
 		if _, err := PostponeRepairs(ctx, l, drifted, true); err != nil {
 			return false, err
 		}
@@ -85,7 +86,7 @@ func align(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, how Ali
 	if preload != nil {
 		owed, err = r.finishPreload(ctx, preload, snapshot, owed)
 	} else if how.MayPreload {
-		owed, r.unread, err = postpone(ctx, l, snapshot, owed)
+		owed, r.unread, err = postpone(ctx, l, snapshot, owed, drift)
 	}
 	if err != nil {
 		return false, err

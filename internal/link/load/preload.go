@@ -74,14 +74,20 @@ func PostponeRepairs(ctx context.Context, l *lane.Lane, leaves []schema.Leaf, fe
 }
 
 // postpone takes the large tables out of those that are owed, and leaves them to a Preload.
-func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed []schema.Leaf) (rest []schema.Leaf, large []change.OID, err error) {
+// drift has the keys that were known to be wrong.
+func postpone(ctx context.Context, l *lane.Lane, snapshot *source.Snapshot, owed []schema.Leaf, drift map[change.OID][][]string,
+) (rest []schema.Leaf, large []change.OID, err error) {
 	if large, err = larger(ctx, l, owed, snapshot.Published.Membership, largeTable); len(large) == 0 {
 		return owed, nil, err
 	}
 	stored := l.Stored()
-	l.BeginPreload(snapshot, large, slices.DeleteFunc(slices.Clone(large), func(table change.OID) bool {
+	inStep := slices.DeleteFunc(slices.Clone(large), func(table change.OID) bool {
 		return stored.IsStale(table) || stored.Published[table] != snapshot.Published.Membership[table]
-	}))
+	})
+	l.BeginPreload(snapshot, large, inStep)
+	for _, table := range inStep {
+		l.Preload.Keys[table] = drift[table]
+	}
 	return slices.DeleteFunc(owed, func(leaf schema.Leaf) bool { return slices.Contains(large, leaf.OID) }), large, nil
 }
 
@@ -106,6 +112,10 @@ func Preloader(l *lane.Lane, snapshot *source.Snapshot) func(context.Context) {
 	}
 	damaged, others := byDamage(l, slices.DeleteFunc(l.Leaves(), func(leaf schema.Leaf) bool { return !preload.Has(leaf.OID) }))
 	toRepair, toLoad := l.Layout().Scopes(damaged, l.Target.Name), l.Layout().Scopes(others, l.Target.Name)
+	keys := map[pg.Name][][]string{}
+	for _, leaf := range damaged {
+		keys[leaf.Name] = preload.Keys[leaf.OID]
+	}
 	return func(ctx context.Context) {
 		defer close(preload.Ended)
 		if fault.At(ctx, "preloading") != nil {
@@ -114,11 +124,25 @@ func Preloader(l *lane.Lane, snapshot *source.Snapshot) func(context.Context) {
 		_, err := h.Job(snapshot.Export).Equalize(ctx, toLoad)
 		if err == nil {
 			preload.Repaired, _, err = h.SavingAside(snapshot.Export, "repair", func(j reconcile.Job) (reconcile.Outcome, error) {
-				return j.Equalize(ctx, toRepair)
+				return repairAside(ctx, j, toRepair, keys)
 			})
 		}
 		preload.Loaded = err == nil && fault.At(ctx, "preloaded") == nil
 	}
+}
+
+// repairAside mends the given keys of a table, or all of it if it has none.
+func repairAside(ctx context.Context, j reconcile.Job, scopes []reconcile.Scope, keys map[pg.Name][][]string) (reconcile.Outcome, error) {
+	hasKeys := func(scope reconcile.Scope) bool { return keys[scope.Table] != nil }
+	total, err := j.Equalize(ctx, slices.DeleteFunc(slices.Clone(scopes), hasKeys))
+	for _, scope := range scopes {
+		if err == nil && hasKeys(scope) {
+			var done reconcile.Outcome
+			done, err = j.Mend(ctx, scope, keys[scope.Table])
+			total.Add(done)
+		}
+	}
+	return total, err
 }
 
 // finishPreload reconciles the tables that a Preload has loaded, and returns the others.

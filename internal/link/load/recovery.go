@@ -71,27 +71,14 @@ func (ld *loading) rebase(ctx context.Context, l *lane.Lane) (reconcile.Outcome,
 		tables := l.SaveRewritten(j)
 		// Rebase, since another history has given the same OIDs to other objects.
 		outcome, err := ld.converge(ctx, l, j, l.Mirror.Rebase)
-		for _, table := range endangered(l) {
-			if err == nil {
-				err = tables.Save(ctx, table)
+		for _, leaf := range l.Leaves() {
+			if err == nil && l.Stored().IsStale(leaf.OID) {
+				err = tables.Save(ctx, leaf.Name) // it is reloaded later, and by then DDL may have converted it
 			}
 		}
 		outcome.Saved += tables.End()
 		return outcome, err
 	})
-}
-
-// endangered lists the tables that are still owed a reconcile, and that DDL may convert or empty before it.
-func endangered(l *lane.Lane) (tables []pg.Name) {
-	if l.Mirror.Waits() {
-		return l.Mirror.AwaitedLosses()
-	}
-	for _, leaf := range l.Leaves() {
-		if l.Stored().IsStale(leaf.OID) {
-			tables = append(tables, leaf.Name)
-		}
-	}
-	return tables
 }
 
 // converge follows the schema first, and then the rows: by horizon wherever that is valid.

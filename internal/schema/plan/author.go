@@ -82,8 +82,13 @@ func (s *Objects) mayHoldDomain(name pg.Name) bool {
 }
 
 // namesCode errs on the side of yes: the text has the name of a function or a type that can reach one, or a user's operator.
+// Where there is a user's cast, any type can.
 func (s *Objects) namesCode(sql string) bool {
-	return strings.Contains(sql, "OPERATOR(") || strings.Contains(sql, ".") && s.anyInSchemas(func(_, o *object) bool {
+	if !strings.Contains(sql, ".") {
+		return false
+	}
+	isCast := func(o *object) bool { return o.get(attrClass) == "cast" }
+	return strings.Contains(sql, "OPERATOR(") || slices.ContainsFunc(s.parts(key{}, kindOther), isCast) || s.anyInSchemas(func(_, o *object) bool {
 		return o.is(kindRoutine, kindDomain, kindComposite, kindRange) && (strings.Contains(sql, "."+o.name) || strings.Contains(sql, "."+pg.Ident(o.name)))
 	})
 }

@@ -111,7 +111,11 @@ func recordActual(s *State, goal *object, outcome Outcome) {
 	parts := slices.Concat(s.wanted.parts(goal.key, kindColumn), s.wanted.parts(goal.key, kindLabel))
 	if outcome.Actual == nil { // nothing was read, as in a preview
 		for _, part := range parts {
-			s.record(bare(part))
+			born := bare(part)
+			if outcome.Sent && s.bornNotNull(part) != "" {
+				born = born.with(attrNotNull, part.get(attrNotNull))
+			}
+			s.record(born)
 		}
 		return
 	}
@@ -227,7 +231,7 @@ func columnList(p *Planner, table *object, onlyOwn bool) string {
 	for _, column := range p.wanted.parts(table.key, kindColumn) {
 		switch {
 		case !onlyOwn:
-			list = append(list, columnSQL(p, column))
+			list = append(list, columnSQL(p, column)+p.state.bornNotNull(column))
 		case column.has(attrInherited):
 		case column.has(attrDefault) && len(table.refs(attrInherits)) > 1:
 			// Its parents may have different defaults, which it must settle at once. The real one follows.
