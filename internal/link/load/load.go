@@ -103,7 +103,7 @@ func run(ctx context.Context, s *source.Shard, lanes []*lane.Lane, load func(*lo
 	s.Endpoint.Anticipate(ctx, 2) // for the snapshot, and for what goes on beside it
 	return s.Endpoint.With(ctx, func(conn *pgx.Conn) error {
 		ld := &loading{Snapshot: &source.Snapshot{Conn: conn}}
-		ld.dump = sync.OnceValues(func() (*schema.Script, error) { return schema.Dump(ctx, s.Endpoint, ld.Export.ID, s.Link.Selection()) })
+		ld.dump = sync.OnceValues(func() (*schema.Script, error) { return schema.Dump(ctx, s.Endpoint, ld.ID, s.Link.Selection()) })
 		// During a move's fence, no lane's share has the range.
 		if err := s.AwaitOwner(ctx, lane.AwaitingMove(lanes), func() error { return ld.take(ctx, s) }); err != nil {
 			return err

@@ -129,6 +129,8 @@ func (s *State) goal(k key) *object {
 		return o
 	}
 	switch enabled := o.get(attrEnabled); {
+	case s.wanted.get(o.parent).is(kindView): // no row is written to it, and its rules and triggers cannot be disabled
+		return o
 	case o.kind == kindForeignKey && s.Holding.All:
 		return nil
 	case o.is(kindTrigger, kindRule, kindEventTrigger) && (s.Holding.All || enabled == "A" || enabled == "R"):
