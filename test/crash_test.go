@@ -129,7 +129,8 @@ func TestCopyResumesAfterAKill(t *testing.T) {
 	// Writing row 900 of "slow" waits for a lock, which only the target's gate holds.
 	source.Exec(`CREATE FUNCTION pass(id int) RETURNS boolean LANGUAGE sql
 			AS 'SELECT id <> 900 OR pg_catalog.pg_advisory_xact_lock_shared(900) IS NOT NULL';
-		CREATE TABLE quick (id int PRIMARY KEY, n int); INSERT INTO quick SELECT i, 0 FROM generate_series(1, 20000) i;
+		CREATE TABLE quick (id int PRIMARY KEY, n int) WITH (fillfactor = 10); -- too large to share a batch
+		INSERT INTO quick SELECT i, 0 FROM generate_series(1, 20000) i;
 		CREATE TABLE keyless AS SELECT i % 100 AS n FROM generate_series(1, 10000) i;
 		CREATE TABLE slow (id int PRIMARY KEY CHECK (pass(id))); INSERT INTO slow SELECT generate_series(1, 1000)`)
 	gate := target.Session()

@@ -112,6 +112,8 @@ type pair struct {
 	key     []pg.Column // among columns; none if neither side has a key there
 	equals  []string    // the key's operators
 
+	throttled bool // its rows are written at a limited rate
+
 	progress progress.Task // nil if nothing shows the work on it
 	counted  int64         // the rows that progress has heard of
 }
@@ -174,7 +176,7 @@ func (p *pair) totalPages() int64 { return max(p.source.totalPages, p.target.tot
 func (p *pair) small() bool { return p.totalPages() <= smallPages }
 
 // batched tables cost more in round trips than in reading.
-func (p *pair) batched() bool { return p.totalPages() <= batchedPages }
+func (p *pair) batched() bool { return p.small() || p.totalPages() <= batchedPages && !p.throttled }
 
 // written lists the target's columns that a writer supplies. Columns that only
 // the target has keep their values, or take their defaults.

@@ -81,6 +81,7 @@ func (j Job) start(ctx context.Context, scopes []Scope, writing bool) (*worker, 
 	pairs := make([]*pair, len(scopes))
 	for i, scope := range scopes {
 		pairs[i] = newPair(scope, tables.source[scope.Table], tables.target[scope.Table])
+		pairs[i].throttled = j.Throttle != nil
 		if err == nil && writing {
 			err = pairs[i].writable(j)
 		}

@@ -208,6 +208,9 @@ func (s *Objects) position(o *object) position {
 		if o.is(kindColumn, kindLabel) {
 			p.rank, p.whole, p.isPart, p.within = kinds[whole.kind].rank, whole.key, 1, o.order()
 		}
+		if whole.is(kindDomain) { // its checks cannot be validated once a table has an array or a record of it
+			p.rank, p.depth = kinds[kindTable].rank, -1
+		}
 	}
 	return p
 }
