@@ -5,7 +5,6 @@ import (
 	_ "embed" // the sample schema
 	"errors"
 	"fmt"
-	"strconv"
 	"sync"
 	"time"
 
@@ -33,6 +32,7 @@ type shop struct {
 
 	mu     sync.Mutex // held to pause the application
 	booked int        // commits acknowledged
+	unsure int        // commits that were cut off, and may have happened
 	err    error      // what ended the application
 }
 
@@ -49,7 +49,9 @@ func (sh *shop) open(s *stage) {
 			}
 			err = sh.book(ctx, conn)
 			pg.Close(conn)
-			if pg.Code(err) != fence.Code {
+			if pg.Unavailable(err) { // the way back ends sessions that began as the fence was lowered
+				sh.paused(func() { sh.unsure++ })
+			} else if pg.Code(err) != fence.Code {
 				sh.paused(func() { sh.err = err })
 				break
 			}
@@ -80,10 +82,14 @@ func (sh *shop) book(ctx context.Context, conn *pgx.Conn) (err error) {
 func (sh *shop) requireWriter(s *stage, db database) {
 	var before int
 	sh.paused(func() { before = sh.booked })
-	s.await(db, fmt.Sprintf("SELECT count(*) > %d AND EXISTS (SELECT FROM pg_stat_activity WHERE usename = 'clerk') FROM parcel",
-		firstParcels+before))
+	moved := fmt.Sprintf("SELECT count(*) > %d AND EXISTS (SELECT FROM pg_stat_activity WHERE usename = 'clerk') FROM parcel", firstParcels+before)
+	for s.err == nil && s.value(db, moved) != "t" {
+		sh.paused(func() { s.fail(sh.err) })
+		s.fail(pg.Sleep(s.ctx, 50*time.Millisecond))
+	}
 	sh.paused(func() {
-		s.check(s.value(db, "SELECT count(*) FROM parcel") == strconv.Itoa(firstParcels+sh.booked),
+		least := firstParcels + sh.booked
+		s.check(s.value(db, fmt.Sprintf("SELECT count(*) BETWEEN %d AND %d FROM parcel", least, least+sh.unsure)) == "t",
 			"the application now writes to %s, which has all %d parcels that it was told were booked", db.name, sh.booked)
 	})
 }
