@@ -80,7 +80,7 @@ func TestTLSWithSCRAMAndNoPasswordAnywhere(t *testing.T) {
 	t.Parallel()
 	source, from := guarded(t, pgtest.SourceInstall(t))
 	target, to := guarded(t, pgtest.TargetInstall(t))
-	source.Exec(items)
+	source.Exec(pgtest.NeedsDump + items)
 	var seen strings.Builder
 	w := harness.Link(t, from, to)
 	seen.WriteString(w.Must("check", "--verbose").Output())

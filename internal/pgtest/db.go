@@ -167,3 +167,6 @@ func (db *DB) SilenceOwners() {
 	db.Exec(`CREATE FUNCTION silence() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.seen_at := old.seen_at; RETURN new; END';
 		CREATE TRIGGER silence BEFORE UPDATE ON waybill.job_status FOR EACH ROW EXECUTE FUNCTION silence()`)
 }
+
+// NeedsDump creates empty tables for which a first copy runs pg_dump.
+const NeedsDump = "CREATE TABLE ancestor (id int PRIMARY KEY); CREATE TABLE heir (PRIMARY KEY (id)) INHERITS (ancestor);"

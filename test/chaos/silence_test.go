@@ -19,10 +19,10 @@ func TestSilenceAtEachStepOfAnUpgrade(t *testing.T) {
 	t.Parallel()
 	source, target := pgtest.Source(t), pgtest.Target(t)
 	source.Exec(`CREATE TABLE sale (id serial PRIMARY KEY, amount int); CREATE INDEX sale_amount ON sale (amount);
-		INSERT INTO sale (amount) SELECT generate_series(1, 1000)`)
+		INSERT INTO sale (amount) SELECT generate_series(1, 1000);` + pgtest.NeedsDump)
 	toSource, toTarget := routeTo(t, source.Server.Port), routeTo(t, target.Server.Port)
 	toSource.SilenceAt("pg_create_logical_replication_slot", proxy.ToClient)
-	toSource.SilenceAt("LOCK TABLE public.sale IN ACCESS SHARE MODE", proxy.ToServer) // pg_dump
+	toSource.SilenceAt("LOCK TABLE public.sale", proxy.ToServer) // pg_dump
 	toSource.SilenceAt("TO STDOUT", proxy.ToClient)
 	toTarget.SilenceAt("FROM STDIN", proxy.ToClient)
 	toTarget.SilenceAt(`CREATE INDEX "sale_amount"`, proxy.ToServer)
