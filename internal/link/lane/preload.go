@@ -77,8 +77,8 @@ func (p *Preload) recordsAny() bool { return p != nil && len(p.Recorded) > 0 }
 
 // canKeep takes usable, which is false for a change that the stream could not have applied.
 func (p *Preload) canKeep(c change.Change, usable bool) bool {
-	return usable && !p.lacksSome && c.Op != change.Truncate && p.keptBytes+c.Size() <= maxKeptBytes &&
-		cmp.Or(p.shapes[c.Relation.OID], c.Relation) == c.Relation
+	reshaped := p.Records(c.Relation.OID) && cmp.Or(p.shapes[c.Relation.OID], c.Relation) != c.Relation
+	return usable && !reshaped && !p.lacksSome && c.Op != change.Truncate && p.keptBytes+c.Size() <= maxKeptBytes
 }
 
 // skip keeps a change to one of its tables for Replay, if it can, and returns it in the form that is kept.
