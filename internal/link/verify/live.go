@@ -2,13 +2,11 @@ package verify
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"waybill/internal/change"
-	"waybill/internal/cursor"
 	"waybill/internal/link/lane"
 	"waybill/internal/link/source"
 	"waybill/internal/link/state"
@@ -22,6 +20,7 @@ type Live struct {
 	Lane *lane.Handle
 
 	// AtSyncPoint runs work with the lane held at exactly a snapshot that it takes on conn.
+	// It fails for a lane that is stuck, or waits for other source shards' DDL.
 	AtSyncPoint func(ctx context.Context, conn *pgx.Conn, work func(*lane.Lane, *source.Snapshot) error) error
 
 	// Sequences returns them as they were last set on the target.
@@ -36,9 +35,6 @@ func (e Live) Verify(ctx context.Context, options state.VerifyOptions, workers i
 func (e Live) look(ctx context.Context, in *instant) error {
 	sequences := e.Sequences()
 	err := e.AtSyncPoint(ctx, in.sourceConn, func(l *lane.Lane, snapshot *source.Snapshot) (err error) {
-		if now, reason := l.State(); now == cursor.AwaitingSchema {
-			return errors.New("the lane is waiting: " + reason)
-		}
 		in.source, in.takenAt, in.standing, in.stale = snapshot.Export, time.Now(), l.Standing(), l.Stored().Stale
 		in.target, err = pg.ExportSnapshot(ctx, in.targetConn)
 		return err
